@@ -1,0 +1,1 @@
+"""routes.yaml: its schema, reading it, and noticing when it is saved."""

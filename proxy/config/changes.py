@@ -1,0 +1,27 @@
+"""What differs between two configs, in words for the log."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from proxy.config.schema import Config, Section
+
+
+def describe_changes(old: Config, new: Config) -> list[str]:
+    return list(_differences(old, new, ""))
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
+    if old == new:
+        return
+    if isinstance(old, Section | dict) and isinstance(new, Section | dict):
+        before, after = dict(old), dict(new)
+        for name in before | after:
+            path = f"{key}.{name}" if key else name
+            if name not in before or name not in after:
+                yield f"{path} {'added' if name in after else 'removed'}"
+            else:
+                yield from _differences(before[name], after[name], path)
+    elif isinstance(new, bool):
+        yield f"{key} is now {str(new).lower()}"
+    else:  # other values can be keys or prompt text
+        yield f"{key} changed"

@@ -1,0 +1,176 @@
+"""From the bytes of a YAML file to plain data, with the line of every key.
+
+Scalars stay text, and the schema decides what each one means. So a name like `3.10` or a
+UUID of digits is never bent into a number. Only request parameters get YAML's own types.
+"""
+
+import codecs
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from proxy.config.problems import KeyPath, Problem
+
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_TYPED_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool"))
+_MAX_DEPTH = 40
+_MAX_VALUES = 100_000
+
+
+@dataclass
+class Document:
+    data: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def locate(self, problem: Problem) -> Problem:
+        """The problem at the nearest key that the file really has."""
+        key = problem.key
+        while key and key not in self.lines:
+            key = key[:-1]
+        return Problem(problem.message, key, problem.line or self.lines.get(key))
+
+
+class _Unreadable(Exception):
+    def __init__(self, message: str, line: int | None) -> None:
+        self.problem = Problem(message, line=line)
+
+
+def read_document(content: bytes, environment: Mapping[str, str]) -> Document:
+    builder = _Builder(environment)
+    try:
+        root = _compose(_decode(content), builder.yaml)
+        builder.document.data = None if root is None else builder.build(root, ())
+    except _Unreadable as error:
+        builder.document.problems.append(error.problem)
+    return builder.document
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in content[:2]:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", content.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise _Unreadable("this is not UTF-8 or UTF-16; save the file as UTF-8", line) from None
+
+
+def _compose(text: str, yaml: YAML) -> Node | None:
+    try:
+        root: Node | None = yaml.compose(text)
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text.split("\n")) from None
+    except (YAMLError, RecursionError) as error:
+        raise _Unreadable(f"this is not YAML: {str(error).splitlines()[0]}", None) from None
+    return root
+
+
+def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
+    # The library's own text quotes the line, which may hold a key.
+    found = min((error.problem_mark or error.context_mark).line, len(lines) - 1)
+    began = min(error.context_mark.line, found) if error.context_mark else found
+    unclosed = any(word in str(error.context) for word in ("flow", "quoted", "simple key"))
+    at = began if unclosed else found
+    if "\t" in lines[at]:
+        fix = "YAML does not allow a tab here; use spaces"
+    elif "${" in lines[at] and re.search(r"[\[{].*(?<!\")\$\{", lines[at]):
+        fix = 'inside { } or [ ], put a variable in quotes: "${NAME}"'
+    elif unclosed:
+        fix = "look for a missing colon, bracket or quote"
+    else:
+        fix = "check the indentation here and on the line above, and put a space after each colon"
+    return _Unreadable(f"not valid YAML ({error.problem}); {fix}", at + 1)
+
+
+def _holds_request_parameters(path: KeyPath) -> bool:
+    depth = {"models": 2, "model_defaults": 1}.get(str(path[0])) if path else None
+    return depth is not None and len(path) > depth and path[depth] in ("defaults", "overrides")
+
+
+class _Builder:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.yaml = YAML(typ="safe", pure=True)
+        self.document = Document()
+        self._environment = environment
+        self._values = 0
+
+    def build(self, node: Node, path: KeyPath) -> Any:
+        self._spend(node, len(path))
+        if isinstance(node, MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, SequenceNode):
+            for position, item in enumerate(node.value):
+                self.document.lines[*path, position] = item.start_mark.line + 1
+            return [self.build(item, (*path, n)) for n, item in enumerate(node.value)]
+        return self._scalar(node, path)
+
+    def _spend(self, node: Node, depth: int) -> None:
+        self._values += 1
+        if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
+            message = "this is nested without end; look for an anchor that refers to itself"
+            raise _Unreadable(message, node.start_mark.line + 1)
+
+    def _mapping(self, node: MappingNode, path: KeyPath) -> dict[str, Any]:
+        result = {}
+        for name, (key, value) in self._entries(node, path, len(path)).items():
+            if not path and name.startswith("x-"):  # a place for anchors
+                continue
+            self.document.lines[*path, name] = key.start_mark.line + 1
+            result[name] = self.build(value, (*path, name))
+        return result
+
+    def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[str, tuple[Node, Node]]:
+        """A mapping's keys and values, with those that `<<` merges in."""
+        self._spend(node, depth)
+        if not isinstance(node, MappingNode):
+            raise _Unreadable("`<<` must refer to a mapping", node.start_mark.line + 1)
+        inherited: dict[str, tuple[Node, Node]] = {}
+        own: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, ScalarNode):
+                raise _Unreadable("a key must be a plain name", line)
+            if key.value == "<<":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    inherited = self._entries(source, path, depth + 1) | inherited
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                message = f"this key is already on line {first}; remove or rename one of them"
+                self.document.problems.append(Problem(message, (*path, key.value), line))
+            else:
+                own[key.value] = (key, value)
+        return inherited | own
+
+    def _scalar(self, node: Node, path: KeyPath) -> Any:
+        if node.tag == "tag:yaml.org,2002:null":
+            return None
+        if node.tag in _TYPED_TAGS and _holds_request_parameters(path):
+            try:
+                return self.yaml.constructor.construct_object(node)
+            except (ValueError, KeyError):  # tagged by hand as something that it is not
+                pass
+
+        def substitute(match: re.Match[str]) -> str:
+            escaped, name, default = match.groups()
+            if escaped:
+                return match[0][1:]
+            if value := self._environment.get(name):
+                return value
+            if default is None:
+                message = f"the variable {name} is not set; export it, or write the value here"
+                self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
+            return default or ""
+
+        return _VARIABLE.sub(substitute, node.value)

@@ -1,0 +1,272 @@
+"""Every key of routes.yaml, with its default."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveInt,
+    model_validator,
+)
+
+from proxy.config import card_ids
+from proxy.config.marker_families import FAMILIES, Markers
+from proxy.config.values import (
+    Address,
+    Duration,
+    DurationOrOff,
+    Listen,
+    Names,
+    OneOrMore,
+    Secret,
+    ServerRoot,
+    Size,
+    Tokens,
+    TokensOrZero,
+    Url,
+    did_you_mean,
+    one_of,
+)
+from proxy.jsonio import Json
+
+Mode = Literal["separate", "hide", "inline", "content", "raw"]
+Strategy = Literal["balanced", "ordered", "free_vram"]
+MODES = ("separate", "hide", "inline", "content", "raw")
+ANONYMOUS = "anonymous"
+
+
+def merged(base: Json, over: Json) -> Json:
+    """`over` laid on `base`, key by key at every depth."""
+    result = dict(base)
+    for key, value in over.items():
+        both_maps = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_maps else value
+    return result
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    # The key that a single value stands for, as in `context: 128K`.
+    short_key: ClassVar[str | None] = None
+
+    @classmethod
+    def expand_short_form(cls, value: Any) -> Any:
+        return {cls.short_key: value} if cls.short_key else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_mapping(cls, value: Any) -> Any:
+        if value is None:
+            return {}
+        if isinstance(value, dict):
+            return {key: item for key, item in value.items() if item is not None}
+        return value if isinstance(value, cls) else cls.expand_short_form(value)
+
+    def over(self, base: Self) -> Self:
+        """The keys that this section sets, with the rest taken from `base`."""
+        changes: dict[str, Any] = {}
+        for key in self.model_fields_set:
+            mine, theirs = getattr(self, key), getattr(base, key)
+            if isinstance(mine, Section):
+                mine = mine.over(theirs)
+            changes[key] = merged(theirs, mine) if isinstance(mine, dict) else mine
+        return base.model_copy(update=changes) if changes else base
+
+
+def _card_id(value: object, kind: str, example: str) -> str:
+    text = str(value)
+    canonical = card_ids.canonical_pci(text) if kind == "pci" else card_ids.canonical_uuid(text)
+    if canonical is None and card_ids.is_index(text):
+        raise ValueError(f"`{text}` {card_ids.INDEX_REFUSAL}")
+    if canonical is None:
+        raise ValueError(f"`{text}` does not look like {example}; `turnout gpus` lists the cards")
+    return canonical
+
+
+Pci = Annotated[str, BeforeValidator(lambda value: _card_id(value, "pci", "04:00.0"))]
+Uuid = Annotated[str, BeforeValidator(lambda value: _card_id(value, "uuid", "GPU-1a2b3c4d…"))]
+
+
+class GpuSettings(Section):
+    uuid: Uuid | None = None
+    pci: Pci | None = None
+    exporter: Url | None = None
+
+    @classmethod
+    def expand_short_form(cls, value: Any) -> Any:
+        return {"pci" if card_ids.canonical_pci(str(value)) else "uuid": value}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_index(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "index" in value:
+            raise ValueError(f"`{value['index']}` {card_ids.INDEX_REFUSAL}")
+        return value
+
+    @model_validator(mode="after")
+    def _needs_identity(self) -> Self:
+        if not self.uuid and not self.pci:
+            raise ValueError("give the card's `uuid` or `pci`; `turnout gpus` lists them")
+        return self
+
+
+class BackendTimeouts(Section):
+    connect: Duration = 5
+    first_token: Duration = 600
+    idle: Duration = 120
+    whole_reply: Duration = 3600
+
+
+class Timeouts(BackendTimeouts):
+    queue: Duration = 300
+    upload: Duration = 120
+    drain: Duration = 120
+
+
+class BackendSettings(Section):
+    short_key = "url"
+
+    url: ServerRoot
+    enabled: bool = True
+    engine: Annotated[
+        Literal["auto", "llamacpp", "vllm", "sglang", "ollama", "openai"],
+        one_of("auto", "llamacpp", "vllm", "sglang", "ollama", "openai", llamaserver="llamacpp"),
+    ] = "auto"
+    api_key: Secret | None = Field(default=None, repr=False)
+    gpus: Names = ()
+    min_free_vram: Size | None = None
+    context: Tokens | None = None
+    shared_context: bool = False
+    slots: PositiveInt | None = None
+    discover: bool | None = None
+    timeouts: BackendTimeouts = BackendTimeouts()
+
+
+def _markers(value: object) -> tuple[Markers, ...]:
+    if isinstance(value, list):
+        if len(value) != 2 or not all(isinstance(m, str) and m.strip() for m in value):
+            raise ValueError('give two markers in quotes, like ["<think>", "</think>"]')
+        return (Markers((value[0].strip(),), (value[1].strip(),)),)
+    name = str(value).lower().replace("_", "-")
+    if name not in FAMILIES:
+        raise ValueError(f"`{value}` is not a family of markers; {did_you_mean(name, FAMILIES)}")
+    return FAMILIES[name]
+
+
+class ReasoningSettings(Section):
+    mode: Annotated[Mode, one_of(*MODES)] = "separate"
+    field: Annotated[str, one_of("reasoning_content", "reasoning")] = "reasoning_content"
+    on_empty: Annotated[Literal["auto", "promote", "keep"], one_of("auto", "promote", "keep")] = (
+        "auto"
+    )
+    thinking: Annotated[
+        Literal["auto", "off"],
+        one_of("auto", "off", no="off", false="off", on="auto", yes="auto", true="auto"),
+    ] = "auto"
+    budget: TokensOrZero | None = None
+    markers: Annotated[tuple[Markers, ...], PlainValidator(_markers)] = FAMILIES["auto"]
+    opened: bool = False
+    history: Annotated[Literal["keep", "drop", "inline"], one_of("keep", "drop", "inline")] = "keep"
+
+    @classmethod
+    def expand_short_form(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        switches = ("off", "no", "false", "on", "yes", "true", "auto")
+        words = (word.strip() for word in value.split(","))
+        return {"thinking" if word.lower() in switches else "mode": word for word in words}
+
+
+class ContextSettings(Section):
+    short_key = "limit"
+
+    limit: Tokens | None = None
+    overflow: Annotated[Literal["reject", "truncate"], one_of("reject", "truncate")] = "reject"
+    max_output: Tokens | None = None
+    min_output: Tokens = 256
+    tokenizer: str | None = None
+    image_tokens: Tokens = 1024
+    audio_tokens: Tokens = 1024
+
+
+class ModelBackend(Section):
+    short_key = "backend"
+
+    backend: str
+    model: str | None = None
+    context: Tokens | None = None
+
+
+class ModelDefaults(Section):
+    strategy: Annotated[Strategy, one_of("balanced", "ordered", "free_vram")] = "balanced"
+    affinity: bool = True
+    resume: bool | None = None
+    defaults: Json = Field(default_factory=dict)
+    overrides: Json = Field(default_factory=dict)
+    context: ContextSettings = ContextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+
+
+class ModelSettings(ModelDefaults):
+    short_key = "backends"
+
+    backends: Annotated[tuple[ModelBackend, ...], OneOrMore] = ()
+    aliases: Names = ()
+    fallback: Names = ()
+
+
+class ClientSettings(Section):
+    short_key = "api_key"
+
+    api_key: Secret | None = Field(default=None, repr=False)
+    models: Names | None = None
+    priority: int = 0
+    max_concurrent: PositiveInt | None = None
+    reasoning: ReasoningSettings = ReasoningSettings()
+
+
+class Limits(Section):
+    body: Size = 64 << 20
+    messages: PositiveInt = 50_000
+    event: Size = 32 << 20
+    reply: Size = 256 << 20
+    max_queued: NonNegativeInt = 1000
+
+
+class LogSettings(Section):
+    short_key = "level"
+
+    level: Annotated[str, one_of("debug", "info", "warning", "error", warn="warning")] = "info"
+    format: Annotated[str, one_of("text", "json")] = "text"
+
+
+class Config(Section):
+    listen: Listen = Address("127.0.0.1", 4000)
+    gpus: dict[str, GpuSettings] = Field(default_factory=dict)
+    backends: dict[str, BackendSettings] = Field(default_factory=dict)
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
+    model_defaults: ModelDefaults = ModelDefaults()
+    discover: bool = True
+    clients: dict[str, ClientSettings] = Field(default_factory=dict)
+    admin_key: Secret | None = Field(default=None, repr=False)
+    timeouts: Timeouts = Timeouts()
+    limits: Limits = Limits()
+    heartbeat: DurationOrOff = 15
+    poll: Duration = 2
+    log: LogSettings = LogSettings()
+
+    def settings_for(self, model: str) -> ModelSettings:
+        """A model's own keys over `model_defaults`. A discovered model has none of its own."""
+        shared = ModelSettings().model_copy(update=dict(self.model_defaults))
+        return self.models[model].over(shared) if model in self.models else shared
+
+    def cards(self) -> dict[str, GpuSettings]:
+        """Every card that the file mentions, by the name that it uses."""
+        used = (name for backend in self.backends.values() for name in backend.gpus)
+        unnamed = {name: GpuSettings.model_validate(name) for name in used if name not in self.gpus}
+        return self.gpus | unnamed

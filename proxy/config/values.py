@@ -1,0 +1,161 @@
+"""The kinds of value in routes.yaml, read from text as people type them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator
+
+_NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
+_SECONDS = {
+    "ms": 0.001,
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_POWERS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: its likely spelling, or the choices."""
+    names = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7):
+        return f"did you mean `{names[close[0]]}`?"
+    return f"choose from: {', '.join(names.values())}" if names else "none is defined"
+
+
+def _text(value: object, wanted: str) -> str:
+    if isinstance(value, dict | list):
+        raise ValueError(f"expected {wanted}")
+    return str(value).strip()
+
+
+def parse_duration(value: object) -> float:
+    text = _text(value, "a duration such as 30s or 5m").lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    part = rf"{_NUMBER}\s*([a-z]+)\s*"
+    parts = re.findall(part, text)
+    if not re.fullmatch(f"(?:{part})+", text) or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError(f"`{value}` is not a duration; write it like 500ms, 30s, 5m or 1h")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+
+
+def _positive_duration(value: object) -> float:
+    if (seconds := parse_duration(value)) <= 0:
+        raise ValueError("must be longer than 0s")
+    return seconds
+
+
+def _duration_or_off(value: object) -> float:
+    return 0 if str(value).lower() in ("off", "no", "false", "never") else parse_duration(value)
+
+
+def parse_size(value: object) -> int:
+    text = _text(value, "a size such as 4GiB").lower()
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b|i)?|(b))?", text)
+    if not match:
+        raise ValueError(f"`{value}` is not a size; write it like 512MiB or 1.5GiB")
+    amount, prefix, in_bytes = match.groups()
+    if not prefix and not in_bytes and 0 < float(amount) < _POWERS["m"]:
+        raise ValueError(f"`{value}` needs a unit: write {amount}GiB or {amount}MiB")
+    return int(float(amount) * _POWERS[prefix or ""])
+
+
+def format_size(size: int) -> str:
+    if abs(size) >= _POWERS["g"]:
+        return f"{size / _POWERS['g']:.1f} GiB"
+    if abs(size) >= _POWERS["m"] or size == 0:
+        return f"{size / _POWERS['m']:.0f} MiB"
+    return f"{size} bytes"
+
+
+def parse_tokens(value: object) -> int:
+    text = re.sub(r"(?<=\d)[,_ ](?=\d{3}(?!\d))", "", _text(value, "a number of tokens").lower())
+    match = re.fullmatch(rf"(\d+)(?:\.0)?|{_NUMBER}\s*([km])", text)
+    tokens = match and int(match[1] or float(match[2]) * _POWERS[match[3]])
+    if not tokens:
+        raise ValueError(f"`{value}` is not a number of tokens; write it like 32768 or 32K")
+    return tokens
+
+
+def parse_url(value: object) -> str:
+    text = _text(value, "a URL")
+    url = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.isprintable() or " " in url:
+        # The value is not repeated: it may hold a password.
+        raise ValueError("this is not a usable URL; write it like http://127.0.0.1:8080")
+    return url.rstrip("/")
+
+
+def _server_root(value: object) -> str:
+    url = parse_url(value)
+    if "?" in url or "#" in url:
+        raise ValueError("leave out the ? or # and what follows it; a key goes in `api_key`")
+    return re.sub(r"/v1(/chat/completions|/models)?$", "", url)
+
+
+def _secret(value: object) -> str:
+    key = _text(value, "a key")
+    if not key:
+        raise ValueError("the key is empty; set it, or remove the line")
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("a key travels in an HTTP header, so it must be printable ASCII")
+    return key
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def parse_address(value: object) -> Address:
+    if isinstance(value, Address):
+        return value
+    text = _text(value, "HOST:PORT").removeprefix("http://").rstrip("/")
+    host, _, port = text.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"`{value}` is not an address; write it like 127.0.0.1:4000")
+    return Address(host.strip("[]") or "127.0.0.1", int(port))
+
+
+def _squashed(word: str) -> str:
+    return re.sub(r"[\s._-]", "", word.lower())
+
+
+def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
+    """Accept a fixed word in any letter case, with or without dots and dashes."""
+    spellings = {_squashed(choice): choice for choice in choices} | synonyms
+
+    def pick(value: object) -> str:
+        word = _text(value, f"one of: {', '.join(choices)}")
+        if _squashed(word) not in spellings:
+            raise ValueError(f"`{word}` is not allowed here; {did_you_mean(word, choices)}")
+        return spellings[_squashed(word)]
+
+    return BeforeValidator(pick)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = BeforeValidator(_as_list)
+Duration = Annotated[float, BeforeValidator(_positive_duration)]
+DurationOrOff = Annotated[float, BeforeValidator(_duration_or_off)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+Tokens = Annotated[int, BeforeValidator(parse_tokens)]
+TokensOrZero = Annotated[int, BeforeValidator(lambda v: 0 if v in (0, "0") else parse_tokens(v))]
+Url = Annotated[str, BeforeValidator(parse_url)]
+ServerRoot = Annotated[str, BeforeValidator(_server_root)]
+Secret = Annotated[str, BeforeValidator(_secret)]
+Listen = Annotated[Address, BeforeValidator(parse_address)]
+Names = Annotated[tuple[str, ...], OneOrMore]

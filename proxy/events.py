@@ -1,0 +1,113 @@
+"""A reply as events. Every backend's dialect is read into these, and every API writes from them."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from proxy.jsonio import Json, as_object, positive_int
+
+
+@dataclass(slots=True)
+class Reasoning:
+    choice: int
+    text: str
+
+
+@dataclass(slots=True)
+class Text:
+    choice: int
+    text: str
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call or a fragment of one, shaped as in a chat completion. Positions count from 0."""
+
+    choice: int
+    position: int
+    fragment: Json
+
+
+@dataclass(slots=True)
+class Promotion:
+    """The text that follows is this choice's reasoning again, now as its answer."""
+
+    choice: int
+
+
+@dataclass(slots=True)
+class Extra:
+    """Fields that Turnout only carries: of the choice (logprobs), and of its message."""
+
+    choice: int
+    of_choice: Json
+    of_message: Json
+
+    @property
+    def says_nothing(self) -> bool:
+        return all(value is None for value in (*self.of_choice.values(), *self.of_message.values()))
+
+
+@dataclass(slots=True)
+class Finish:
+    choice: int
+    reason: str | None
+    extra: Json = field(default_factory=dict)
+
+
+Event = Reasoning | Text | ToolCall | Promotion | Extra | Finish
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+    reasoning: int = 0
+    reported: Json = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, usage: Json) -> "Usage":
+        def count(holder: object, *keys: str) -> int:
+            values = as_object(holder)
+            return next((n for key in keys if (n := positive_int(values.get(key)))), 0)
+
+        completion = count(usage, "completion_tokens", "output_tokens")
+        return cls(
+            prompt=count(usage, "prompt_tokens", "input_tokens")
+            or max(count(usage, "total_tokens") - completion, 0),
+            cached=count(usage.get("prompt_tokens_details"), "cached_tokens"),
+            completion=completion,
+            reasoning=count(usage.get("completion_tokens_details"), "reasoning_tokens")
+            or count(usage, "reasoning_tokens"),
+            reported=usage,
+        )
+
+    def plus_output(self, completion: int, reasoning: int = 0) -> "Usage":
+        """This usage with more output: the prompt is still counted once."""
+        completion += self.completion
+        reported = {
+            **self.reported,
+            "completion_tokens": completion,
+            "total_tokens": self.prompt + completion,
+        }
+        details = as_object(reported.get("completion_tokens_details"))
+        if "reasoning_tokens" in details:
+            total = self.reasoning + reasoning
+            reported["completion_tokens_details"] = {**details, "reasoning_tokens": total}
+        return Usage.read(reported)
+
+
+class Writer(Protocol):
+    """Presents events in one client API. `envelope` holds the backend's top-level fields."""
+
+    def write(self, events: list[Event], envelope: Json) -> bytes:
+        """The next part of a streamed reply."""
+
+    def heartbeat(self) -> bytes:
+        """Something that resets a client's stall timer and adds nothing to the reply."""
+
+    def end(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
+        """The last part of a streamed reply."""
+
+    def whole(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
+        """A whole reply, from all of its events."""

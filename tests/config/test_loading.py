@@ -1,0 +1,176 @@
+from pathlib import Path
+
+import pytest
+
+from proxy.config.loading import config_for_urls, load_config, parse_config
+from proxy.config.problems import ConfigError
+
+ROOT = Path(__file__).parents[2]
+BACKENDS = "backends:\n  a: {url: 'http://127.0.0.1:1'}\n"
+CLEAN = """\
+# 我的配置
+gpus:
+  蓝宝石: {pci: 04:00.0}
+backends:
+  a:
+    url: http://127.0.0.1:8080
+    engine: llamacpp
+    enabled: false
+    gpus: [蓝宝石]
+    min_free_vram: 1536MiB
+    context: 131072
+models:
+  "3.10":
+    backends: [a]
+    reasoning: {mode: hide}
+    context: {limit: 32768}
+timeouts: {idle: 90s}
+"""
+
+
+def parse(text):
+    return parse_config(text.encode() if isinstance(text, str) else text, "routes.yaml")
+
+
+def problems(text):
+    with pytest.raises(ConfigError) as caught:
+        parse(text)
+    return str(caught.value)
+
+
+def test_the_committed_example_is_valid():
+    assert load_config(ROOT / "routes.yaml").backends["main"].url == "http://127.0.0.1:8080"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_change_nothing(encoding, line_end):
+    assert parse(CLEAN.replace("\n", line_end).encode(encoding)) == parse(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        ("http://127.0.0.1:8080", "127.0.0.1:8080"),
+        ("http://127.0.0.1:8080", "http://127.0.0.1:8080/"),
+        ("http://127.0.0.1:8080", "http://127.0.0.1:8080/v1/"),
+        ("llamacpp", "Llama.cpp"),
+        ("false", "no"),
+        ("false", "Off"),
+        ("[蓝宝石]", "蓝宝石"),
+        ("1536MiB", "1.5 GB"),
+        ("1536MiB", "1.5g"),
+        ("131072", "128K"),
+        ("131072", "131,072"),
+        ('"3.10"', "3.10"),
+        ("[a]", "a"),
+        ("[a]", "[{backend: a}]"),
+        ("{mode: hide}", "HIDE"),
+        ("{limit: 32768}", "32k"),
+        ("90s", "1m30s"),
+        ("90s", "90"),
+        ("{pci: 04:00.0}", "{pci: '00000000:04:00.0'}"),
+        ("{pci: 04:00.0}", "04:00.0"),
+        ("timeouts:", "clients:\nlimits:\nmodel_defaults: {}\ntimeouts:"),
+        ("backends:\n  a:\n", "x-on: &on {enabled: true}\nbackends:\n  a:\n    <<: *on\n"),
+    ],
+)
+def test_ways_of_typing_a_value_change_nothing(clean, typed):
+    assert clean in CLEAN
+    assert parse(CLEAN.replace(clean, typed)) == parse(CLEAN)
+
+
+def test_a_uuid_that_looks_like_a_number_stays_as_written():
+    config = parse(BACKENDS + "gpus:\n  x: {uuid: 0123e45678901234}")
+    assert config.gpus["x"].uuid == "GPU-0123e45678901234"
+
+
+def test_request_parameters_keep_their_types():
+    text = "models:\n  m:\n    overrides: {t: 0.7, n: 2, s: '2', b: false, w: off, x: null, l: [1]}"
+    overrides = parse(BACKENDS + text).models["m"].overrides
+    assert overrides == {"t": 0.7, "n": 2, "s": "2", "b": False, "w": "off", "x": None, "l": [1]}
+
+
+def test_variables_are_filled_in_as_text(monkeypatch):
+    monkeypatch.setenv("KEY", "a: b # c")
+    text = "backends:\n  a:\n    url: ${HOST:-box}:80\n    api_key: ${KEY}$${KEY}"
+    backend = parse(text).backends["a"]
+    assert (backend.url, backend.api_key) == ("http://box:80", "a: b # c${KEY}")
+
+
+def test_a_model_adds_to_model_defaults_key_by_key():
+    config = parse(
+        BACKENDS + "model_defaults: {reasoning: hide, defaults: {a: 1}, strategy: ordered}\n"
+        "models:\n  m: {reasoning: off, defaults: {b: 2}}"
+    )
+    own, discovered = config.settings_for("m"), config.settings_for("other")
+    assert (own.reasoning.mode, own.reasoning.thinking, own.strategy) == ("hide", "off", "ordered")
+    assert own.defaults == {"a": 1, "b": 2}
+    assert (discovered.reasoning.mode, discovered.reasoning.thinking) == ("hide", "auto")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", "backends: add at least one server|routes.yaml: add at least one server"),
+        (
+            "backends:\n  a:\n    urll: x",
+            r":3: backends.a.urll: unknown key; did you mean `url`\?$",
+        ),
+        ("backends:\n  a:\n    slots: 1", ":2: backends.a: `url` is missing"),
+        ("backends:\n  a: ftp://x", ":2: backends.a: this is not a usable URL"),
+        ("backends:\n\ta: x", ":2: .*does not allow a tab"),
+        ("backends:\n  a: x\n  a: y", ":3: backends.a: this key is already on line 2"),
+        ("backends:\n  a: {url: x\nmodels:\n", ":2: .*missing colon, bracket or quote"),
+        ("backends:\n  a: {url: ${X}}", r':2: .*in quotes: "\$\{NAME\}"'),
+        ("backends:\n  a:\n    url: ${TURNOUT_UNSET}", ":3: .*TURNOUT_UNSET is not set"),
+        ("backends:\n  a: {url: x, slots: two}", ":2: backends.a.slots: expected a whole number"),
+        ("backends:\n  a: {url: x, engine: vlm}", "did you mean `vllm`"),
+        ("backends:\n  a: {url: x, gpus: [0]}", r":2: backends.a.gpus\[0\]: `0` is a card's index"),
+        ("backends:\n  a: {url: x, gpus: card1}", "`card1` is a card's index"),
+        ("backends:\n  a: {url: x, gpus: [big]}", "no card under `gpus` is named `big`"),
+        ("backends:\n  a: {url: x, min_free_vram: 4}", "needs a unit: write 4GiB"),
+        ("backends:\n  a: {url: x, min_free_vram: 4G}", "needs `gpus` beside it"),
+        ("backends: [a]", ":1: backends: expected `name: value` lines"),
+        ("- a", "expected `key: value` lines"),
+        ("a: &x [*x]", "refers to itself"),
+        (b"# caf\xe9\nbackends:", ":1: .*save the file as UTF-8"),
+        (BACKENDS + "gpus:\n  x: 1", ":4: gpus.x: `1` is a card's index"),
+        (BACKENDS + "gpus:\n  x: {index: 1}", ":4: gpus.x: `1` is a card's index"),
+        (BACKENDS + "models:\n  m: {backends: [aa]}", ":4: .*no backend is named `aa`"),
+        (BACKENDS + "models:\n  m: {reasoning: hid}", ":4: models.m.reasoning: .*mean `hide`"),
+        (BACKENDS + "models:\n  m: {reasoning: {markers: qwn}}", "did you mean `qwen`"),
+        (BACKENDS + "models:\n  m: {backends: [{backend: a, modle: x}]}", "did you mean `model`"),
+        (BACKENDS + "models:\n  m: {aliases: n}\n  n: a", ":4: .*`n` already names the model `n`"),
+        (BACKENDS + "models:\n  m: {fallback: n}\n  n: {fallback: m}", r":5: .*\(m -> n -> m\)"),
+        (BACKENDS + "models:\n  m: {fallback: z}", "no entry under `models` is named `z`"),
+        (BACKENDS + "clients:\n  x: {}", ":4: clients.x: add an `api_key`"),
+        (BACKENDS + "clients:\n  x: k\n  y: k", ":5: .*`x` has the same key"),
+        (BACKENDS + "poll: soon", ":3: poll: `soon` is not a duration"),
+        (BACKENDS + "listen: nowhere", ":3: listen: `nowhere` is not an address"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line_and_fix(text, expected):
+    with pytest.raises(ConfigError, match=expected):
+        parse(text)
+
+
+def test_every_mistake_is_reported_at_once():
+    assert len(problems("backends:\n  a: {url: x, slots: 0}\npol: 1s\n").splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "backends:\n  a: {url: x, api_key: 'hunter2}",
+        "backends:\n  a: {url: x, api_key: hunter2é}",
+        "backends:\n  a: {url: 'ftp://me:hunter2@x'}",
+    ],
+)
+def test_errors_never_repeat_a_key(text):
+    assert "hunter2" not in problems(text)
+
+
+def test_backend_flags_are_named_after_their_address():
+    config = config_for_urls(["localhost:8080/v1", "http://me:secret@box:1"])
+    assert list(config.backends) == ["localhost:8080", "box:1"]
