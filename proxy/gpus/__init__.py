@@ -1,0 +1,1 @@
+"""Readings of GPU memory. No decisions."""

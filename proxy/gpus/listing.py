@@ -1,0 +1,38 @@
+"""Cards described for people and for programs."""
+
+from proxy.config.card_ids import INDEX_REFUSAL
+from proxy.config.problems import ConfigError
+from proxy.gpus.cards import Card
+from proxy.jsonio import Json
+
+
+def names_an_index(error: ConfigError) -> bool:
+    return any(INDEX_REFUSAL in problem.message for problem in error.problems)
+
+
+def list_cards(cards: list[Card]) -> list[str]:
+    if not cards:
+        return ["no cards were found on this machine"]
+    lines = ["the cards found are:"]
+    for card in cards:
+        number = card.drm_card or f"index {card.index}"
+        names = (f"uuid: {card.uuid}" if card.uuid else "", f"pci: {card.pci}" if card.pci else "")
+        lines.append(
+            f"  {'  '.join(filter(None, names))}  ({card.product or card.vendor}, {number})"
+        )
+    return lines
+
+
+def card_as_json(name: str | None, card: Card) -> Json:
+    return {
+        "name": name,
+        "vendor": card.vendor,
+        "product": card.product,
+        "uuid": card.uuid,
+        "pci": card.pci,
+        "drm_card": card.drm_card,
+        "index": card.index,
+        "remote": card.exporter is not None,
+        "free_bytes": card.free,
+        "total_bytes": card.total,
+    }

@@ -1,0 +1,137 @@
+"""Keeps the latest reading of every card, so that nothing else waits on a driver."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from proxy.config.schema import GpuSettings
+from proxy.gpus.amdgpu import AmdReader
+from proxy.gpus.cards import Card
+from proxy.gpus.exporters import ExporterReader
+from proxy.gpus.nvml import NvmlReader
+
+_MISSED_POLLS_UNTIL_STALE = 3
+_SHORTEST_FRESHNESS = 2.0
+
+
+class Reader(Protocol):
+    name: str
+
+    def read(self) -> list[Card]:
+        """Block for as long as it takes, or raise OSError."""
+
+
+def local_readers() -> list[Reader]:
+    return [NvmlReader(), AmdReader()]
+
+
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    cards: list[Card]
+    taken: float
+
+
+class _Source:
+    """One reader on its own daemon thread: a stuck call blocks no other reader, nor the exit."""
+
+    def __init__(self, reader: Reader, interval: float) -> None:
+        self.reader = reader
+        self.interval = interval
+        self.error: str | None = None
+        self.tried = threading.Event()
+        self.stopped = threading.Event()
+        self._reading = _Reading([], time.monotonic())
+        threading.Thread(target=self._poll, name=reader.name, daemon=True).start()
+
+    def _poll(self) -> None:
+        while not self.stopped.is_set():
+            began = time.monotonic()
+            try:
+                self._reading = _Reading(self.reader.read(), began)
+                self.error = None
+            except Exception as error:  # a driver's surprise must not end the readings
+                self.error = str(error)
+            self.tried.set()
+            self.stopped.wait(self.interval)
+
+    @property
+    def stale(self) -> bool:
+        freshness = max(_MISSED_POLLS_UNTIL_STALE * self.interval, _SHORTEST_FRESHNESS)
+        return time.monotonic() - self._reading.taken > freshness
+
+    def cards(self) -> list[Card]:
+        cards = self._reading.cards
+        return [replace(card, free=None) for card in cards] if self.stale else cards
+
+
+class GpuMonitor:
+    def __init__(self, readers: Callable[[], list[Reader]] = local_readers) -> None:
+        self._make_local_readers = readers
+        self._local: list[_Source] = []
+        self._remote: dict[str, _Source] = {}
+        self._named: dict[str, GpuSettings] = {}
+
+    def configure(self, cards: dict[str, GpuSettings], interval: float) -> None:
+        """Start reading, or go on reading with new settings."""
+        self._named = cards
+        self._local = self._local or [_Source(r, interval) for r in self._make_local_readers()]
+        exporters = {card.exporter for card in cards.values() if card.exporter}
+        for url in self._remote.keys() - exporters:
+            self._remote.pop(url).stopped.set()
+        for url in exporters - self._remote.keys():
+            self._remote[url] = _Source(ExporterReader(url), interval)
+        for source in self._sources():
+            source.interval = interval
+
+    def stop(self) -> None:
+        for source in self._sources():
+            source.stopped.set()
+
+    def wait_for_first_readings(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for source in self._sources():
+            source.tried.wait(deadline - time.monotonic())
+
+    def find(self, settings: GpuSettings) -> Card | None:
+        remote = self._remote.get(settings.exporter or "")
+        cards = (
+            card for source in ([remote] if remote else self._local) for card in source.cards()
+        )
+        return next((card for card in cards if card.is_named_by(settings)), None)
+
+    def free_on_tightest(self, cards: tuple[GpuSettings, ...]) -> int | None:
+        """The least free memory among the cards that have a reading."""
+        readings = (self.find(settings) for settings in cards)
+        return min((c.free for c in readings if c and c.free is not None), default=None)
+
+    def cards(self) -> list[tuple[str | None, Card]]:
+        """Every card found, with the name that the config gives it."""
+        return [
+            (next((name for name, s in self._named.items() if card.is_named_by(s)), None), card)
+            for source in self._sources()
+            for card in source.cards()
+        ]
+
+    def warnings(self, *, patient: bool = False) -> list[str]:
+        """What cannot be read. With `patient`, a first reading that is under way is no fault."""
+        sources = self._sources()
+        if patient and any(not s.tried.is_set() and not s.stale for s in sources):
+            return []
+        unread = [
+            f"{source.reader.name} gives no reading ({source.error or 'it does not answer'}); "
+            "free memory on its cards is unknown"
+            for source in sources
+            if source.error or source.stale or not source.tried.is_set()
+        ]
+        absent = [
+            f"card `{name}` was not found, so its free memory is unknown; "
+            "compare its uuid or pci with `turnout gpus`"
+            for name, settings in self._named.items()
+            if self.find(settings) is None
+        ]
+        return unread + absent
+
+    def _sources(self) -> list[_Source]:
+        return [*self._local, *self._remote.values()]
