@@ -1,0 +1,1 @@
+"""Telling thinking from answer, and presenting both. No I/O."""

@@ -1,0 +1,187 @@
+"""Tool calls that a model wrote at the end of its reasoning, where no server looks for them."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from proxy import jsonio
+from proxy.jsonio import Json, as_object, objects_in
+from proxy.reasoning.splitter import possible_marker_start
+
+_OPENERS = ("<tool_call>", "<function=")
+_OPENER = re.compile(r"<tool_call>(?:\s*<function=)?|<function=")
+_SPACE = re.compile(r"\s*")
+_NAME = re.compile(r"[^<>\n]{0,200}")
+_PARAMETER_END = re.compile(r"</parameter>\s*(?=<parameter=|</function>)")
+# An error this near the end of the text may be only a literal or an escape cut in two.
+_LONGEST_JSON_TOKEN = 16
+_DECODER = json.JSONDecoder(strict=False)
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Json
+
+
+class _Unfinished(Exception):
+    """More text could make this a call."""
+
+
+class _NotACall(Exception):
+    """No further text could."""
+
+
+def declared_tools(body: Json) -> dict[str, Json]:
+    """The parameter schema of each tool that the model may call."""
+    choice = body.get("tool_choice")
+    only = as_object(as_object(choice).get("function")).get("name")
+    functions = (as_object(tool.get("function")) for tool in objects_in(body.get("tools")))
+    return {
+        function["name"]: as_object(function.get("parameters"))
+        for function in functions
+        if isinstance(function.get("name"), str)
+        and choice != "none"
+        and only in (None, function["name"])
+    }
+
+
+def _types_of(schema: Json) -> list[Any]:
+    declared = schema.get("type")
+    types = list(declared) if isinstance(declared, list) else [declared] if declared else []
+    for option in objects_in(schema.get("anyOf") or schema.get("oneOf")):
+        types += _types_of(option)
+    if isinstance(choices := schema.get("enum"), list) and any(isinstance(c, str) for c in choices):
+        types.append("string")
+    return types
+
+
+def _typed(text: str, schema: Json) -> Any:
+    """Qwen writes every value as bare text; only the schema tells `7` from `"7"`."""
+    types, word = _types_of(schema), text.strip()
+    if "null" in types and word in ("null", "None"):
+        return None
+    if "string" in types:
+        return text
+    if "boolean" in types and word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    try:
+        return jsonio.loads(word)
+    except ValueError:
+        return text
+
+
+class _Parser:
+    """Reads a text that should be nothing but calls."""
+
+    def __init__(self, text: str, tools: dict[str, Json]) -> None:
+        self._text, self._tools, self._at = text, tools, 0
+
+    def calls(self) -> list[Call]:
+        calls = []
+        while self._skip_space() < len(self._text):
+            if self._take(*_OPENERS) == "<function=":
+                calls.append(self._function())
+                continue
+            is_json = self._take("{", "<function=") == "{"
+            calls.append(self._json_call() if is_json else self._function())
+            self._take("</tool_call>")
+        return calls
+
+    def _skip_space(self) -> int:
+        self._at += len(self._match(_SPACE))
+        return self._at
+
+    def _match(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self._text, self._at)
+        return match[0] if match else ""
+
+    def _take(self, *options: str) -> str:
+        self._skip_space()
+        for option in options:
+            if self._text.startswith(option, self._at):
+                self._at += len(option)
+                return option
+        rest = self._text[self._at :]
+        raise _Unfinished if any(option.startswith(rest) for option in options) else _NotACall
+
+    def _name(self) -> str:
+        name = self._match(_NAME)
+        self._at += len(name)
+        self._take(">")
+        return name.strip()
+
+    def _json_call(self) -> Call:
+        try:
+            call, self._at = _DECODER.raw_decode(self._text, self._at - 1)
+        except json.JSONDecodeError as error:
+            at_end = len(self._text) - error.pos <= _LONGEST_JSON_TOKEN
+            raise (_Unfinished if at_end or "Unterminated" in error.msg else _NotACall) from None
+        except (ValueError, RecursionError):
+            raise _NotACall from None
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        if isinstance(arguments, str):
+            arguments = jsonio.object_or_none(arguments)
+        if not isinstance(name, str) or name not in self._tools or not isinstance(arguments, dict):
+            raise _NotACall
+        return Call(name, arguments)
+
+    def _function(self) -> Call:
+        name = self._name()
+        if name not in self._tools:
+            raise _NotACall
+        properties = as_object(self._tools[name].get("properties"))
+        arguments = {}
+        while self._take("<parameter=", "</function>") == "<parameter=":
+            key = self._name()
+            end = _PARAMETER_END.search(self._text, self._at)
+            if end is None:
+                raise _Unfinished
+            value = self._text[self._at : end.start()].removeprefix("\n").removesuffix("\n")
+            arguments[key] = _typed(value, as_object(properties.get(key)))
+            self._at = end.end()
+        return Call(name, arguments)
+
+
+class CallTrap:
+    """Passes reasoning on, but holds back an ending that is or may become a call."""
+
+    def __init__(self, tools: dict[str, Json]) -> None:
+        self._tools = tools
+        self._held = ""
+        self._next_parse_at = 0
+
+    def feed(self, text: str) -> str:
+        self._held += text
+        if len(self._held) < self._next_parse_at:
+            return ""
+        released, _ = self._release(final=False)
+        # A long call is parsed again only when it has grown by an eighth, to keep the work linear.
+        size = len(self._held)
+        self._next_parse_at = size + size // 8 if size > 256 else 0
+        return released
+
+    def end(self) -> tuple[str, list[Call]]:
+        """The reasoning ended with no answer: the rest of its text, and the calls that close it."""
+        return self._release(final=True)
+
+    def give_up(self) -> str:
+        """An answer followed, so what was held was only musing."""
+        held, self._held, self._next_parse_at = self._held, "", 0
+        return held
+
+    def _release(self, *, final: bool) -> tuple[str, list[Call]]:
+        text = self._held
+        for opener in _OPENER.finditer(text):
+            try:
+                calls = _Parser(text[opener.start() :], self._tools).calls()
+            except _NotACall:
+                continue
+            except _Unfinished:
+                if final:
+                    continue
+                calls = []
+            self._held = "" if final else text[opener.start() :]
+            return text[: opener.start()], calls
+        cut = len(text) if final else possible_marker_start(text, _OPENERS)
+        self._held = text[cut:]
+        return text[:cut], []
