@@ -1,0 +1,1 @@
+"""One module for each kind of server: facts and dialect, no decisions."""

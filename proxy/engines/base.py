@@ -1,0 +1,117 @@
+"""Any OpenAI-compatible server, and the facts in which the other engines differ from it."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from proxy import promtext
+from proxy.engines.peer import BadAnswer, Peer
+from proxy.jsonio import Json, as_object, positive_int
+from proxy.reasoning.thinking import Thinking
+
+_WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    window: int | None = None
+    loaded: bool = True
+    # Equal fingerprints mean the same template and tokenizer.
+    fingerprint: str = ""
+    can_think: bool | None = None
+    template_reads_effort: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ServerFacts:
+    models: dict[str, ModelFacts] = field(default_factory=dict)
+    slots: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    kv_used: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """A reply so far, for an engine to go on from."""
+
+    reasoning: str
+    answer: str
+    still_thinking: bool = False
+
+
+def with_template_arguments(body: Json, **arguments: object) -> None:
+    body["chat_template_kwargs"] = {**as_object(body.get("chat_template_kwargs")), **arguments}
+
+
+class Engine:
+    name: ClassVar[str] = "openai"
+    # Where it reads earlier reasoning; None leaves the client's own spelling alone.
+    history_field: ClassVar[str | None] = None
+    # The one output limit that it obeys; None keeps the client's own spelling.
+    limit_field: ClassVar[str | None] = None
+    default_completion_limit: ClassVar[int | None] = 16
+    refuses_long_output: ClassVar[bool] = True
+    cuts_long_prompts: ClassVar[bool] = False
+    window_needs_loading: ClassVar[bool] = False
+    counts_tokens: ClassVar[bool] = False
+    has_budget: ClassVar[bool] = False
+    continues_answers: ClassVar[bool] = False
+    continues_thinking: ClassVar[bool] = False
+    resumes_by_default: ClassVar[bool] = False
+    usage_per_choice: ClassVar[bool] = False
+    stream_options: ClassVar[Json] = {"include_usage": True}
+    # The names of its running, waiting and KV use metrics.
+    load_metrics: ClassVar[tuple[str, ...]] = ()
+    metrics_keep_it_awake: ClassVar[bool] = False
+
+    async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
+        """What it serves, given its `/v1/models` entries. This must not wake it."""
+        return ServerFacts({entry["id"]: self._listed(entry) for entry in listing})
+
+    def _listed(self, entry: Json) -> ModelFacts:
+        window = next((n for key in _WINDOW_KEYS if (n := positive_int(entry.get(key)))), None)
+        return ModelFacts(window, fingerprint=str(entry.get("root") or ""))
+
+    def listed_name(self, model: str, facts: ServerFacts) -> str | None:
+        return model if model in facts.models else None
+
+    async def prepare(self, peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
+        """Find out what cannot be known before it is picked. This may load the model."""
+        return facts
+
+    async def read_load(self, peer: Peer) -> Load:
+        values: dict[str, list[float]] = {name: [] for name in self.load_metrics}
+        for sample in promtext.samples(await peer.get_text("/metrics"), self.load_metrics):
+            values.get(sample.name, []).append(sample.value)
+        running, waiting, *kv_use = values.values()
+        kv_used = max((share for shares in kv_use for share in shares), default=0.0)
+        return Load(int(sum(running)), int(sum(waiting)), kv_used)
+
+    async def count(self, peer: Peer, body: Json) -> int:
+        """The prompt tokens of a chat or completion request, by its template and tokenizer."""
+        keys = (
+            *("model", "messages", "prompt", "tools", "chat_template_kwargs", "chat_template"),
+            *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+        )
+        answer = await peer.post("/tokenize", {key: body[key] for key in keys if key in body})
+        if count := positive_int(answer.get("count")):
+            return count
+        raise BadAnswer("/tokenize", 200, b"")
+
+    async def rehearse(self, peer: Peer, body: Json) -> int:
+        """For an engine that cuts long prompts: the prompt's size, or its refusal as BadAnswer."""
+        raise NotImplementedError
+
+    def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
+        # What an unknown server obeys is unknown, so it gets both common switches.
+        if thinking.off:
+            with_template_arguments(body, enable_thinking=False)
+            body["reasoning_effort"] = "none"
+
+    def continuation(self, body: Json, partial: Partial) -> Json:
+        """The request that makes it go on from a partial reply."""
+        raise NotImplementedError

@@ -1,0 +1,37 @@
+"""Telling which engine answers at a URL."""
+
+from proxy.engines.base import Engine
+from proxy.engines.llamacpp import LlamaCpp
+from proxy.engines.ollama import Ollama
+from proxy.engines.peer import BadAnswer, Peer
+from proxy.engines.sglang import Sglang
+from proxy.engines.vllm import Vllm
+from proxy.jsonio import Json, objects_in
+
+ENGINES = {engine.name: engine for engine in (Engine(), LlamaCpp(), Vllm(), Sglang(), Ollama())}
+
+
+async def list_models(peer: Peer) -> list[Json]:
+    try:
+        listing = await peer.get("/v1/models")
+    except BadAnswer as error:
+        if error.status in (404, 405):  # speech and image servers often list nothing
+            return []
+        raise
+    return [entry for entry in objects_in(listing.get("data")) if isinstance(entry.get("id"), str)]
+
+
+def owners(listing: list[Json]) -> frozenset[str]:
+    return frozenset(str(entry.get("owned_by")) for entry in listing)
+
+
+async def detect(peer: Peer, listing: list[Json]) -> Engine:
+    for name in ("llamacpp", "vllm", "sglang"):
+        if name in owners(listing):
+            return ENGINES[name]
+    # Ollama's owner is the model's namespace, and other servers imitate its /api paths.
+    try:
+        is_ollama = (await peer.get_text("/")).startswith("Ollama is running")
+    except BadAnswer:
+        is_ollama = False
+    return ENGINES["ollama" if is_ollama else "openai"]

@@ -1,0 +1,116 @@
+"""What an engine's error means, in any of their shapes and wordings."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from proxy import jsonio
+from proxy.jsonio import Json, as_object, positive_int
+
+
+class Cause(StrEnum):
+    """Why an attempt failed. The values are the `reason` label of `retries_total`."""
+
+    MISTAKE = "bad_request"  # the client's: no other backend would take it either
+    OVERFLOW = "overflow"
+    POOL_FULL = "shared_context"
+    LOADING = "loading"
+    DECLINED = "declined"  # this server will not, but is well: busy, wrong key, no such route
+    ERROR = "error"  # it reported a fault, which the request may have caused
+    UNREACHABLE = "connect"
+    BROKEN = "broken"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: Cause
+    message: str
+    status: int | None = None
+    prompt_tokens: int | None = None
+    window: int | None = None
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_OVERFLOW = _any_of(
+    "exceed_context_size_error",
+    "context_length_exceeded",
+    "exceeds the available context size",
+    "exceeds the context (?:length|window)",
+    "maximum context length",
+    "context length is only",
+    "longer than the maximum model length",
+    "longer than the model's context length",
+    "cannot be greater than max_model_len",
+    "exceeds the maximum allowed length",
+    "max_completion_tokens is too large",
+)
+_WINDOW = _any_of(
+    r"(?:context length|model length)(?: is only| is| of)? \(?(\d+)",
+    r"max_model_len=(?:max_total_tokens=)?(\d+)",
+    r"(?:allowed length|context size) \((\d+)",
+    r"supports at most (\d+)",
+)
+# Not vLLM's "N input tokens", which can be just one more than the limit.
+_PROMPT_TOKENS = _any_of(
+    r"(\d+) (?:tokens from the input messages|in the messages)",
+    r"(?:request|input|input length) \((\d+) tokens\)",
+)
+# llama.cpp gives these the status 500.
+_MISTAKE = _any_of(
+    r"json\.exception\.(?:parse|type)_error",
+    r"failed to parse (?:tools|messages|tool call arguments|grammar)",
+    r"(?:image|audio) input is not supported",
+    "too large to process",
+    "jinja exception",
+    "invalid (?:url|base64|image)",
+)
+_LONGEST_MESSAGE = 2000
+
+
+def _number(pattern: re.Pattern[str], text: str) -> int | None:
+    match = pattern.search(text)
+    return int(match[match.lastindex or 0]) if match else None
+
+
+def is_error(payload: Json) -> bool:
+    return bool(payload.get("error")) or payload.get("object") == "error"
+
+
+def failure_from_response(status: int, body: bytes) -> Failure:
+    if payload := jsonio.object_or_none(body):
+        return failure_from_payload(payload, status)
+    text = body[:_LONGEST_MESSAGE].decode(errors="replace").strip()
+    message = "an HTML page" if text.startswith("<") else text
+    return _classify(status, message or "no message", {})
+
+
+def failure_from_payload(payload: Json, status: int | None = None) -> Failure:
+    """An error body, or an error frame inside a 200, whose own code stands for the status."""
+    error = as_object(payload.get("error")) or payload
+    message = error.get("message") or error.get("error") or error.get("detail") or error
+    code = positive_int(error.get("code")) or 0
+    status = status or (code if 400 <= code < 600 else 500)
+    text = message if isinstance(message, str) else jsonio.dumps(message).decode()
+    return _classify(status, text[:_LONGEST_MESSAGE], error)
+
+
+def _classify(status: int, message: str, error: Json) -> Failure:
+    if _OVERFLOW.search(f"{error.get('type')} {error.get('code')} {message}"):
+        tokens = positive_int(error.get("n_prompt_tokens")) or _number(_PROMPT_TOKENS, message)
+        window = positive_int(error.get("n_ctx")) or _number(_WINDOW, message)
+        return Failure(Cause.OVERFLOW, message, status, tokens, window)
+    if "Context size has been exceeded" in message:
+        cause = Cause.POOL_FULL
+    elif status == 503 and "loading" in message.lower():
+        cause = Cause.LOADING
+    elif status == 500 and _MISTAKE.search(message):
+        cause, status = Cause.MISTAKE, 400
+    elif status in (401, 403, 404, 405, 408, 429, 501, 503):
+        cause = Cause.DECLINED
+    else:
+        cause = Cause.MISTAKE if 400 <= status < 500 else Cause.ERROR
+    return Failure(cause, message, status)

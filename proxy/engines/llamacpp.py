@@ -1,0 +1,78 @@
+"""llama.cpp's llama-server."""
+
+from typing import ClassVar
+
+from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
+from proxy.engines.peer import BadAnswer, Peer
+from proxy.jsonio import Json, as_object, positive_int
+from proxy.reasoning.thinking import Thinking
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+    history_field = "reasoning_content"
+    limit_field = "max_tokens"
+    default_completion_limit = None
+    refuses_long_output = False
+    counts_tokens = True
+    has_budget = True
+    continues_answers = True
+    continues_thinking = True
+    resumes_by_default = True
+    usage_per_choice = True
+    load_metrics: ClassVar = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
+    metrics_keep_it_awake = True
+
+    async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
+        try:
+            props = await peer.get("/props")
+        except BadAnswer as error:
+            if error.status != 404:  # a reverse proxy may pass on only /v1
+                raise
+            props = {}
+        slot_window = positive_int(as_object(props.get("default_generation_settings")).get("n_ctx"))
+        template = str(props.get("chat_template", ""))
+        models = {}
+        for entry in listing:
+            meta = as_object(entry.get("meta"))
+            status = as_object(entry.get("status")).get("value", "loaded")  # router mode
+            models[entry["id"]] = ModelFacts(
+                window=positive_int(meta.get("n_ctx")) or slot_window,
+                loaded=status == "loaded" and not props.get("is_sleeping"),
+                fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{hash(template)}",
+                # Only gpt-oss: other templates take any effort level as "start thinking".
+                template_reads_effort="reasoning_effort" in template and "<|channel|>" in template,
+            )
+        return ServerFacts(models, positive_int(props.get("total_slots")))
+
+    async def count(self, peer: Peer, body: Json) -> int:
+        if "messages" in body:
+            text = (await peer.post("/apply-template", body)).get("prompt")
+        else:
+            text = body["prompt"]
+        request = {"model": body["model"], "content": text, "add_special": True}
+        tokens = (await peer.post("/tokenize", request)).get("tokens")
+        if not isinstance(tokens, list) or not isinstance(text, str):
+            raise BadAnswer("/tokenize", 200, b"")
+        return len(tokens)
+
+    def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
+        if thinking.off:
+            with_template_arguments(body, enable_thinking=False, thinking=False)
+            body.pop("thinking_budget_tokens", None)
+            return
+        if thinking.budget:
+            body["thinking_budget_tokens"] = thinking.budget
+        if thinking.effort and facts.template_reads_effort:
+            with_template_arguments(body, reasoning_effort=thinking.common_effort)
+
+    def continuation(self, body: Json, partial: Partial) -> Json:
+        # The template writes its own line break before the closing marker.
+        reasoning = partial.reasoning if partial.still_thinking else partial.reasoning.rstrip()
+        message = {"role": "assistant", "content": partial.answer, "reasoning_content": reasoning}
+        return {
+            **body,
+            "messages": [*body["messages"], message],
+            "continue_final_message": True if partial.still_thinking else "content",
+            "add_generation_prompt": False,
+        }

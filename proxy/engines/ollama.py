@@ -1,0 +1,104 @@
+"""Ollama."""
+
+from dataclasses import replace
+
+from proxy import jsonio
+from proxy.engines.base import Engine, ModelFacts, ServerFacts
+from proxy.engines.peer import BadAnswer, Peer
+from proxy.jsonio import Json, as_object, objects_in, positive_int
+from proxy.reasoning.thinking import Thinking
+
+
+class Ollama(Engine):
+    name = "ollama"
+    history_field = "reasoning"
+    limit_field = "max_tokens"
+    default_completion_limit = None
+    refuses_long_output = False
+    cuts_long_prompts = True
+    window_needs_loading = True
+
+    async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
+        running = await self._running(peer)
+        models = {}
+        for entry in listing:
+            name, version = entry["id"], str(entry.get("created"))
+            known = previous.models.get(name)
+            if known is None or known.fingerprint != version:
+                known = ModelFacts(fingerprint=version)
+            models[name] = self._as_running(known, running.get(name))
+        return ServerFacts(models)
+
+    def listed_name(self, model: str, facts: ServerFacts) -> str | None:
+        return next((name for name in (model, f"{model}:latest") if name in facts.models), None)
+
+    async def prepare(self, peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
+        if facts.can_think is None:
+            capabilities = (await peer.post("/api/show", {"model": model})).get("capabilities")
+            facts = replace(facts, can_think="thinking" in str(capabilities))
+        if not facts.loaded:  # only a loaded model tells its real window
+            await peer.post("/api/generate", {"model": model, "stream": False})
+            facts = self._as_running(facts, (await self._running(peer)).get(model))
+        return facts
+
+    async def rehearse(self, peer: Peer, body: Json) -> int:
+        """Only its own API can be told not to cut. The real request then finds a warm cache."""
+        request = {"model": body["model"], "stream": False, "truncate": False, "shift": False}
+        request["options"] = {"num_predict": 1}
+        if body.get("reasoning_effort") == "none":
+            request["think"] = False
+        if "messages" in body:
+            path = "/api/chat"
+            request["messages"] = [n for m in body["messages"] for n in _native_messages(m)]
+            request["tools"] = body.get("tools")
+        else:
+            path = "/api/generate"
+            request |= {key: body[key] for key in ("prompt", "suffix") if key in body}
+        if count := positive_int((await peer.post(path, request)).get("prompt_eval_count")):
+            return count
+        raise BadAnswer(path, 200, b"")
+
+    def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
+        if not thinking.off and not thinking.effort:
+            return
+        body.pop("reasoning", None)
+        if thinking.off:
+            body["reasoning_effort"] = "none"
+        elif facts.can_think is False:  # it refuses any level for such a model
+            body.pop("reasoning_effort", None)
+        else:
+            body["reasoning_effort"] = "max" if thinking.effort == "max" else thinking.common_effort
+
+    @staticmethod
+    async def _running(peer: Peer) -> dict[str, Json]:
+        entries = objects_in((await peer.get("/api/ps")).get("models"))
+        return {str(entry.get("name")): entry for entry in entries}
+
+    @staticmethod
+    def _as_running(facts: ModelFacts, running: Json | None) -> ModelFacts:
+        window = positive_int(as_object(running).get("context_length")) or facts.window
+        return replace(facts, window=window, loaded=running is not None)
+
+
+def _native_messages(message: Json) -> list[Json]:
+    """As Ollama converts them itself: one message for each part."""
+    role, content = message.get("role"), message.get("content")
+    natives: list[Json] = []
+    for part in objects_in(content):
+        image = part.get("image_url")
+        if url := as_object(image).get("url", image):
+            natives.append({"role": role, "images": [str(url).partition("base64,")[2]]})
+        else:
+            natives.append({"role": role, "content": part.get("text", "")})
+    natives = natives or [{"role": role, "content": content or ""}]
+    natives[-1]["thinking"] = message.get("reasoning")
+    natives[-1]["tool_calls"] = [
+        _native_call(call) for call in objects_in(message.get("tool_calls"))
+    ]
+    return natives
+
+
+def _native_call(call: Json) -> Json:
+    function = as_object(call.get("function"))
+    arguments = jsonio.object_or_none(str(function.get("arguments"))) or {}
+    return {"id": call.get("id"), "function": {**function, "arguments": arguments}}

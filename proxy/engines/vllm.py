@@ -1,0 +1,66 @@
+"""vLLM. Written from its source; tested against the simulator only."""
+
+from typing import ClassVar
+
+from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
+from proxy.engines.peer import BadAnswer, Peer
+from proxy.jsonio import Json
+from proxy.reasoning.thinking import Thinking
+
+
+class VllmDialect(Engine):
+    """What vLLM and SGLang have in common."""
+
+    limit_field = "max_tokens"
+    counts_tokens = True
+    has_budget = True
+    continues_answers = True
+    stream_options: ClassVar = {"include_usage": True, "continuous_usage_stats": True}
+
+    def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
+        if thinking.off:
+            self._switch_off(body)
+            return
+        if thinking.budget:
+            self._set_budget(body, thinking.budget)
+        if thinking.effort == "minimal":
+            body["reasoning_effort"] = thinking.common_effort
+
+    def continuation(self, body: Json, partial: Partial) -> Json:
+        continued = {
+            **body,
+            "messages": [*body["messages"], {"role": "assistant", "content": partial.answer}],
+            "continue_final_message": True,
+            "add_generation_prompt": False,
+        }
+        self._switch_off(continued)  # or its parser would file the rest under reasoning
+        return continued
+
+    @staticmethod
+    def _switch_off(body: Json) -> None:
+        # DeepSeek and Kimi templates read `thinking`. Older versions refuse the effort `none`.
+        with_template_arguments(body, enable_thinking=False, thinking=False)
+        body.pop("reasoning_effort", None)
+        body.pop("thinking_token_budget", None)
+
+    def _set_budget(self, body: Json, tokens: int) -> None:
+        body["thinking_token_budget"] = tokens
+
+
+class Vllm(VllmDialect):
+    name = "vllm"
+    history_field = "reasoning"
+    load_metrics: ClassVar = (
+        "vllm:num_requests_running",
+        "vllm:num_requests_waiting",
+        "vllm:kv_cache_usage_perc",
+        "vllm:gpu_cache_usage_perc",
+    )
+
+    async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
+        try:
+            await peer.get_text("/health")  # it goes on listing models after its engine has died
+        except BadAnswer as error:
+            if error.status >= 500:
+                raise
+        return await super().inspect(peer, listing, previous)

@@ -1,0 +1,1 @@
+"""The live state of backends and the models that they serve."""

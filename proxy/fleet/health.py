@@ -1,0 +1,71 @@
+"""Whether a backend can serve, from its probes and from real requests."""
+
+from enum import StrEnum
+
+_STRIKES = 3
+_SLOW_PROBES = 3
+_LONGEST_PAUSE_WHEN_UNREACHABLE = 8.0
+_LONGEST_PAUSE_WHEN_FAILING = 30.0
+
+
+class State(StrEnum):
+    UNPROBED = "unprobed"
+    LOADING = "loading"
+    UP = "up"
+    DOWN = "down"
+
+
+class Health:
+    """
+    any state --good probe--> UP        UP --3 failed requests in a row--> DOWN
+    any state --"loading"---> LOADING   UP --3 slow probes while idle----> DOWN
+    any state --refused-----> DOWN
+    """
+
+    def __init__(self) -> None:
+        self.state = State.UNPROBED
+        self.reason = ""
+        # Counts every read from a reply, so that a probe can tell that traffic flowed meanwhile.
+        self.signs_of_life = 0
+        self._strikes = 0
+        self._slow_probes = 0
+        self._failed_probes = 0
+        self._ejections = 0
+
+    def probe_succeeded(self) -> None:
+        self._slow_probes = self._failed_probes = 0
+        if self.state is not State.UP:
+            self.state, self.reason, self._strikes = State.UP, "", 0
+
+    def probe_was_slow(self, *, busy: bool) -> None:
+        self._slow_probes = 0 if busy else self._slow_probes + 1
+        if self.state is not State.UP or self._slow_probes >= _SLOW_PROBES:
+            self.unreachable("it does not answer probes")
+
+    def loading(self) -> None:
+        self.state, self.reason = State.LOADING, "it is loading its model"
+        self._failed_probes = 0
+
+    def unreachable(self, reason: str) -> None:
+        self.state, self.reason = State.DOWN, reason
+        self._failed_probes += 1
+
+    def request_succeeded(self) -> None:
+        self._strikes = self._ejections = self._slow_probes = 0
+
+    def request_failed(self, reason: str) -> None:
+        """A fault that is known to be the backend's own."""
+        self._strikes += 1
+        if self._strikes >= _STRIKES and self.state is State.UP:
+            self.state = State.DOWN
+            self.reason = f"{_STRIKES} requests in a row failed ({reason})"
+            self._ejections += 1
+
+    def pause_before_probe(self, poll: float) -> float:
+        if self.state is not State.DOWN:
+            return poll
+        if self._failed_probes:
+            doublings, longest = self._failed_probes - 1, _LONGEST_PAUSE_WHEN_UNREACHABLE
+        else:
+            doublings, longest = self._ejections, _LONGEST_PAUSE_WHEN_FAILING
+        return max(poll, min(poll * 2.0 ** min(doublings, 16), longest))

@@ -1,0 +1,122 @@
+"""Asking one backend, again and again, what it is and how it is."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+import httpx
+
+from proxy.engines.base import Load, ServerFacts
+from proxy.engines.detection import detect, list_models, owners
+from proxy.engines.failures import Cause, failure_from_response
+from proxy.engines.peer import PEER_ERRORS, BadAnswer
+from proxy.fleet.backend import Backend
+from proxy.fleet.health import State
+from proxy.log import logger
+
+_PROBE_TIMEOUT = 10.0
+_LOAD_TIMEOUT = 2.0
+
+
+def describe_connection_error(error: BaseException) -> str:
+    """The operating system's reason, which httpx buries under its own."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ConnectionRefusedError):
+            return "connection refused"
+        if isinstance(cause, BaseExceptionGroup):
+            return describe_connection_error(cause.exceptions[0])
+        cause = cause.__cause__ or cause.__context__
+    return str(error).rstrip(".") or "the connection broke"
+
+
+class Prober:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._detected_from: frozenset[str] | None = None
+        self._has_metrics = True
+
+    async def run(self, poll: Callable[[], float], probed: Callable[[Backend], None]) -> None:
+        backend = self._backend
+        while True:
+            backend.probe_now.clear()
+            try:
+                await self.probe()
+            except Exception:  # an answer that nobody foresaw must not end the probing
+                logger.exception("the probe of backend %s failed", backend.name)
+                backend.health.unreachable("its answer to a probe could not be read")
+            probed(backend)
+            await self._pause(poll)
+
+    async def _pause(self, poll: Callable[[], float]) -> None:
+        health = self._backend.health
+        was_down = health.state is State.DOWN
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(health.pause_before_probe(poll())):
+                await self._backend.probe_now.wait()
+        if health.state is State.DOWN and not was_down:  # requests found it failing: back off
+            await asyncio.sleep(health.pause_before_probe(poll()))
+
+    async def probe(self, patience: float = _PROBE_TIMEOUT) -> None:
+        backend, health = self._backend, self._backend.health
+        signs_before = health.signs_of_life
+        try:
+            async with asyncio.timeout(patience):
+                await self._inspect()
+        except TimeoutError:
+            health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
+        except httpx.ConnectError as error:
+            health.unreachable(describe_connection_error(error))
+        except PEER_ERRORS as error:
+            if health.signs_of_life == signs_before:
+                self._note_bad_answer(error)
+        else:
+            health.probe_succeeded()
+            await self._read_load()
+        if health.state is not State.UP:  # it may come back as another program
+            self._detected_from, self._has_metrics = None, True
+
+    def _note_bad_answer(self, error: Exception) -> None:
+        health = self._backend.health
+        if not isinstance(error, BadAnswer):
+            health.unreachable(describe_connection_error(error))
+        elif failure_from_response(error.status, error.body).cause is Cause.LOADING:
+            health.loading()
+        elif error.status == 429:
+            health.probe_was_slow(busy=True)
+        elif error.status in (401, 403):
+            health.unreachable(f"{error}; check its api_key")
+        else:
+            health.unreachable(str(error))
+
+    async def _inspect(self) -> None:
+        backend = self._backend
+        listing = await list_models(backend.peer)
+        engine = backend.engine
+        if backend.settings.engine != "auto":
+            self._detected_from = None
+        elif owners(listing) != self._detected_from:
+            engine = await detect(backend.peer, listing)
+        unbroken = backend.health.state is State.UP and engine is backend.engine
+        facts = await engine.inspect(
+            backend.peer, listing, backend.facts if unbroken else ServerFacts()
+        )
+        backend.facts = facts
+        if backend.settings.engine == "auto":
+            backend.engine, self._detected_from = engine, owners(listing)
+
+    async def _read_load(self) -> None:
+        backend, engine = self._backend, self._backend.engine
+        ours = backend.in_flight
+        load = Load()
+        if engine.load_metrics and self._has_metrics and (ours or not engine.metrics_keep_it_awake):
+            try:
+                async with asyncio.timeout(_LOAD_TIMEOUT):
+                    load = await engine.read_load(backend.peer)
+            except BadAnswer:
+                self._has_metrics = False
+            except (TimeoutError, httpx.HTTPError):
+                return
+        others = max(load.running + load.waiting - max(ours, backend.in_flight), 0)
+        waiting = min(load.waiting, others)
+        backend.others_load = Load(others - waiting, waiting, load.kv_used)
