@@ -1,0 +1,1 @@
+"""Counting prompts and fitting them into a window."""

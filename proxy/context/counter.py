@@ -1,0 +1,178 @@
+"""Sizing a prompt with no more work than the decision needs.
+
+From cheap to dear: a bound from its bytes; the remembered count of its opening messages plus
+a bound of the rest; the engine's count of that rest; the engine's count of the whole.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+
+from proxy.context.budget import Budget, Count
+from proxy.context.estimate import Estimator, measure
+from proxy.context.local_tokenizers import LocalTokenizers
+from proxy.context.prompt import MESSAGE_ALLOWANCE, Prompt
+from proxy.engines.peer import PEER_ERRORS
+from proxy.fleet.catalog import Target
+from proxy.fleet.health import State
+from proxy.log import Hints, logger
+from proxy.recent import Recent
+
+_REMEMBERED_COUNTS = 20_000
+_COUNT_TIMEOUT = 2.0
+_COUNT_TIMEOUT_PER_BYTE = 3 / (1 << 20)
+_PAUSE_AFTER_TIMEOUT = 30.0
+_TYPICAL_MESSAGE_OVERHEAD = 5
+# How far off a count is taken to be, at most: by the model's tokenizer, and by the estimate.
+_TOKENIZER_MARGIN = 0.03
+_ESTIMATE_MARGIN = 0.1
+# A prompt that will be counted properly once a backend is picked gets the benefit of the doubt.
+_BENEFIT_OF_THE_DOUBT = 0.6
+
+_Vocabulary = tuple[str, str, str]
+
+
+def _vocabulary(target: Target) -> _Vocabulary:
+    """Targets that agree on this share their counts."""
+    return target.backend.engine.name, target.model, target.facts.fingerprint
+
+
+class TokenCounter:
+    def __init__(self, hints: Hints) -> None:
+        self.tokenizers = LocalTokenizers(hints)
+        self._known: Recent[tuple[_Vocabulary, int], int] = Recent(_REMEMBERED_COUNTS)
+        self._estimators: dict[_Vocabulary, Estimator] = defaultdict(Estimator)
+        self._paused_until: dict[str, float] = {}
+
+    async def count(
+        self, prompt: Prompt, target: Target, budget: Budget | None, *, picked: bool = False
+    ) -> Count:
+        """A count that settles `budget`; with no budget, the best count to be had."""
+        vocabulary = _vocabulary(target)
+        count = (
+            Count.exactly(prompt.token_ids) if prompt.token_ids else prompt.counts.get(vocabulary)
+        )
+        if count is None or count.estimated:
+            count = Count.between(0, prompt.upper_bound())
+        if not _settles(count, budget):
+            count = await self._improve(count, prompt, target, budget, picked)
+        prompt.counts[vocabulary] = count
+        return count
+
+    def is_proven_to_fit(self, prompt: Prompt, target: Target, budget: Budget) -> bool:
+        """Without trusting any estimate."""
+        count = prompt.counts.get(_vocabulary(target))
+        if count is None or count.estimated:
+            count = self._bounds(prompt, *self._known_prefix(prompt, target))
+        return budget.surely_fits(count)
+
+    def best_guess(self, prompt: Prompt, target: Target) -> int:
+        count = prompt.counts.get(_vocabulary(target))
+        if count and (count.is_exact or count.estimated):
+            return count.tokens
+        return self.estimate(prompt, target)
+
+    def estimate(self, prompt: Prompt, target: Target, start: int = 0) -> int:
+        text_tokens = self._estimators[_vocabulary(target)].tokens(measure(prompt.text(start)))
+        return text_tokens + _beyond_text(prompt, start)
+
+    def learn(self, prompt: Prompt, target: Target, tokens: int) -> None:
+        """An engine has said how large this prompt really was."""
+        vocabulary = _vocabulary(target)
+        if prompt.is_chat and "prefix_hashes" in vars(prompt):  # else too small to matter
+            self._known.put((vocabulary, prompt.prefix_hashes[-1]), tokens)
+            count = prompt.counts.get(vocabulary)
+            if count and count.estimated and not prompt.media_tokens():
+                actual = tokens - _beyond_text(prompt, 0)
+                self._estimators[vocabulary].learn(measure(prompt.text()), actual)
+        prompt.counts[vocabulary] = Count.exactly(tokens)
+
+    def _known_prefix(self, prompt: Prompt, target: Target) -> tuple[int, int]:
+        """How many opening messages have been counted before, and their tokens."""
+        vocabulary, hashes = _vocabulary(target), prompt.prefix_hashes
+        for length in range(len(hashes), 0, -1):
+            if tokens := self._known.get((vocabulary, hashes[length - 1])):
+                return length, tokens
+        return 0, 0
+
+    @staticmethod
+    def _bounds(prompt: Prompt, start: int, known: int, rest: int | None = None) -> Count:
+        """Given the tokens of the messages before `start`, and perhaps of the text after."""
+        if start == len(prompt.messages):
+            return Count.exactly(known)
+        low = known - prompt.forgettable(start) - MESSAGE_ALLOWANCE
+        if rest is None:
+            return Count.between(low, known + prompt.upper_bound(start))
+        slack = MESSAGE_ALLOWANCE * (len(prompt.messages) - start) + rest // 10
+        return Count.between(low + rest - slack, known + rest + slack + prompt.media_tokens(start))
+
+    async def _improve(
+        self, count: Count, prompt: Prompt, target: Target, budget: Budget | None, picked: bool
+    ) -> Count:
+        start, known = self._known_prefix(prompt, target)
+        bounds = self._bounds(prompt, start, known) if start else count
+        if _settles(bounds, budget):
+            return bounds
+        if self._may_ask(prompt, target, picked):
+            try:
+                return await self._ask_engine(prompt, target, budget, start, known)
+            except (TimeoutError, *PEER_ERRORS) as error:
+                name = target.backend.name
+                logger.debug("backend %s did not count a prompt: %r", name, error)
+                prompt.failed_counts.add(name)
+                if isinstance(error, TimeoutError):
+                    self._paused_until[name] = time.monotonic() + _PAUSE_AFTER_TIMEOUT
+        engine = target.backend.engine
+        recounted = engine.cuts_long_prompts or (engine.counts_tokens and not target.facts.loaded)
+        guess = await self._guess(prompt, target, start, known, doubt=recounted and not picked)
+        low, tokens, high = (min(max(n, bounds.low), bounds.high) for n in guess)
+        return Count(low, tokens, high, estimated=True)
+
+    def _may_ask(self, prompt: Prompt, target: Target, picked: bool) -> bool:
+        backend = target.backend
+        return (
+            backend.engine.counts_tokens
+            and (picked or (backend.enabled and target.facts.loaded))
+            and backend.health.state is State.UP
+            and backend.name not in prompt.failed_counts
+            and self._paused_until.get(backend.name, 0) < time.monotonic()
+        )
+
+    async def _ask_engine(
+        self, prompt: Prompt, target: Target, budget: Budget | None, start: int, known: int
+    ) -> Count:
+        engine, peer = target.backend.engine, target.backend.peer
+        patience = _COUNT_TIMEOUT + prompt.upper_bound() * _COUNT_TIMEOUT_PER_BYTE
+        async with asyncio.timeout(
+            patience if target.facts.loaded else target.timeouts.first_token
+        ):
+            if start and budget:
+                request = {"model": target.model, "prompt": prompt.text(start) or " "}
+                bounds = self._bounds(prompt, start, known, await engine.count(peer, request))
+                if budget.is_settled_by(bounds):
+                    return bounds
+            tokens = await engine.count(peer, prompt.countable_body()) + prompt.media_tokens()
+        self._known.put((_vocabulary(target), prompt.prefix_hashes[-1]), tokens)
+        return Count.exactly(tokens)
+
+    async def _guess(
+        self, prompt: Prompt, target: Target, start: int, known: int, *, doubt: bool
+    ) -> tuple[int, int, int]:
+        if prompt.forgettable(start):
+            start = known = 0
+        text_tokens = await self.tokenizers.count(prompt.settings.tokenizer, prompt.text(start))
+        if text_tokens is None:
+            rest, margin = self.estimate(prompt, target, start), _ESTIMATE_MARGIN
+        else:
+            rest, margin = text_tokens + _beyond_text(prompt, start), _TOKENIZER_MARGIN
+        low = known + int(rest * _BENEFIT_OF_THE_DOUBT) if doubt else known + rest
+        return low, known + rest, known + int(rest * (1 + margin))
+
+
+def _settles(count: Count, budget: Budget | None) -> bool:
+    return budget.is_settled_by(count) if budget else count.is_exact
+
+
+def _beyond_text(prompt: Prompt, start: int) -> int:
+    turns = len(prompt.messages) - start + (start == 0) if prompt.is_chat else 0
+    return _TYPICAL_MESSAGE_OVERHEAD * turns + prompt.media_tokens(start)

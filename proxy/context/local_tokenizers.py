@@ -1,0 +1,54 @@
+"""A model's own `tokenizer.json`, for engines that cannot count."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from proxy.log import Hints, logger
+
+_Encoder = Callable[[str], int]
+
+
+def _load(name: str) -> _Encoder:
+    from tokenizers import Tokenizer  # an optional extra
+
+    path = Path(name).expanduser()
+    path = path / "tokenizer.json" if path.is_dir() else path
+    is_file = path.exists() or name.endswith(".json") or name.startswith((os.sep, ".", "~"))
+    tokenizer = Tokenizer.from_file(path) if is_file else Tokenizer.from_pretrained(name)
+    tokenizer.truncation = tokenizer.padding = None
+    compiled = tokenizer.compile()
+    return lambda text: len(compiled.encode(text, add_special_tokens=False).ids)
+
+
+class LocalTokenizers:
+    """Loads in the background. Until one is ready, or if it never is, there is no count."""
+
+    def __init__(self, hints: Hints) -> None:
+        self._hints = hints
+        self._encoders: dict[str, _Encoder | None] = {}
+
+    def load(self, name: str) -> None:
+        if name not in self._encoders:
+            self._encoders[name] = None
+            threading.Thread(target=self._load_now, args=(name,), daemon=True).start()
+
+    def _load_now(self, name: str) -> None:
+        try:
+            self._encoders[name] = _load(name)
+            logger.info("tokenizer %s is loaded", name)
+            return
+        except ImportError:
+            problem = "install Turnout with its `tokenizers` extra"
+        except Exception as error:  # the library raises plain Exception
+            problem = str(error).partition("\n")[0]
+        del self._encoders[name]  # the next reload tries again
+        self._hints.give(f"tokenizer {name} cannot be loaded ({problem}); sizes are estimated")
+
+    async def count(self, name: str | None, text: str) -> int | None:
+        encoder = self._encoders.get(name or "")
+        if encoder is None:
+            return None
+        return await asyncio.to_thread(encoder, text.encode(errors="replace").decode())

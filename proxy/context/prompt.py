@@ -1,0 +1,123 @@
+"""The parts of a request that take up room in the window."""
+
+from functools import cached_property
+
+from proxy import jsonio
+from proxy.config.schema import ContextSettings
+from proxy.context.budget import Count
+from proxy.jsonio import Json, as_object, objects_in
+from proxy.reasoning.history import reasoning_in
+
+# The most that a template is taken to add: to a prompt, to a list of tools, to each message.
+_TEMPLATE_ALLOWANCE = 256
+MESSAGE_ALLOWANCE = 16
+_AUDIO_PARTS = ("input_audio", "audio_url", "audio")
+_IMAGE_PARTS = ("image_url", "input_image", "image", "video_url", "file")
+# Besides the messages, these change what the template writes.
+_TEMPLATE_INPUTS = (
+    *("tools", "functions", "tool_choice", "chat_template_kwargs", "chat_template", "suffix"),
+    *("reasoning_effort", "response_format", "continue_final_message", "add_generation_prompt"),
+)
+
+
+def byte_size(text: str) -> int:
+    """No tokenizer makes more tokens than there are bytes."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def texts_of(message: Json) -> list[str]:
+    content = message.get("content")
+    if isinstance(content, str):
+        texts = [content]
+    else:
+        texts = [p["text"] for p in objects_in(content) if isinstance(p.get("text"), str)]
+    if len(message) > 2 or "content" not in message:
+        texts += [reasoning_in(message), str(message.get("name") or "")]
+        for call in objects_in(message.get("tool_calls")):
+            function = as_object(call.get("function"))
+            # A template may give each argument tags of its own.
+            texts += [f"<call>{function.get('name')}</call>", str(function.get("arguments"))]
+    return texts
+
+
+class Prompt:
+    """A chat or completion body, in one engine's dialect, with the counts made of it so far."""
+
+    def __init__(self, body: Json, settings: ContextSettings, *, is_chat: bool) -> None:
+        self.body = body
+        self.settings = settings
+        self.is_chat = is_chat
+        self.counts: dict[object, Count] = {}
+        self.failed_counts: set[object] = set()
+        self.token_ids: int | None = None
+        self.messages: list[Json] = body["messages"] if is_chat else [self._completion_message()]
+
+    def _completion_message(self) -> Json:
+        """Each prompt of a batch has the window to itself, so the largest stands for all."""
+        prompt = self.body.get("prompt")
+        if isinstance(prompt, list) and all(type(item) is int for item in prompt):
+            prompt = [prompt]
+        batch = prompt if isinstance(prompt, list) else [prompt]
+        self.token_ids = max((len(item) for item in batch if isinstance(item, list)), default=None)
+        text = max((item for item in batch if isinstance(item, str)), key=byte_size, default="")
+        return {"role": "user", "content": text}
+
+    @cached_property
+    def preamble(self) -> str:
+        """Text outside the messages: tool definitions, or a completion's suffix."""
+        extra = self.body.get("tools") or self.body.get("functions") or self.body.get("suffix")
+        return jsonio.dumps(extra).decode() if extra else ""
+
+    def text(self, start: int = 0) -> str:
+        texts = [text for message in self.messages[start:] for text in texts_of(message) if text]
+        return "\n".join([self.preamble, *texts] if self.preamble and not start else texts)
+
+    def media_tokens(self, start: int = 0) -> int:
+        tokens = 0
+        for message in self.messages[start:]:
+            for part in objects_in(message.get("content")):
+                if part.get("type") in _AUDIO_PARTS:
+                    tokens += self.settings.audio_tokens
+                elif part.get("type") in _IMAGE_PARTS:
+                    tokens += self.settings.image_tokens
+        return tokens
+
+    def upper_bound(self, start: int = 0) -> int:
+        """The most that the messages from `start` on can cost."""
+        messages = self.messages[start:]
+        bound = sum(byte_size(text) for message in messages for text in texts_of(message))
+        bound += MESSAGE_ALLOWANCE * len(messages) + self.media_tokens(start)
+        if start == 0:
+            tools = byte_size(self.preamble) + _TEMPLATE_ALLOWANCE if self.preamble else 0
+            bound += _TEMPLATE_ALLOWANCE + tools
+        return bound
+
+    def forgettable(self, end: int) -> int:
+        """Many templates drop earlier reasoning once a new user turn begins: at most this much."""
+        if not any(message.get("role") == "user" for message in self.messages[end:]):
+            return 0
+        return sum(byte_size(reasoning_in(message)) for message in self.messages[:end])
+
+    def countable_body(self) -> Json:
+        """The request without its media, which an engine's counting routes do not size."""
+        if not self.is_chat:
+            return {"model": self.body["model"], "prompt": self.messages[0]["content"]}
+        return {**self.body, "messages": [_without_media(message) for message in self.messages]}
+
+    @cached_property
+    def prefix_hashes(self) -> list[int]:
+        """One for each run of opening messages: entry n covers messages 0 to n."""
+        running = hash(jsonio.dumps([self.is_chat, *map(self.body.get, _TEMPLATE_INPUTS)]))
+        hashes = []
+        for message in self.messages:
+            running = hash((running, jsonio.dumps(message)))
+            hashes.append(running)
+        return hashes
+
+
+def _without_media(message: Json) -> Json:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return message
+    kept = [p for p in content if as_object(p).get("type") not in _AUDIO_PARTS + _IMAGE_PARTS]
+    return {**message, "content": kept or ""}

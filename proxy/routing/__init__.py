@@ -1,0 +1,1 @@
+"""Which backend gets a request, and when."""

@@ -1,0 +1,189 @@
+"""Slots and the one queue. Picking and reserving happen in one step, with no await between."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Route, Target
+from proxy.gpus.monitor import GpuMonitor
+from proxy.recent import Recent
+from proxy.routing.affinity import Conversation
+from proxy.routing.choice import Candidate, Decision, choose, why_excluded
+
+_REMEMBERED_CONVERSATIONS = 20_000
+
+
+@dataclass(slots=True)
+class Option:
+    """A target, with what this request would need there."""
+
+    target: Target
+    unsuitable: str | None = None
+    roomy: bool = True
+    tokens: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    target: Target
+    tokens: int
+    passed_over: dict[str, str]
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A request's place in line. `settle` gets its lease, or None once nothing can serve it."""
+
+    route: Route
+    options: list[Option]
+    client: str
+    priority: int = 0
+    conversation: Conversation | None = None
+    settle: Callable[[Lease | None], None] = lambda lease: None
+    reasons: dict[str, str] = field(default_factory=dict)
+    backends: set[Backend] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.backends = {option.target.backend for option in self.options if not option.unsuitable}
+
+
+class Dispatcher:
+    def __init__(self, gpus: GpuMonitor) -> None:
+        self._gpus = gpus
+        self._waiting: dict[Ticket, None] = {}  # in order of arrival
+        self._next_in_line: dict[Backend, Ticket | None] = {}  # holds until the line changes
+        self._turns = itertools.count(1)
+        self._last_picked: dict[str, int] = {}
+        self._last_served: dict[tuple[str, str], int] = {}
+        self._homes: Recent[tuple[str, str, int], str] = Recent(_REMEMBERED_CONVERSATIONS)
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    def queue_depths(self) -> Counter[str]:
+        return Counter(ticket.route.name for ticket in self._waiting)
+
+    def decide(self, ticket: Ticket) -> Decision:
+        """What would happen to this ticket now. Nothing is reserved."""
+        home = None
+        conversation = ticket.conversation
+        if conversation and not conversation.is_new and ticket.route.settings.affinity:
+            home = self._homes.get((ticket.client, ticket.route.name, conversation.key))
+        candidates = [self._snapshot(option, ticket, home) for option in ticket.options]
+        decision = choose(candidates, ticket.route.settings.strategy)
+        ticket.reasons = {candidates[n].name: why for n, why in decision.reasons.items()}
+        return decision
+
+    def is_available(self, target: Target) -> bool:
+        """Whether it can serve at all, now or after a wait."""
+        return why_excluded(self._snapshot(Option(target), None, None)) is None
+
+    def submit(self, ticket: Ticket) -> None:
+        """Settle the ticket at once, or queue it."""
+        self._waiting[ticket] = None
+        self._next_in_line.clear()
+        if self._try_to_settle(ticket) and self._waiting:
+            self._hand_out(ticket.backends)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        if ticket in self._waiting:
+            self._leave(ticket)
+            self._hand_out(ticket.backends)
+
+    def release(self, lease: Lease) -> None:
+        backend = lease.target.backend
+        backend.in_flight -= 1
+        backend.tokens_in_flight -= lease.tokens
+        self._hand_out([backend])
+
+    def backends_changed(self, backends: Collection[Backend]) -> None:
+        """Their health, settings or memory moved: some tickets may start, and some never will."""
+        affected = set(backends)
+        for ticket in list(self._waiting):
+            if not ticket.backends.isdisjoint(backends):
+                self._try_to_settle(ticket)
+                affected |= ticket.backends
+        self._hand_out(affected)
+
+    def _hand_out(self, backends: Collection[Backend]) -> None:
+        """Each free slot is offered only to the ticket that is next in line for its backend.
+
+        So a large prompt that is next for a shared pool keeps small ones out until it fits.
+        """
+        pending = dict.fromkeys(backends)
+        while pending and self._waiting:
+            backend, _ = pending.popitem()
+            ticket = self._next_for(backend) if backend.has_free_slot else None
+            if ticket and self._try_to_settle(ticket):
+                pending |= dict.fromkeys(ticket.backends)  # it may have been next at any of them
+
+    def _next_for(self, backend: Backend) -> Ticket | None:
+        """Higher priority first, then the client served longest ago there, then the oldest."""
+        if backend not in self._next_in_line:
+            self._next_in_line[backend] = min(
+                (ticket for ticket in self._waiting if backend in ticket.backends),
+                key=lambda t: (-t.priority, self._last_served.get((backend.name, t.client), 0)),
+                default=None,
+            )
+        return self._next_in_line[backend]
+
+    def _leave(self, ticket: Ticket) -> None:
+        del self._waiting[ticket]
+        self._next_in_line.clear()
+
+    def _is_turn_of(self, ticket: Ticket, backend: Backend) -> bool:
+        if len(self._waiting) == (ticket in self._waiting) or not backend.has_free_slot:
+            return True
+        return self._next_for(backend) in (ticket, None)
+
+    def _try_to_settle(self, ticket: Ticket) -> bool:
+        decision = self.decide(ticket)
+        pick = decision.pick
+        if pick is None and decision.can_wait:
+            return False
+        self._leave(ticket)
+        ticket.settle(None if pick is None else self._reserve(ticket, ticket.options[pick]))
+        return True
+
+    def _reserve(self, ticket: Ticket, option: Option) -> Lease:
+        backend = option.target.backend
+        backend.in_flight += 1
+        backend.tokens_in_flight += option.tokens
+        turn = next(self._turns)
+        self._last_picked[backend.name] = self._last_served[backend.name, ticket.client] = turn
+        if ticket.conversation:
+            key = (ticket.client, ticket.route.name, ticket.conversation.key)
+            self._homes.put(key, backend.name)
+        return Lease(option.target, option.tokens, ticket.reasons)
+
+    def _snapshot(self, option: Option, ticket: Ticket | None, home: str | None) -> Candidate:
+        target = option.target
+        backend = target.backend
+        others = backend.others_load
+        return Candidate(
+            backend.name,
+            enabled=backend.enabled,
+            state=backend.health.state,
+            state_reason=backend.health.reason,
+            unsuitable=option.unsuitable,
+            roomy=option.roomy,
+            loaded=target.facts.loaded,
+            slots=backend.slots,
+            in_flight=backend.in_flight,
+            tokens_fit=not backend.shares_context or _pool_admits(option),
+            has_turn=ticket is None or self._is_turn_of(ticket, backend),
+            others_requests=others.running + others.waiting,
+            kv_used=others.kv_used,
+            free_vram=self._gpus.free_on_tightest(target.cards) if target.cards else None,
+            min_free_vram=target.min_free_vram,
+            holds_prefix=backend.name == home,
+            last_picked=self._last_picked.get(backend.name, 0),
+        )
+
+
+def _pool_admits(option: Option) -> bool:
+    backend, pool = option.target.backend, option.target.window
+    return not backend.in_flight or not pool or backend.tokens_in_flight + option.tokens <= pool
