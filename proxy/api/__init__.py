@@ -1,0 +1,1 @@
+"""What clients speak: routes, keys, request readers and reply writers."""

@@ -1,0 +1,82 @@
+"""Receiving a request's body within the limits, and the checks that every API shares."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+
+from starlette.types import Receive
+
+from proxy import jsonio
+from proxy.config.schema import Config
+from proxy.config.values import format_size
+from proxy.errors import ApiError, bad_request
+from proxy.jsonio import Json
+
+_KINDS: dict[type, str] = {
+    str: "a string",
+    bool: "true or false",
+    int: "a whole number",
+    list: "an array",
+    dict: "an object",
+}
+
+
+def client_left() -> ApiError:
+    return ApiError(499, "client_left", "the client went away")
+
+
+async def receive_body(receive: Receive, headers: Mapping[str, str], config: Config) -> bytes:
+    limit, patience = config.limits.body, config.timeouts.upload
+    if headers.get("content-encoding", "identity").lower() != "identity":
+        raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
+    declared, size, parts = int(headers.get("content-length", 0)), 0, []
+    try:
+        async with asyncio.timeout(patience):
+            while max(declared, size) <= limit:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise client_left()
+                parts.append(message.get("body", b""))
+                size += len(parts[-1])
+                if not message.get("more_body") and size <= limit:
+                    return b"".join(parts)
+    except TimeoutError:
+        problem = f"the body did not arrive within {patience:g} s (timeouts.upload)"
+        raise ApiError(408, "request_timeout", problem) from None
+    raise ApiError(413, "request_too_large", f"the body is over {format_size(limit)} (limits.body)")
+
+
+def json_object(content: bytes) -> Json:
+    try:
+        body = jsonio.loads(content)
+    except ValueError as error:
+        raise bad_request(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise bad_request("the body must be a JSON object")
+    return body
+
+
+def _is_kind(value: object, kind: type) -> bool:
+    if kind is int and type(value) is float:
+        return math.isfinite(value) and value.is_integer()
+    return type(value) is kind
+
+
+def check_types(holder: Json, kinds: Mapping[str, type], where: str = "") -> None:
+    """Each of these fields may be absent or null."""
+    for name, kind in kinds.items():
+        value = holder.get(name)
+        if value is not None and not _is_kind(value, kind):
+            raise bad_request(f"`{where}{name}` must be {_KINDS[kind]}", where + name)
+
+
+def required_objects(body: Json, name: str, limit: int) -> list[Json]:
+    items = body.get(name)
+    if not isinstance(items, list) or not items:
+        raise bad_request(f"`{name}` must be an array with at least one entry", name)
+    if len(items) > limit:
+        raise bad_request(f"`{name}` has more than {limit} entries (limits.messages)", name)
+    for position, item in enumerate(items):
+        if not isinstance(item, dict):
+            raise bad_request(f"`{name}[{position}]` must be an object", f"{name}[{position}]")
+    return items

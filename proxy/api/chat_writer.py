@@ -1,0 +1,130 @@
+"""Events as an OpenAI chat completion."""
+
+import secrets
+import time
+
+from proxy import jsonio
+from proxy.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
+from proxy.jsonio import Json, as_object
+
+_OWN_KEYS = ("id", "object", "created", "model", "choices", "usage")
+_MOST_CHOICES = 128
+
+
+class ChatWriter:
+    def __init__(self, model: str, reasoning_field: str, stream_options: Json) -> None:
+        # Its own id: one reply can come from several requests, and Ollama's ids repeat.
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._reasoning_field = reasoning_field
+        self._wants_usage = bool(stream_options.get("include_usage"))
+        self._wants_running_usage = bool(stream_options.get("continuous_usage_stats"))
+        self._introduced: set[int] = set()
+
+    def write(self, events: list[Event], envelope: Json) -> bytes:
+        usage = envelope.get("usage") if self._wants_running_usage else None
+        entries = self._entries(events) or [self._entry(0, {})]
+        return b"".join([self._chunk([entry], envelope, usage) for entry in entries])
+
+    def heartbeat(self) -> bytes:
+        return self.write([], {})
+
+    def end(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
+        """The backend's closing fields, such as `timings`, go on the last chunk."""
+        chunks: list[list[Json]] = [[entry] for entry in self._entries(events)]
+        reported = usage.reported if usage and self._wants_usage else None
+        *earlier, last = [*chunks, []] if reported else chunks
+        frames = [self._chunk(choices, {}, None) for choices in earlier]
+        return b"".join([*frames, self._chunk(last, envelope, reported), b"data: [DONE]\n\n"])
+
+    def _chunk(self, choices: list[Json], envelope: Json, usage: Json | None) -> bytes:
+        chunk = {**self._head, **envelope, **self._head, "choices": choices, "usage": usage}
+        if usage is None:
+            del chunk["usage"]
+        return b"data: " + jsonio.dumps(chunk) + b"\n\n"
+
+    def _entry(self, choice: int, delta: Json) -> Json:
+        if choice not in self._introduced:  # accumulators would join a second role to the first
+            self._introduced.add(choice)
+            delta = {"role": "assistant", **delta}
+        return {"index": choice, "delta": delta, "finish_reason": None}
+
+    def _entries(self, events: list[Event]) -> list[Json]:
+        entries: list[Json] = []
+        extras: dict[int, Extra] = {}
+        for event in events:
+            if event.choice not in self._introduced:  # the SDK needs choices to appear in order
+                missing = (
+                    n for n in range(min(event.choice, _MOST_CHOICES)) if n not in self._introduced
+                )
+                entries += [self._entry(n, {}) for n in missing]
+            if isinstance(event, Text):
+                entry = self._entry(event.choice, {"content": event.text})
+            elif isinstance(event, Reasoning):
+                entry = self._entry(event.choice, {self._reasoning_field: event.text})
+            elif isinstance(event, ToolCall):
+                calls = [{**event.fragment, "index": event.position}]
+                entry = self._entry(event.choice, {"tool_calls": calls})
+            elif isinstance(event, Finish):
+                entry = (
+                    self._entry(event.choice, {}) | event.extra | {"finish_reason": event.reason}
+                )
+            else:
+                if isinstance(event, Extra):
+                    extras[event.choice] = event
+                continue
+            entries.append(_with_extra(entry, extras.pop(event.choice, None)))
+        entries += [_with_extra(self._entry(n, {}), extra) for n, extra in extras.items()]
+        return entries
+
+    def whole(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
+        indexes = sorted({event.choice for event in events})
+        choices = [self._whole_choice(n, [e for e in events if e.choice == n]) for n in indexes]
+        reply = {**self._head, "object": "chat.completion", "choices": choices}
+        if usage:
+            reply["usage"] = usage.reported
+        return jsonio.dumps(reply | {k: v for k, v in envelope.items() if k not in _OWN_KEYS})
+
+    def _whole_choice(self, index: int, events: list[Event]) -> Json:
+        message: Json = {"role": "assistant", "content": ""}
+        choice: Json = {"index": index, "message": message, "finish_reason": None}
+        texts: list[str] = []
+        thoughts: list[str] = []
+        for event in events:
+            if isinstance(event, Text):
+                texts.append(event.text)
+            elif isinstance(event, Reasoning):
+                thoughts.append(event.text)
+            elif isinstance(event, Promotion):
+                thoughts.clear()  # or chat views would show the text twice
+            elif isinstance(event, ToolCall):
+                message.setdefault("tool_calls", []).append(event.fragment)
+            elif isinstance(event, Extra):
+                logprobs = _joined_logprobs(choice.get("logprobs"), event.of_choice.get("logprobs"))
+                choice |= event.of_choice | ({"logprobs": logprobs} if logprobs else {})
+                message |= event.of_message
+            else:
+                choice |= event.extra | {"finish_reason": event.reason}
+        if texts:
+            message["content"] = "".join(texts)
+        if thoughts:
+            message[self._reasoning_field] = "".join(thoughts)
+        return choice
+
+
+def _with_extra(entry: Json, extra: Extra | None) -> Json:
+    if extra:
+        entry |= extra.of_choice
+        entry["delta"] |= extra.of_message
+    return entry
+
+
+def _joined_logprobs(first: object, second: object) -> Json:
+    """A follow-up's tokens come after those of the first reply."""
+    before, after = as_object(first), as_object(second)
+    both = [k for k in after if isinstance(after[k], list) and isinstance(before.get(k), list)]
+    return before | after | {key: before[key] + after[key] for key in both}

@@ -1,0 +1,101 @@
+"""Wiring and lifespan."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from proxy.api.keys import is_loopback
+from proxy.api.routes import http_app
+from proxy.config.loading import parse_config, read_file
+from proxy.config.schema import Config
+from proxy.context.counter import TokenCounter
+from proxy.fleet.fleet import Fleet
+from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
+from proxy.log import Hints
+from proxy.metrics import Metrics
+from proxy.relay.exchange import Services
+from proxy.relay.transport import Pool, side_client
+from proxy.reloading import Reloader
+from proxy.routing.dispatcher import Dispatcher
+from proxy.server import HttpServer
+
+# Long enough for servers that are up to list their models before the first request.
+_FIRST_PROBES_WAIT = 1.0
+
+
+@dataclass(frozen=True)
+class Startup:
+    """A config, and the file to watch if it came from one."""
+
+    config: Config
+    path: Path | None = None
+    content: bytes = b""
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Startup":
+        content = read_file(path)
+        return cls(parse_config(content, str(path)), path, content)
+
+
+class Turnout:
+    def __init__(
+        self,
+        startup: Startup,
+        listener: socket.socket,
+        *,
+        gpu_readers: Callable[[], list[Reader]] = local_readers,
+        on_config: Callable[[Config], None] = lambda config: None,
+    ) -> None:
+        self._startup = startup
+        self._on_config = on_config
+        self._host: str = listener.getsockname()[0]
+        self._http = side_client()
+        hints, gpus = Hints(), GpuMonitor(gpu_readers)
+        fleet, dispatcher = Fleet(self._http, gpus, hints), Dispatcher(gpus)
+        metrics = Metrics(fleet, dispatcher.queue_depths)
+        fleet.on_backends_change = dispatcher.backends_changed
+        fleet.on_catalog_change = metrics.declare
+        self.services = Services(fleet, dispatcher, TokenCounter(hints), Pool(), metrics, hints)
+        self.reloader = startup.path and Reloader(startup.path, fleet, metrics, self._apply)
+        self.server = HttpServer(http_app(self.services), listener)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._apply(self._startup.config)
+        chores = [asyncio.create_task(self._warn_about_cards())]
+        if self.reloader:
+            chores.append(asyncio.create_task(self.reloader.watch(self._startup.content)))
+        try:
+            await self.services.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
+            async with self.server.running():
+                yield
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await self.services.fleet.close()
+            await self.services.transport.aclose()
+            await self._http.aclose()
+
+    def _apply(self, config: Config) -> None:
+        services = self.services
+        self._on_config(config)
+        services.fleet.apply(config)
+        self.server.set_drain_time(config.timeouts.drain)
+        for model in (config.model_defaults, *config.models.values()):
+            if model.context.tokenizer:
+                services.counter.tokenizers.load(model.context.tokenizer)
+        if not config.clients and not is_loopback(self._host):
+            services.hints.give(
+                f"listening on {self._host} with no keys: anyone who can reach this port can use "
+                "your models. Add `clients` to the config"
+            )
+
+    async def _warn_about_cards(self) -> None:
+        fleet = self.services.fleet
+        while True:
+            await asyncio.sleep(fleet.config.poll)
+            for warning in fleet.gpus.warnings(patient=True):
+                self.services.hints.give(warning)

@@ -1,0 +1,1 @@
+"""Attempts against backends, and what each one means for the client."""

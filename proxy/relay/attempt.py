@@ -1,0 +1,170 @@
+"""One request to one backend, from the first byte out to the last byte in."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import lru_cache
+
+import httpx
+
+from proxy.config.schema import Limits
+from proxy.config.values import format_size
+from proxy.engines.failures import Cause, Failure, failure_from_response
+from proxy.fleet.catalog import Target
+from proxy.fleet.probing import describe_connection_error
+from proxy.relay.channel import EVENT_STREAM
+from proxy.relay.job import Failed, Job, broken
+from proxy.relay.sse import DONE, FrameParser
+
+_LONGEST_ERROR_BODY = 1 << 20
+# After [DONE], how long to wait for the end of the body that lets the socket be used again.
+_LINGER = 0.25
+
+_parsed_url = lru_cache(maxsize=4096)(httpx.URL)
+
+
+class ClientStalled(Exception):
+    """The client stopped reading for longer than the idle timeout."""
+
+
+class Attempt:
+    def __init__(self, job: Job, target: Target, limits: Limits) -> None:
+        self._job = job
+        self._target = target
+        self._limits = limits
+        self._loop = asyncio.get_running_loop()
+        timeouts = target.timeouts
+        self._awaited = "first token" if job.streamed else "reply"
+        self._patience = timeouts.first_token if job.streamed else timeouts.whole_reply
+        self._deadline = asyncio.timeout(self._patience)
+
+    async def run(self, transport: httpx.AsyncBaseTransport, content: bytes) -> Failure | None:
+        try:
+            async with self._deadline:
+                response = await transport.handle_async_request(self._request(content))
+                try:
+                    await self._read(response)
+                finally:
+                    await response.aclose()
+        except Failed as failed:
+            return self._without_secrets(failed.failure)
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            slow = isinstance(error, httpx.ConnectTimeout)
+            reason = "it does not accept connections" if slow else describe_connection_error(error)
+            return Failure(Cause.UNREACHABLE, reason)
+        except (TimeoutError, httpx.TransportError) as error:
+            return self._interrupted(error)
+        return None
+
+    def _interrupted(self, error: Exception) -> Failure | None:
+        if isinstance(error, TimeoutError) and self._job.channel.sending:
+            raise ClientStalled from None
+        if self._job.is_complete:
+            return None
+        if isinstance(error, TimeoutError):
+            return Failure(Cause.TIMEOUT, f"no {self._awaited} came within {self._patience:g} s")
+        return Failure(Cause.BROKEN, "the connection broke before the reply was finished")
+
+    def _without_secrets(self, failure: Failure) -> Failure:
+        for secret in self._target.backend.peer.secrets:
+            failure = replace(failure, message=failure.message.replace(secret, "[key]"))
+        return failure
+
+    def _request(self, content: bytes) -> httpx.Request:
+        """None of the client's headers is forwarded: not its key, and not its Host."""
+        peer, job = self._target.backend.peer, self._job
+        headers = {
+            **peer.headers,
+            "content-type": job.call.content_type,
+            "x-request-id": job.meter.request_id,
+        }
+        return httpx.Request(
+            "POST",
+            _parsed_url(peer.url + job.call.path),
+            headers=headers,
+            content=content,
+            extensions={"timeout": {"connect": self._target.timeouts.connect}},
+        )
+
+    async def _read(self, response: httpx.Response) -> None:
+        job, status = self._job, response.status_code
+        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if 300 <= status < 400:
+            raise broken(f"it redirects (HTTP {status}); put the final address in its `url`")
+        body = self._decoded(response)
+        if status >= 400:
+            raise Failed(failure_from_response(status, await _collect(body, _LONGEST_ERROR_BODY)))
+        if kind == "text/html":
+            raise broken("it sent an HTML page in place of JSON")
+        if job.streamed or (job.accepts_any_body and kind == EVENT_STREAM):
+            await self._read_frames(body)
+        elif job.accepts_any_body and not kind.endswith("json"):
+            async for data in body:
+                job.read_bytes(data, response.headers)
+                await self._pass_on()
+        elif kind == EVENT_STREAM:
+            raise broken("it sent a stream in place of a whole reply")
+        else:
+            job.read_whole(await _collect(body, self._limits.reply))
+
+    async def _read_frames(self, body: AsyncIterator[bytes]) -> None:
+        job, parser, done = self._job, FrameParser(), False
+        async for data in body:
+            if done:
+                continue
+            for frame in parser.feed(data):
+                if not done:
+                    job.read_frame(frame)
+                    done = frame.data == DONE
+            if parser.pending_size > self._limits.event:
+                raise broken(f"it sent an event of over {format_size(self._limits.event)}")
+            await self._pass_on()
+            if done:
+                job.end_stream()
+                self._deadline.reschedule(self._loop.time() + _LINGER)
+        if not done:
+            for frame in parser.end():
+                # A line cut short by the end is a break, and says nothing about the JSON.
+                if frame.data.endswith((b"}", b"]")) or frame.event == b"error":
+                    job.read_frame(frame)
+            job.end_stream()
+
+    async def _pass_on(self) -> None:
+        self._target.backend.health.signs_of_life += 1
+        # Until the first token only its own timeout runs, so a long prompt never seems idle.
+        if self._job.has_output:
+            self._awaited, self._patience = "further output", self._target.timeouts.idle
+            self._deadline.reschedule(self._loop.time() + self._patience)
+        await self._job.channel.flush()
+
+    def _decoded(self, response: httpx.Response) -> AsyncIterator[bytes]:
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        body = aiter(response.stream)
+        encoding = response.headers.get("content-encoding", "identity").lower()
+        if encoding == "identity":
+            return body
+        if encoding not in ("gzip", "x-gzip", "deflate"):
+            raise broken(f"it used the encoding {encoding}, though asked for none")
+        return _inflated(body)
+
+
+async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    async for data in body:
+        try:
+            while piece := inflater.decompress(data, 1 << 16):
+                yield piece
+                data = inflater.unconsumed_tail
+        except zlib.error:
+            raise broken("it sent gzip that cannot be unpacked") from None
+
+
+async def _collect(body: AsyncIterator[bytes], limit: int) -> bytes:
+    parts, size = [], 0
+    async for data in body:
+        parts.append(data)
+        size += len(data)
+        if size > limit:
+            raise broken(f"its reply is over {format_size(limit)}")
+    return b"".join(parts)

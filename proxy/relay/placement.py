@@ -1,0 +1,165 @@
+"""Getting a request a slot on a backend that can hold it, or the reason why there is none."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from proxy.config.schema import Config
+from proxy.context.counter import TokenCounter
+from proxy.engines.failures import Cause, Failure
+from proxy.errors import ApiError, overflow
+from proxy.fleet.catalog import Route, Target
+from proxy.relay.job import Job
+from proxy.relay.meter import Meter
+from proxy.relay.sizing import Sizer
+from proxy.routing.dispatcher import Dispatcher, Lease, Option, Ticket
+
+_RETRY_AFTER = 5
+
+
+def error_for(backend: str, failure: Failure) -> ApiError:
+    if failure.cause is Cause.TIMEOUT:
+        return ApiError(504, "backend_timeout", f"backend {backend} timed out: {failure.message}")
+    status = failure.status or 502
+    if status < 500:
+        message = f"backend {backend} refused the request: {failure.message}"
+        wait = _RETRY_AFTER if status == 429 else None
+        return ApiError(status, "backend_refused", message, retry_after=wait)
+    return ApiError(502, "backend_failed", f"backend {backend} failed: {failure.message}")
+
+
+class Placement:
+    """Holds at most one lease, which only `release` gives back."""
+
+    def __init__(
+        self,
+        route: Route,
+        job_for: Callable[[Route], Job],
+        dispatcher: Dispatcher,
+        counter: TokenCounter,
+        config: Config,
+        meter: Meter,
+    ) -> None:
+        self._job_for = job_for
+        self._dispatcher = dispatcher
+        self._counter = counter
+        self._config = config
+        self._meter = meter
+        self._routes = [route, *route.fallbacks]
+        self._sizers: dict[Route, Sizer] = {}
+        self._failed: dict[Target, Failure] = {}
+        self._reasons: dict[Route, dict[str, str]] = {}
+        self._admitted = False
+        self.wants_whole_pool = False
+        self.lease: Lease | None = None
+
+    def rule_out(self, target: Target, failure: Failure) -> None:
+        self._failed[target] = failure
+
+    def stay_with(self, route: Route) -> None:
+        """Another model cannot go on with this one's reply."""
+        self._routes = [route]
+
+    def release(self) -> None:
+        if lease := self.lease:
+            self.lease = None
+            self._dispatcher.release(lease)
+
+    async def acquire(self) -> tuple[Sizer, Target]:
+        best_count = False
+        while True:
+            for route in self._routes:
+                sizer = self._sizer(route)
+                await self._wait_for_slot(sizer.job, await self._options(sizer, best_count))
+                if self.lease:
+                    return sizer, self.lease.target
+            if not any(self._sizer(route).too_small for route in self._routes):
+                raise self._refusal()
+            if not await self._truncate():
+                if best_count:
+                    raise self._refusal()
+                best_count = True  # a refusal must rest on the real numbers
+
+    def _sizer(self, route: Route) -> Sizer:
+        if route not in self._sizers:
+            self._sizers[route] = Sizer(self._job_for(route), self._counter)
+        return self._sizers[route]
+
+    async def _options(self, sizer: Sizer, best_count: bool) -> list[Option]:
+        targets = sizer.job.route.targets
+        options = {}
+        # Those that can count go first, so that the others can share the result.
+        for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
+            if target in self._failed:
+                options[target] = Option(target, unsuitable="it failed this request")
+                continue
+            options[target] = option = await sizer.option(target, best_count=best_count)
+            if self.wants_whole_pool:
+                option.tokens = target.window or 0
+        return [options[target] for target in targets]
+
+    async def _wait_for_slot(self, job: Job, options: list[Option]) -> None:
+        call, dispatcher = job.call, self._dispatcher
+        settled = asyncio.Event()
+
+        def settle(lease: Lease | None) -> None:
+            self.lease = lease  # held from this moment, even if the waiter is being cancelled
+            settled.set()
+
+        ticket = Ticket(job.route, options, call.client, call.priority, call.conversation, settle)
+        dispatcher.submit(ticket)
+        if not settled.is_set():
+            await self._queue(ticket, settled)
+        self._admitted = self._admitted or self.lease is not None
+        self._reasons[job.route] = ticket.reasons
+
+    async def _queue(self, ticket: Ticket, settled: asyncio.Event) -> None:
+        began, patience = time.monotonic(), self._config.timeouts.queue
+        try:
+            if self._dispatcher.queued > self._config.limits.max_queued and not self._admitted:
+                raise self._busy("the queue is full", ticket)
+            async with asyncio.timeout(patience - self._meter.queue_wait):
+                await settled.wait()
+        except TimeoutError:
+            if not settled.is_set():
+                raise self._busy(f"no slot came free within {patience:g} s", ticket) from None
+        finally:
+            self._dispatcher.withdraw(ticket)
+            self._meter.queue_wait += time.monotonic() - began
+
+    @staticmethod
+    def _busy(problem: str, ticket: Ticket) -> ApiError:
+        reasons = "; ".join(f"{name}: {why}" for name, why in ticket.reasons.items())
+        message = f"{problem} for model {ticket.route.name} ({reasons}). Try again shortly"
+        return ApiError(429, "queue_full", message, retry_after=_RETRY_AFTER)
+
+    async def _truncate(self) -> bool:
+        for route in self._routes:
+            sizer = self._sizer(route)
+            usable = [t for t in route.targets if t in sizer.too_small and t not in self._failed]
+            usable = [target for target in usable if self._dispatcher.is_available(target)]
+            if (
+                usable
+                and route.settings.context.overflow == "truncate"
+                and not sizer.job.is_continuing
+                and await sizer.truncate(max(usable, key=lambda target: target.cap or 0))
+            ):
+                return True
+        return False
+
+    def _refusal(self) -> ApiError:
+        if self._failed:
+            target, failure = next(reversed(self._failed.items()))
+            return error_for(target.backend.name, failure)
+        pairs = [(self._sizer(route), target) for route in self._routes for target in route.targets]
+        # If one that is away would fit, this is no overflow: agents would compact for good.
+        if pairs and all(target in sizer.too_small for sizer, target in pairs):
+            numbers = (sizer.refusal_numbers(target) for sizer, target in pairs)
+            self._meter.context_action(self._routes[0].name, "reject")
+            return overflow(*max(numbers, key=lambda pair: pair[1]))
+        reasons = "; ".join(
+            f"{name}: {why}" for route in self._routes for name, why in self._reasons[route].items()
+        )
+        message = f"no backend can serve model {self._routes[0].name} now "
+        message += f"({reasons or 'none of them lists it'})"
+        return ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)

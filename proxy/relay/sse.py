@@ -1,0 +1,67 @@
+"""Server-sent events: bytes in, frames out, wherever the reads happen to end."""
+
+from typing import NamedTuple
+
+DONE = b"[DONE]"
+
+
+class Frame(NamedTuple):
+    data: bytes
+    event: bytes = b""
+
+    def encode(self) -> bytes:
+        name = b"event: " + self.event + b"\n" if self.event else b""
+        return name + b"data: " + self.data.replace(b"\n", b"\ndata: ") + b"\n\n"
+
+
+class FrameParser:
+    """Works on bytes, so a character cut in two, or U+2028 in a string, is no concern."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._after_cr = False
+        self._at_start = True
+
+    @property
+    def pending_size(self) -> int:
+        return len(self._pending)
+
+    def feed(self, data: bytes) -> list[Frame]:
+        if self._after_cr or b"\r" in data:
+            data = self._with_plain_line_ends(data)
+        if self._pending:
+            searched = len(self._pending) - 1
+            self._pending += data
+            if self._pending.find(b"\n\n", searched) < 0:
+                return []
+            data = bytes(self._pending)
+            self._pending.clear()
+        *blocks, rest = data.split(b"\n\n")
+        self._pending += rest
+        return [frame for block in blocks if (frame := self._frame(block))]
+
+    def end(self) -> list[Frame]:
+        """A last frame that lacks its blank line."""
+        return self.feed(b"\n\n") if self._pending else []
+
+    def _with_plain_line_ends(self, data: bytes) -> bytes:
+        trimmed = data.removeprefix(b"\n") if self._after_cr else data
+        self._after_cr = data.endswith(b"\r") if data else self._after_cr
+        return trimmed.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _frame(self, block: bytes) -> Frame | None:
+        if self._at_start:
+            block, self._at_start = block.removeprefix(b"\xef\xbb\xbf"), False
+        if block.startswith(b"data: {") and b"\n" not in block:
+            return Frame(block[6:])
+        if block.lstrip().startswith(b"{"):  # an error, from a server that forgot the framing
+            return Frame(block.strip())
+        lines, event = [], b""
+        for line in block.split(b"\n"):
+            name, _, value = line.partition(b":")
+            if name in (b"data", b"error"):
+                lines.append(value.removeprefix(b" "))
+            if name in (b"event", b"error"):
+                event = value.strip() if name == b"event" else name
+        data = b"\n".join(lines)
+        return Frame(data, event) if data.strip() else None
