@@ -1,0 +1,18 @@
+"""The `turnout` command."""
+
+import click
+
+from proxy.cli.check import check
+from proxy.cli.demo import demo
+from proxy.cli.explain import explain
+from proxy.cli.gpus import gpus
+from proxy.cli.serve import serve
+
+
+@click.group(
+    commands=[serve, demo, check, gpus, explain],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="turnout", prog_name="turnout")
+def main() -> None:
+    """One OpenAI-compatible URL in front of the model servers on your GPUs."""

@@ -1,0 +1,50 @@
+"""turnout check"""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from proxy.cli.common import config_option, read_gpus, read_startup, run
+from proxy.config.schema import Config
+from proxy.fleet.backend import Backend
+from proxy.fleet.fleet import unknown_limits
+from proxy.fleet.health import State
+from proxy.fleet.probing import Prober
+from proxy.log import printable
+from proxy.relay.transport import side_client
+
+_PROBE_PATIENCE = 3.0
+
+
+async def _backend_warnings(config: Config) -> list[str]:
+    async with side_client() as http:
+        backends = [Backend(name, s, http) for name, s in config.backends.items() if s.enabled]
+        await asyncio.gather(*(Prober(backend).probe(_PROBE_PATIENCE) for backend in backends))
+    warnings = []
+    for backend in backends:
+        if backend.health.state is not State.UP:
+            warnings.append(
+                f"backend {backend.name} ({backend.peer.url}) cannot serve now: "
+                f"{backend.health.reason}. It joins when it answers"
+            )
+        warnings += unknown_limits(backend)
+    return warnings
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+@click.command()
+@config_option
+def check(path: Path | None) -> None:
+    """Validate a config file."""
+    startup = read_startup(path)
+    config = startup.config
+    for warning in [*read_gpus(config).warnings(), *run(_backend_warnings(config))]:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    backends = _counted(len(config.backends), "backend")
+    click.echo(
+        f"{startup.path} is valid: {backends}, {_counted(len(config.models), 'named model')}"
+    )

@@ -1,0 +1,107 @@
+"""What the commands share: options, reading the config, and tables."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Coroutine, Iterable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import click
+
+from proxy.app import Startup
+from proxy.config.problems import ConfigError
+from proxy.config.schema import Config
+from proxy.config.values import Address, parse_address
+from proxy.gpus.listing import list_cards, names_an_index
+from proxy.gpus.monitor import GpuMonitor
+from proxy.log import printable
+
+DEFAULT_CONFIG = Path("routes.yaml")
+_GPU_PATIENCE = 6.0
+
+T = TypeVar("T")
+
+
+class Refusal(click.ClickException):
+    """Lines for standard error, and exit status 1."""
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        click.echo(self.message, err=True)
+
+
+def _address(context: click.Context, option: click.Parameter, value: str | None) -> Address | None:
+    try:
+        return None if value is None else parse_address(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+config_option = click.option(
+    "-c",
+    "--config",
+    "path",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The config file.  [default: routes.yaml]",
+)
+listen_option = click.option(
+    "--listen", metavar="HOST:PORT", callback=_address, help="Where to listen."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def read_startup(path: Path | None) -> Startup:
+    if path is None and not DEFAULT_CONFIG.exists():
+        raise Refusal(
+            "there is no routes.yaml here. Name a file with -c FILE, "
+            "or run without one: turnout serve --backend http://127.0.0.1:8080"
+        )
+    try:
+        return Startup.from_file(path or DEFAULT_CONFIG)
+    except ConfigError as error:
+        lines = error.lines
+        if names_an_index(error):
+            lines += list_cards([card for _, card in read_gpus(Config()).cards()])
+        raise Refusal("\n".join(lines)) from None
+
+
+def optional_config(path: Path | None) -> Config:
+    return read_startup(path).config if path or DEFAULT_CONFIG.exists() else Config()
+
+
+def read_gpus(config: Config) -> GpuMonitor:
+    """One reading. It stays fresh for as long as a command runs."""
+    monitor = GpuMonitor()
+    monitor.configure(config.cards(), interval=3600)
+    monitor.wait_for_first_readings(_GPU_PATIENCE)
+    return monitor
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    # Imported here, so that `serve` starts without it.
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        table.add_column(column)
+    for row in rows:
+        table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
+    # Wide enough that a UUID is never cut or folded, since people copy them.
+    console = Console(markup=False, emoji=False, highlight=False, width=10_000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

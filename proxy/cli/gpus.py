@@ -1,0 +1,60 @@
+"""turnout gpus"""
+
+from pathlib import Path
+
+import click
+
+from proxy.cli.common import (
+    DEFAULT_CONFIG,
+    Refusal,
+    config_option,
+    json_option,
+    optional_config,
+    print_json,
+    print_table,
+    read_gpus,
+)
+from proxy.config.schema import Config
+from proxy.config.values import format_size
+from proxy.gpus.listing import card_as_json
+
+
+def _size(size: int | None) -> str:
+    return "unknown" if size is None else format_size(size)
+
+
+@click.command()
+@config_option
+@json_option
+def gpus(path: Path | None, as_json: bool) -> None:
+    """List the cards, their names and their free memory."""
+    try:
+        config = optional_config(path)
+    except Refusal:  # this command is how one finds out what to write there
+        name = path or DEFAULT_CONFIG
+        click.echo(f"warning: {name} cannot be used; `turnout check` says why", err=True)
+        config = Config()
+    monitor = read_gpus(config)
+    cards = monitor.cards()
+    for warning in monitor.warnings():
+        click.echo(f"warning: {warning}", err=True)
+    if as_json:
+        print_json([card_as_json(name, card) for name, card in cards])
+    elif not cards:
+        click.echo("No cards were found. Turnout works without them, but cannot route by VRAM.")
+    else:
+        print_table(
+            ("NAME", "CARD", "UUID", "PCI", "DRM", "INDEX", "FREE", "TOTAL"),
+            (
+                (
+                    name,
+                    c.product or c.vendor,
+                    c.uuid,
+                    c.pci,
+                    c.drm_card,
+                    c.index,
+                    *map(_size, (c.free, c.total)),
+                )
+                for name, c in cards
+            ),
+        )

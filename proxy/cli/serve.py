@@ -1,0 +1,87 @@
+"""turnout serve"""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from proxy import log
+from proxy.app import Startup, Turnout
+from proxy.cli.common import Refusal, config_option, listen_option, read_startup, run
+from proxy.config.loading import config_for_urls
+from proxy.config.problems import ConfigError
+from proxy.config.schema import Config
+from proxy.config.values import Address
+from proxy.log import logger
+from proxy.server import bind
+
+
+def listen_on(address: Address) -> socket.socket:
+    try:
+        return bind(*address)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        message = f"cannot listen on {address.host}:{address.port}: {reason}"
+        raise Refusal(f"{message}. Choose another address with --listen HOST:PORT") from None
+
+
+def configure_log(config: Config) -> None:
+    log.configure(config.log.level, config.log.format)
+
+
+def stop_on_signals(turnout: Turnout) -> asyncio.Event:
+    """SIGHUP reloads. SIGTERM and SIGINT set the event; a second one cuts the drain short."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop() -> None:
+        if stopping.is_set():
+            turnout.server.abort()
+        else:
+            logger.info("stopping; running replies may finish")
+            stopping.set()
+
+    def reload() -> None:
+        if turnout.reloader:
+            turnout.reloader.reload()
+
+    def on(name: str, action: Callable[[], None]) -> None:
+        if number := getattr(signal, name, None):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(action))
+
+    on("SIGINT", stop)
+    on("SIGTERM", stop)
+    on("SIGHUP", reload)
+    return stopping
+
+
+async def _serve(startup: Startup, listener: socket.socket) -> None:
+    turnout = Turnout(startup, listener, on_config=configure_log)
+    stopping = stop_on_signals(turnout)
+    async with turnout.running():
+        logger.info("Turnout is serving at %s/v1", turnout.server.url)
+        await stopping.wait()
+
+
+@click.command()
+@config_option
+@listen_option
+@click.option(
+    "--backend",
+    "backends",
+    metavar="URL",
+    multiple=True,
+    help="Serve this server's models, with no config file. Repeat it for more servers.",
+)
+def serve(path: Path | None, listen: Address | None, backends: tuple[str, ...]) -> None:
+    """Run the proxy."""
+    if path and backends:
+        raise click.UsageError("give either -c or --backend, not both")
+    try:
+        startup = Startup(config_for_urls(backends)) if backends else read_startup(path)
+    except ConfigError as error:
+        raise Refusal(str(error)) from None
+    run(_serve(startup, listen_on(listen or startup.config.listen)))

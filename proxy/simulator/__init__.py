@@ -1,0 +1,1 @@
+"""Model servers and cards that need no GPU, for the demo and the tests."""

@@ -1,0 +1,96 @@
+"""What a simulated server answers besides generation: health, facts, counting and loading."""
+
+from typing import Protocol
+
+from proxy.jsonio import Json
+from proxy.simulator.dialects import Dialect
+from proxy.simulator.model import render, tokenize
+
+Answer = tuple[int, Json | str]
+
+
+class Settings(Protocol):
+    dialect: Dialect
+    models: list[str]
+    window: int
+    slots: int
+    asleep: bool
+    active: int
+    others_waiting: int
+    kv_used: float
+
+
+def _metrics(values: dict[str, float]) -> Answer:
+    return 200, "".join(f"{name} {value}\n" for name, value in values.items())
+
+
+def _llamacpp(server: Settings, path: str, body: Json) -> Answer | None:
+    if path == "/health":
+        return 200, {"status": "ok"}
+    if path == "/props":
+        settings = {"default_generation_settings": {"n_ctx": server.window}}
+        return 200, {**settings, "total_slots": server.slots, "is_sleeping": server.asleep}
+    server.asleep = False
+    if path == "/apply-template":
+        return 200, {"prompt": render(body)}
+    if path == "/tokenize":
+        return 200, {"tokens": [len(token) for token in tokenize(body.get("content", ""))]}
+    if path == "/metrics":
+        busy = {"processing": server.active, "deferred": server.others_waiting}
+        return _metrics({f"llamacpp:requests_{name}": count for name, count in busy.items()})
+    return None
+
+
+def _ollama(server: Settings, path: str, body: Json) -> Answer | None:
+    if path == "/":
+        return 200, "Ollama is running"
+    if path == "/api/version":
+        return 200, {"version": "0.24.0"}
+    if path == "/api/ps":
+        loaded = [] if server.asleep else server.models
+        return 200, {"models": [{"name": name, "context_length": server.window} for name in loaded]}
+    if path == "/api/show":
+        thinks = "plain" not in body["model"]
+        return 200, {"capabilities": ["completion", "thinking"] if thinks else ["completion"]}
+    if path in ("/api/generate", "/api/chat"):
+        server.asleep = False
+        tokens = len(tokenize(render(body)))
+        if tokens > server.window and body.get("truncate") is False:
+            return 400, {"error": "the input length exceeds the context length"}
+        return 200, {"done": True, "prompt_eval_count": min(tokens, server.window)}
+    return None
+
+
+def _vllm_or_sglang(server: Settings, path: str, body: Json) -> Answer | None:
+    is_vllm = server.dialect.owner == "vllm"
+    if path == "/health":
+        return 200, ""
+    if path == "/tokenize":
+        return 200, {"count": len(tokenize(render(body))), "max_model_len": server.window}
+    if path == "/server_info" and not is_vllm:
+        return 200, {"max_running_requests": server.slots}
+    if path == "/metrics":
+        names = (
+            ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
+            if is_vllm
+            else ("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage")
+        )
+        values = (server.active, server.others_waiting, server.kv_used)
+        return _metrics({f'{n}{{model_name="m"}}': v for n, v in zip(names, values, strict=True)})
+    return None
+
+
+_BY_OWNER = {
+    "llamacpp": _llamacpp,
+    "library": _ollama,
+    "vllm": _vllm_or_sglang,
+    "sglang": _vllm_or_sglang,
+}
+
+
+def side_answer(server: Settings, path: str, body: Json) -> Answer:
+    if path == "/v1/models":
+        return 200, server.dialect.listing(server.models, server.window)
+    routes = _BY_OWNER.get(server.dialect.owner)
+    answer = routes(server, path, body) if routes else None
+    return answer or (404, server.dialect.error(404, "File Not Found", "not_found_error"))
