@@ -1,0 +1,60 @@
+# Each target sets up what it needs, in .venv/ and .cache/.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := pip install --quiet --disable-pip-version-check
+CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
+
+.PHONY: demo test lint test-real engines
+
+demo: .venv/.installed
+	$(BIN)/turnout demo
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-real: .venv/.dev engines .cache/hermes/.done
+	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
+
+engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Turnout needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/$(PIP_INSTALL) -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(BIN)/$(PIP_INSTALL) -c constraints.txt -e '.[dev]'
+	touch $@
+
+.cache/llama/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) 'llama.cpp=9222=cpu*'
+	touch $@
+
+.cache/ollama/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) 'ollama=0.24.0=cpu*'
+	touch $@
+
+.cache/smollm2.gguf:
+	$(PYTHON) -m venv .cache/converter
+	.cache/converter/bin/$(PIP_INSTALL) -c constraints.txt gguf==0.19.0 ml_dtypes==0.7.0 huggingface_hub numpy safetensors
+	.cache/converter/bin/python tests/real/make_test_model.py $@
+
+.cache/hermes/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
+	touch $@
+
+.PHONY: bench-affinity bench-estimate
+
+bench-affinity: .venv/.dev engines
+	$(BIN)/python -m tests.bench.affinity
+
+bench-estimate: .venv/.dev
+	$(BIN)/python -m tests.bench.estimate

@@ -1,0 +1,99 @@
+import asyncio
+
+import pytest
+
+from proxy.config import watching
+from proxy.simulator.model import Script
+from tests.support.lab import config_text
+from tests.support.waiting import until
+
+
+def in_place(path, text):
+    path.write_text(text)
+
+
+def by_rename(path, text):
+    path.with_suffix(".new").write_text(text)
+    path.with_suffix(".new").replace(path)
+
+
+def by_swapped_link(path, text):
+    path.with_suffix(".v2").write_text(text)
+    path.with_suffix(".link").symlink_to(path.with_suffix(".v2"))
+    path.with_suffix(".link").replace(path)
+
+
+@pytest.mark.parametrize("save", [in_place, by_rename, by_swapped_link])
+async def test_disabling_a_backend_moves_new_requests_and_lets_running_ones_finish(
+    lab, save, caplog
+):
+    first = await lab.server(script=Script(answer="one two three", pause_at=1))
+    second = await lab.server()
+    proxy = await lab.proxy(first, second, model={"strategy": "ordered"})
+    running = asyncio.create_task(proxy.chat(stream=True))
+    await until(lambda: first.active)
+
+    backends = {"a": {"url": first, "enabled": False}, "b": second}
+    save(proxy.path, config_text(proxy.config | {"backends": backends}))
+    await proxy.until_metric("backend_enabled", 0, backend="a")
+
+    assert (await proxy.chat()).backend == "b"
+    first.gate.set()
+    assert (await running).content == "one two three"
+    assert "backends.a.enabled is now false" in caplog.text
+
+
+async def test_a_stream_outlives_the_removal_of_its_backend_and_a_broken_file(lab, caplog):
+    old = await lab.server(script=Script(answer="one two three", pause_at=1))
+    new = await lab.server()
+    proxy = await lab.proxy(old)
+    running = asyncio.create_task(proxy.chat(stream=True))
+    await until(lambda: old.active)
+
+    await proxy.save(backends={"new": new})
+    proxy.path.write_text("backends:\n  new:\n    urll: x\n")
+    await proxy.until_metric("config_valid", 0)
+
+    assert ":3: backends.new.urll: unknown key" in caplog.text
+    assert (await proxy.chat()).backend == "new"
+    old.gate.set()
+    assert (await running).content == "one two three"
+    await proxy.save()
+    assert await proxy.metric("config_valid") == 1
+    assert await proxy.metric("config_reloads_total", result="rejected") == 1
+
+
+async def test_a_deleted_file_keeps_the_old_config(lab):
+    _, proxy = await lab.pair()
+    proxy.path.unlink()
+    await proxy.until_metric("config_valid", 0)
+    assert (await proxy.chat()).content == "Paris."
+
+
+async def test_a_waiting_request_never_starts_on_a_backend_that_was_disabled(lab):
+    server, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    running = asyncio.create_task(proxy.chat())
+    await until(lambda: server.active)
+    waiting = asyncio.create_task(proxy.chat())
+    await proxy.until_queued(1)
+
+    await proxy.save(backends={"a": {"url": server, "enabled": False}})
+
+    assert "a: disabled" in (await waiting).error["message"]
+    server.gate.set()
+    assert (await running).status == 200
+    assert len(server.requests) == 1
+
+
+async def test_a_change_of_address_is_said_to_need_a_restart(lab, caplog):
+    _, proxy = await lab.pair()
+    await proxy.save(listen="127.0.0.1:1")
+    assert "listen changed (this needs a restart)" in caplog.text
+
+
+async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
+    contents = [b"", b"backends:", b"backends: whole", b"backends: whole"]
+    monkeypatch.setattr(watching, "_INTERVAL", 0)
+    monkeypatch.setattr(watching, "_content", lambda path: contents.pop(0))
+    await anext(watching.saves(tmp_path, b"old"))
+    assert contents == []

@@ -1,0 +1,33 @@
+from tests.support.client import assistant, user, words
+
+QUESTION = "What is the capital of France?"
+
+
+async def test_a_reply_that_only_thinks_is_rescued_and_thinking_can_be_switched_off(lab, ollama):
+    direct, proxy = await lab.client(ollama.url), await lab.proxy(ollama)
+    assert proxy.backend().engine.name == "ollama"
+    for stream in (False, True):
+        for fields, finish in (
+            ({"stop": ["."], "max_tokens": 40}, "stop"),
+            ({"max_tokens": 16}, "length"),
+        ):
+            request = {"stream": stream, "temperature": 0, **fields}
+            empty = await direct.chat(QUESTION, **request)
+            assert (empty.content, empty.finish) == ("", finish)
+            reply = await proxy.chat(QUESTION, **request)
+            assert ("Paris" in reply.content, bool(reply.reasoning)) == (True, True)
+    assert await proxy.metric("empty_replies_total", action="follow_up") == 4
+    off = await proxy.chat(
+        QUESTION, chat_template_kwargs={"enable_thinking": False}, max_completion_tokens=3
+    )
+    assert (off.reasoning, off.usage["completion_tokens"]) == ("", 3)
+    assert (await proxy.chat(QUESTION, reasoning_effort="minimal", max_tokens=1)).status == 200
+
+
+async def test_a_prompt_that_it_would_cut_is_refused_even_before_the_model_is_loaded(lab, ollama):
+    direct, proxy = await lab.client(ollama.url), await lab.proxy(ollama)
+    history = [user("山川草木" * 80), assistant("Yes", reasoning_content="Hm"), user("And?")]
+    assert "> 512 maximum" in (await proxy.chat(history, max_tokens=1)).error["message"]
+    assert (await direct.chat(history, max_tokens=1)).usage["prompt_tokens"] < 100  # cut silently
+    assert (await proxy.models())["sim:latest"]["context_length"] == 512
+    assert (await proxy.chat(words(480), max_tokens=1)).usage["prompt_tokens"] > 480

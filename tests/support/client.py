@@ -1,0 +1,148 @@
+"""Talking to a proxy as a client does."""
+
+import json
+from dataclasses import dataclass
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.waiting import until
+
+CHAT = "/v1/chat/completions"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def words(count):
+    """Text of exactly this many of the simulator's tokens."""
+    return " word" * count
+
+
+@dataclass
+class Reply:
+    """A whole reply or a stream, read the same way."""
+
+    response: httpx.Response
+
+    @property
+    def status(self):
+        return self.response.status_code
+
+    @property
+    def headers(self):
+        return self.response.headers
+
+    @property
+    def backend(self):
+        return self.headers.get("x-turnout-backend")
+
+    @property
+    def frames(self):
+        return [block.removeprefix("data: ") for block in self.response.text.split("\n\n") if block]
+
+    @property
+    def chunks(self):
+        if not self.headers["content-type"].startswith("text/event-stream"):
+            return [self.response.json()]
+        return [json.loads(frame) for frame in self.frames if frame != "[DONE]"]
+
+    def choices(self, index=0):
+        return [c for chunk in self.chunks for c in chunk.get("choices", ()) if c["index"] == index]
+
+    def messages(self, index=0):
+        return [c.get("delta") or c.get("message") or {} for c in self.choices(index)]
+
+    def text(self, field, index=0):
+        return "".join(message.get(field) or "" for message in self.messages(index))
+
+    @property
+    def content(self):
+        return self.text("content")
+
+    @property
+    def reasoning(self):
+        return self.text("reasoning_content")
+
+    @property
+    def finish(self):
+        (reason,) = [c["finish_reason"] for c in self.choices() if c["finish_reason"]] or [None]
+        return reason
+
+    @property
+    def usage(self):
+        return self.chunks[-1].get("usage")
+
+    @property
+    def error(self):
+        return self.chunks[-1].get("error")
+
+    @property
+    def calls(self):
+        calls = []
+        for fragment in (f for message in self.messages() for f in message.get("tool_calls") or ()):
+            if "id" in fragment:
+                calls.append([fragment["function"]["name"], ""])
+            calls[-1][1] += fragment["function"].get("arguments", "")
+        return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+class Client:
+    def __init__(self, url, model="sim"):
+        self.url = url
+        self.model = model
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.AsyncClient(
+            base_url=url, trust_env=False, timeout=100, limits=limits, verify=False
+        )
+
+    def sdk(self):
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def body(self, prompt="Hello", **fields):
+        messages = [user(prompt)] if isinstance(prompt, str) else prompt
+        if fields.get("stream"):
+            fields.setdefault("stream_options", {"include_usage": True})
+        return {"model": self.model, "messages": messages, **fields}
+
+    async def chat(self, prompt="Hello", headers=None, **fields):
+        return await self.post(CHAT, self.body(prompt, **fields), headers)
+
+    async def post(self, path, body, headers=None):
+        return Reply(await self.http.post(path, content=json.dumps(body), headers=headers))
+
+    def open_stream(self, prompt="Hello", headers=None, **fields):
+        body = self.body(prompt, stream=True, **fields)
+        return self.http.stream("POST", CHAT, json=body, headers=headers)
+
+    async def samples(self):
+        page = (await self.http.get("/metrics")).text
+        return [s for family in text_string_to_metric_families(page) for s in family.samples]
+
+    async def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for sample in await self.samples()
+            if sample.name == f"turnout_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    async def until_metric(self, name, value, **labels):
+        async def reached():
+            return await self.metric(name, **labels) == value
+
+        await until(reached, 60)
+
+    async def models(self, **headers):
+        listing = (await self.http.get("/v1/models", headers=headers)).json()
+        return {entry["id"]: entry for entry in listing["data"]}

@@ -1,0 +1,95 @@
+"""The real proxy, in this process, on real sockets."""
+
+import asyncio
+import contextlib
+import json
+
+from proxy.app import Startup, Turnout
+from proxy.server import HttpServer, bind
+from proxy.simulator.model import Script
+from proxy.simulator.server import SimulatedServer
+from tests.support.client import Client
+from tests.support.waiting import until
+
+
+def config_text(config):
+    """JSON is YAML. A server stands for its URL."""
+    return json.dumps({"poll": "50ms", **config}, default=lambda server: server.url, indent=1)
+
+
+class Proxy(Client):
+    def __init__(self, turnout, path, config):
+        super().__init__(turnout.server.url)
+        self.turnout = turnout
+        self.path = path
+        self.config = config
+        self.services = turnout.services
+
+    def backend(self, name="a"):
+        return self.services.fleet.backends[name]
+
+    async def save(self, **changes):
+        """Write the file, and wait until it has been read."""
+        before = await self.metric("config_reloads_total")
+        self.config |= changes
+        self.path.write_text(config_text(self.config))
+        await self.until_metric("config_reloads_total", before + 1)
+
+    async def until_queued(self, count):
+        await until(lambda: self.services.dispatcher.queued == count)
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self._proxies = []
+        self._closers = []
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *error):
+        await asyncio.gather(*(close() for close in self._closers))
+
+    async def _enter(self, context):
+        stack = contextlib.AsyncExitStack()
+        self._closers.append(stack.aclose)
+        return await stack.enter_async_context(context)
+
+    async def server(self, engine="llamacpp", script=None, **settings):
+        server = SimulatedServer(engine, script=script or Script(), **settings)
+        return await self._enter(server.running())
+
+    async def serve(self, app):
+        server = HttpServer(app, bind("127.0.0.1", 0))
+        await self._enter(server.running())
+        return server
+
+    async def client(self, url):
+        client = Client(url)
+        self._closers.append(client.http.aclose)
+        return client
+
+    async def proxy(self, *servers, model=None, gpu_readers=list, **config):
+        """Servers become the backends a, b, c. `model` holds the settings of the model `sim`."""
+        config.setdefault("backends", dict(zip("abcdefgh", servers, strict=False)))
+        if model is not None:
+            config["models"] = {"sim": {"backends": list(config["backends"]), **model}}
+        path = self.folder / f"routes-{len(self._proxies)}.yaml"
+        path.write_text(config_text(config))
+        turnout = Turnout(Startup.from_file(path), bind("127.0.0.1", 0), gpu_readers=gpu_readers)
+        await self._enter(turnout.running())
+        await turnout.services.fleet.wait_for_first_probes(15)
+        proxy = Proxy(turnout, path, config)
+        self._closers.insert(0, proxy.http.aclose)
+        self._proxies.append(proxy)
+        return proxy
+
+    async def pair(self, engine="llamacpp", script=None, *, model=None, config=None, **settings):
+        server = await self.server(engine, script, **settings)
+        return server, await self.proxy(server, model=model, **(config or {}))
+
+    async def assert_nothing_leaked(self):
+        backends = [b for proxy in self._proxies for b in proxy.services.fleet.backends.values()]
+        await until(lambda: not any(b.in_flight or b.tokens_in_flight for b in backends))
+        assert not any(proxy.services.dispatcher.queued for proxy in self._proxies)

@@ -1,0 +1,53 @@
+"""The manual must keep up with the product."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from proxy.cli import main
+from proxy.config import schema
+from proxy.config.loading import parse_config
+from proxy.config.marker_families import FAMILIES
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def missing_from(page, names, form="`{}`"):
+    text = (ROOT / "docs" / page).read_text()
+    return [name for name in names if form.format(name) not in text]
+
+
+def test_every_key_is_in_the_reference():
+    sections = [
+        s for s in vars(schema).values() if isinstance(s, type) and issubclass(s, schema.Section)
+    ]
+    assert missing_from("configuration.md", {key for s in sections for key in s.model_fields}) == []
+
+
+def test_every_family_and_command_is_described():
+    assert missing_from("reasoning.md", FAMILIES.keys() - {"none"}) == []
+    assert missing_from("commands.md", main.commands, "`turnout {}") == []
+
+
+async def test_every_metric_is_described(lab):
+    _, proxy = await lab.pair()
+    names = re.findall(r"# TYPE turnout_(?!process)(\w+)", (await proxy.http.get("/metrics")).text)
+    assert missing_from("metrics.md", names) == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_load_and_links_lead_somewhere(page, monkeypatch):
+    text = page.read_text()
+    for name in re.findall(r"\$\{(\w+)\}", text):
+        monkeypatch.setenv(name, f"value-of-{name}")
+    for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        if re.search(r"^backends:", example, re.MULTILINE):
+            assert parse_config(example.encode(), page.name).backends
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
