@@ -14,6 +14,8 @@ from proxy.config.schema import Config
 from proxy.context.counter import TokenCounter
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
+from proxy.hosting.ledger import Ledger
+from proxy.hosting.supervisor import Supervisor
 from proxy.log import Hints
 from proxy.metrics import Metrics
 from proxy.relay.exchange import Services
@@ -59,6 +61,8 @@ class Turnout:
         fleet.on_backends_change = dispatcher.backends_changed
         fleet.on_catalog_change = metrics.declare
         self.services = Services(fleet, dispatcher, TokenCounter(hints), Pool(), metrics, hints)
+        self._supervisor = Supervisor(fleet, dispatcher, Ledger(gpus, self._http), metrics)
+        dispatcher.on_demand = self._supervisor.nudge
         self.reloader = startup.path and Reloader(startup.path, fleet, metrics, self._apply)
         self.server = HttpServer(http_app(self.services), listener)
 
@@ -70,7 +74,7 @@ class Turnout:
             chores.append(asyncio.create_task(self.reloader.watch(self._startup.content)))
         try:
             await self.services.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
-            async with self.server.running():
+            async with self._supervisor.running(), self.server.running():
                 yield
         finally:
             for chore in chores:
@@ -83,6 +87,7 @@ class Turnout:
         services = self.services
         self._on_config(config)
         services.fleet.apply(config)
+        self._supervisor.configure(config)
         self.server.set_drain_time(config.timeouts.drain)
         for model in (config.model_defaults, *config.models.values()):
             if model.context.tokenizer:

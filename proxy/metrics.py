@@ -24,9 +24,10 @@ _DURATIONS = (*(0.01 * 2**n for n in range(16)), 600, 1800)
 _WAITS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _LONG_WAITS = (*_WAITS, 20, 40, 80, 160, 320, 600)
 _PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+_LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 _RATIOS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 1)
 
-OUTCOMES = ("ok", "cancelled", "rejected", "overflow", "busy", "unavailable", "timeout", "error")
+STOP_REASONS = ("idle", "evicted", "config", "exited", "unresponsive")
 EMPTY_REPLY_ACTIONS = ("follow_up", "promote", "tool_call", "keep")
 CONTEXT_ACTIONS = ("clamp", "truncate", "reroute", "reject")
 
@@ -81,6 +82,21 @@ class Metrics:
             "retries", "Failed attempts that were followed by another.", "backend", "reason"
         )
         self.config_reloads = counter("config_reloads", "Reloads of the config file.", "result")
+        self.starts = counter(
+            "backend_starts", "Starts of a backend's command.", "backend", "result"
+        )
+        self.stops = counter("backend_stops", "Ends of a backend's process.", "backend", "reason")
+        self.evictions = counter(
+            "backend_evictions", "Stops that made room for another.", "backend"
+        )
+        self.comfyui_frees = counter("comfyui_frees", "Times ComfyUI was asked to unload.", "gpu")
+        self.load_time = Histogram(
+            "turnout_backend_load_seconds",
+            "From the start of a backend's command until it is ready.",
+            ["backend"],
+            registry=registry,
+            buckets=_LOADS,
+        )
         self.duration = histogram("request_duration_seconds", "Arrival to end.", _DURATIONS)
         self.queue_wait = histogram("queue_wait_seconds", "Time waiting for a slot.", _LONG_WAITS)
         self.first_token = histogram(
@@ -114,6 +130,14 @@ class Metrics:
 
     def declare(self, catalog: Catalog) -> None:
         """Start series at zero, or `rate()` would miss their first increase."""
+        for name, backend in catalog.config.backends.items():
+            if backend.command:
+                self.load_time.labels(name)
+                self.evictions.labels(name)
+                for result in ("ok", "failed"):
+                    self.starts.labels(name, result)
+                for reason in STOP_REASONS:
+                    self.stops.labels(name, reason)
         for route in catalog.routes.values():
             for action in EMPTY_REPLY_ACTIONS:
                 self.empty_replies.labels(route.name, action)
@@ -139,7 +163,7 @@ class _LiveGauges(Collector):
         cards = {name or card.identity: card for name, card in self._fleet.gpus.cards()}.items()
         depths = dict.fromkeys(self._fleet.catalog.routes, 0) | dict(self._queue_depths())
         in_flight = {name: backend.in_flight for name, backend in backends}
-        up = {name: backend.health.state is State.UP for name, backend in backends}
+        up = {name: backend.state is State.UP for name, backend in backends}
         enabled = {name: backend.enabled for name, backend in backends}
         free = {name: card.free for name, card in cards}
         total = {name: card.total for name, card in cards}

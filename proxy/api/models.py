@@ -34,7 +34,9 @@ def find_route(fleet: Fleet, name: str | None, client: ClientSettings) -> Route:
     silent = [
         backend.name
         for backend in fleet.backends.values()
-        if backend.health.state is not State.UP and not backend.facts.models
+        if backend.state is not State.UP
+        and not backend.facts.models
+        and not backend.settings.command
     ]
     if silent:
         message += f". These backends have not listed theirs yet: {', '.join(silent)}"

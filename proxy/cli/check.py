@@ -1,6 +1,7 @@
 """turnout check"""
 
 import asyncio
+import shutil
 from pathlib import Path
 
 import click
@@ -19,9 +20,17 @@ _PROBE_PATIENCE = 3.0
 
 async def _backend_warnings(config: Config) -> list[str]:
     async with side_client() as http:
-        backends = [Backend(name, s, http) for name, s in config.backends.items() if s.enabled]
+        backends = [
+            Backend(name, s, http)
+            for name, s in config.backends.items()
+            if s.enabled and not s.command
+        ]
         await asyncio.gather(*(Prober(backend).probe(_PROBE_PATIENCE) for backend in backends))
-    warnings = []
+    warnings = [
+        f"backend {name} cannot be started: `{s.command[0]}` is not a program on its PATH"
+        for name, s in config.backends.items()
+        if s.command and not shutil.which(Path(s.command[0]).expanduser(), path=s.env.get("PATH"))
+    ]
     for backend in backends:
         if backend.health.state is not State.UP:
             warnings.append(

@@ -23,7 +23,7 @@ def explain(model: str, tokens: str, url: str | None, path: Path | None, as_json
         return
     verdict = {
         "send": f"would go to {answer['backend']}",
-        "wait": "would wait in the queue",
+        "wait": "would wait for a slot or a start",
         "refuse": "has no backend that can take it",
     }[answer["verdict"]]
     click.echo(

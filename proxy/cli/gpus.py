@@ -16,7 +16,7 @@ from proxy.cli.common import (
 )
 from proxy.config.schema import Config
 from proxy.config.values import format_size
-from proxy.gpus.listing import card_as_json
+from proxy.gpus.listing import card_as_json, describe_holders
 
 
 def _size(size: int | None) -> str:
@@ -27,7 +27,7 @@ def _size(size: int | None) -> str:
 @config_option
 @json_option
 def gpus(path: Path | None, as_json: bool) -> None:
-    """List the cards, their names and their free memory."""
+    """List the cards, their names, their free memory and who holds the rest."""
     try:
         config = optional_config(path)
     except Refusal:  # this command is how one finds out what to write there
@@ -44,16 +44,17 @@ def gpus(path: Path | None, as_json: bool) -> None:
         click.echo("No cards were found. Turnout works without them, but cannot route by VRAM.")
     else:
         print_table(
-            ("NAME", "CARD", "UUID", "PCI", "DRM", "INDEX", "FREE", "TOTAL"),
+            ("NAME", "CARD", "UUID", "PCI", "DRM", "INDEX", "FREE", "TOTAL", "HELD BY"),
             (
                 (
                     name,
-                    c.product or c.vendor,
+                    (c.product or c.vendor) + (" (unified memory)" if c.unified else ""),
                     c.uuid,
                     c.pci,
                     c.drm_card,
                     c.index,
                     *map(_size, (c.free, c.total)),
+                    describe_holders(c) or None,
                 )
                 for name, c in cards
             ),

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from proxy.config import card_ids
 from proxy.config.problems import Problem
-from proxy.config.schema import ANONYMOUS, Config
+from proxy.config.schema import ANONYMOUS, BackendSettings, Config
 from proxy.config.values import did_you_mean
+
+_COMMAND_KEYS = ("stop_command", "env", "place_on", "preload", "pinned", "idle_stop")
 
 
 def check_references(config: Config) -> Iterator[Problem]:
@@ -20,18 +22,46 @@ def check_references(config: Config) -> Iterator[Problem]:
 
 def _check_cards(config: Config) -> Iterator[Problem]:
     for name, backend in config.backends.items():
-        for position, card in enumerate(backend.gpus):
-            if card in config.gpus or card_ids.canonical_pci(card) or card_ids.canonical_uuid(card):
-                continue
-            if card_ids.is_index(card):
-                message = f"`{card}` {card_ids.INDEX_REFUSAL}"
-            else:
-                message = f"no card under `gpus` is named `{card}`; "
-                message += did_you_mean(card, config.gpus)
-            yield Problem(message, ("backends", name, "gpus", position))
-        if backend.min_free_vram and not backend.gpus:
-            message = "this needs `gpus` beside it, to say which cards to read"
-            yield Problem(message, ("backends", name, "min_free_vram"))
+        for key, cards in (("gpus", backend.gpus), ("place_on", backend.place_on)):
+            for position, card in enumerate(cards):
+                if (
+                    card in config.gpus
+                    or card_ids.canonical_pci(card)
+                    or card_ids.canonical_uuid(card)
+                ):
+                    continue
+                if card_ids.is_index(card):
+                    message = f"`{card}` {card_ids.INDEX_REFUSAL}"
+                else:
+                    message = f"no card under `gpus` is named `{card}`; "
+                    message += did_you_mean(card, config.gpus)
+                yield Problem(message, ("backends", name, key, position))
+        for key, message in _contradictions(backend):
+            yield Problem(message, ("backends", name, key))
+
+
+def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
+    for key in ("min_free_vram", "vram"):
+        if getattr(backend, key) and not backend.card_count:
+            yield key, "this needs `gpus` beside it (or `place_on`), to say which cards to read"
+    if backend.command is None:
+        for key in _COMMAND_KEYS:
+            if getattr(backend, key):
+                yield key, "this applies only to a server that Turnout starts; add a `command`"
+        if "{port}" in backend.url:
+            yield "url", "{port} is filled in only for a backend with a `command`"
+        return
+    words = " ".join([*backend.command, *backend.env.values()])
+    if ("{port}" in words) != ("{port}" in backend.url):
+        yield "command", "have it listen on {port} and leave `url` out, or give a fixed `url`"
+    if "{gpus}" in words and not backend.card_count:
+        yield "command", "{gpus} needs `place_on` or `gpus`, to say which cards to use"
+    if backend.place_on and backend.gpus:
+        yield "place_on", "give either `gpus` (it uses them all) or `place_on` (Turnout picks)"
+    if backend.place_on and not backend.vram:
+        yield "place_on", "add `vram`: all that it uses on a card once it is loaded"
+    if backend.gpu_count > max(len(set(backend.place_on)), 1):
+        yield "gpu_count", f"`place_on` must name at least {backend.gpu_count} cards"
 
 
 def _check_models(config: Config) -> Iterator[Problem]:

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from proxy.config import card_ids
+from proxy.config.commands import Command
 from proxy.config.marker_families import FAMILIES, Markers
 from proxy.config.values import (
     Address,
@@ -92,10 +93,20 @@ Pci = Annotated[str, BeforeValidator(lambda value: _card_id(value, "pci", "04:00
 Uuid = Annotated[str, BeforeValidator(lambda value: _card_id(value, "uuid", "GPU-1a2b3c4d…"))]
 
 
+class ComfyUiSettings(Section):
+    short_key = "url"
+
+    url: Url
+    free_after: Duration | None = None
+
+
 class GpuSettings(Section):
     uuid: Uuid | None = None
     pci: Pci | None = None
     exporter: Url | None = None
+    reserve: Size = 0
+    comfyui: ComfyUiSettings | None = None
+    unified: bool | None = None
 
     @classmethod
     def expand_short_form(cls, value: Any) -> Any:
@@ -120,6 +131,7 @@ class BackendTimeouts(Section):
     first_token: Duration = 600
     idle: Duration = 120
     whole_reply: Duration = 3600
+    start: Duration = 300
 
 
 class Timeouts(BackendTimeouts):
@@ -145,6 +157,31 @@ class BackendSettings(Section):
     slots: PositiveInt | None = None
     discover: bool | None = None
     timeouts: BackendTimeouts = BackendTimeouts()
+    vram: Size | None = None
+    command: Command | None = Field(default=None, repr=False)
+    stop_command: Command | None = None
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
+    place_on: Names = ()
+    gpu_count: PositiveInt = 1
+    preload: bool = False
+    pinned: bool = False
+    idle_stop: DurationOrOff = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _started_on_this_machine(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("command") and not value.get("url"):
+            return {**value, "url": "http://127.0.0.1:{port}"}
+        return value
+
+    @property
+    def card_count(self) -> int:
+        return self.gpu_count if self.place_on else len(self.gpus)
+
+    @property
+    def recipe(self) -> object:
+        """What a process is started from. When this changes, the process is replaced."""
+        return self.url, self.command, self.env, self.gpus, self.place_on, self.gpu_count
 
 
 def _markers(value: object) -> tuple[Markers, ...]:
@@ -200,6 +237,7 @@ class ModelBackend(Section):
     backend: str
     model: str | None = None
     context: Tokens | None = None
+    vram: Size | None = None
 
 
 class ModelDefaults(Section):
@@ -267,6 +305,8 @@ class Config(Section):
 
     def cards(self) -> dict[str, GpuSettings]:
         """Every card that the file mentions, by the name that it uses."""
-        used = (name for backend in self.backends.values() for name in backend.gpus)
+        used = (
+            name for backend in self.backends.values() for name in backend.gpus + backend.place_on
+        )
         unnamed = {name: GpuSettings.model_validate(name) for name in used if name not in self.gpus}
         return self.gpus | unnamed

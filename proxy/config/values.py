@@ -97,7 +97,8 @@ def parse_url(value: object) -> str:
 
 
 def _server_root(value: object) -> str:
-    url = parse_url(value)
+    url = parse_url(str(value).replace(":{port}", ":65535"))
+    url = url.replace(":65535", ":{port}") if ":{port}" in str(value) else url
     if "?" in url or "#" in url:
         raise ValueError("leave out the ? or # and what follows it; a key goes in `api_key`")
     return re.sub(r"/v1(/chat/completions|/models)?$", "", url)

@@ -133,7 +133,7 @@ class TokenCounter:
         return (
             backend.engine.counts_tokens
             and (picked or (backend.enabled and target.facts.loaded))
-            and backend.health.state is State.UP
+            and backend.state is State.UP
             and backend.name not in prompt.failed_counts
             and self._paused_until.get(backend.name, 0) < time.monotonic()
         )

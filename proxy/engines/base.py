@@ -15,6 +15,7 @@ _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "contex
 class ModelFacts:
     window: int | None = None
     loaded: bool = True
+    vram: int = 0  # as it reports, while loaded
     # Equal fingerprints mean the same template and tokenizer.
     fingerprint: str = ""
     can_think: bool | None = None

@@ -77,7 +77,8 @@ class Ollama(Engine):
     @staticmethod
     def _as_running(facts: ModelFacts, running: Json | None) -> ModelFacts:
         window = positive_int(as_object(running).get("context_length")) or facts.window
-        return replace(facts, window=window, loaded=running is not None)
+        vram = positive_int(as_object(running).get("size_vram")) or 0
+        return replace(facts, window=window, vram=vram, loaded=running is not None)
 
 
 def _native_messages(message: Json) -> list[Json]:

@@ -1,17 +1,38 @@
 """One server, as it is right now. The object outlives a reload while its name and URL stay."""
 
 import asyncio
+import math
+import time
 from dataclasses import replace
+from enum import StrEnum
 
 import httpx
 
-from proxy.config.schema import BackendSettings
+from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.engines.peer import Peer
-from proxy.fleet.health import Health
+from proxy.fleet.health import Health, State
 
 _UNKNOWN_MODEL = ModelFacts()
+
+
+class Phase(StrEnum):
+    """Of the process. A server that Turnout did not start is always taken to be running."""
+
+    STOPPED = "stopped"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    FAILED = "failed"  # and backing off
+
+
+_STATE_IN_PHASE = {
+    Phase.STOPPED: State.STOPPED,
+    Phase.STARTING: State.LOADING,
+    Phase.STOPPING: State.STOPPED,
+    Phase.FAILED: State.DOWN,
+}
 
 
 class Backend:
@@ -27,12 +48,51 @@ class Backend:
         self.ran_out_of_shared_context = False
         self.removed = False
         self.probe_now = asyncio.Event()
+        self.phase = Phase.STOPPED if settings.command else Phase.RUNNING
+        self.start_failure = ""
+        self.placed_on: tuple[GpuSettings, ...] = ()
+        self.may_load: set[str] = set()  # models for which room has been found
+        self.last_used = 0.0
+        # It is making way, so requests that arrive after this time wait for its next turn.
+        self.closed_since = math.inf
+        self._phase_began = self._seconds_starting = 0.0
+        self._url = settings.url
         self.configure(settings)
 
     def configure(self, settings: BackendSettings) -> None:
         self.settings = settings
-        self.peer = Peer(self._http, settings.url, settings.api_key)
+        self.connect_to(self._url)
         self.engine = ENGINES.get(settings.engine, self.engine)
+
+    def connect_to(self, url: str) -> None:
+        self._url = url
+        self.peer = Peer(self._http, url, self.settings.api_key)
+
+    def enter(self, phase: Phase) -> None:
+        self._seconds_starting = self.seconds_starting
+        self.phase, self._phase_began = phase, time.monotonic()
+
+    def forget_facts(self) -> None:
+        self.facts, self.ran_out_of_shared_context = ServerFacts(), False
+
+    @property
+    def seconds_starting(self) -> float:
+        """Over its whole life, so that a waiting request can leave this time out."""
+        current = time.monotonic() - self._phase_began if self.phase is Phase.STARTING else 0
+        return self._seconds_starting + current
+
+    @property
+    def state(self) -> State:
+        return _STATE_IN_PHASE.get(self.phase) or self.health.state
+
+    @property
+    def state_reason(self) -> str:
+        return self.start_failure if self.phase is Phase.FAILED else self.health.reason
+
+    @property
+    def evictable_vram(self) -> int:
+        """What it would unload by itself, to load another model."""
+        return sum(model.vram for model in self.facts.models.values() if model.loaded)
 
     @property
     def enabled(self) -> bool:

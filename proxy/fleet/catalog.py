@@ -13,6 +13,7 @@ from proxy.config.schema import (
 )
 from proxy.engines.base import ModelFacts
 from proxy.fleet.backend import Backend
+from proxy.fleet.health import State
 
 
 def _smallest(*limits: int | None) -> int | None:
@@ -27,7 +28,8 @@ class Target:
     backend: Backend
     configured_model: str | None
     configured_window: int | None
-    cards: tuple[GpuSettings, ...]
+    configured_cards: tuple[GpuSettings, ...]
+    vram: int | None
     min_free_vram: int | None
     timeouts: BackendTimeouts
 
@@ -44,6 +46,18 @@ class Target:
     @property
     def facts(self) -> ModelFacts:
         return self.backend.facts_of(self.model)
+
+    @property
+    def cards(self) -> tuple[GpuSettings, ...]:
+        return self.backend.placed_on or self.configured_cards
+
+    @property
+    def needs_room(self) -> bool:
+        """Whether it must be started, or its cards checked, before it can take a request."""
+        if self.backend.state is State.STOPPED:
+            return True
+        checked = self.vram and self.cards and not self.facts.loaded
+        return bool(checked) and self.model not in self.backend.may_load
 
     @property
     def window(self) -> int | None:
@@ -81,7 +95,11 @@ class Catalog:
         self.config = config
         self._backends = backends
         self._cards = config.cards()
-        self.routes = {name: self._configured(name) for name in config.models}
+        # A server that is not running lists nothing, so it is served under its own name.
+        used = {entry.backend for model in config.models.values() for entry in model.backends}
+        aliased = {alias for model in config.models.values() for alias in model.aliases}
+        started = [n for n, s in config.backends.items() if s.command and n not in used | aliased]
+        self.routes = {name: self._configured(name) for name in (*config.models, *started)}
         for route in self.routes.values():
             route.fallbacks = list(dict.fromkeys(self._fallbacks(route)))
         aliases = [(a, route) for route in self.routes.values() for a in route.settings.aliases]
@@ -97,7 +115,9 @@ class Catalog:
     def _configured(self, name: str) -> Route:
         route = Route(name, self.config.settings_for(name))
         entries = route.settings.backends or tuple(
-            ModelBackend(backend=b.name) for b in self._backends.values() if b.lists(name)
+            ModelBackend(backend=b.name)
+            for b in self._backends.values()
+            if b.lists(name) or (b.name == name and b.settings.command)
         )
         route.targets = [self._target(route, entry) for entry in entries]
         return route
@@ -133,7 +153,8 @@ class Catalog:
             self._backends[entry.backend],
             configured_model=entry.model,
             configured_window=entry.context or settings.context,
-            cards=tuple(self._cards[name] for name in settings.gpus),
+            configured_cards=tuple(self._cards[name] for name in settings.gpus),
+            vram=entry.vram or settings.vram,
             min_free_vram=settings.min_free_vram,
             timeouts=settings.timeouts.over(self.config.timeouts),
         )

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import httpx
 
-from proxy.config.schema import Config
-from proxy.fleet.backend import Backend
+from proxy.config.schema import BackendSettings, Config
+from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Catalog
 from proxy.fleet.health import State
 from proxy.fleet.probing import Prober
@@ -18,7 +18,7 @@ from proxy.log import Hints, logger
 class Fleet:
     def __init__(self, http: httpx.AsyncClient, gpus: GpuMonitor, hints: Hints) -> None:
         self._http = http
-        self._hints = hints
+        self.hints = hints
         self.gpus = gpus
         self.backends: dict[str, Backend] = {}
         self.catalog = Catalog(Config(), {})
@@ -36,7 +36,7 @@ class Fleet:
     @property
     def ready(self) -> bool:
         return self._all_probed.is_set() and any(
-            backend.enabled and backend.health.state is State.UP
+            backend.enabled and backend.state in (State.UP, State.STOPPED)
             for backend in self.backends.values()
         )
 
@@ -45,9 +45,9 @@ class Fleet:
         previous, self.backends = self.backends, {}
         for name, settings in config.backends.items():
             backend = previous.get(name)
-            if backend is None or backend.settings.url != settings.url:
+            if backend is None or not _is_same_server(backend.settings, settings):
                 backend = Backend(name, settings, self._http)
-                prober = Prober(backend).run(lambda: self.config.poll, self._probed)
+                prober = Prober(backend).run(lambda: self.config.poll, self.backend_probed)
                 self._probers[backend] = asyncio.create_task(prober)
             elif backend.settings != settings:
                 backend.configure(settings)
@@ -73,8 +73,8 @@ class Fleet:
 
     def health_changed(self, backend: Backend) -> None:
         """Call this after anything that may have moved a backend's health."""
-        if not backend.removed and self._announced.get(backend) is not backend.health.state:
-            self._announced[backend] = backend.health.state
+        if not backend.removed and self._announced.get(backend) is not backend.state:
+            self._announced[backend] = backend.state
             _announce(backend)
         self.on_backends_change([backend])
 
@@ -88,7 +88,13 @@ class Fleet:
         self.catalog = Catalog(config, self.backends)
         self.on_catalog_change(self.catalog)
 
-    def _probed(self, backend: Backend) -> None:
+    async def probe_afresh(self, backend: Backend) -> None:
+        await Prober(backend).probe()
+        self.backend_probed(backend)
+
+    def backend_probed(self, backend: Backend) -> None:
+        if backend.removed:
+            return
         listing = (backend.engine.name, *backend.facts.models)
         if self._listings.get(backend) != listing:
             self._listings[backend] = listing
@@ -97,11 +103,18 @@ class Fleet:
             self._all_probed.set()
         self.health_changed(backend)
         for warning in unknown_limits(backend):
-            self._hints.give(warning)
+            self.hints.give(warning)
+
+
+def _is_same_server(old: BackendSettings, new: BackendSettings) -> bool:
+    """One that Turnout starts stays the same backend, and only its process is replaced."""
+    return bool(old.command and new.command) or (old.url, old.command) == (new.url, new.command)
 
 
 def _announce(backend: Backend) -> None:
     health = backend.health
+    if backend.phase is not Phase.RUNNING:  # starting and stopping have their own lines
+        return
     if health.state is State.UP:
         models = ", ".join(backend.facts.models) or "no models listed"
         logger.info("backend %s is up: %s with %s", backend.name, backend.engine.name, models)
@@ -115,7 +128,7 @@ def _announce(backend: Backend) -> None:
 
 
 def unknown_limits(backend: Backend) -> Iterator[str]:
-    if backend.health.state is not State.UP:
+    if backend.state is not State.UP:
         return
     reported = backend.engine.window_needs_loading or any(
         model.window for model in backend.facts.models.values()

@@ -10,6 +10,7 @@ _LONGEST_PAUSE_WHEN_FAILING = 30.0
 
 class State(StrEnum):
     UNPROBED = "unprobed"
+    STOPPED = "stopped"  # Turnout starts it when it is needed
     LOADING = "loading"
     UP = "up"
     DOWN = "down"

@@ -10,7 +10,7 @@ from proxy.engines.base import Load, ServerFacts
 from proxy.engines.detection import detect, list_models, owners
 from proxy.engines.failures import Cause, failure_from_response
 from proxy.engines.peer import PEER_ERRORS, BadAnswer
-from proxy.fleet.backend import Backend
+from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.health import State
 from proxy.log import logger
 
@@ -41,7 +41,8 @@ class Prober:
         while True:
             backend.probe_now.clear()
             try:
-                await self.probe()
+                if backend.phase is Phase.RUNNING:
+                    await self.probe()
             except Exception:  # an answer that nobody foresaw must not end the probing
                 logger.exception("the probe of backend %s failed", backend.name)
                 backend.health.unreachable("its answer to a probe could not be read")

@@ -1,11 +1,18 @@
 """One reading of one card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from proxy.config.schema import GpuSettings
 
 Vendor = Literal["nvidia", "amd"]
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    pid: int
+    name: str
+    size: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +27,25 @@ class Card:
     total: int | None = None
     free: int | None = None
     exporter: str | None = None
+    holders: tuple[Holder, ...] = ()
+    unified: bool = False
+    # The total and free system memory that it could use, which counts only if it is unified.
+    shared: tuple[int, int] | None = None
+
+    @classmethod
+    def unseen(cls, settings: GpuSettings) -> "Card | None":
+        """A card with no reading. The shape of a UUID tells its vendor."""
+        if settings.uuid is None:
+            return None
+        vendor: Vendor = "nvidia" if settings.uuid.count("-") > 1 else "amd"
+        return cls(vendor, settings.uuid, settings.pci, exporter=settings.exporter)
+
+    def with_shared_memory(self, override: bool | None) -> "Card":
+        unified = self.unified if override is None else override
+        if not unified or self.shared is None:
+            return replace(self, unified=False) if self.unified else self
+        total, free = (self.total or 0) + self.shared[0], (self.free or 0) + self.shared[1]
+        return replace(self, unified=True, total=total, free=free)
 
     @property
     def identity(self) -> str:

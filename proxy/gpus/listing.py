@@ -2,8 +2,11 @@
 
 from proxy.config.card_ids import INDEX_REFUSAL
 from proxy.config.problems import ConfigError
+from proxy.config.values import format_size
 from proxy.gpus.cards import Card
 from proxy.jsonio import Json
+
+_MOST_HOLDERS_SHOWN = 5
 
 
 def names_an_index(error: ConfigError) -> bool:
@@ -35,4 +38,13 @@ def card_as_json(name: str | None, card: Card) -> Json:
         "remote": card.exporter is not None,
         "free_bytes": card.free,
         "total_bytes": card.total,
+        "unified": card.unified,
+        "holders": [{"pid": h.pid, "name": h.name, "bytes": h.size} for h in card.holders],
     }
+
+
+def describe_holders(card: Card) -> str:
+    largest = sorted(card.holders, key=lambda holder: -(holder.size or 0))[:_MOST_HOLDERS_SHOWN]
+    return ", ".join(
+        f"{h.name} (pid {h.pid}{f', {format_size(h.size)}' if h.size else ''})" for h in largest
+    )

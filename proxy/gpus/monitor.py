@@ -1,5 +1,6 @@
 """Keeps the latest reading of every card, so that nothing else waits on a driver."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from proxy.gpus.nvml import NvmlReader
 
 _MISSED_POLLS_UNTIL_STALE = 3
 _SHORTEST_FRESHNESS = 2.0
+_REFRESH_PATIENCE = 1.0
 
 
 class Reader(Protocol):
@@ -41,20 +43,28 @@ class _Source:
         self.interval = interval
         self.error: str | None = None
         self.tried = threading.Event()
-        self.stopped = threading.Event()
+        self.stopped = False
+        self.hurry = threading.Event()
+        self.last_try = 0.0
         self._reading = _Reading([], time.monotonic())
         threading.Thread(target=self._poll, name=reader.name, daemon=True).start()
 
     def _poll(self) -> None:
-        while not self.stopped.is_set():
+        while not self.stopped:
+            self.hurry.clear()
             began = time.monotonic()
             try:
                 self._reading = _Reading(self.reader.read(), began)
                 self.error = None
             except Exception as error:  # a driver's surprise must not end the readings
                 self.error = str(error)
+            self.last_try = began
             self.tried.set()
-            self.stopped.wait(self.interval)
+            self.hurry.wait(self.interval)
+
+    def stop(self) -> None:
+        self.stopped = True
+        self.hurry.set()
 
     @property
     def stale(self) -> bool:
@@ -63,7 +73,7 @@ class _Source:
 
     def cards(self) -> list[Card]:
         cards = self._reading.cards
-        return [replace(card, free=None) for card in cards] if self.stale else cards
+        return [replace(card, free=None, shared=None) for card in cards] if self.stale else cards
 
 
 class GpuMonitor:
@@ -79,7 +89,7 @@ class GpuMonitor:
         self._local = self._local or [_Source(r, interval) for r in self._make_local_readers()]
         exporters = {card.exporter for card in cards.values() if card.exporter}
         for url in self._remote.keys() - exporters:
-            self._remote.pop(url).stopped.set()
+            self._remote.pop(url).stop()
         for url in exporters - self._remote.keys():
             self._remote[url] = _Source(ExporterReader(url), interval)
         for source in self._sources():
@@ -87,19 +97,31 @@ class GpuMonitor:
 
     def stop(self) -> None:
         for source in self._sources():
-            source.stopped.set()
+            source.stop()
 
     def wait_for_first_readings(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         for source in self._sources():
             source.tried.wait(deadline - time.monotonic())
 
+    async def refresh(self) -> None:
+        """Wait a moment for readings taken from now on."""
+        asked = time.monotonic()
+        sources = [source for source in self._sources() if not source.stale]
+        for source in sources:
+            source.hurry.set()
+        while time.monotonic() - asked < _REFRESH_PATIENCE and any(
+            s.last_try < asked for s in sources
+        ):
+            await asyncio.sleep(0.005)
+
     def find(self, settings: GpuSettings) -> Card | None:
         remote = self._remote.get(settings.exporter or "")
         cards = (
             card for source in ([remote] if remote else self._local) for card in source.cards()
         )
-        return next((card for card in cards if card.is_named_by(settings)), None)
+        found = (card for card in cards if card.is_named_by(settings))
+        return next((card.with_shared_memory(settings.unified) for card in found), None)
 
     def free_on_tightest(self, cards: tuple[GpuSettings, ...]) -> int | None:
         """The least free memory among the cards that have a reading."""
@@ -108,11 +130,13 @@ class GpuMonitor:
 
     def cards(self) -> list[tuple[str | None, Card]]:
         """Every card found, with the name that the config gives it."""
-        return [
-            (next((name for name, s in self._named.items() if card.is_named_by(s)), None), card)
-            for source in self._sources()
-            for card in source.cards()
-        ]
+        cards = []
+        for card in (card for source in self._sources() for card in source.cards()):
+            name = next((name for name, s in self._named.items() if card.is_named_by(s)), None)
+            cards.append(
+                (name, card.with_shared_memory(self._named[name].unified if name else None))
+            )
+        return cards
 
     def warnings(self, *, patient: bool = False) -> list[str]:
         """What cannot be read. With `patient`, a first reading that is under way is no fault."""

@@ -1,6 +1,7 @@
 """Getting a request a slot on a backend that can hold it, or the reason why there is none."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -115,14 +116,22 @@ class Placement:
 
     async def _queue(self, ticket: Ticket, settled: asyncio.Event) -> None:
         began, patience = time.monotonic(), self._config.timeouts.queue
+        starting_before = {backend: backend.seconds_starting for backend in ticket.backends}
+
+        def time_left() -> float:
+            """A start has its own timeout, so the clock stands still for it."""
+            starting = max(b.seconds_starting - before for b, before in starting_before.items())
+            return patience - (time.monotonic() - began - starting)
+
         try:
             if self._dispatcher.queued > self._config.limits.max_queued and not self._admitted:
                 raise self._busy("the queue is full", ticket)
-            async with asyncio.timeout(patience - self._meter.queue_wait):
-                await settled.wait()
-        except TimeoutError:
-            if not settled.is_set():
-                raise self._busy(f"no slot came free within {patience:g} s", ticket) from None
+            while not settled.is_set():
+                if (left := time_left()) <= 0:
+                    raise self._busy(f"no slot came free within {patience:g} s", ticket)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(max(left, 0.05)):
+                        await settled.wait()
         finally:
             self._dispatcher.withdraw(ticket)
             self._meter.queue_wait += time.monotonic() - began

@@ -26,6 +26,8 @@ class Candidate:
     in_flight: int = 0
     tokens_fit: bool = True
     has_turn: bool = True
+    needs_room: bool = False
+    closed: bool = False
     others_requests: int = 0
     kv_used: float = 0.0
     free_vram: int | None = None
@@ -67,6 +69,12 @@ def _why_not_yet(candidate: Candidate) -> str | None:
         return "it has not answered a probe yet"
     if candidate.state is State.LOADING:
         return "it is loading its model"
+    if candidate.needs_room:
+        return (
+            "it has yet to be started" if candidate.state is State.STOPPED else "it has yet to load"
+        )
+    if candidate.closed:
+        return "it is finishing its requests before it stops"
     if candidate.slots is not None and candidate.in_flight >= candidate.slots:
         return f"all {candidate.slots} of its slots are busy"
     if not candidate.tokens_fit:

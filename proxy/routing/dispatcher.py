@@ -1,12 +1,14 @@
 """Slots and the one queue. Picking and reserving happen in one step, with no await between."""
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Route, Target
+from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
 from proxy.recent import Recent
 from proxy.routing.affinity import Conversation
@@ -43,15 +45,31 @@ class Ticket:
     conversation: Conversation | None = None
     settle: Callable[[Lease | None], None] = lambda lease: None
     reasons: dict[str, str] = field(default_factory=dict)
+    arrived: float = field(default_factory=time.monotonic)
     backends: set[Backend] = field(init=False)
 
     def __post_init__(self) -> None:
         self.backends = {option.target.backend for option in self.options if not option.unsuitable}
 
+    def could_start_on(self, backend: Backend) -> bool:
+        if backend not in self.backends or self.arrived > backend.closed_since:
+            return False
+        return any(o.target.backend is backend and not o.target.needs_room for o in self.options)
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """A waiting ticket that one of these targets could serve, once it is loaded."""
+
+    ticket: Ticket
+    targets: list[Target]
+    may_evict: bool
+
 
 class Dispatcher:
     def __init__(self, gpus: GpuMonitor) -> None:
         self._gpus = gpus
+        self.on_demand: Callable[[], None] = lambda: None
         self._waiting: dict[Ticket, None] = {}  # in order of arrival
         self._next_in_line: dict[Backend, Ticket | None] = {}  # holds until the line changes
         self._turns = itertools.count(1)
@@ -85,8 +103,35 @@ class Dispatcher:
         """Settle the ticket at once, or queue it."""
         self._waiting[ticket] = None
         self._next_in_line.clear()
-        if self._try_to_settle(ticket) and self._waiting:
+        if not self._try_to_settle(ticket):
+            self.on_demand()
+        elif self._waiting:
             self._hand_out(ticket.backends)
+
+    def demands(self) -> list[Demand]:
+        """Oldest first within a priority. One that can join a load under way needs no other."""
+        demands = []
+        for ticket in self._waiting:
+            if not any(option.target.needs_room for option in ticket.options):
+                continue
+            pairs = ((option, self._snapshot(option, ticket, None)) for option in ticket.options)
+            usable = [(option, c) for option, c in pairs if why_excluded(c) is None]
+            cold = [
+                option.target
+                for option, c in sorted(usable, key=lambda p: not p[1].roomy)
+                if c.needs_room
+            ]
+            if cold and not any(c.state is State.LOADING for _, c in usable):
+                loaded_could_serve = any(not c.needs_room and not c.closed for _, c in usable)
+                demands.append(Demand(ticket, cold, may_evict=not loaded_could_serve))
+        return sorted(demands, key=lambda demand: -demand.ticket.priority)
+
+    def rule_out(self, ticket: Ticket, reasons: dict[Target, str]) -> None:
+        if ticket in self._waiting:
+            for option in ticket.options:
+                option.unsuitable = reasons.get(option.target, option.unsuitable)
+            ticket.backends = {o.target.backend for o in ticket.options if not o.unsuitable}
+            self._try_to_settle(ticket)
 
     def withdraw(self, ticket: Ticket) -> None:
         if ticket in self._waiting:
@@ -97,11 +142,13 @@ class Dispatcher:
         backend = lease.target.backend
         backend.in_flight -= 1
         backend.tokens_in_flight -= lease.tokens
+        backend.last_used = time.monotonic()
         self._hand_out([backend])
 
     def backends_changed(self, backends: Collection[Backend]) -> None:
         """Their health, settings or memory moved: some tickets may start, and some never will."""
         affected = set(backends)
+        self._next_in_line.clear()
         for ticket in list(self._waiting):
             if not ticket.backends.isdisjoint(backends):
                 self._try_to_settle(ticket)
@@ -124,7 +171,7 @@ class Dispatcher:
         """Higher priority first, then the client served longest ago there, then the oldest."""
         if backend not in self._next_in_line:
             self._next_in_line[backend] = min(
-                (ticket for ticket in self._waiting if backend in ticket.backends),
+                (ticket for ticket in self._waiting if ticket.could_start_on(backend)),
                 key=lambda t: (-t.priority, self._last_served.get((backend.name, t.client), 0)),
                 default=None,
             )
@@ -166,14 +213,16 @@ class Dispatcher:
         return Candidate(
             backend.name,
             enabled=backend.enabled,
-            state=backend.health.state,
-            state_reason=backend.health.reason,
+            state=backend.state,
+            state_reason=backend.state_reason,
             unsuitable=option.unsuitable,
             roomy=option.roomy,
             loaded=target.facts.loaded,
             slots=backend.slots,
             in_flight=backend.in_flight,
             tokens_fit=not backend.shares_context or _pool_admits(option),
+            needs_room=target.needs_room,
+            closed=ticket is not None and ticket.arrived > backend.closed_since,
             has_turn=ticket is None or self._is_turn_of(ticket, backend),
             others_requests=others.running + others.waiting,
             kv_used=others.kv_used,

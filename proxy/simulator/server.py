@@ -51,6 +51,8 @@ class SimulatedServer:
     shared_pool: bool = False
     others_waiting: int = 0
     kv_used: float = 0.0
+    vram: int = 0  # of each model that Ollama has loaded
+    unloaded: set[str] = field(default_factory=set)
     port: int = 0
 
     def __post_init__(self) -> None:

@@ -18,6 +18,8 @@ class Settings(Protocol):
     active: int
     others_waiting: int
     kv_used: float
+    vram: int
+    unloaded: set[str]
 
 
 def _metrics(values: dict[str, float]) -> Answer:
@@ -47,13 +49,19 @@ def _ollama(server: Settings, path: str, body: Json) -> Answer | None:
     if path == "/api/version":
         return 200, {"version": "0.24.0"}
     if path == "/api/ps":
-        loaded = [] if server.asleep else server.models
-        return 200, {"models": [{"name": name, "context_length": server.window} for name in loaded]}
+        loaded = [] if server.asleep else [m for m in server.models if m not in server.unloaded]
+        return 200, {
+            "models": [
+                {"name": name, "context_length": server.window, "size_vram": server.vram}
+                for name in loaded
+            ]
+        }
     if path == "/api/show":
         thinks = "plain" not in body["model"]
         return 200, {"capabilities": ["completion", "thinking"] if thinks else ["completion"]}
     if path in ("/api/generate", "/api/chat"):
         server.asleep = False
+        server.unloaded.discard(body["model"])
         tokens = len(tokenize(render(body)))
         if tokens > server.window and body.get("truncate") is False:
             return 400, {"error": "the input length exceeds the context length"}

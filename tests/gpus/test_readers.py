@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from proxy.gpus import host
 from proxy.gpus.amdgpu import AmdReader
 from proxy.gpus.exporters import cards_on_page
 from tests.support.cards import GIB, NVIDIA_UUIDS, Sysfs, build_nvml_stub
@@ -40,14 +41,56 @@ def test_both_vendors_in_one_box_through_the_real_nvml_binding(sysfs, tmp_path, 
     (tmp_path / "routes.yaml").write_text("backends: {a: 127.0.0.1:1}\ngpus: {rtx: {pci: a:0.0}}")
     environment = build_nvml_stub(tmp_path, *flags)
 
-    rtx, no_memory, radeon = json.loads(
-        turnout("gpus", "--json", cwd=tmp_path, env=environment).stdout
-    )
+    rtx, spark, radeon = json.loads(turnout("gpus", "--json", cwd=tmp_path, env=environment).stdout)
 
     assert (rtx["name"], rtx["uuid"], rtx["pci"]) == ("rtx", UUID, "0000:0a:00.0")
     assert (rtx["free_bytes"], rtx["total_bytes"]) == (10 * GIB, 24 * GIB)
-    assert (no_memory["index"], no_memory["uuid"]) == (2, NVIDIA_UUIDS[2])
+    assert [(h["name"][:6], h["bytes"]) for h in rtx["holders"]] == [("python", 13 * GIB)]
+    assert (spark["index"], spark["uuid"], spark["unified"]) == (2, NVIDIA_UUIDS[2], True)
+    assert spark["total_bytes"] == host.system_memory()[0]
     assert (radeon["vendor"], radeon["free_bytes"]) == ("amd", 23 * GIB)
+
+
+def test_amd_holders_from_rocm_and_from_any_drm_client_count_once(sysfs, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "PROC", tmp_path / "proc")
+    sysfs.add("card1", "0000:04:00.0")
+    sysfs.hold("card1", 10, 3 * GIB)
+    for pid, name, client, memory in (
+        (10, "python3", 1, "drm-memory-vram:\t3145728 KiB"),
+        (11, "vulkan-app", 2, f"drm-resident-vram:\t{GIB}"),
+        (12, "its-child", 2, f"drm-resident-vram:\t{GIB}"),
+    ):
+        process = host.PROC / str(pid)
+        for folder in ("fd", "fdinfo"):
+            (process / folder).mkdir(parents=True)
+        (process / "comm").write_text(name)
+        (process / "cmdline").write_text(
+            "x\0/opt/ComfyUI/main.py\0--key\0secret" if pid == 10 else ""
+        )
+        (process / "fd/5").symlink_to("/dev/dri/renderD128")
+        (process / "fdinfo/5").write_text(
+            f"drm-pdev:\t0000:04:00.0\ndrm-client-id:\t{client}\n{memory}"
+        )
+    (card,) = AmdReader().read()
+    assert card.index == 0
+    assert [(h.pid, h.name, h.size) for h in card.holders] == [
+        (10, "python3 ComfyUI/main.py", 3 * GIB),
+        (11, "vulkan-app", GIB),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("vram", "override", "free"), [(1, None, 41), (1, False, 1), (96, None, 96), (96, True, 136)]
+)
+def test_an_apu_adds_the_system_memory_that_is_available(
+    sysfs, tmp_path, monkeypatch, vram, override, free
+):
+    monkeypatch.setattr(host, "PROC", tmp_path)
+    (tmp_path / "meminfo").write_text(f"MemTotal: {128 << 20} kB\nMemAvailable: {40 << 20} kB\n")
+    device = sysfs.add("card1", "0000:c5:00.0", total=vram * GIB)
+    (device / "mem_info_gtt_total").write_text(str(120 * GIB))
+    (device / "mem_info_gtt_used").write_text(str(20 * GIB))
+    assert AmdReader().read()[0].with_shared_memory(override).free == free * GIB
 
 
 def test_a_bare_index_is_refused_with_the_cards_found(sysfs, tmp_path):

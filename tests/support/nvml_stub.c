@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, INSUFFICIENT_SIZE = 7 };
 #define GIB (1ULL << 30)
 #define INDEX(handle) ((int)(intptr_t)(handle) - 1)
 
@@ -35,6 +35,18 @@ int nvmlDeviceGetName(void *handle, char *text, unsigned size) {
 
 int nvmlDeviceGetPciInfo_v3(void *handle, Pci *pci) {
     snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", 10 + INDEX(handle));
+    return SUCCESS;
+}
+
+typedef struct { unsigned pid; unsigned long long used; unsigned instance, compute_instance; } Process;
+
+/* The caller itself holds 13 GiB of the first card. */
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, Process *list) {
+    if (INDEX(handle)) return NOT_SUPPORTED;
+    int has_room = *count > 0;
+    *count = 1;
+    if (!has_room) return INSUFFICIENT_SIZE;
+    list[0] = (Process){getpid(), 13 * GIB, 0, 0};
     return SUCCESS;
 }
 

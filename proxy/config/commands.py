@@ -1,0 +1,30 @@
+"""A command line from the config. No shell ever reads it."""
+
+import re
+import shlex
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+_SHELL_OPERATOR = re.compile(r"&&?|\|\|?|;|\d?>>?|\d?>&\d|<")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*")
+
+
+def _words(value: object) -> object:
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value.replace("\\\n", " "))
+        except ValueError:
+            raise ValueError("a quote in this command is not closed") from None
+        if operator := next(filter(_SHELL_OPERATOR.fullmatch, value), None):
+            raise ValueError(f"no shell runs this, so `{operator}` would not work; use a script")
+        if value and _ASSIGNMENT.fullmatch(value[0]):
+            raise ValueError("no shell runs this, so put variables under `env`")
+    if isinstance(value, list) and not all(isinstance(word, str) for word in value):
+        raise ValueError('put a placeholder in quotes, as in "{port}"')
+    if not value:
+        raise ValueError("the command is empty")
+    return value
+
+
+Command = Annotated[tuple[str, ...], BeforeValidator(_words)]

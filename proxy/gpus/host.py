@@ -1,0 +1,34 @@
+"""What /proc says about this machine's memory and processes."""
+
+import re
+from pathlib import Path
+
+PROC = Path("/proc")
+
+
+def text_of(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def number_in(path: Path) -> int | None:
+    text = text_of(path)
+    return int(text) if text.isdecimal() else None
+
+
+def system_memory() -> tuple[int, int] | None:
+    """Total and available bytes."""
+    sizes = dict(re.findall(r"(MemTotal|MemAvailable):\s+(\d+) kB", text_of(PROC / "meminfo")))
+    if len(sizes) < 2:
+        return None
+    return int(sizes["MemTotal"]) << 10, int(sizes["MemAvailable"]) << 10
+
+
+def process_name(pid: int) -> str:
+    """With its script, since `python` tells nobody much. Other arguments may hold secrets."""
+    name = text_of(PROC / str(pid) / "comm") or "unknown process"
+    arguments = text_of(PROC / str(pid) / "cmdline").split("\0")
+    script = next((word for word in arguments[1:4] if word.endswith(".py")), None)
+    return f"{name} {'/'.join(Path(script).parts[-2:])}" if script else name

@@ -1,0 +1,156 @@
+"""The cards as placement sees them: readings, less what is promised and what is on its way back."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import httpx
+
+from proxy.config.schema import GpuSettings
+from proxy.config.values import format_size
+from proxy.gpus.cards import Card
+from proxy.gpus.comfyui import ComfyUi
+from proxy.gpus.listing import describe_holders
+from proxy.gpus.monitor import GpuMonitor
+from proxy.hosting.planning import MARGIN, Room
+
+# How long a reading may lag behind. dcgm-exporter samples every 30 s.
+_LOCAL_LAG = 10.0
+_EXPORTER_LAG = 40.0
+_ENOUGH_OF_A_CHANGE = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A card that the config names, with its latest reading."""
+
+    name: str
+    settings: GpuSettings
+    card: Card
+
+    @property
+    def key(self) -> str:
+        """The same however the card is named."""
+        return f"{self.card.exporter or ''} {self.card.identity}"
+
+    @property
+    def lag(self) -> float:
+        return _EXPORTER_LAG if self.card.exporter else _LOCAL_LAG
+
+
+@dataclass(frozen=True, slots=True)
+class _Return:
+    site: Site
+    free_when_back: float
+    deadline: float
+
+
+class Ledger:
+    def __init__(self, gpus: GpuMonitor, http: httpx.AsyncClient) -> None:
+        self._gpus = gpus
+        self._http = http
+        self._cards: dict[str, GpuSettings] = {}
+        self._comfyuis: dict[str, ComfyUi] = {}
+        self._promises: dict[object, dict[str, int]] = {}
+        self._returns: list[_Return] = []
+
+    def configure(self, cards: dict[str, GpuSettings]) -> None:
+        self._cards = cards
+        urls = {card.comfyui.url for card in cards.values() if card.comfyui}
+        self._comfyuis = {url: self._comfyuis.get(url) or ComfyUi(self._http, url) for url in urls}
+
+    async def look_at_comfyuis(self) -> None:
+        await asyncio.gather(*(comfyui.look() for comfyui in self._comfyuis.values()))
+
+    def comfyui_on(self, settings: GpuSettings) -> ComfyUi | None:
+        return self._comfyuis.get(settings.comfyui.url) if settings.comfyui else None
+
+    def site(self, name: str) -> Site | None:
+        """None if the card is absent and the config gives no UUID to hand over."""
+        settings = self._cards.get(name)
+        card = settings and (self._gpus.find(settings) or Card.unseen(settings))
+        if not settings or not card:
+            return None
+        # Its reserve and its ComfyUI apply even where a backend names it by its address.
+        return Site(
+            name, next(s for s in (*self._cards.values(), settings) if card.is_named_by(s)), card
+        )
+
+    def free_now(self, site: Site) -> int | None:
+        card = self._gpus.find(site.settings)
+        return card.free if card else None
+
+    def room(self, site: Site, *, may_reclaim: bool, credit: int = 0) -> Room:
+        """`credit` is what the server will free by itself."""
+        comfyui, section, free = (
+            self.comfyui_on(site.settings),
+            site.settings.comfyui,
+            site.card.free,
+        )
+        reclaimable = 0
+        if may_reclaim and comfyui and section:
+            reclaimable = comfyui.reclaimable(section.free_after, time.monotonic())
+        return Room(
+            site.key,
+            None if free is None else free + credit,
+            reserve=site.settings.reserve,
+            promised=self._promised(site),
+            has_comfyui=section is not None or "comfyui" in str(site.card.holders).lower(),
+            reclaimable=reclaimable,
+            family=f"{site.card.exporter} {site.card.vendor}",
+        )
+
+    def promise(self, owner: object, sites: list[Site], size: int) -> None:
+        self._promises[owner] = {site.key: size for site in sites}
+
+    def release(self, owner: object) -> None:
+        self._promises.pop(owner, None)
+
+    def _promised(self, site: Site) -> int:
+        return sum(sizes.get(site.key, 0) for sizes in self._promises.values())
+
+    async def until_taken(self, sites: list[Site], size: int) -> None:
+        """Wait until the readings show a finished load. `sites` hold the readings from before."""
+        began = time.monotonic()
+        await self._gpus.refresh()
+        for site in sites:
+            while site.card.exporter and site.card.free and time.monotonic() - began < site.lag:
+                if site.card.free - (self.free_now(site) or 0) >= size / 2:
+                    break
+                await asyncio.sleep(0.25)
+
+    def expect_back(self, site: Site, size: int, free_before: int | None) -> None:
+        if free_before is not None and size:
+            goal = free_before + _ENOUGH_OF_A_CHANGE * size
+            self._returns.append(_Return(site, goal, time.monotonic() + site.lag))
+
+    def awaits_memory(self, site: Site) -> bool:
+        now = time.monotonic()
+        self._returns = [
+            r
+            for r in self._returns
+            if now < r.deadline and (self.free_now(r.site) or 0) < r.free_when_back
+        ]
+        return any(awaited.site.key == site.key for awaited in self._returns)
+
+    def is_loading(self, site: Site) -> bool:
+        return self._promised(site) > 0
+
+    def describe_shortage(self, names: tuple[str, ...], need: int, count: int) -> str:
+        cards = "a card" if count == 1 else f"each of {count} cards"
+        wanted = f"it needs {format_size(need)} and a margin of {format_size(MARGIN)} on {cards}"
+        return f"{wanted}, but {' and '.join(map(self._describe, names))}"
+
+    def _describe(self, name: str) -> str:
+        site = self.site(name)
+        if site is None or site.card.free is None:
+            return f"{name} {'has no reading' if site else 'was not found'}"
+        notes = [f"{format_size(site.settings.reserve)} reserved"] if site.settings.reserve else []
+        if holders := describe_holders(site.card):
+            notes.append(f"held by {holders}")
+        if (comfyui := self.comfyui_on(site.settings)) and comfyui.held:
+            activity = "working" if comfyui.working else "idle"
+            notes.append(f"ComfyUI is {activity} with {format_size(comfyui.held)}")
+        return f"{name} has {format_size(site.card.free)} free" + (
+            f" [{', '.join(notes)}]" if notes else ""
+        )

@@ -1,0 +1,104 @@
+"""Where a model can load, and what has to go first. A pure function of a snapshot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations, islice
+
+MARGIN = 1 << 30
+_MOST_COMBINATIONS = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """One card."""
+
+    key: str
+    free: int | None
+    reserve: int = 0
+    promised: int = 0  # to loads in progress
+    has_comfyui: bool = False
+    reclaimable: int = 0  # from an idle ComfyUI
+    family: str = ""  # a model spans only cards of one vendor in one machine
+
+    @property
+    def available(self) -> int | None:
+        return None if self.free is None else self.free - self.reserve - self.promised
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tenant:
+    """A server that Turnout started and may stop."""
+
+    name: str
+    uses: dict[str, int]  # by card
+    last_used: float
+    idle: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    rooms: tuple[Room, ...]
+    evict: tuple[Tenant, ...] = ()
+    reclaim: tuple[Room, ...] = ()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.evict and not self.reclaim
+
+    @property
+    def must_wait(self) -> bool:
+        return not all(tenant.idle for tenant in self.evict)
+
+
+def _gain(source: Tenant | Room, room: Room) -> int:
+    if isinstance(source, Tenant):
+        return source.uses.get(room.key, 0)
+    return source.reclaimable if source is room else 0
+
+
+def _plan_on(rooms: tuple[Room, ...], need: int, tenants: Sequence[Tenant]) -> Plan | None:
+    if any(room.free is None and room.promised for room in rooms):
+        return None  # with no reading, at least load one at a time
+
+    def suffices(sources: list[Tenant | Room]) -> bool:
+        return all(
+            room.available is None
+            or room.available + sum(_gain(source, room) for source in sources) >= need + MARGIN
+            for room in rooms
+        )
+
+    by_age = sorted(tenants, key=lambda tenant: tenant.last_used)
+    offers: list[Tenant | Room] = [
+        *(tenant for tenant in by_age if tenant.idle),
+        *(room for room in rooms if room.reclaimable),
+        *(tenant for tenant in by_age if not tenant.idle),
+    ]
+    taken = next((offers[:n] for n in range(len(offers) + 1) if suffices(offers[:n])), None)
+    if taken is None:
+        return None
+    for source in reversed(taken.copy()):  # a later, larger one can make an earlier one needless
+        if suffices(rest := [other for other in taken if other is not source]):
+            taken = rest
+    evict = tuple(source for source in taken if isinstance(source, Tenant))
+    return Plan(rooms, evict, tuple(source for source in taken if isinstance(source, Room)))
+
+
+def _cost(plan: Plan) -> tuple[float, ...]:
+    return (
+        plan.must_wait,
+        any(room.free is None for room in plan.rooms),
+        not plan.is_ready,
+        any(room.has_comfyui for room in plan.rooms),
+        max((tenant.last_used for tenant in plan.evict), default=0),
+        -min(room.available or 0 for room in plan.rooms),
+    )
+
+
+def plan_load(
+    need: int, count: int, rooms: Sequence[Room], tenants: Sequence[Tenant]
+) -> Plan | None:
+    """The best way to have `need` bytes on each of `count` cards, or None if there is none."""
+    roomiest_first = sorted(rooms, key=lambda room: -(room.available or 0))
+    groups = (g for g in combinations(roomiest_first, count) if len({r.family for r in g}) == 1)
+    plans = (_plan_on(group, need, tenants) for group in islice(groups, _MOST_COMBINATIONS))
+    return min(filter(None, plans), key=_cost, default=None)

@@ -1,0 +1,139 @@
+"""One run of a backend's command."""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+import sys
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from proxy.config.schema import BackendSettings
+from proxy.gpus.cards import Card
+from proxy.hosting import keeper
+from proxy.log import logger
+
+_STOP_COMMAND_SECONDS = 60.0
+_REMEMBERED_LINES = 60
+_LONGEST_LINE = 300
+_QUOTED_LINES = 3
+# HIP obeys CUDA's variable too, so an inherited one can hide the card that was chosen.
+_CARD_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+)
+# The first pattern that any line matches names the cause best.
+_CAUSES = (
+    re.compile(r"out of memory|OutOfMemory|failed to allocate|Free memory on device", re.I),
+    re.compile(r"no such file|does not exist|cannot run|permission denied|already in use", re.I),
+    re.compile(r"error|fail", re.I),
+)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+async def _keep(command: list[str], environment: dict[str, str]) -> asyncio.subprocess.Process:
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-I", "-S", keeper.__file__, *command),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=environment,
+        start_new_session=True,  # so that Ctrl-C reaches only Turnout, which drains first
+    )
+
+
+class Process:
+    def __init__(self, name: str, settings: BackendSettings, cards: Sequence[Card]) -> None:
+        self._name = name
+        self.settings = settings
+        self._cards = cards
+        # A few AMD chips have no UUID, and for those ROCm's own index is all there is.
+        self._handles = ",".join(card.uuid or str(card.index) for card in cards)
+        self._port = _free_port()
+        self._lines: deque[str] = deque(maxlen=_REMEMBERED_LINES)
+        self._keeper: asyncio.subprocess.Process | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self.url = self._filled(settings.url)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._keeper is not None and self._keeper.returncode is not None
+
+    def pids(self) -> set[int]:
+        return keeper.descendants(self._keeper.pid) if self._keeper else set()
+
+    async def start(self) -> None:
+        self._keeper = await _keep(self._command(self.settings.command), self._environment())
+        self._reading = asyncio.create_task(self._read_output(self._keeper))
+
+    async def stop(self) -> None:
+        if self._keeper is None or self._reading is None:
+            return
+        if self.settings.stop_command:  # a container outlives the client that started it
+            stopper = await _keep(self._command(self.settings.stop_command), self._environment())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._read_output(stopper), _STOP_COMMAND_SECONDS)
+            if status := await _end(stopper):
+                logger.warning("the stop_command of backend %s exited with %d", self._name, status)
+        await _end(self._keeper)
+        await self._reading
+
+    async def last_words(self) -> str:
+        """How it ended, with the lines of its output that best say why."""
+        ending = "it said"
+        if self._keeper and self._reading and self.has_ended:
+            await asyncio.wait([self._reading], timeout=1)
+            ending = f"it exited with status {self._keeper.returncode}"
+        found = ([line for line in self._lines if cause.search(line)] for cause in _CAUSES)
+        lines = next(filter(None, found), list(self._lines))[-_QUOTED_LINES:]
+        text = " | ".join(lines) or "nothing"
+        if key := self.settings.api_key:
+            text = text.replace(key, "[key]")
+        return f"{ending}: {text}"
+
+    def _filled(self, text: str) -> str:
+        return text.replace("{port}", str(self._port)).replace("{gpus}", self._handles)
+
+    def _command(self, words: Sequence[str] | None) -> list[str]:
+        filled = map(self._filled, words or ())
+        return [str(Path(word).expanduser()) if word.startswith("~/") else word for word in filled]
+
+    def _environment(self) -> dict[str, str]:
+        own = {name: self._filled(value) for name, value in self.settings.env.items()}
+        environment = {**os.environ, **own}
+        if self._cards:
+            environment = {k: v for k, v in environment.items() if k not in _CARD_VARIABLES}
+            is_amd = self._cards[0].vendor == "amd"
+            environment["ROCR_VISIBLE_DEVICES" if is_amd else "CUDA_VISIBLE_DEVICES"] = (
+                self._handles
+            )
+        return environment
+
+    async def _read_output(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdout is not None
+        rest = b""
+        while data := await process.stdout.read(1 << 16):
+            *lines, rest = re.split(rb"[\r\n]", rest[:_LONGEST_LINE] + data)
+            self._remember(lines)
+        self._remember([rest])
+
+    def _remember(self, lines: list[bytes]) -> None:
+        for line in filter(None, map(bytes.strip, lines)):
+            self._lines.append(line[:_LONGEST_LINE].decode(errors="replace"))
+            logger.debug("%s: %s", self._name, self._lines[-1])
+
+
+async def _end(process: asyncio.subprocess.Process) -> int:
+    assert process.stdin is not None
+    process.stdin.close()
+    return await process.wait()

@@ -1,0 +1,175 @@
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from proxy.hosting import launcher
+from tests.support.cards import NVIDIA_UUIDS
+from tests.support.lab import config_text
+from tests.support.processes import serving
+from tests.support.waiting import until
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+async def test_requests_join_one_start_which_does_not_count_as_queueing(box):
+    loading = box.flag("sim.loading")
+    proxy = await box.proxy(
+        {"sim": box.backend("sim", 8)}, timeouts={"queue": "2s"}, heartbeat="50ms"
+    )
+    assert ((await proxy.http.get("/ready")).status_code, list(await proxy.models())) == (
+        200,
+        ["sim"],
+    )
+    assert box.starts == []
+    requests = [asyncio.create_task(proxy.chat(stream=True)) for _ in range(5)]
+    await until(lambda: proxy.backend("sim").seconds_starting > 2.2)
+    loading.unlink()
+    assert {reply.content for reply in await asyncio.gather(*requests)} == {"I am sim"}
+    assert len(box.starts) == await proxy.metric("backend_starts_total", result="ok") == 1
+    assert await proxy.metric("backend_load_seconds_count", backend="sim") == 1
+
+
+async def test_cards_are_handed_over_by_uuid_and_contradicting_variables_are_cleared(
+    box, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    note = "{gpus}; $(touch x) {other}"
+    backend = box.backend("sim", 8, "--note", note, gpu_count=2, env={"EXTRA": "{gpus}"})
+    assert (await (await box.proxy({"sim": backend})).chat()).status == 200
+    both = "GPU-1a2b3c4d5e6f7081,GPU-8accafcdfee6fc4f"
+    assert box.starts[0]["variables"] == {"ROCR_VISIBLE_DEVICES": both, "EXTRA": both}
+    assert box.starts[0]["note"] == note.replace("{gpus}", both)
+
+
+@pytest.mark.parametrize(
+    ("on", "variables"),
+    [
+        ([NVIDIA_UUIDS[0]], {"CUDA_VISIBLE_DEVICES": NVIDIA_UUIDS[0]}),
+        ([], {"HIP_VISIBLE_DEVICES": "1"}),
+    ],
+)
+async def test_a_card_with_no_reading_is_tried_and_no_card_changes_nothing(
+    box, monkeypatch, on, variables
+):
+    for name in [name for name in os.environ if "VISIBLE" in name]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    assert (await (await box.proxy({"sim": box.backend("sim", 8, on=on)})).chat()).status == 200
+    assert box.starts[0]["variables"] == variables
+
+
+async def test_preload_idle_stop_pinned_and_stop_command(box):
+    stopped = box.lab.folder / "stopped"
+    backends = {
+        "a": box.backend(
+            "a", 8, preload=True, idle_stop="100ms", stop_command=["touch", str(stopped)]
+        ),
+        "p": box.backend("p", 8, preload=True, idle_stop="100ms", pinned=True),
+    }
+    proxy = await box.proxy(backends)
+    await proxy.until_metric("backend_stops_total", 1, backend="a", reason="idle")
+    await until(lambda: stopped.exists() and box.used("card1") + box.used("card3") == 8)
+    assert (await proxy.chat(model="a")).content == "I am a"
+    assert sorted(start["name"] for start in box.starts) == ["a", "a", "p"]
+    assert await proxy.metric("backend_stops_total", backend="p") == 0
+
+
+async def test_a_start_that_fails_is_tried_on_another_card(box):
+    proxy = await box.proxy({"sim": box.backend("sim", 8, "--fail-on", "card1")})
+    assert (await proxy.chat()).status == 200
+    assert box.placements == [("sim", "card1"), ("sim", "card3")]
+
+
+async def test_a_start_that_fails_tells_the_cause_backs_off_and_others_serve(box, monkeypatch):
+    monkeypatch.setattr(launcher, "_FIRST_BACKOFF", 3600)
+    backends = {
+        "a": box.backend("a", 8, "--fail-on", "card1", on=["left"]),
+        "b": box.backend("b", 8),
+    }
+    proxy = await box.proxy(backends, models={"only-a": "a", "sim": {"backends": ["a", "b"]}})
+    assert (await proxy.chat()).backend == "b"
+    reply = await proxy.chat(model="only-a", stream=True)
+    assert reply.status == 503
+    assert (
+        "failed to start on left; it exited with status 1: cudaMalloc failed: out of memory"
+        in reply.error["message"]
+    )
+    assert [name for name, _ in box.placements] == ["a", "b"]
+
+    await proxy.save(backends=backends | {"a": box.backend("a", 8)})  # a fix needs no waiting
+    assert (await proxy.chat(model="only-a")).content == "I am a"
+
+
+async def test_a_missing_program_is_named_and_tried_again_after_the_pause(box, monkeypatch):
+    monkeypatch.setattr(launcher, "_FIRST_BACKOFF", 0.1)
+    proxy = await box.proxy({"sim": {"command": "no-such-server --port {port}"}})
+    for tries in (1, 2):
+        await until(lambda: proxy.backend("sim").phase == "stopped")
+        assert "cannot run no-such-server: No such file" in (await proxy.chat()).error["message"]
+        assert await proxy.metric("backend_starts_total", result="failed") == tries
+
+
+async def test_a_start_that_takes_too_long_is_ended(box):
+    command = ["sh", "-c", "echo pid $$ is still loading; exec sleep 600", "{port}"]
+    proxy = await box.proxy({"sim": {"command": command, "timeouts": {"start": "1s"}}})
+    message = (await proxy.chat()).error["message"]
+    assert "not ready within 1 s (connection refused), and it said: pid " in message
+    assert not is_alive(message.split("pid ")[1].split()[0])
+
+
+async def test_a_server_that_dies_is_started_again_for_the_next_request(box):
+    proxy = await box.proxy({"sim": box.backend("sim", 8)})
+    await proxy.chat()
+    os.kill(box.starts[0]["pid"], signal.SIGKILL)
+    await proxy.until_metric("backend_stops_total", 1, reason="exited")
+    assert ((await proxy.chat()).status, len(box.starts)) == (200, 2)
+
+
+async def test_a_reload_keeps_unchanged_servers_and_drains_and_stops_the_rest(box):
+    backends = {name: box.backend(name, 2) for name in ("same", "changed", "disabled", "removed")}
+    proxy = await box.proxy(backends)
+    flags = [box.flag(f"{name}.paused") for name in backends]
+    running = [asyncio.create_task(proxy.chat(model=name, stream=True)) for name in backends]
+    await proxy.until_metric("completion_tokens_total", 4)
+    pids = {start["name"]: start["pid"] for start in box.starts}
+
+    await proxy.save(
+        backends={
+            "same": backends["same"] | {"idle_stop": "1h"},
+            "changed": box.backend("anew", 2),
+            "disabled": backends["disabled"] | {"enabled": False},
+        }
+    )
+    waiting = asyncio.create_task(proxy.chat(model="changed"))
+    await proxy.until_queued(1)
+    assert all(map(is_alive, pids.values()))
+    for flag in flags:
+        flag.unlink()
+
+    assert [reply.content for reply in await asyncio.gather(*running)] == [
+        f"I am {n}" for n in backends
+    ]
+    assert (await waiting).content == "I am anew"
+    await until(lambda: [name for name, pid in pids.items() if is_alive(pid)] == ["same"])
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+async def test_no_process_outlives_the_proxy(box, ending):
+    config = {"backends": {"sim": box.backend("sim", 0, "--detach", on=[])}}
+    (box.lab.folder / "routes.yaml").write_text(config_text(config))
+    async with serving(box.lab.folder) as (program, url):
+        assert (await (await box.lab.client(url)).chat()).status == 200
+        pids = [box.starts[0]["pid"], box.starts[0]["detached"]]
+        assert all(map(is_alive, pids))
+        program.process.send_signal(ending)
+        assert await program.exit_status() == (0 if ending == signal.SIGTERM else -9)
+        await until(lambda: not any(map(is_alive, pids)))

@@ -1,0 +1,58 @@
+"""A model server for Turnout to start. It takes memory on the cards of a sysfs tree."""
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from proxy.simulator.model import Script
+from proxy.simulator.server import SimulatedServer
+from tests.support.cards import GIB, Sysfs
+
+
+async def main(options):
+    sysfs, size = Sysfs(Path(os.environ["TURNOUT_SYSFS"])), int(options.gib * GIB)
+    cards = [
+        sysfs.card_with(uuid)
+        for uuid in os.environ.get("ROCR_VISIBLE_DEVICES", "").split(",")
+        if uuid
+    ]
+    detached = options.detach and subprocess.Popen(["sleep", "600"], start_new_session=True)
+    record = {"name": options.name, "pid": os.getpid(), "cards": cards, "note": options.note}
+    record["variables"] = {k: v for k, v in os.environ.items() if "VISIBLE" in k or k == "EXTRA"}
+    record["detached"] = detached and detached.pid
+    with (sysfs.root / "starts").open("a") as starts:
+        print(json.dumps(record), file=starts)
+    for card in cards:
+        free = sysfs.read(card, "mem_info_vram_total") - sysfs.read(card, "mem_info_vram_used")
+        if free < size or card == options.fail_on:
+            sys.exit("cudaMalloc failed: out of memory\nerror loading model\nmain: exiting")
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    for card in cards:
+        sysfs.hold(card, os.getpid(), size)
+    script = Script(answer=f"I am {options.name}", pause_at=1)
+    server = SimulatedServer(script=script, port=options.port, slots=2, loading=True)
+    async with server.running():
+        while not stopping.is_set():  # files steer it
+            server.loading = (sysfs.root / f"{options.name}.loading").exists()
+            paused = (sysfs.root / f"{options.name}.paused").exists()
+            server.gate.clear() if paused else server.gate.set()
+            await asyncio.sleep(0.01)
+        for card in cards:
+            sysfs.hold(card, os.getpid(), -size)
+        os._exit(0)
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("name")
+parser.add_argument("--port", type=int)
+parser.add_argument("--gib", type=float, default=0)
+parser.add_argument("--fail-on")
+parser.add_argument("--note")
+parser.add_argument("--detach", action="store_true")
+asyncio.run(main(parser.parse_args()))
