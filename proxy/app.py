@@ -89,9 +89,8 @@ class Turnout:
         services.fleet.apply(config)
         self._supervisor.configure(config)
         self.server.set_drain_time(config.timeouts.drain)
-        for model in (config.model_defaults, *config.models.values()):
-            if model.context.tokenizer:
-                services.counter.tokenizers.load(model.context.tokenizer)
+        for name in config.tokenizers():
+            services.counter.tokenizers.load(name)
         if not config.clients and not is_loopback(self._host):
             services.hints.give(
                 f"listening on {self._host} with no keys: anyone who can reach this port can use "

@@ -1,33 +1,80 @@
 """JSON that keeps every value: orjson where it is faithful, the standard library elsewhere."""
 
 import json
+import math
 from typing import Any
 
 import orjson
 
 Json = dict[str, Any]
 
+MAX_DEPTH = 250  # a little under what orjson can write
+_DIGITS, _BEFORE_A_NUMBER = b"0123456789", b":,[- \t\r\n"
+_NUMBER_SHAPES = bytes(
+    ord("0" if byte in _DIGITS else " " if byte in _BEFORE_A_NUMBER else "x") for byte in range(256)
+)
+_LONG_INTEGER = b" " + b"0" * 19
 
-class _Constant(float):
-    """NaN or Infinity. orjson would write null for a plain float, but refuses a subclass."""
+
+class _Literal(float):
+    """NaN, Infinity or a number beyond a double, for which orjson would write null."""
+
+    text: str
+
+    @classmethod
+    def read(cls, text: str) -> float:
+        if math.isfinite(number := float(text)):
+            return number
+        literal = cls(number)
+        literal.text = text
+        return literal
+
+
+def _as_written(value: object) -> orjson.Fragment:
+    if isinstance(value, _Literal):
+        return orjson.Fragment(value.text)
+    raise TypeError
 
 
 def loads(data: bytes | str) -> Any:
     """Parse JSON, or raise ValueError."""
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:  # lone surrogates, NaN and a BOM are all refused
+    if isinstance(data, str):
+        data = b" " + data.encode(errors="surrogatepass")
+    # orjson rounds an integer of over 64 bits to a float. Text may look like one, at no harm.
+    if _LONG_INTEGER not in data.translate(_NUMBER_SHAPES):
         try:
-            return json.loads(data, parse_constant=_Constant)
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
-
-
-def dumps(value: Any) -> bytes:
+            return orjson.loads(data)
+        except orjson.JSONDecodeError:
+            pass  # lone surrogates, NaN and a BOM are all refused
     try:
-        return orjson.dumps(value)
+        return json.loads(data, parse_constant=_Literal.read, parse_float=_Literal.read)
+    except RecursionError:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
+
+
+def dumps(value: Any, *, well_formed: bool = False) -> bytes:
+    """With `well_formed`, a lone surrogate becomes U+FFFD rather than an escape."""
+    try:
+        return orjson.dumps(value, _as_written)
     except orjson.JSONEncodeError:
-        return json.dumps(value, separators=(",", ":")).encode()
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=not well_formed)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+def is_too_deep(value: object) -> bool:
+    try:
+        orjson.dumps([[[[value]]]])  # much faster than a walk, and it stops at 254 levels
+    except orjson.JSONEncodeError:
+        level = [value]
+        for _ in range(MAX_DEPTH):
+            level = [
+                inner
+                for outer in level
+                if isinstance(outer, dict | list)
+                for inner in (outer.values() if isinstance(outer, dict) else outer)
+            ]
+        return any(isinstance(item, dict | list) for item in level)
+    return False
 
 
 def object_or_none(data: bytes | str) -> Json | None:

@@ -53,6 +53,8 @@ def json_object(content: bytes) -> Json:
         raise bad_request(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise bad_request("the body must be a JSON object")
+    if jsonio.is_too_deep(body):
+        raise bad_request(f"the body is nested more than {jsonio.MAX_DEPTH} levels deep")
     return body
 
 

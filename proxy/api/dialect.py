@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
-from proxy import jsonio
 from proxy.api import openai_errors
 from proxy.api.bodies import json_object
 from proxy.config.schema import Limits
@@ -23,7 +22,7 @@ class Dialect(ABC):
     def __init__(self, path: str, channel: Channel, meter: Meter, hints: Hints) -> None:
         self.upstream_path = path
         self.content_type = JSON
-        self.encode: Callable[[Json], bytes] = jsonio.dumps
+        self.encode_form: Callable[[Json], bytes] | None = None
         self.channel = channel
         self.meter = meter
         self.hints = hints

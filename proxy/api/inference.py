@@ -50,7 +50,7 @@ def _strings_in(body: object) -> Iterator[str]:
     pending = [body]
     while pending:
         value = pending.pop()
-        if isinstance(value, str):
+        if isinstance(value, str) and not value.startswith("data:"):
             yield value
         elif isinstance(value, list | dict):
             pending.extend(value.values() if isinstance(value, dict) else value)
@@ -87,7 +87,7 @@ class _Request:
     async def serve(self, receive: Receive) -> None:
         channel, meter = self._dialect.channel, self._dialect.meter
         error = await self._outcome(receive)
-        meter.close(error, self._private_text() if error or meter.failures else "")
+        meter.close(error, self._private_text)
         if error and (error.status == 499 or not self._put_error(error)):
             return  # the server closes a connection whose reply is left unfinished
         with contextlib.suppress(TimeoutError):
@@ -128,7 +128,7 @@ class _Request:
             self._reasoning(client),
             conversation_of(self._headers, body) if len(route.targets) > 1 else None,
             dialect.content_type,
-            dialect.encode,
+            dialect.encode_form,
         )
         if client.max_concurrent and self._running[call.client] >= client.max_concurrent:
             message = f"client {call.client} may run {client.max_concurrent} requests at a time"

@@ -8,7 +8,7 @@ from proxy.api.chat_writer import ChatWriter
 from proxy.api.dialect import Dialect
 from proxy.api.multipart import Form
 from proxy.config.schema import Limits
-from proxy.context.budget import LIMIT_FIELDS
+from proxy.config.values import LIMIT_FIELDS
 from proxy.errors import ApiError, bad_request
 from proxy.fleet.catalog import Route
 from proxy.jsonio import Json, as_object
@@ -83,7 +83,7 @@ class Media(Dialect):
         if not content_type.isascii():
             raise bad_request("the Content-Type header must be ASCII")
         form = Form(content_type, content)
-        self.content_type, self.encode = content_type, form.encode
+        self.content_type, self.encode_form = content_type, form.encode
         return form.fields
 
     def translate(self, body: Json, limits: Limits) -> Json:

@@ -90,7 +90,9 @@ class _Pages:
 def _not_found(scope: Scope, status: int) -> ApiError:
     if status == 405:
         return ApiError(405, "method_not_allowed", f"this route does not take {scope['method']}")
-    hint = "" if scope["path"].startswith("/v1/") else "; a client's base URL must end in /v1"
+    hint = "; a client's base URL must end in /v1"
+    if f"{scope['path']}/".startswith("/v1/"):
+        hint = "; /v1/models lists the models"
     return ApiError(404, "not_found", f"there is no such route{hint}")
 
 

@@ -8,6 +8,7 @@ import click
 
 from proxy.cli.common import config_option, read_gpus, read_startup, run
 from proxy.config.schema import Config
+from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
@@ -51,7 +52,8 @@ def check(path: Path | None) -> None:
     """Validate a config file."""
     startup = read_startup(path)
     config = startup.config
-    for warning in [*read_gpus(config).warnings(), *run(_backend_warnings(config))]:
+    warnings = read_gpus(config).warnings() + tokenizer_warnings(config)
+    for warning in warnings + run(_backend_warnings(config)):
         click.echo(f"warning: {printable(warning)}", err=True)
     backends = _counted(len(config.backends), "backend")
     click.echo(

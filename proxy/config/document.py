@@ -68,6 +68,10 @@ def _decode(content: bytes) -> str:
 
 
 def _compose(text: str, yaml: YAML) -> Node | None:
+    # Copied from a web page, or typed with a Chinese keyboard. YAML takes it as part of a key.
+    if odd := re.search(r"^ *(?:[\w.-]+:)?[\xa0\u3000]", text, re.MULTILINE):
+        message = "this has a no-break or wide space; replace it with ordinary spaces"
+        raise _Unreadable(message, text.count("\n", 0, odd.start()) + 1)
     try:
         root: Node | None = yaml.compose(text)
     except MarkedYAMLError as error:
@@ -83,7 +87,9 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
     began = min(error.context_mark.line, found) if error.context_mark else found
     unclosed = any(word in str(error.context) for word in ("flow", "quoted", "simple key"))
     at = began if unclosed else found
-    if "\t" in lines[at]:
+    if lines[at].startswith("```"):
+        fix = "remove the ``` lines that came with a copied example"
+    elif "\t" in lines[at]:
         fix = "YAML does not allow a tab here; use spaces"
     elif "${" in lines[at] and re.search(r"[\[{].*(?<!\")\$\{", lines[at]):
         fix = 'inside { } or [ ], put a variable in quotes: "${NAME}"'

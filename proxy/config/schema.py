@@ -23,6 +23,7 @@ from proxy.config.values import (
     Listen,
     Names,
     OneOrMore,
+    Parameters,
     Secret,
     ServerRoot,
     Size,
@@ -244,8 +245,8 @@ class ModelDefaults(Section):
     strategy: Annotated[Strategy, one_of("balanced", "ordered", "free_vram")] = "balanced"
     affinity: bool = True
     resume: bool | None = None
-    defaults: Json = Field(default_factory=dict)
-    overrides: Json = Field(default_factory=dict)
+    defaults: Parameters = Field(default_factory=dict)
+    overrides: Parameters = Field(default_factory=dict)
     context: ContextSettings = ContextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
 
@@ -310,3 +311,7 @@ class Config(Section):
         )
         unnamed = {name: GpuSettings.model_validate(name) for name in used if name not in self.gpus}
         return self.gpus | unnamed
+
+    def tokenizers(self) -> list[str]:
+        names = (model.context.tokenizer for model in (self.model_defaults, *self.models.values()))
+        return list(dict.fromkeys(filter(None, names)))

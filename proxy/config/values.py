@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
+
+# The spellings of a request's output limit, in llama.cpp's order of precedence.
+LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _SECONDS = {
@@ -145,6 +148,11 @@ def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
     return BeforeValidator(pick)
 
 
+def _with_numeric_limits(parameters: dict[str, Any]) -> dict[str, Any]:
+    written = [name for name in LIMIT_FIELDS if isinstance(parameters.get(name), str)]
+    return parameters | {name: parse_tokens(parameters[name]) for name in written}
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -160,3 +168,4 @@ ServerRoot = Annotated[str, BeforeValidator(_server_root)]
 Secret = Annotated[str, BeforeValidator(_secret)]
 Listen = Annotated[Address, BeforeValidator(parse_address)]
 Names = Annotated[tuple[str, ...], OneOrMore]
+Parameters = Annotated[dict[str, Any], AfterValidator(_with_numeric_limits)]

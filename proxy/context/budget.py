@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
+from proxy.config.values import LIMIT_FIELDS
 from proxy.jsonio import Json
 
-# In llama.cpp's order of precedence.
-LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 _ROOMY_OUTPUT = 4096
 _SHARE_OF_ROOM_TO_USE = 0.9
 

@@ -13,7 +13,7 @@ from proxy.context.estimate import Estimator, measure
 from proxy.context.local_tokenizers import LocalTokenizers
 from proxy.context.prompt import MESSAGE_ALLOWANCE, Prompt
 from proxy.engines.peer import PEER_ERRORS
-from proxy.fleet.catalog import Target
+from proxy.fleet.catalog import Target, Vocabulary
 from proxy.fleet.health import State
 from proxy.log import Hints, logger
 from proxy.recent import Recent
@@ -29,26 +29,19 @@ _ESTIMATE_MARGIN = 0.1
 # A prompt that will be counted properly once a backend is picked gets the benefit of the doubt.
 _BENEFIT_OF_THE_DOUBT = 0.6
 
-_Vocabulary = tuple[str, str, str]
-
-
-def _vocabulary(target: Target) -> _Vocabulary:
-    """Targets that agree on this share their counts."""
-    return target.backend.engine.name, target.model, target.facts.fingerprint
-
 
 class TokenCounter:
     def __init__(self, hints: Hints) -> None:
         self.tokenizers = LocalTokenizers(hints)
-        self._known: Recent[tuple[_Vocabulary, int], int] = Recent(_REMEMBERED_COUNTS)
-        self._estimators: dict[_Vocabulary, Estimator] = defaultdict(Estimator)
+        self._known: Recent[tuple[Vocabulary, int], int] = Recent(_REMEMBERED_COUNTS)
+        self._estimators: dict[Vocabulary, Estimator] = defaultdict(Estimator)
         self._paused_until: dict[str, float] = {}
 
     async def count(
         self, prompt: Prompt, target: Target, budget: Budget | None, *, picked: bool = False
     ) -> Count:
         """A count that settles `budget`; with no budget, the best count to be had."""
-        vocabulary = _vocabulary(target)
+        vocabulary = target.vocabulary
         count = (
             Count.exactly(prompt.token_ids) if prompt.token_ids else prompt.counts.get(vocabulary)
         )
@@ -61,25 +54,25 @@ class TokenCounter:
 
     def is_proven_to_fit(self, prompt: Prompt, target: Target, budget: Budget) -> bool:
         """Without trusting any estimate."""
-        count = prompt.counts.get(_vocabulary(target))
+        count = prompt.counts.get(target.vocabulary)
         if count is None or count.estimated:
             count = self._bounds(prompt, *self._known_prefix(prompt, target))
         return budget.surely_fits(count)
 
     def best_guess(self, prompt: Prompt, target: Target) -> int:
-        count = prompt.counts.get(_vocabulary(target))
+        count = prompt.counts.get(target.vocabulary)
         if count and (count.is_exact or count.estimated):
             return count.tokens
         return self.estimate(prompt, target)
 
     def estimate(self, prompt: Prompt, target: Target, start: int = 0) -> int:
-        text_tokens = self._estimators[_vocabulary(target)].tokens(measure(prompt.text(start)))
+        text_tokens = self._estimators[target.vocabulary].tokens(measure(prompt.text(start)))
         return text_tokens + _beyond_text(prompt, start)
 
     def learn(self, prompt: Prompt, target: Target, tokens: int) -> None:
         """An engine has said how large this prompt really was."""
-        vocabulary = _vocabulary(target)
-        if prompt.is_chat and "prefix_hashes" in vars(prompt):  # else too small to matter
+        vocabulary = target.vocabulary
+        if prompt.is_chat and prompt.was_looked_up:  # else too small to matter
             self._known.put((vocabulary, prompt.prefix_hashes[-1]), tokens)
             count = prompt.counts.get(vocabulary)
             if count and count.estimated and not prompt.media_tokens():
@@ -89,7 +82,8 @@ class TokenCounter:
 
     def _known_prefix(self, prompt: Prompt, target: Target) -> tuple[int, int]:
         """How many opening messages have been counted before, and their tokens."""
-        vocabulary, hashes = _vocabulary(target), prompt.prefix_hashes
+        prompt.was_looked_up = True
+        vocabulary, hashes = target.vocabulary, prompt.prefix_hashes
         for length in range(len(hashes), 0, -1):
             if tokens := self._known.get((vocabulary, hashes[length - 1])):
                 return length, tokens
@@ -152,7 +146,7 @@ class TokenCounter:
                 if budget.is_settled_by(bounds):
                     return bounds
             tokens = await engine.count(peer, prompt.countable_body()) + prompt.media_tokens()
-        self._known.put((_vocabulary(target), prompt.prefix_hashes[-1]), tokens)
+        self._known.put((target.vocabulary, prompt.prefix_hashes[-1]), tokens)
         return Count.exactly(tokens)
 
     async def _guess(

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from proxy.config.schema import Config
 from proxy.log import Hints, logger
 
 _Encoder = Callable[[str], int]
@@ -23,6 +24,20 @@ def _load(name: str) -> _Encoder:
     return lambda text: len(compiled.encode(text, add_special_tokens=False).ids)
 
 
+def _load_or_explain(name: str) -> _Encoder | str:
+    try:
+        return _load(name)
+    except ImportError:
+        problem = "install Turnout with its `tokenizers` extra"
+    except Exception as error:  # the library raises plain Exception
+        problem = str(error).partition("\n")[0]
+    return f"tokenizer {name} cannot be loaded ({problem}); sizes are estimated"
+
+
+def tokenizer_warnings(config: Config) -> list[str]:
+    return [w for w in map(_load_or_explain, config.tokenizers()) if isinstance(w, str)]
+
+
 class LocalTokenizers:
     """Loads in the background. Until one is ready, or if it never is, there is no count."""
 
@@ -36,16 +51,13 @@ class LocalTokenizers:
             threading.Thread(target=self._load_now, args=(name,), daemon=True).start()
 
     def _load_now(self, name: str) -> None:
-        try:
-            self._encoders[name] = _load(name)
+        loaded = _load_or_explain(name)
+        if isinstance(loaded, str):
+            del self._encoders[name]  # the next reload tries again
+            self._hints.give(loaded)
+        else:
+            self._encoders[name] = loaded
             logger.info("tokenizer %s is loaded", name)
-            return
-        except ImportError:
-            problem = "install Turnout with its `tokenizers` extra"
-        except Exception as error:  # the library raises plain Exception
-            problem = str(error).partition("\n")[0]
-        del self._encoders[name]  # the next reload tries again
-        self._hints.give(f"tokenizer {name} cannot be loaded ({problem}); sizes are estimated")
 
     async def count(self, name: str | None, text: str) -> int | None:
         encoder = self._encoders.get(name or "")

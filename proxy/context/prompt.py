@@ -49,6 +49,7 @@ class Prompt:
         self.is_chat = is_chat
         self.counts: dict[object, Count] = {}
         self.failed_counts: set[object] = set()
+        self.was_looked_up = False  # among the remembered counts
         self.token_ids: int | None = None
         self.messages: list[Json] = body["messages"] if is_chat else [self._completion_message()]
 

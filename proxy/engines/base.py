@@ -56,6 +56,8 @@ class Engine:
     limit_field: ClassVar[str | None] = None
     default_completion_limit: ClassVar[int | None] = 16
     refuses_long_output: ClassVar[bool] = True
+    # Half of a surrogate pair, as clients leave when they cut text, fails the whole request.
+    needs_well_formed_text: ClassVar[bool] = False
     cuts_long_prompts: ClassVar[bool] = False
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False

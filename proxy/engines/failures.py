@@ -29,6 +29,7 @@ class Failure:
     status: int | None = None
     prompt_tokens: int | None = None
     window: int | None = None
+    while_serving_others: bool = False  # so it was busy, not stuck
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:

@@ -14,6 +14,7 @@ class LlamaCpp(Engine):
     limit_field = "max_tokens"
     default_completion_limit = None
     refuses_long_output = False
+    needs_well_formed_text = True
     counts_tokens = True
     has_budget = True
     continues_answers = True

@@ -45,7 +45,8 @@ class Peer:
         return self._parsed(path, await self._call("GET", path, None))
 
     async def post(self, path: str, body: Json) -> Json:
-        return self._parsed(path, await self._call("POST", path, jsonio.dumps(body)))
+        content = jsonio.dumps(body, well_formed=True)
+        return self._parsed(path, await self._call("POST", path, content))
 
     async def _call(self, method: str, path: str, body: bytes | None) -> httpx.Response:
         headers = {**self.headers, "content-type": "application/json"} if body else self.headers

@@ -12,6 +12,7 @@ class VllmDialect(Engine):
     """What vLLM and SGLang have in common."""
 
     limit_field = "max_tokens"
+    needs_well_formed_text = True
     counts_tokens = True
     has_budget = True
     continues_answers = True

@@ -15,6 +15,8 @@ from proxy.engines.base import ModelFacts
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
 
+Vocabulary = tuple[str, str, str]
+
 
 def _smallest(*limits: int | None) -> int | None:
     return min(filter(None, limits), default=None)
@@ -46,6 +48,11 @@ class Target:
     @property
     def facts(self) -> ModelFacts:
         return self.backend.facts_of(self.model)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """Targets that agree on this read a request in the same way."""
+        return self.backend.engine.name, self.model, self.facts.fingerprint
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:

@@ -52,6 +52,7 @@ class Health:
         self._failed_probes += 1
 
     def request_succeeded(self) -> None:
+        self.signs_of_life += 1
         self._strikes = self._ejections = self._slow_probes = 0
 
     def request_failed(self, reason: str) -> None:

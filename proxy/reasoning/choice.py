@@ -10,7 +10,7 @@ from proxy.events import Event, Promotion, ToolCall
 from proxy.jsonio import Json
 from proxy.reasoning.json_answer import JsonFilter, json_within, only_json
 from proxy.reasoning.presenting import Presenter
-from proxy.reasoning.splitter import Piece, Splitter
+from proxy.reasoning.splitter import Piece, Splitter, without_markers
 from proxy.reasoning.trapped_calls import Call, CallTrap
 
 
@@ -45,6 +45,7 @@ class Choice:
         self.written_reasoning: list[str] = []  # both untrimmed, as the backend sent them
         self.written_content: list[str] = []
         self.following_up = False
+        self._holds_content = False
         self.has_calls = False
         self.freed_calls = False
         self.finish_reason: str | None = None
@@ -86,11 +87,12 @@ class Choice:
 
     def add_content(self, text: str, out: list[Event]) -> None:
         self.written_content.append(text)
-        self._route(self._splitter.feed(text), out)
+        if not self._holds_content:
+            self._route(self._splitter.feed(text), out)
 
     def add_call(self, position: int, fragment: Json, out: list[Event]) -> None:
         if not self.has_calls:
-            self._route(self._splitter.end(), out)
+            self._end_content(out)
             self._stop_musing(out)
             self._presenter.close(out)
             self.has_calls = True
@@ -98,7 +100,7 @@ class Choice:
 
     def end_attempt(self, out: list[Event]) -> None:
         """The backend has finished this choice: nothing stays held back."""
-        self._route(self._splitter.end(), out)
+        self._end_content(out)
         if self._trap and not self.has_answer:
             rest, calls = self._trap.end()
             self._show_reasoning(rest, out)
@@ -107,11 +109,33 @@ class Choice:
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
 
-    def start_follow_up(self) -> None:
-        """Only an answer is wanted now. More reasoning would be an echo, or a second monologue."""
+    def break_off(self, out: list[Event]) -> None:
+        """The reply ends in an error. A call that it was writing must not be run."""
+        if not self._holds_content:
+            self._end_content(out)
+        if self._json and (text := self._json.end()):
+            self._presenter.answer(text, out)
+        self.close(out)
+
+    def _end_content(self, out: list[Event]) -> None:
+        if self._holds_content:
+            self._holds_content = False
+            text, markers = "".join(self.written_content), self._treatment.markers
+            if any(closer in text for family in markers for closer in family.closes):
+                self._splitter = Splitter(markers, opened=True)
+            self._route(self._splitter.feed(text), out)
+        self._route(self._splitter.end(), out)
+
+    def start_follow_up(self, nudge: str, *, may_be_open: bool) -> None:
+        """Only an answer is wanted now. More reasoning would be an echo, or a second monologue.
+
+        A small model may also repeat the `nudge`. If a block `may_be_open`, only the end tells.
+        """
         self.following_up = True
         self.finished = False
-        self._splitter = Splitter(self._treatment.markers, after_reasoning=True)
+        self._holds_content = may_be_open
+        markers = (*self._treatment.markers, Markers((), (nudge,)))
+        self._splitter = Splitter(markers, after_reasoning=True)
         self.written_content = []
 
     def reasoning_is_the_json(self) -> bool:
@@ -119,12 +143,11 @@ class Choice:
 
     def promote(self, out: list[Event]) -> bool:
         """Make the reasoning the answer. Prose cannot stand in for JSON."""
-        text: str | None = self.reasoning
-        if self._json:
-            text = only_json(self.reasoning) or json_within(self.reasoning)
+        thought = without_markers(self.reasoning, self._treatment.markers)
+        text = only_json(thought) or json_within(thought) if self._json else thought
         if not text:
             return False
-        if text == self.reasoning:
+        if text == thought:
             out.append(Promotion(self.index))
         self._answer.append(text)
         self._presenter.answer(text, out)

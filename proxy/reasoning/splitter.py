@@ -169,3 +169,13 @@ def split(text: str, families: tuple[Markers, ...]) -> tuple[str, str] | None:
         return None
     reasoning = "".join(piece.text for piece in pieces if piece.is_reasoning)
     return reasoning.strip(), "".join(piece.text for piece in pieces if not piece.is_reasoning)
+
+
+def without_markers(text: str, families: tuple[Markers, ...]) -> str:
+    """Some servers leave the markers around the text of a reasoning field."""
+    for family in families:
+        for marker in () if family.prose else family.opens:
+            text = text.removeprefix(marker).lstrip()
+        for marker in () if family.prose else family.closes:
+            text = text.removesuffix(marker).rstrip()
+    return text

@@ -2,6 +2,8 @@
 
 import json
 import re
+from functools import reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 from proxy import jsonio
@@ -15,6 +17,7 @@ _NAME = re.compile(r"[^<>\n]{0,200}")
 _PARAMETER_END = re.compile(r"</parameter>\s*(?=<parameter=|</function>)")
 # An error this near the end of the text may be only a literal or an escape cut in two.
 _LONGEST_JSON_TOKEN = 16
+_MOST_ALTERNATIVES = 100
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -45,19 +48,29 @@ def declared_tools(body: Json) -> dict[str, Json]:
     }
 
 
-def _types_of(schema: Json) -> list[Any]:
-    declared = schema.get("type")
-    types = list(declared) if isinstance(declared, list) else [declared] if declared else []
-    for option in objects_in(schema.get("anyOf") or schema.get("oneOf")):
-        types += _types_of(option)
-    if isinstance(choices := schema.get("enum"), list) and any(isinstance(c, str) for c in choices):
-        types.append("string")
+def _referenced(reference: object, root: Json) -> Json:
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return {}
+    return reduce(lambda schema, key: as_object(schema.get(key)), reference.split("/")[1:], root)
+
+
+def _types_of(schema: Json, root: Json) -> list[Any]:
+    types: list[Any] = []
+    pending = [schema]
+    for option in islice(pending, _MOST_ALTERNATIVES):  # references can go round in a circle
+        declared, choices = option.get("type"), option.get("enum")
+        types += declared if isinstance(declared, list) else [declared]
+        if isinstance(choices, list) and any(isinstance(choice, str) for choice in choices):
+            types.append("string")
+        pending += objects_in(option.get("anyOf") or option.get("oneOf") or option.get("allOf"))
+        if target := _referenced(option.get("$ref"), root):
+            pending.append(target)
     return types
 
 
-def _typed(text: str, schema: Json) -> Any:
+def _typed(text: str, types: list[Any]) -> Any:
     """Qwen writes every value as bare text; only the schema tells `7` from `"7"`."""
-    types, word = _types_of(schema), text.strip()
+    word = text.strip()
     if "null" in types and word in ("null", "None"):
         return None
     if "string" in types:
@@ -137,7 +150,8 @@ class _Parser:
             if end is None:
                 raise _Unfinished
             value = self._text[self._at : end.start()].removeprefix("\n").removesuffix("\n")
-            arguments[key] = _typed(value, as_object(properties.get(key)))
+            types = _types_of(as_object(properties.get(key)), self._tools[name])
+            arguments[key] = _typed(value, types)
             self._at = end.end()
         return Call(name, arguments)
 

@@ -38,6 +38,9 @@ class Attempt:
         self._awaited = "first token" if job.streamed else "reply"
         self._patience = timeouts.first_token if job.streamed else timeouts.whole_reply
         self._deadline = asyncio.timeout(self._patience)
+        self._health = target.backend.health
+        self._signs_seen = self._health.signs_of_life
+        self._done = False
 
     async def run(self, transport: httpx.AsyncBaseTransport, content: bytes) -> Failure | None:
         try:
@@ -48,7 +51,7 @@ class Attempt:
                 finally:
                     await response.aclose()
         except Failed as failed:
-            return self._without_secrets(failed.failure)
+            return None if self._job.is_complete else self._without_secrets(failed.failure)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             slow = isinstance(error, httpx.ConnectTimeout)
             reason = "it does not accept connections" if slow else describe_connection_error(error)
@@ -60,10 +63,14 @@ class Attempt:
     def _interrupted(self, error: Exception) -> Failure | None:
         if isinstance(error, TimeoutError) and self._job.channel.sending:
             raise ClientStalled from None
-        if self._job.is_complete:
+        if self._done or self._job.is_complete:
             return None
         if isinstance(error, TimeoutError):
-            return Failure(Cause.TIMEOUT, f"no {self._awaited} came within {self._patience:g} s")
+            return Failure(
+                Cause.TIMEOUT,
+                f"no {self._awaited} came within {self._patience:g} s",
+                while_serving_others=self._health.signs_of_life > self._signs_seen,
+            )
         return Failure(Cause.BROKEN, "the connection broke before the reply was finished")
 
     def _without_secrets(self, failure: Failure) -> Failure:
@@ -122,6 +129,7 @@ class Attempt:
             await self._pass_on()
             if done:
                 job.end_stream()
+                self._done = True
                 self._deadline.reschedule(self._loop.time() + _LINGER)
         if not done:
             for frame in parser.end():
@@ -131,7 +139,7 @@ class Attempt:
             job.end_stream()
 
     async def _pass_on(self) -> None:
-        self._target.backend.health.signs_of_life += 1
+        self._signs_seen = self._health.signs_of_life = self._health.signs_of_life + 1
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         if self._job.has_output:
             self._awaited, self._patience = "further output", self._target.timeouts.idle

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy import jsonio
 from proxy.config.schema import ModelSettings, ReasoningSettings, merged
-from proxy.context.budget import LIMIT_FIELDS
+from proxy.config.values import LIMIT_FIELDS
 from proxy.jsonio import Json
 from proxy.routing.affinity import Conversation
 
@@ -20,7 +19,7 @@ class Call:
     reasoning: ReasoningSettings  # what the header and the client's entry set
     conversation: Conversation | None = None
     content_type: str = "application/json"
-    encode: Callable[[Json], bytes] = jsonio.dumps
+    encode_form: Callable[[Json], bytes] | None = None  # for a body that is not JSON
 
     @property
     def streamed(self) -> bool:

@@ -50,9 +50,14 @@ class ChatJob(Job):
             wants_json=asks_for_json(self.body),
         )
         self._delivered = False
-        self.restart()
+        self._begin()
 
     def restart(self) -> None:
+        if self.is_continuing:
+            self._prompts.clear()
+        self._begin()
+
+    def _begin(self) -> None:
         self._transcript = Transcript(self._treatment)
         self._held: list[Event] = []  # a whole reply's events, until all attempts are done
         self._envelope: Json = {}
@@ -64,12 +69,12 @@ class ChatJob(Job):
     # What to send
 
     def body_for(self, target: Target) -> Json:
-        return self._continued(self.opening_body(target), target)
+        return self._continued(self._opening_body(target), target)
 
-    def prompt_for(self, target: Target) -> Prompt:
+    def _make_prompt(self, target: Target) -> Prompt:
         return Prompt(self.body_for(target), self.route.settings.context, is_chat=True)
 
-    def opening_body(self, target: Target) -> Json:
+    def _opening_body(self, target: Target) -> Json:
         """The request as it is before any partial reply is added to it."""
         engine = target.backend.engine
         body = super().body_for(target)
@@ -180,6 +185,10 @@ class ChatJob(Job):
 
     @property
     def is_complete(self) -> bool:
+        return self.may_end and len(self._transcript.choices) >= self.choices_asked
+
+    @property
+    def may_end(self) -> bool:
         return self._transcript.is_complete
 
     def end_attempt(self, failure: Failure | None) -> None:
@@ -235,10 +244,6 @@ class ChatJob(Job):
     def is_continuing(self) -> bool:
         return self._resuming or self._follow_up is not None
 
-    @property
-    def is_resuming(self) -> bool:
-        return self._resuming
-
     def progress(self, failure: Failure | None) -> Progress:
         follow_up = self._follow_up
         return Progress(
@@ -252,7 +257,7 @@ class ChatJob(Job):
         choices, limit = list(self._transcript.choices.values()), self._output_limit()
         return (
             len(choices) == 1
-            and self.body.get("n") in (None, 1)
+            and self.choices_asked == 1
             and not choices[0].has_calls
             and (choices[0].has_answer or not choices[0].uses_markers)
             and not forces_format(self.body)
@@ -263,17 +268,30 @@ class ChatJob(Job):
 
     def follow_up(self) -> None:
         self._follow_up = self._planned.pop(0)
-        self._follow_up.choice.start_follow_up()
+        choice = self._follow_up.choice
+        # A template that opens the block by itself may have no switch to stop that.
+        choice.start_follow_up(
+            rescue.CLOSING_THOUGHT, may_be_open=self._treatment.opened and choice.uses_markers
+        )
         self._resuming, self._spent = False, 0
+        self._prompts.clear()
 
     def resume(self) -> None:
         self._resuming = True
+        self._prompts.clear()
+
+    def prompt_before_break(self, target: Target) -> Prompt | None:
+        if not self._resuming:
+            return None
+        return Prompt(self._opening_body(target), self.route.settings.context, is_chat=True)
 
     def account_for_break(self, opening: int, continued: int | None) -> None:
         """A broken stream reports no usage, but its prompt and its text can still be counted."""
         if self._follow_up is None:
             self._spent = max(self._spent, (continued or 0) - opening)
             self._transcript.usage = _usage(opening, self._spent)
+            self.meter.prompt(opening)
+            self._prompts.clear()
 
     def finish(self) -> None:
         out: list[Event] = []
@@ -291,8 +309,7 @@ class ChatJob(Job):
         if self._delivered:
             out: list[Event] = []
             for choice in self._transcript.choices.values():
-                choice.end_attempt(out)
-                choice.close(out)
+                choice.break_off(out)
             self._send(out)
 
 

@@ -62,14 +62,14 @@ class Exchange:
             while True:
                 job = sizer.job
                 failure = await self._attempt(sizer, target)
-                failures += failure is not None
+                # Overflows are bounded by themselves: each rules out a target or a limit.
+                failures += failure is not None and failure.cause is not Cause.OVERFLOW
                 step = next_step(job.progress(failure), failure, failures)
                 if step is Step.FINISH:
                     job.finish()
                     return
                 if step is Step.FOLLOW_UP:
                     job.follow_up()
-                    sizer.forget_prompts()
                     continue
                 assert failure is not None
                 if step is Step.FAIL:
@@ -93,7 +93,7 @@ class Exchange:
             if not job.is_continuing:
                 self._report_changes(sizer, fitted)
             attempt = Attempt(job, target, self._config.limits)
-            failure = await attempt.run(self._services.transport, job.call.encode(fitted.body))
+            failure = await attempt.run(self._services.transport, job.encode(fitted.body, target))
         except Failed as failed:
             failure = failed.failure
         finally:
@@ -115,7 +115,6 @@ class Exchange:
         if step is Step.RESUME:
             job.resume()
             placement.stay_with(job.route)
-            sizer.forget_prompts()
         else:
             job.restart()
         placement.release()
@@ -158,25 +157,26 @@ class Exchange:
             if prompt:
                 counter.learn(prompt, target, job.usage.prompt)
         elif prompt and job.has_output:  # it broke off, or this server reports no usage
-            self._meter.prompt(counter.best_guess(prompt, target))
+            self._meter.guessed_prompt = counter.best_guess(prompt, target)
 
     def _judge(self, target: Target, failure: Failure | None) -> None:
         """Tell a backend's health what this attempt showed about it."""
         backend, fleet = target.backend, self._services.fleet
         if failure is None:
             backend.health.request_succeeded()
-            # Another backend took the same request, so those errors were not the client's doing.
+            # A twin took the same request, so those errors were not the client's doing.
             while self._suspects:
                 suspect, error = self._suspects.pop()
-                suspect.backend.health.request_failed(f"HTTP {error.status}")
-                fleet.health_changed(suspect.backend)
+                if suspect.vocabulary == target.vocabulary:
+                    suspect.backend.health.request_failed(f"HTTP {error.status}")
+                    fleet.health_changed(suspect.backend)
             return
         match failure.cause:
             case Cause.UNREACHABLE:
                 backend.health.unreachable(failure.message)
             case Cause.LOADING:
                 backend.health.loading()
-            case Cause.BROKEN | Cause.TIMEOUT:
+            case Cause.BROKEN | Cause.TIMEOUT if not failure.while_serving_others:
                 backend.health.request_failed(failure.message)
                 backend.probe_now.set()
             case Cause.ERROR:

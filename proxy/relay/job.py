@@ -10,7 +10,7 @@ from proxy.context.prompt import Prompt
 from proxy.engines.failures import Cause, Failure, failure_from_payload, is_error
 from proxy.events import Usage
 from proxy.fleet.catalog import Route, Target
-from proxy.jsonio import Json, as_object
+from proxy.jsonio import Json, as_object, positive_int
 from proxy.relay.call import Call, with_model_parameters
 from proxy.relay.channel import Channel
 from proxy.relay.meter import Meter
@@ -53,10 +53,16 @@ class Job(ABC):
         self.channel = channel
         self.meter = meter
         self.body = with_model_parameters(call.body, route.settings)
+        self.messages: list[Json] = []  # of a chat, which is all that can be shortened
         self.streamed = call.streamed
         self.usage: Usage | None = None  # as reported for the current attempt
         self.has_output = False  # in the current attempt
         self._sums_usage = False
+        self._prompts: dict[object, Prompt | None] = {}
+
+    @property
+    def choices_asked(self) -> int:
+        return positive_int(self.body.get("n")) or 1
 
     # What to send
 
@@ -64,8 +70,24 @@ class Job(ABC):
         return {**self.body, "model": target.model}
 
     def prompt_for(self, target: Target) -> Prompt | None:
-        """None if this route has no prompt to fit."""
+        """None if this route has no prompt to fit. Targets of one dialect share it."""
+        facts = target.facts
+        key = (target.backend.engine, target.model, facts.can_think, facts.template_reads_effort)
+        if key not in self._prompts:
+            self._prompts[key] = self._make_prompt(target)
+        return self._prompts[key]
+
+    def _make_prompt(self, target: Target) -> Prompt | None:
         return None
+
+    def encode(self, body: Json, target: Target) -> bytes:
+        if self.call.encode_form:
+            return self.call.encode_form(body)
+        return jsonio.dumps(body, well_formed=target.backend.engine.needs_well_formed_text)
+
+    def shorten(self, messages: list[Json]) -> None:
+        self.messages = messages
+        self._prompts.clear()
 
     def why_unsuitable(self, target: Target) -> str | None:
         return None
@@ -96,11 +118,16 @@ class Job(ABC):
 
     @property
     def is_complete(self) -> bool:
-        """Whether the stream has said that it is finished, so that a break now loses nothing."""
+        """Whether every choice that was asked for is finished, so that a break loses nothing."""
         return False
 
+    @property
+    def may_end(self) -> bool:
+        """Whether a clean end is no fault. An engine may give fewer choices than were asked for."""
+        return self.has_output
+
     def end_stream(self) -> None:
-        if not self.is_complete:
+        if not self.may_end:
             raise broken("its stream ended before the reply was finished")
 
     def end_attempt(self, failure: Failure | None) -> None:
@@ -132,6 +159,13 @@ class Job(ABC):
         raise NotImplementedError
 
     def resume(self) -> None:
+        raise NotImplementedError
+
+    def prompt_before_break(self, target: Target) -> Prompt | None:
+        """While resuming, the prompt without the reply so far."""
+        return None
+
+    def account_for_break(self, opening: int, continued: int | None) -> None:
         raise NotImplementedError
 
     def finish(self) -> None:

@@ -1,7 +1,9 @@
 """One request's record: tokens as they flow, and at the end its metrics and its log line."""
 
 import logging
+import re
 import time
+from collections.abc import Callable
 
 from proxy.config.schema import ANONYMOUS
 from proxy.engines.failures import Failure
@@ -14,6 +16,7 @@ from proxy.metrics import Metrics, Series
 _OUTCOME_BY_STATUS = {429: "busy", 499: "cancelled", 503: "unavailable", 504: "timeout"}
 _QUOTE_LENGTH = 12
 _LONGEST_LOGGED_ERROR = 400
+_LONGEST_SEARCHED_PROMPT = 1 << 19
 
 
 def outcome_of(error: ApiError | None) -> str:
@@ -27,6 +30,11 @@ def outcome_of(error: ApiError | None) -> str:
 def without_quotes_from(source: str, message: str) -> str:
     """Engines repeat parts of the prompt in their errors, and the log must not."""
     message = message[:_LONGEST_LOGGED_ERROR]
+    if len(source) > _LONGEST_SEARCHED_PROMPT:  # searching it would hold up other requests
+        message, source = (
+            re.sub(r"(?s)[\"'`{\[].*", "[…]", message),
+            source[-_LONGEST_SEARCHED_PROMPT:],
+        )
     quoted = [False] * len(message)
     for start in range(len(message) - _QUOTE_LENGTH + 1):
         if message[start : start + _QUOTE_LENGTH] in source:
@@ -52,6 +60,7 @@ class Meter:
         self.model = "unknown"
         self.backend = "none"
         self.queue_wait = 0.0
+        self.guessed_prompt = 0  # counted if no engine gives the real figure
         self.notes: dict[str, object] = {}
         self.failures: list[tuple[str, Failure]] = []
 
@@ -107,7 +116,9 @@ class Meter:
         self._metrics.retries.labels(self.backend, failure.cause.value).inc()
         self.failures.append((self.backend, failure))
 
-    def close(self, error: ApiError | None, prompt_text: str = "") -> None:
+    def close(self, error: ApiError | None, prompt_text: Callable[[], str]) -> None:
+        if self.guessed_prompt:
+            self.prompt(self.guessed_prompt)
         outcome, seconds = outcome_of(error), time.monotonic() - self._began
         if self._series and error is None:
             self._series.succeeded.inc()
@@ -135,8 +146,12 @@ class Meter:
         if self._cap and total.prompt:
             series.context_used.observe(min((total.prompt + total.completion) / self._cap, 1))
 
-    def _log_fields(self, error: ApiError | None, seconds: float, prompt: str) -> dict[str, object]:
+    def _log_fields(
+        self, error: ApiError | None, seconds: float, prompt_text: Callable[[], str]
+    ) -> dict[str, object]:
         total = self._total
+        from_backend = error is not None and error.code.startswith("backend_")
+        prompt = prompt_text() if from_backend or self.failures else ""
         fields: dict[str, object] = {
             "status": error.status if error else 200,
             "path": self.path,

@@ -16,6 +16,7 @@ from proxy.relay.sizing import Sizer
 from proxy.routing.dispatcher import Dispatcher, Lease, Option, Ticket
 
 _RETRY_AFTER = 5
+_MORE_THAN_ANY_POOL = 1 << 40
 
 
 def error_for(backend: str, failure: Failure) -> ApiError:
@@ -76,7 +77,7 @@ class Placement:
                     return sizer, self.lease.target
             if not any(self._sizer(route).too_small for route in self._routes):
                 raise self._refusal()
-            if not await self._truncate():
+            if not (self._fits_nowhere() and await self._truncate()):
                 if best_count:
                     raise self._refusal()
                 best_count = True  # a refusal must rest on the real numbers
@@ -96,7 +97,7 @@ class Placement:
                 continue
             options[target] = option = await sizer.option(target, best_count=best_count)
             if self.wants_whole_pool:
-                option.tokens = target.window or 0
+                option.tokens = _MORE_THAN_ANY_POOL
         return [options[target] for target in targets]
 
     async def _wait_for_slot(self, job: Job, options: list[Option]) -> None:
@@ -142,11 +143,14 @@ class Placement:
         message = f"{problem} for model {ticket.route.name} ({reasons}). Try again shortly"
         return ApiError(429, "queue_full", message, retry_after=_RETRY_AFTER)
 
+    def _fits_nowhere(self) -> bool:
+        """If one that is away would fit, this is no overflow: agents would compact for good."""
+        return all(self._sizer(route).too_small.issuperset(route.targets) for route in self._routes)
+
     async def _truncate(self) -> bool:
         for route in self._routes:
             sizer = self._sizer(route)
-            usable = [t for t in route.targets if t in sizer.too_small and t not in self._failed]
-            usable = [target for target in usable if self._dispatcher.is_available(target)]
+            usable = [target for target in route.targets if self._dispatcher.is_available(target)]
             if (
                 usable
                 and route.settings.context.overflow == "truncate"
@@ -161,8 +165,7 @@ class Placement:
             target, failure = next(reversed(self._failed.items()))
             return error_for(target.backend.name, failure)
         pairs = [(self._sizer(route), target) for route in self._routes for target in route.targets]
-        # If one that is away would fit, this is no overflow: agents would compact for good.
-        if pairs and all(target in sizer.too_small for sizer, target in pairs):
+        if pairs and self._fits_nowhere():
             numbers = (sizer.refusal_numbers(target) for sizer, target in pairs)
             self._meter.context_action(self._routes[0].name, "reject")
             return overflow(*max(numbers, key=lambda pair: pair[1]))

@@ -29,11 +29,6 @@ class PlainJob(Job):
             Frame(self._renamed(payload), frame.event).encode() if payload else frame.encode()
         )
 
-    def end_stream(self) -> None:
-        """These streams have no common way to say that they are finished."""
-        if not self.has_output:
-            super().end_stream()
-
     def _renamed(self, payload: Json) -> bytes:
         self.note_usage(payload.get("usage"))
         if "model" in payload:
@@ -67,7 +62,7 @@ class MediaJob(PlainJob):
 class CompletionJob(PlainJob):
     def begin_attempt(self, target: Target) -> None:
         super().begin_attempt(target)
-        self._unfinished: set[object] = set()
+        self._finished: dict[str, bool] = {}
         self._options = as_object(self.body.get("stream_options"))
 
     def body_for(self, target: Target) -> Json:
@@ -76,7 +71,7 @@ class CompletionJob(PlainJob):
             body["stream_options"] = self.stream_options_for(target)
         return body
 
-    def prompt_for(self, target: Target) -> Prompt:
+    def _make_prompt(self, target: Target) -> Prompt:
         return Prompt(self.body_for(target), self.route.settings.context, is_chat=False)
 
     def heartbeat(self) -> bytes:
@@ -98,10 +93,8 @@ class CompletionJob(PlainJob):
             self.has_output = True
             if choice.get("text"):
                 self.meter.delta(reasoning=False)
-            self._unfinished.add(str(choice.get("index")))
-            if choice.get("finish_reason"):
-                self._unfinished.remove(str(choice.get("index")))
-        is_last = not choices or self.is_complete
+            self._finished[str(choice.get("index"))] = bool(choice.get("finish_reason"))
+        is_last = not choices or self.may_end
         if not self._options.get("include_usage" if is_last else "continuous_usage_stats"):
             self.note_usage(chunk.pop("usage", None))
         if choices or chunk.get("usage"):
@@ -109,10 +102,14 @@ class CompletionJob(PlainJob):
 
     @property
     def is_complete(self) -> bool:
-        return self.has_output and not self._unfinished
+        prompt = self.body.get("prompt")
+        is_batch = isinstance(prompt, list) and not all(type(item) is int for item in prompt)
+        prompts = len(prompt) if isinstance(prompt, list) and is_batch else 1
+        return self.may_end and len(self._finished) >= prompts * self.choices_asked
 
-    def end_stream(self) -> None:
-        Job.end_stream(self)
+    @property
+    def may_end(self) -> bool:
+        return self.has_output and all(self._finished.values())
 
     def finish(self) -> None:
         if self.streamed:

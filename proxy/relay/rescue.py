@@ -14,7 +14,7 @@ from proxy.reasoning.json_answer import forces_format
 _SMALLEST_REAL_LIMIT = 16
 # A model that stopped inside its thinking takes the question as answered. Without this closing
 # thought it goes on with a sign-off, such as "I hope this helps".
-_CLOSING_THOUGHT = "\n\nThe user cannot see this, so I will now give the whole answer."
+CLOSING_THOUGHT = "The user cannot see this, so I will now give the whole answer."
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class FollowUp:
     @property
     def reasoning(self) -> str:
         """What the model is shown of its earlier thinking."""
-        return self.choice.reasoning + _CLOSING_THOUGHT if self.continues else ""
+        return f"{self.choice.reasoning}\n\n{CLOSING_THOUGHT}" if self.continues else ""
 
 
 def plan_follow_up(

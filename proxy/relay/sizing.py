@@ -11,7 +11,6 @@ from proxy.engines.failures import Cause, Failure, failure_from_response
 from proxy.engines.peer import PEER_ERRORS, BadAnswer
 from proxy.fleet.catalog import Target
 from proxy.jsonio import Json
-from proxy.relay.chat_job import ChatJob
 from proxy.relay.job import Failed, Job
 from proxy.routing.dispatcher import Option
 
@@ -39,33 +38,30 @@ def option_on(target: Target, budget: Budget, count: Count) -> Option:
         return Option(
             target, roomy=budget.is_roomy(count), tokens=count.high + budget.likely_output
         )
-    return Option(target, unsuitable=f"{count.tokens} tokens do not fit its cap of {budget.cap}")
+    size = f"{count.tokens} tokens and {budget.least_room} for the reply"
+    return Option(target, unsuitable=f"{size} do not fit its cap of {budget.cap}")
 
 
 class Sizer:
     def __init__(self, job: Job, counter: TokenCounter) -> None:
         self.job = job
         self._counter = counter
-        self._prompts: dict[object, Prompt | None] = {}
         self._cuts: list[frozenset[int]] | None = None
         self._uncut: list[Json] = []
         self._refusals: dict[Target, Failure] = {}
-        self._unlimited: set[Target] = set()
+        self._second_limits: dict[Target, int | None] = {}  # after it refused the first
         self.dropped_messages = 0
         self.too_small: set[Target] = set()
-
-    def forget_prompts(self) -> None:
-        """The job has changed what it sends."""
-        self._prompts.clear()
 
     async def option(self, target: Target, *, best_count: bool = False) -> Option:
         if reason := self.job.why_unsuitable(target):
             return Option(target, unsuitable=reason)
-        prompt, budget = self._prompt(target), self._budget(target)
+        prompt, budget = self.job.prompt_for(target), self._budget(target)
         if target in self._refusals:
             option = Option(target, unsuitable="it found the prompt too large")
         elif prompt is None or budget is None:
-            option = Option(target)
+            # The window may be known by the time that this request is admitted to a pool.
+            option = Option(target, tokens=prompt.upper_bound() if prompt else 0)
         else:
             count = await self._counter.count(prompt, target, None if best_count else budget)
             option = option_on(target, budget, count)
@@ -75,17 +71,16 @@ class Sizer:
     async def fit(self, target: Target) -> Fitted:
         """The request for the target that was picked, which may now be woken. Raises Failed."""
         job, engine = self.job, target.backend.engine
-        if self._prompt(target) is None:
+        if self.job.prompt_for(target) is None:
             return Fitted(job.body_for(target))
         if engine.window_needs_loading:
             await self._prepare(target)
-        if isinstance(job, ChatJob) and job.is_resuming:
-            await self._account_for_break(job, target)
+        if opening := job.prompt_before_break(target):
+            await self._account_for_break(opening, target)
         prompt, budget = self._prompt(target), self._budget(target)
-        assert prompt is not None
         requested = self._requested(prompt, target)
-        if target in self._unlimited:
-            limit = None
+        if target in self._second_limits:
+            limit = self._second_limits[target]
         elif budget is None:
             limit = budget_on(target, requested, 0).wanted
         else:
@@ -94,22 +89,27 @@ class Sizer:
 
     def note_overflow(self, target: Target, failure: Failure, sent: Fitted | None) -> None:
         """Rule the target out, unless the output limit may have been all that it refused."""
-        prompt, tokens = self._prompt(target), failure.prompt_tokens
+        prompt, tokens = self.job.prompt_for(target), failure.prompt_tokens
         if prompt and tokens:
             self._counter.learn(prompt, target, tokens)
         budget = self._budget(target, failure.window)
         if (
             sent is not None
             and sent.limit is not None
+            and target not in self._second_limits
             and target.backend.engine.refuses_long_output
             and (tokens is None or budget is None or budget.may_fit(Count.exactly(tokens)))
         ):
-            self._unlimited.add(target)  # the real room is less than the limit, so it still holds
+            # The real room is less than the limit, so none is needed. But a completion with no
+            # limit gets only 16 tokens.
+            room = budget.cap - tokens if budget and tokens else sent.limit // 2
+            is_chat = prompt is None or prompt.is_chat
+            self._second_limits[target] = None if is_chat else max(min(room, sent.limit), 1)
         else:
             self._refusals[target] = failure
 
     def refusal_numbers(self, target: Target) -> tuple[int, int]:
-        failure, prompt = self._refusals.get(target), self._prompt(target)
+        failure, prompt = self._refusals.get(target), self.job.prompt_for(target)
         tokens = failure and failure.prompt_tokens
         tokens = tokens or (self._counter.best_guess(prompt, target) if prompt else 2)
         budget = self._budget(target, failure.window if failure else None)
@@ -126,7 +126,7 @@ class Sizer:
         """Take the mildest cut not yet tried that leaves this target room for a reply."""
         job, refusal = self.job, self._refusals.get(target)
         budget = self._budget(target, refusal.window if refusal else None)
-        if not isinstance(job, ChatJob) or budget is None:
+        if budget is None:
             return False
         if self._cuts is None:
             self._uncut = job.messages
@@ -137,31 +137,23 @@ class Sizer:
         first, last = 0, len(self._cuts) - 1
         while first < last:
             middle = (first + last) // 2
-            self._apply(job, self._cuts[middle])
-            count = await self._counter.count(job.prompt_for(target), target, roomy)
+            self._apply(self._cuts[middle])
+            count = await self._counter.count(self._prompt(target), target, roomy)
             first, last = (first, middle) if roomy.surely_fits(count) else (middle + 1, last)
-        self._apply(job, self._cuts[first])
+        self._apply(self._cuts[first])
         del self._cuts[: first + 1]
         self._refusals.clear()
-        self._unlimited.clear()
+        self._second_limits.clear()
         return True
 
-    def _apply(self, job: ChatJob, cut: frozenset[int]) -> None:
-        job.messages = [message for n, message in enumerate(self._uncut) if n not in cut]
+    def _apply(self, cut: frozenset[int]) -> None:
+        self.job.shorten([message for n, message in enumerate(self._uncut) if n not in cut])
         self.dropped_messages = len(cut)
-        self.forget_prompts()
 
-    def _prompt(self, target: Target) -> Prompt | None:
-        facts = target.facts
-        dialect = (
-            target.backend.engine,
-            target.model,
-            facts.can_think,
-            facts.template_reads_effort,
-        )
-        if dialect not in self._prompts:
-            self._prompts[dialect] = self.job.prompt_for(target)
-        return self._prompts[dialect]
+    def _prompt(self, target: Target) -> Prompt:
+        prompt = self.job.prompt_for(target)
+        assert prompt is not None
+        return prompt
 
     @staticmethod
     def _requested(prompt: Prompt, target: Target) -> int | None:
@@ -170,7 +162,10 @@ class Sizer:
         return by_default if limit is None else limit
 
     def _budget(self, target: Target, told_window: int | None = None) -> Budget | None:
-        prompt, cap = self._prompt(target), min(filter(None, (target.cap, told_window)), default=0)
+        prompt, cap = (
+            self.job.prompt_for(target),
+            min(filter(None, (target.cap, told_window)), default=0),
+        )
         return budget_on(target, self._requested(prompt, target), cap) if prompt and cap else None
 
     async def _prepare(self, target: Target) -> None:
@@ -201,14 +196,12 @@ class Sizer:
             )
         return count
 
-    async def _account_for_break(self, job: ChatJob, target: Target) -> None:
-        opening = Prompt(job.opening_body(target), job.route.settings.context, is_chat=True)
+    async def _account_for_break(self, opening: Prompt, target: Target) -> None:
         before, after = [
             await self._counter.count(prompt, target, None, picked=True)
-            for prompt in (opening, job.prompt_for(target))
+            for prompt in (opening, self._prompt(target))
         ]
-        job.account_for_break(before.tokens, after.tokens if after.is_exact else None)
-        self.forget_prompts()
+        self.job.account_for_break(before.tokens, after.tokens if after.is_exact else None)
 
 
 def _side_call_failure(error: Exception, task: str) -> Failure:

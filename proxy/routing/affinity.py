@@ -23,8 +23,8 @@ def conversation_of(headers: Mapping[str, str], body: Json) -> Conversation | No
     session = next((headers[name] for name in _SESSION_HEADERS if headers.get(name)), None)
     if session := session or body.get("prompt_cache_key"):
         return Conversation(hash(str(session)))
-    messages = body.get("messages")
-    if not isinstance(messages, list):
+    messages = jsonio.objects_in(body.get("messages"))
+    if not messages:
         return None
     replies = (n for n, message in enumerate(messages) if message.get("role") == "assistant")
     first_reply = next(replies, len(messages))

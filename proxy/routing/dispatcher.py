@@ -51,11 +51,6 @@ class Ticket:
     def __post_init__(self) -> None:
         self.backends = {option.target.backend for option in self.options if not option.unsuitable}
 
-    def could_start_on(self, backend: Backend) -> bool:
-        if backend not in self.backends or self.arrived > backend.closed_since:
-            return False
-        return any(o.target.backend is backend and not o.target.needs_room for o in self.options)
-
 
 @dataclass(frozen=True, slots=True)
 class Demand:
@@ -171,11 +166,20 @@ class Dispatcher:
         """Higher priority first, then the client served longest ago there, then the oldest."""
         if backend not in self._next_in_line:
             self._next_in_line[backend] = min(
-                (ticket for ticket in self._waiting if ticket.could_start_on(backend)),
+                (ticket for ticket in self._waiting if self._could_start(ticket, backend)),
                 key=lambda t: (-t.priority, self._last_served.get((backend.name, t.client), 0)),
                 default=None,
             )
         return self._next_in_line[backend]
+
+    def _could_start(self, ticket: Ticket, backend: Backend) -> bool:
+        if backend not in ticket.backends or ticket.arrived > backend.closed_since:
+            return False
+        targets = (o.target for o in ticket.options if o.target.backend is backend)
+        # Tickets from before a reload can have a floor that others do not.
+        return any(
+            not t.needs_room and (not t.min_free_vram or self.is_available(t)) for t in targets
+        )
 
     def _leave(self, ticket: Ticket) -> None:
         del self._waiting[ticket]

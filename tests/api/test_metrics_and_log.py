@@ -98,3 +98,10 @@ def test_text_from_outside_cannot_forge_a_line(style, capsys, monkeypatch):
     assert "\x1b" not in line
     if style == "json":
         assert json.loads(line)["model"] == 'x" y\n\u2028'
+
+
+async def test_a_quote_from_a_very_large_request_is_not_logged_either(lab, caplog):
+    server, proxy = await lab.pair("openai")
+    server.next_replies.append(failing(400, "cannot parse 'the private part'"))
+    await proxy.chat([{"role": "user", "content": "the private part" + " x" * 400_000}])
+    assert caplog.records[-1].fields["error"].endswith("cannot parse […]")

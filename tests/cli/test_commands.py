@@ -129,7 +129,7 @@ async def test_explain_gives_a_reason_for_every_other_backend(lab):
         "A request for sim would go to long (balanced).",
         "",
         "MODEL BACKEND CAP SLOTS VERDICT",
-        "sim short 1000 0/4 2048 tokens do not fit its cap of 1000",
+        "sim short 1000 0/4 2048 tokens and 250 for the reply do not fit its cap of 1000",
         "sim long 9000 0/4 picked",
         "sim off 9000 0/4 disabled",
     ]

@@ -91,6 +91,11 @@ def test_request_parameters_keep_their_types():
     assert overrides == {"t": 0.7, "n": 2, "s": "2", "b": False, "w": "off", "x": None, "l": [1]}
 
 
+def test_an_output_limit_may_be_written_like_any_number_of_tokens():
+    config = parse(BACKENDS + "model_defaults: {defaults: {max_tokens: 4K}}")
+    assert config.model_defaults.defaults == {"max_tokens": 4096}
+
+
 def test_variables_are_filled_in_as_text(monkeypatch):
     monkeypatch.setenv("KEY", "a: b # c")
     text = "backends:\n  a:\n    url: ${HOST:-box}:80\n    api_key: ${KEY}$${KEY}"
@@ -139,6 +144,9 @@ def test_a_model_adds_to_model_defaults_key_by_key():
         ("backends:\n  a: {command: 'run {port}', gpu_count: 2}", "at least 2 cards"),
         ("backends:\n  a: {url: x, idle_stop: 5m}", "add a `command`"),
         ("backends: [a]", ":1: backends: expected `name: value` lines"),
+        ("```yaml\nbackends:\n  a: x\n```", ":1: .*remove the ``` lines"),
+        ("backends:\n\xa0\xa0a: x", ":2: .*no-break or wide space"),
+        (BACKENDS + "models:\n  m: {defaults: {max_tokens: lots}}", ":4: .*number of tokens"),
         ("- a", "expected `key: value` lines"),
         ("a: &x [*x]", "refers to itself"),
         (b"# caf\xe9\nbackends:", ":1: .*save the file as UTF-8"),

@@ -277,3 +277,18 @@ async def test_a_completion_without_a_limit_keeps_the_engines_default(lab, engin
     server, proxy = await lab.pair(engine, window=1000)
     await proxy.post("/v1/completions", {"model": "sim", "prompt": words(400)})
     assert sent_limit(server) == limit
+
+
+async def test_a_completion_whose_limit_is_refused_is_asked_with_a_smaller_one(lab):
+    server, proxy = await lab.pair("vllm")
+    server.next_replies.append(failing(400, "This model's maximum context length is 32768 tokens"))
+    await proxy.post("/v1/completions", {"prompt": "hi", "max_tokens": 2000})
+    assert [request.body["max_tokens"] for request in server.requests] == [2000, 1000]
+
+
+async def test_many_refusals_still_end_in_the_standard_error(lab):
+    servers = [await lab.server("openai") for _ in range(4)]
+    for server in servers:
+        server.next_replies += [failing(400, "Your input exceeds the context window")] * 2
+    proxy = await lab.proxy(*servers, model={})
+    assert (await proxy.chat(max_tokens=100)).error["code"] == "context_length_exceeded"

@@ -87,3 +87,12 @@ async def test_it_refuses_when_nothing_more_can_go(lab):
     server, proxy = await lab.pair(window=1000, model=TRUNCATE)
     reply = await proxy.chat([SYSTEM, user("Hi"), assistant("Yes"), user(words(2000))])
     assert (reply.error["code"], len(server.requests)) == ("context_length_exceeded", 0)
+
+
+async def test_nothing_is_cut_while_a_backend_that_would_hold_it_is_away(lab):
+    short, long = await lab.server(window=1000), await lab.server(window=30000)
+    proxy = await lab.proxy(short, long, model=TRUNCATE)
+    await long.stop()
+    await proxy.until_metric("backend_up", 0, backend="b")
+    reply = await proxy.chat([user(words(900)), assistant("ok"), user(words(300))])
+    assert (reply.status, len(short.requests)) == (503, 0)

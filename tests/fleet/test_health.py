@@ -99,3 +99,25 @@ async def test_neither_probes_nor_counting_wake_a_server_that_is_not_picked(lab)
     await awake.stop()
     assert (await proxy.chat(words(500))).backend == "a"
     assert sleeper.requests[-1].body["max_tokens"] == 1000 - 505
+
+
+async def test_timeouts_do_not_eject_a_backend_whose_other_replies_flow(lab):
+    def script(body):
+        flowing = Script(answer=words(3000), seconds_per_token=0.01)
+        return flowing if "flow" in str(body) else Script(pause_at=0)
+
+    config = {"timeouts": {"first_token": "1s"}, "poll": "1h"}
+    _, proxy = await lab.pair(script=script, config=config)
+    async with proxy.open_stream("flow"):
+        replies = await asyncio.gather(*(proxy.chat(stream=True) for _ in range(3)))
+        assert [reply.status for reply in replies] == [504] * 3
+        assert proxy.backend().state is State.UP
+
+
+async def test_what_only_another_engine_can_do_ejects_nobody(lab):
+    a, b = await lab.server(), await lab.server("vllm")
+    proxy = await lab.proxy(a, b, model={"strategy": "ordered"}, poll="1h")
+    for _ in range(3):
+        a.next_replies.append(failing(500, "tools param requires --jinja flag"))
+        assert (await proxy.chat()).backend == "b"
+    assert proxy.backend().state is State.UP

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from proxy.relay.rescue import CLOSING_THOUGHT
 from proxy.simulator.model import Script
 from tests.support.client import assistant, tool, user, words
 from tests.support.wire import DONE, STOP, as_json, chunk, failing, frame, raw, whole
@@ -249,3 +250,34 @@ async def test_opened_applies_only_where_the_block_can_be_open(lab, stream, scri
     reply = await proxy.chat(stream=stream, **fields)
     assert (reply.content.removeprefix("It is "), len(server.requests)) == ("Eight.", 1)
     assert await rescued(proxy) == {}
+
+
+@pytest.mark.parametrize(("rest", "content"), [("Four.", "Four."), ("", THOUGHT)])
+async def test_an_echo_of_the_closing_thought_is_no_answer(lab, rest, content):
+    echo = Script(THOUGHT, "", pressed_answer=f"{CLOSING_THOUGHT}\n</think>\n{rest}")
+    _, proxy = await lab.pair(script=echo)
+    assert (await proxy.chat(stream=True)).content == content
+
+
+@pytest.mark.parametrize("second", ["more thought</think>Eight.", "Eight."])
+async def test_a_follow_up_is_clean_whether_or_not_the_template_can_stop_thinking(lab, second):
+    server, proxy = await lab.pair(model={"reasoning": {"opened": True}})
+    server.next_replies.append(raw(chunk("length", content="long thought"), DONE))
+    server.next_replies.append(raw(*(chunk(content=letter) for letter in second), STOP))
+    reply = await proxy.chat(stream=True)
+    assert (reply.reasoning, reply.content) == ("long thought", "Eight.")
+
+
+async def test_markers_around_a_reasoning_field_are_not_promoted(lab):
+    script = Script(f"<think>\n{THOUGHT}</think>", "")
+    _, proxy = await lab.pair(script=script, model={"reasoning": {"on_empty": "promote"}})
+    assert (await proxy.chat()).content == THOUGHT
+
+
+async def test_a_trapped_call_is_typed_through_references(lab):
+    markup = "<function=open><parameter=code>7</parameter></function>"
+    declared = tool("open", code={"$ref": "#/$defs/Code"})
+    loop = {"anyOf": [{"$ref": "#/$defs/Code"}, {"type": "string"}]}
+    declared["function"]["parameters"]["$defs"] = {"Code": loop}
+    _, proxy = await lab.pair(script=Script(markup, ""))
+    assert (await proxy.chat(tools=[declared])).calls == [("open", {"code": "7"})]

@@ -208,3 +208,41 @@ async def test_a_resume_waits_for_a_slot_and_never_changes_model(lab):
     b.gate.set()
     await blocker
     assert ((await resumed).content, len(spare.requests)) == (STORY.answer, 0)
+
+
+async def test_a_death_between_two_choices_is_not_a_success(lab):
+    server, proxy = await lab.pair()
+    server.next_replies.append(raw(chunk(content="one"), chunk("stop"), cut_by=server))
+    assert (await proxy.chat(stream=True, n=2)).error
+    first = frame({"choices": [{"index": 0, "text": "one", "finish_reason": "stop"}]})
+    server.next_replies.append(raw(first, cut_by=server))
+    assert (await proxy.post("/v1/completions", {"prompt": ["a", "b"], "stream": True})).error
+
+
+async def test_an_error_after_the_finish_adds_nothing(lab):
+    a, b, proxy = await two(lab)
+    a.next_replies.append(raw(chunk("stop", content="Done."), frame({"error": {"message": "x"}})))
+    reply = await proxy.chat(stream=True)
+    assert (reply.content, reply.error, len(b.requests)) == ("Done.", None, 0)
+
+
+async def test_a_resumed_reply_counts_its_real_prompt(lab):
+    _, _, proxy = await two(lab, dying(8))
+    reply = await proxy.chat("山川草木 internationalization" * 50, stream=True)
+    assert await proxy.metric("prompt_tokens_total") == reply.usage["prompt_tokens"]
+
+
+async def test_a_retry_after_a_broken_follow_up_is_the_first_request_again(lab):
+    a, b, proxy = await two(lab, second=Script("hm", "{}"), model={"reasoning": "hide"})
+    a.next_replies.append(raw(chunk("stop", reasoning_content="thinking"), DONE))
+    a.next_replies.append(raw(chunk(content="[1,"), cut_by=a))
+    await proxy.chat(stream=True, response_format={"type": "json_object"})
+    assert b.requests[0].body == a.requests[0].body
+
+
+async def test_a_call_in_reasoning_that_breaks_off_is_not_handed_over(lab):
+    server, proxy = await lab.pair(model={"reasoning": "inline"})
+    thought = 'maybe <tool_call>{"name":"rm","arguments":{}}</tool_call>'
+    server.next_replies.append(raw(chunk(reasoning_content=thought), cut_by=server))
+    reply = await proxy.chat(stream=True, tools=[tool("rm")])
+    assert (reply.content, reply.calls, bool(reply.error)) == ("<think>maybe</think>", [], True)

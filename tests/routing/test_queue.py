@@ -141,3 +141,27 @@ async def test_llamacpps_load_is_read_only_while_it_has_our_requests(lab):
     await until(lambda: proxy.backend().others_load.waiting == 2)
     server.gate.set()
     await running
+
+
+async def test_prompts_that_queued_before_the_window_was_known_still_take_turns(lab):
+    script = Script(answer=words(5), seconds_per_token=0.01)
+    server = await lab.server(script=script, window=1000, loading=True, shared_pool=True)
+    proxy = await lab.proxy(backends={"a": {"url": server, "shared_context": True}}, model={})
+    waiting = [asyncio.create_task(proxy.chat(words(600))) for _ in range(2)]
+    await proxy.until_queued(2)
+    server.loading = False
+    assert [reply.status for reply in await asyncio.gather(*waiting)] == [200, 200]
+    assert server.most_active == 1
+
+
+async def test_a_waiter_that_an_older_config_keeps_off_a_backend_does_not_block_it(lab):
+    a, b = await lab.server(script=HELD, slots=1), await lab.server(slots=1)
+    floored = {"url": b, "gpus": "04:00.0", "min_free_vram": "1GiB"}
+    proxy = await lab.proxy(backends={"a": a, "b": floored}, model={"strategy": "ordered"})
+    proxy.services.fleet.gpus.free_on_tightest = lambda cards: 1
+    earlier = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    await proxy.save(backends={"a": a, "b": b})
+    assert (await proxy.chat()).backend == "b"
+    a.gate.set()
+    await asyncio.gather(*earlier)
