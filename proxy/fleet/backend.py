@@ -83,6 +83,8 @@ class Backend:
 
     @property
     def state(self) -> State:
+        if self.settings.command and self.phase is Phase.RUNNING and self.health.is_unreachable:
+            return State.LOADING  # it is about to be started again, so requests may wait
         return _STATE_IN_PHASE.get(self.phase) or self.health.state
 
     @property

@@ -33,6 +33,10 @@ class Health:
         self._failed_probes = 0
         self._ejections = 0
 
+    @property
+    def is_unreachable(self) -> bool:
+        return self.state is State.DOWN and self._failed_probes > 0
+
     def probe_succeeded(self) -> None:
         self._slow_probes = self._failed_probes = 0
         if self.state is not State.UP:

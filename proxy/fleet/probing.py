@@ -40,12 +40,8 @@ class Prober:
         backend = self._backend
         while True:
             backend.probe_now.clear()
-            try:
-                if backend.phase is Phase.RUNNING:
-                    await self.probe()
-            except Exception:  # an answer that nobody foresaw must not end the probing
-                logger.exception("the probe of backend %s failed", backend.name)
-                backend.health.unreachable("its answer to a probe could not be read")
+            if backend.phase is Phase.RUNNING:
+                await self.probe()
             probed(backend)
             await self._pause(poll)
 
@@ -59,6 +55,13 @@ class Prober:
             await asyncio.sleep(health.pause_before_probe(poll()))
 
     async def probe(self, patience: float = _PROBE_TIMEOUT) -> None:
+        try:
+            await self._probe(patience)
+        except Exception:  # an answer that nobody foresaw must not end the probing
+            logger.exception("the probe of backend %s failed", self._backend.name)
+            self._backend.health.unreachable("its answer to a probe could not be read")
+
+    async def _probe(self, patience: float) -> None:
         backend, health = self._backend, self._backend.health
         signs_before = health.signs_of_life
         try:

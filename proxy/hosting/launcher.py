@@ -1,6 +1,7 @@
 """The life of one backend's process: start it, watch it load, measure it, stop it."""
 
 import asyncio
+import math
 import time
 
 from proxy.config.values import format_size
@@ -8,7 +9,9 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import Health, State
 from proxy.fleet.probing import Prober
+from proxy.gpus.cards import Card
 from proxy.hosting.ledger import Ledger, Site
+from proxy.hosting.planning import MARGIN, Tenant
 from proxy.hosting.process import Process
 from proxy.log import logger
 from proxy.metrics import Metrics
@@ -20,6 +23,15 @@ SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
 _TURN_PER_LOAD = 3
 _PAUSE_THAT_ENDS_A_TURN = 1.0
 _MEASURING_TOLERANCE = 1.02
+
+
+def _taken_by_one(before: Card, after: Card) -> int:
+    """How far free memory fell, unless several processes had a hand in that."""
+    earlier = {holder.pid: holder.size or 0 for holder in before.holders}
+    grown = [h for h in after.holders if (h.size or 0) - earlier.get(h.pid, 0) > MARGIN // 4]
+    if before.free is None or after.free is None or len(grown) > 1:
+        return 0
+    return before.free - after.free
 
 
 class Launcher:
@@ -37,6 +49,7 @@ class Launcher:
         self._failures = 0
         self._turn_ends = 0.0
         self._measured_need = 0
+        self._measured_against = backend.settings.vram
         self._recipe = backend.settings.recipe
 
     def need(self, configured: int | None) -> int:
@@ -47,8 +60,17 @@ class Launcher:
         """Its process is not the one that the config now asks for."""
         backend, process = self.backend, self.process
         return process is not None and (
-            not backend.enabled or process.settings.recipe != backend.settings.recipe
+            not backend.enabled
+            or process.settings.recipe != backend.settings.recipe
+            or not all(map(self._ledger.still_names, self.sites))
         )
+
+    def as_tenant(self) -> Tenant:
+        backend = self.backend
+        # One that is making way stays the choice, though each reply that it ends makes it newer.
+        last_used = 0 if backend.closed_since < math.inf else backend.last_used
+        idle = self.turn_is_over(time.monotonic()) and not backend.in_flight
+        return Tenant(backend.name, self.uses, last_used, idle)
 
     def turn_is_over(self, now: float) -> bool:
         paused = (
@@ -58,6 +80,8 @@ class Launcher:
 
     def notice_new_recipe(self) -> None:
         """What was learnt about the old command says nothing about a new one."""
+        if self._measured_against != self.backend.settings.vram:
+            self._measured_against, self._measured_need = self.backend.settings.vram, 0
         if self.process is None and self._recipe != self.backend.settings.recipe:
             self._recipe = self.backend.settings.recipe
             self._measured_need = self._failures = 0
@@ -72,13 +96,12 @@ class Launcher:
     def claim(self, sites: list[Site], need: int) -> None:
         """The part of a start that must happen in the same step as the decision."""
         backend = self.backend
-        self.sites, self.uses = sites, {site.key: need for site in sites}
         self.process = Process(backend.name, backend.settings, [site.card for site in sites])
+        self.sites, self.uses = sites, {site.key: need for site in sites}
         self._ledger.promise(self, sites, need)
         backend.placed_on = tuple(site.settings for site in sites)
         backend.connect_to(self.process.url)
         backend.health = Health()
-        self.preloaded = True
         self.enter(Phase.STARTING)
 
     async def start(self, other_sites: set[str]) -> None:
@@ -101,8 +124,9 @@ class Launcher:
             backend.last_used = time.monotonic()
             self._turn_ends, self._failures = backend.last_used + turn, 0
             self.failed_sites.clear()
+            self.preloaded = True
             self.enter(Phase.RUNNING)
-            await self._ledger.until_taken(self.sites, max(self.uses.values(), default=0))
+            await self._ledger.until_taken(self, self.sites, max(self.uses.values(), default=0))
             self.measure(by_difference=alone)
         finally:
             self._ledger.release(self)
@@ -154,6 +178,7 @@ class Launcher:
         self._failures += 1
         self.retry_at = time.monotonic() + pause
         self.failed_sites.clear()
+        self.preloaded = True
         self.enter(Phase.FAILED)
 
     def measure(self, *, by_difference: bool = False) -> None:
@@ -167,16 +192,19 @@ class Launcher:
             used = sum(
                 holder.size or 0 for holder in site.card.holders if holder.pid in (pids or ())
             )
-            if not used and by_difference and None not in (before.card.free, site.card.free):
-                used = (before.card.free or 0) - (site.card.free or 0)
+            if not used and by_difference:
+                used = _taken_by_one(before.card, site.card)
             if used > 0:
-                self._note_use(site, used)
+                self._note_use(before, used)
 
     def _note_use(self, site: Site, used: int) -> None:
+        """`site` holds the reading from before the start."""
         planned = self.need(self.backend.settings.vram)
         self.uses[site.key] = used
-        if used > planned * _MEASURING_TOLERANCE:
-            self._measured_need = used
+        # It has been seen to fit into that room, so the margin must not bar it from there.
+        needed = min(used, (site.card.free or used + MARGIN) - site.settings.reserve - MARGIN)
+        if used > planned * _MEASURING_TOLERANCE and needed > planned:
+            self._measured_need = needed
             logger.warning(
                 "backend %s uses %s on %s, more than the %s planned for it. Turnout plans with "
                 "that from now on; set its `vram` to keep it",

@@ -76,6 +76,10 @@ class Ledger:
             name, next(s for s in (*self._cards.values(), settings) if card.is_named_by(s)), card
         )
 
+    def still_names(self, site: Site) -> bool:
+        """Whether the config still gives this name to this card."""
+        return site.name in self._cards and site.card.is_named_by(self._cards[site.name])
+
     def free_now(self, site: Site) -> int | None:
         card = self._gpus.find(site.settings)
         return card.free if card else None
@@ -109,15 +113,22 @@ class Ledger:
     def _promised(self, site: Site) -> int:
         return sum(sizes.get(site.key, 0) for sizes in self._promises.values())
 
-    async def until_taken(self, sites: list[Site], size: int) -> None:
-        """Wait until the readings show a finished load. `sites` hold the readings from before."""
+    async def until_taken(self, owner: object, sites: list[Site], size: int) -> None:
+        """Shrink a finished load's promise as the readings catch up. `sites` hold older ones."""
         began = time.monotonic()
         await self._gpus.refresh()
-        for site in sites:
-            while site.card.exporter and site.card.free and time.monotonic() - began < site.lag:
-                if site.card.free - (self.free_now(site) or 0) >= size / 2:
-                    break
-                await asyncio.sleep(0.25)
+        while True:
+            unseen = {}
+            for site in sites:
+                before, now = site.card.free, self.free_now(site)
+                if site.card.exporter and before and time.monotonic() - began < site.lag:
+                    rest = size if now is None else min(size - (before - now), size)
+                    if rest > MARGIN / 2:
+                        unseen[site.key] = rest
+            self._promises[owner] = unseen
+            if not unseen:
+                return
+            await asyncio.sleep(0.25)
 
     def expect_back(self, site: Site, size: int, free_before: int | None) -> None:
         if free_before is not None and size:

@@ -85,8 +85,8 @@ def _plan_on(rooms: tuple[Room, ...], need: int, tenants: Sequence[Tenant]) -> P
 
 def _cost(plan: Plan) -> tuple[float, ...]:
     return (
-        plan.must_wait,
         any(room.free is None for room in plan.rooms),
+        plan.must_wait,
         not plan.is_ready,
         any(room.has_comfyui for room in plan.rooms),
         max((tenant.last_used for tenant in plan.evict), default=0),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import signal
 import socket
 import sys
 from collections import deque
@@ -86,7 +87,9 @@ class Process:
             if status := await _end(stopper):
                 logger.warning("the stop_command of backend %s exited with %d", self._name, status)
         await _end(self._keeper)
-        await self._reading
+        # If the keeper itself was killed, a worker may be left that holds the pipe open.
+        await asyncio.wait([self._reading], timeout=1)
+        self._reading.cancel()
 
     async def last_words(self) -> str:
         """How it ended, with the lines of its output that best say why."""
@@ -136,4 +139,9 @@ class Process:
 async def _end(process: asyncio.subprocess.Process) -> int:
     assert process.stdin is not None
     process.stdin.close()
-    return await process.wait()
+    while process.returncode is None:  # `wait` would also wait for whoever holds the pipe
+        await asyncio.sleep(0.02)
+    if process.returncode < 0:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode

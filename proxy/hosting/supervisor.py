@@ -30,19 +30,31 @@ _UNRESPONSIVE_SECONDS = 30.0
 
 @dataclass(frozen=True, slots=True)
 class _Load:
-    """A model to bring onto cards: by starting its server, or by letting that load it."""
+    """A model to bring onto cards."""
 
     backend: Backend
     cards: tuple[str, ...]
     count: int
     need: int
-    model: str | None = None  # for a server that runs already
+
+
+@dataclass(frozen=True, slots=True)
+class _Start(_Load):
+    """By starting its server."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Wake(_Load):
+    """By letting a server that runs already load it."""
+
+    model: str
 
 
 @dataclass(slots=True)
 class _Round:
     claimed: set[str] = field(default_factory=set)  # cards that an earlier request waits for
     making_way: set[Backend] = field(default_factory=set)
+    evicting: bool = False  # for the request that is being considered
     # For each load considered: why it cannot happen, or None if it is under way.
     verdicts: dict[tuple[_Load, bool], str | None] = field(default_factory=dict)
 
@@ -112,7 +124,10 @@ class Supervisor:
             self._nudged.clear()
             if self._dispatcher.demands() or self._wanted_preloads():
                 await self._fleet.gpus.refresh()
-            self._round()
+            try:
+                self._round()
+            except Exception:  # such as running out of descriptors; the next round may do better
+                logger.exception("managing the backends failed")
             busy = self._launchers or self._dispatcher.queued
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._nudged.wait(), _ROUND_SECONDS if busy else None)
@@ -121,7 +136,9 @@ class Supervisor:
         self._retire()
         this = _Round()
         for demand in self._dispatcher.demands():
+            this.evicting = False
             self._meet(demand, this)
+            demand.ticket.room_was_made |= this.evicting
         for launcher in self._wanted_preloads():
             if shortage := self._advance(self._start_of(launcher, None), False, this):
                 launcher.preloaded = True
@@ -198,17 +215,20 @@ class Supervisor:
 
     def _load_for(self, target: Target) -> _Load:
         backend = target.backend
-        if backend.state is State.STOPPED:
-            return self._start_of(self._launchers[backend], target.vram)
         launcher = self._launchers.get(backend)
-        cards = tuple(site.name for site in launcher.sites) if launcher else backend.settings.gpus
-        return _Load(backend, cards, len(cards), target.vram or 0, target.model)
+        if launcher is None:
+            cards, need = backend.settings.gpus, target.vram or 0
+        elif backend.phase is Phase.RUNNING:
+            cards, need = tuple(site.name for site in launcher.sites), launcher.need(target.vram)
+        else:
+            return self._start_of(launcher, target.vram)
+        return _Wake(backend, cards, len(cards), need, target.model)
 
     @staticmethod
-    def _start_of(launcher: Launcher, vram: int | None) -> _Load:
+    def _start_of(launcher: Launcher, vram: int | None) -> _Start:
         settings = launcher.backend.settings
         need = launcher.need(vram or settings.vram)
-        return _Load(
+        return _Start(
             launcher.backend, settings.place_on or settings.gpus, settings.card_count, need
         )
 
@@ -216,7 +236,7 @@ class Supervisor:
         """Take the next step toward this load. Returns why it cannot happen, if so."""
         backend, ledger = load.backend, self._ledger
         launcher = self._launchers.get(backend)
-        if load.model is None and backend.phase is not Phase.STOPPED:
+        if isinstance(load, _Start) and backend.phase is not Phase.STOPPED:
             return None
         every_site = [site for name in load.cards if (site := ledger.site(name))]
         tried = launcher.failed_sites if launcher else set()
@@ -226,12 +246,11 @@ class Supervisor:
             return None
         # Memory that is on its way back may be all that is needed, so nothing more goes meanwhile.
         settling = {site.key for site in sites if self._is_settling(site)}
-        tenants = self._tenants(backend) if may_evict else []
-        credit = backend.evictable_vram // load.count if load.model else 0
+        tenants = self._tenants(backend) if may_evict else {}
+        credit = backend.evictable_vram // load.count if isinstance(load, _Wake) else 0
         rooms = [ledger.room(s, may_reclaim=may_evict, credit=credit) for s in sites]
-        plan = plan_load(
-            load.need, load.count, [r for r in rooms if r.key not in this.claimed], tenants
-        )
+        unclaimed = [room for room in rooms if room.key not in this.claimed]
+        plan = plan_load(load.need, load.count, unclaimed, list(tenants))
         if plan is None:
             if may_evict and any(
                 s.key in settling | this.claimed or ledger.is_loading(s) for s in sites
@@ -248,7 +267,7 @@ class Supervisor:
         else:
             this.claimed |= {site.key for site in chosen}
             if not settling:
-                self._make_room(plan, chosen, this)
+                self._make_room(plan, [tenants[each] for each in plan.evict], chosen, this)
         return None
 
     def _is_settling(self, site: Site) -> bool:
@@ -259,30 +278,24 @@ class Supervisor:
             or any(site.key in launcher.uses for launcher in leaving)
         )
 
-    def _tenants(self, newcomer: Backend) -> list[Tenant]:
-        now = time.monotonic()
-        return [
-            Tenant(
-                b.name, launcher.uses, b.last_used, launcher.turn_is_over(now) and not b.in_flight
-            )
-            for b, launcher in self._launchers.items()
-            if b.phase is Phase.RUNNING and b is not newcomer
-            if launcher.is_outdated or not b.settings.pinned
-        ]
+    def _tenants(self, newcomer: Backend) -> dict[Tenant, Launcher]:
+        return {
+            launcher.as_tenant(): launcher
+            for backend, launcher in self._launchers.items()
+            if backend.phase is Phase.RUNNING and backend is not newcomer
+            if launcher.is_outdated or not backend.settings.pinned
+        }
 
-    def _make_room(self, plan: Plan, sites: list[Site], this: _Round) -> None:
+    def _make_room(
+        self, plan: Plan, victims: list[Launcher], sites: list[Site], this: _Round
+    ) -> None:
         if any(map(self._ledger.is_loading, sites)):
             return  # a load in progress counts twice, so the shortage may not be real
-        names = {tenant.name for tenant in plan.evict}
-        victims = [
-            each
-            for b, each in self._launchers.items()
-            if b.name in names and b.phase is Phase.RUNNING
-        ]
         if plan.must_wait:
             now = time.monotonic()
             this.making_way |= {victim.backend for victim in victims if victim.turn_is_over(now)}
             return
+        this.evicting = True
         for victim in victims:
             self._stop(victim, "evicted")
         for site in sites:
@@ -300,7 +313,7 @@ class Supervisor:
             self._reclaiming.discard(site.key)
 
     def _begin(self, load: _Load, sites: list[Site], every_site: list[Site]) -> None:
-        if load.model is None:
+        if not isinstance(load, _Wake):
             launcher = self._launchers[load.backend]
             launcher.claim(sites, load.need)
             self._spawn(launcher.start({site.key for site in every_site}))
@@ -308,17 +321,17 @@ class Supervisor:
             self._ledger.promise(load, sites, load.need)
             load.backend.may_load.add(load.model)
             self._dispatcher.backends_changed([load.backend])
-            self._spawn(self._hold_promise(load, load.model, sites))
+            self._spawn(self._hold_promise(load, sites))
 
-    async def _hold_promise(self, load: _Load, model: str, sites: list[Site]) -> None:
+    async def _hold_promise(self, load: _Wake, sites: list[Site]) -> None:
         """Until a server that loads by itself has done so, or its requests have ended."""
-        backend = load.backend
+        backend, model = load.backend, load.model
         try:
             while backend.in_flight and not backend.facts_of(model).loaded:
                 await asyncio.sleep(_ROUND_SECONDS)
             await self._fleet.probe_afresh(backend)
             if backend.facts_of(model).loaded:
-                await self._ledger.until_taken(sites, load.need)
+                await self._ledger.until_taken(load, sites, load.need)
         finally:
             backend.may_load.discard(model)
             self._ledger.release(load)

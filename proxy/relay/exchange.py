@@ -11,6 +11,7 @@ from proxy.engines.failures import Cause, Failure
 from proxy.errors import ApiError
 from proxy.fleet.catalog import Route, Target
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.health import State
 from proxy.log import Hints
 from proxy.metrics import Metrics
 from proxy.relay.attempt import Attempt
@@ -110,7 +111,10 @@ class Exchange:
             sizer.note_overflow(target, failure, self._sent)
         elif failure.cause is Cause.POOL_FULL:
             placement.wants_whole_pool = True
-        elif failure.cause is not Cause.LOADING:  # the queue waits for one that is loading
+        elif target.backend.state not in (
+            State.LOADING,
+            State.STOPPED,
+        ):  # the queue waits for those
             placement.rule_out(target, failure)
         if step is Step.RESUME:
             job.resume()

@@ -52,6 +52,7 @@ class Placement:
         self._failed: dict[Target, Failure] = {}
         self._reasons: dict[Route, dict[str, str]] = {}
         self._admitted = False
+        self._patience_left = config.timeouts.queue
         self.wants_whole_pool = False
         self.lease: Lease | None = None
 
@@ -121,8 +122,8 @@ class Placement:
 
         def time_left() -> float:
             """A start has its own timeout, so the clock stands still for it."""
-            starting = max(b.seconds_starting - before for b, before in starting_before.items())
-            return patience - (time.monotonic() - began - starting)
+            starting = max(b.seconds_starting - then for b, then in starting_before.items())
+            return self._patience_left - (time.monotonic() - began - starting)
 
         try:
             if self._dispatcher.queued > self._config.limits.max_queued and not self._admitted:
@@ -135,6 +136,7 @@ class Placement:
                         await settled.wait()
         finally:
             self._dispatcher.withdraw(ticket)
+            self._patience_left = time_left()
             self._meter.queue_wait += time.monotonic() - began
 
     @staticmethod

@@ -46,6 +46,7 @@ class Ticket:
     settle: Callable[[Lease | None], None] = lambda lease: None
     reasons: dict[str, str] = field(default_factory=dict)
     arrived: float = field(default_factory=time.monotonic)
+    room_was_made: bool = False  # a server was stopped for it
     backends: set[Backend] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -119,7 +120,8 @@ class Dispatcher:
             if cold and not any(c.state is State.LOADING for _, c in usable):
                 loaded_could_serve = any(not c.needs_room and not c.closed for _, c in usable)
                 demands.append(Demand(ticket, cold, may_evict=not loaded_could_serve))
-        return sorted(demands, key=lambda demand: -demand.ticket.priority)
+        # Or the evicted server's own requests could take the card straight back.
+        return sorted(demands, key=lambda d: (not d.ticket.room_was_made, -d.ticket.priority))
 
     def rule_out(self, ticket: Ticket, reasons: dict[Target, str]) -> None:
         if ticket in self._waiting:
