@@ -18,7 +18,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-real: .venv/.dev engines .cache/hermes/.done
+test-real: .venv/.dev engines .cache/hermes/.done .cache/deploy-tools/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
 
 engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
@@ -39,6 +39,10 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 
 .cache/ollama/.done:
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) 'ollama=0.24.0=cpu*'
+	touch $@
+
+.cache/deploy-tools/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) kustomize=5.8.1 docker-compose=5.5.1
 	touch $@
 
 .cache/smollm2.gguf:

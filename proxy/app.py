@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from proxy.activity import Activity
 from proxy.api.keys import is_loopback
 from proxy.api.routes import http_app
 from proxy.config.loading import parse_config, read_file
+from proxy.config.problems import ConfigError, Problem
 from proxy.config.schema import Config
 from proxy.context.counter import TokenCounter
 from proxy.fleet.fleet import Fleet
@@ -22,7 +25,7 @@ from proxy.relay.exchange import Services
 from proxy.relay.transport import Pool, side_client
 from proxy.reloading import Reloader
 from proxy.routing.dispatcher import Dispatcher
-from proxy.server import HttpServer
+from proxy.server import HttpServer, server_context
 
 # Long enough for servers that are up to list their models before the first request.
 _FIRST_PROBES_WAIT = 1.0
@@ -41,6 +44,14 @@ class Startup:
         content = read_file(path)
         return cls(parse_config(content, str(path)), path, content)
 
+    def tls_context(self) -> ssl.SSLContext | None:
+        """Raises ConfigError."""
+        tls = self.config.tls
+        try:
+            return server_context(tls.cert, tls.key) if tls else None
+        except ValueError as error:
+            raise ConfigError(str(self.path), [Problem(str(error), ("tls",))]) from None
+
 
 class Turnout:
     def __init__(
@@ -57,19 +68,26 @@ class Turnout:
         self._http = side_client()
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
         fleet, dispatcher = Fleet(self._http, gpus, hints), Dispatcher(gpus)
-        metrics = Metrics(fleet, dispatcher.queue_depths)
+        metrics = Metrics(fleet, lambda: ((t.route.name, t.client) for t in dispatcher.waiting()))
         fleet.on_backends_change = dispatcher.backends_changed
         fleet.on_catalog_change = metrics.declare
-        self.services = Services(fleet, dispatcher, TokenCounter(hints), Pool(), metrics, hints)
+        self.services = Services(
+            fleet, dispatcher, TokenCounter(hints), Pool(), metrics, Activity(fleet), hints
+        )
         self._supervisor = Supervisor(fleet, dispatcher, Ledger(gpus, self._http), metrics)
         dispatcher.on_demand = self._supervisor.nudge
-        self.reloader = startup.path and Reloader(startup.path, fleet, metrics, self._apply)
-        self.server = HttpServer(http_app(self.services), listener)
+        self.reloader = Reloader(startup.path, fleet, metrics, self.apply) if startup.path else None
+        self.server = HttpServer(
+            http_app(self.services, self.reloader), listener, startup.tls_context()
+        )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._apply(self._startup.config)
-        chores = [asyncio.create_task(self._warn_about_cards())]
+        self.apply(self._startup.config)
+        chores = [
+            asyncio.create_task(self._warn_about_cards()),
+            asyncio.create_task(self.services.activity.sample_speeds()),
+        ]
         if self.reloader:
             chores.append(asyncio.create_task(self.reloader.watch(self._startup.content)))
         try:
@@ -83,7 +101,7 @@ class Turnout:
             await self.services.transport.aclose()
             await self._http.aclose()
 
-    def _apply(self, config: Config) -> None:
+    def apply(self, config: Config) -> None:
         services = self.services
         self._on_config(config)
         services.fleet.apply(config)
@@ -91,10 +109,10 @@ class Turnout:
         self.server.set_drain_time(config.timeouts.drain)
         for name in config.tokenizers():
             services.counter.tokenizers.load(name)
-        if not config.clients and not is_loopback(self._host):
+        if config.is_open_to_anyone and not is_loopback(self._host):
             services.hints.give(
                 f"listening on {self._host} with no keys: anyone who can reach this port can use "
-                "your models. Add `clients` to the config"
+                "your models. Add `clients` with keys to the config"
             )
 
     async def _warn_about_cards(self) -> None:

@@ -1,6 +1,6 @@
 """Every metric. Label values come only from configured or discovered names."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import (
     CollectorRegistry,
@@ -27,6 +27,9 @@ _PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.
 _LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 _RATIOS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 1)
 
+# The model and the client of each request in the queue.
+Waiting = Callable[[], Iterable[tuple[str, str]]]
+
 STOP_REASONS = ("idle", "evicted", "config", "exited", "unresponsive")
 EMPTY_REPLY_ACTIONS = ("follow_up", "promote", "tool_call", "keep")
 CONTEXT_ACTIONS = ("clamp", "truncate", "reroute", "reject")
@@ -37,6 +40,8 @@ class Series:
 
     def __init__(self, metrics: "Metrics", model: str, backend: str, client: str) -> None:
         self.succeeded = metrics.requests.labels(model, backend, client, "ok")
+        for outcome in ("error", "timeout"):
+            metrics.requests.labels(model, backend, client, outcome)
         self.prompt_tokens = metrics.prompt_tokens.labels(model, backend, client)
         self.cached_tokens = metrics.cached_tokens.labels(model, backend, client)
         self.completion_tokens = metrics.completion_tokens.labels(model, backend, client)
@@ -50,7 +55,7 @@ class Series:
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, queue_depths: Callable[[], Mapping[str, int]]) -> None:
+    def __init__(self, fleet: Fleet, waiting: Waiting) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         self._series: dict[tuple[str, str, str], Series] = {}
@@ -119,7 +124,7 @@ class Metrics:
         self.config_valid.set(1)
         for result in ("ok", "rejected"):
             self.config_reloads.labels(result)
-        registry.register(_LiveGauges(fleet, queue_depths))
+        registry.register(_LiveGauges(fleet, waiting))
         ProcessCollector(namespace="turnout", registry=registry)
 
     def series(self, model: str, backend: str, client: str) -> Series:
@@ -143,6 +148,9 @@ class Metrics:
                 self.empty_replies.labels(route.name, action)
             for action in CONTEXT_ACTIONS:
                 self.context_actions.labels(route.name, action)
+            for client in catalog.config.clients or (ANONYMOUS,):
+                for outcome in ("unavailable", "busy", "overflow"):
+                    self.requests.labels(route.name, "none", client, outcome)
             for target in route.targets:
                 for client in catalog.config.clients or (ANONYMOUS,):
                     self.series(route.name, target.backend.name, client)
@@ -154,14 +162,19 @@ class Metrics:
 class _LiveGauges(Collector):
     """Read when scraped, so that they cost a request nothing and forget what was removed."""
 
-    def __init__(self, fleet: Fleet, queue_depths: Callable[[], Mapping[str, int]]) -> None:
+    def __init__(self, fleet: Fleet, waiting: Waiting) -> None:
         self._fleet = fleet
-        self._queue_depths = queue_depths
+        self._waiting = waiting
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         backends = self._fleet.backends.items()
         cards = {name or card.identity: card for name, card in self._fleet.gpus.cards()}.items()
-        depths = dict.fromkeys(self._fleet.catalog.routes, 0) | dict(self._queue_depths())
+        depths = dict.fromkeys(self._fleet.catalog.routes, 0)
+        by_client = dict.fromkeys(self._fleet.config.clients or (ANONYMOUS,), 0)
+        for model, client in self._waiting():
+            depths[model] = depths.get(model, 0) + 1
+            by_client[client] = by_client.get(client, 0) + 1
+        on_demand = {name: bool(backend.settings.command) for name, backend in backends}
         in_flight = {name: backend.in_flight for name, backend in backends}
         up = {name: backend.state is State.UP for name, backend in backends}
         enabled = {name: backend.enabled for name, backend in backends}
@@ -169,6 +182,8 @@ class _LiveGauges(Collector):
         total = {name: card.total for name, card in cards}
         yield _gauge("requests_in_flight", "Requests that hold a slot.", "backend", in_flight)
         yield _gauge("queue_depth", "Requests waiting for a slot.", "model", depths)
+        yield _gauge("client_queue_depth", "Requests waiting for a slot.", "client", by_client)
+        yield _gauge("backend_on_demand", "1 if Turnout starts it.", "backend", on_demand)
         yield _gauge("backend_up", "1 while it can take requests.", "backend", up)
         yield _gauge("backend_enabled", "1 unless the config disables it.", "backend", enabled)
         yield _gauge("gpu_memory_free_bytes", "Free VRAM; absent when unknown.", "gpu", free)

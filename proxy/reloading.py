@@ -4,16 +4,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from proxy.config.changes import describe_changes
-from proxy.config.loading import load_config
+from proxy.config.loading import parse_config, read_file
 from proxy.config.problems import ConfigError
+from proxy.config.saving import save
 from proxy.config.schema import Config
+from proxy.config.toggling import NotEditable, with_enabled
+from proxy.config.values import did_you_mean
 from proxy.config.watching import saves
+from proxy.errors import ApiError
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.log import logger
 from proxy.metrics import Metrics
 
-_NEEDS_RESTART = ("listen",)
+_NEEDS_RESTART = ("listen", "tls")
 
 
 class Reloader:
@@ -25,15 +29,20 @@ class Reloader:
         self._fleet = fleet
         self._metrics = metrics
         self._apply = apply
+        self._last_read: bytes | None = None
 
     async def watch(self, loaded: bytes) -> None:
-        async for _ in saves(self.path, loaded):
-            self.reload()
+        self._last_read = loaded
+        async for content in saves(self.path, loaded):
+            if content != self._last_read:  # else it was applied on request already
+                self.reload()
 
     def reload(self) -> list[str]:
         """Returns what changed. A rejected file changes nothing, and fills `problems`."""
         try:
-            config = load_config(self.path)
+            self._last_read = None
+            self._last_read = read_file(self.path)
+            config = parse_config(self._last_read, str(self.path))
         except ConfigError as error:
             self._reject(error)
             return []
@@ -45,6 +54,27 @@ class Reloader:
         self._record([])
         logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
         return changes
+
+    def set_enabled(self, name: str, enabled: bool) -> list[str]:
+        """Edit the file, which stays the only state, and apply it. Raises ApiError."""
+        try:
+            content = read_file(self.path)
+            backends = parse_config(content, str(self.path)).backends
+            if name not in backends:
+                message = f"no backend is named `{name}`; {did_you_mean(name, backends)}"
+                raise ApiError(404, "backend_not_found", message)
+            if (edited := with_enabled(content, name, enabled)) != content:
+                save(self.path, edited)
+        except ConfigError as error:
+            raise ApiError(409, "config_invalid", f"fix the file first: {error}") from None
+        except (NotEditable, OSError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            message = (
+                f"{self.path} was not changed: {reason}. "
+                f"Set `enabled: {str(enabled).lower()}` on backend {name} yourself"
+            )
+            raise ApiError(409, "config_read_only", message) from None
+        return self.reload()
 
     def _reject(self, error: ConfigError) -> None:
         cards = [card for _, card in self._fleet.gpus.cards()]

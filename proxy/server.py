@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import math
 import socket
+import ssl
 from collections.abc import AsyncIterator, Generator
+from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -27,11 +29,30 @@ def base_url(host: str, port: int, scheme: str = "http") -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
+def server_context(cert: str, key: str | None) -> ssl.SSLContext:
+    """Raises ValueError."""
+    paths = [Path(name).expanduser() for name in (cert, key or cert)]
+    for path in paths:
+        try:
+            path.read_bytes()
+        except OSError as error:
+            raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(paths[0], paths[1], password="")  # never prompt for one
+    except ssl.SSLError:
+        raise ValueError("give a PEM certificate and its own key, with no passphrase") from None
+    return context
+
+
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None = None
+    ) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
+                interface="asgi3",
                 http="httptools",
                 ws="none",
                 lifespan="off",
@@ -44,7 +65,10 @@ class HttpServer(uvicorn.Server):
             )
         )
         self._listener = listener
-        self.url = base_url(*listener.getsockname()[:2])
+        self.config.load()
+        self.config.ssl = tls
+        host, port = listener.getsockname()[:2]
+        self.url = base_url(host, port, "https" if tls else "http")
 
     def set_drain_time(self, seconds: float) -> None:
         self.config.timeout_graceful_shutdown = math.ceil(seconds)

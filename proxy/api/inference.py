@@ -67,7 +67,7 @@ class InferenceEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         services, headers, path = self._services, headers_of(scope), scope["path"]
         channel = Channel(receive, send)
-        meter = Meter(services.metrics, request_id(headers), path)
+        meter = Meter(services.metrics, services.activity, request_id(headers), path)
         channel.headers["x-request-id"] = meter.request_id
         dialect = self._dialect(path, channel, meter, services.hints)
         await _Request(services, dialect, headers, self._running).serve(receive)

@@ -1,27 +1,28 @@
 """Every HTTP route."""
 
 from collections import Counter
+from collections.abc import Awaitable
+from functools import lru_cache
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from proxy import jsonio
 from proxy.api import openai_routes
+from proxy.api.admin import Admin
 from proxy.api.dialect import Dialect
-from proxy.api.explain import explain
-from proxy.api.inference import InferenceEndpoint, request_id
-from proxy.api.keys import identify, require_admin
+from proxy.api.inference import InferenceEndpoint
+from proxy.api.keys import identify
 from proxy.api.models import find_route, model_entry, visible_names
 from proxy.api.openai_errors import error_body
-from proxy.config.schema import ClientSettings
-from proxy.config.values import parse_tokens
-from proxy.errors import ApiError, bad_request
-from proxy.relay.channel import JSON
+from proxy.api.replies import json_reply, reply
+from proxy.errors import ApiError
+from proxy.fleet.fleet import Fleet
 from proxy.relay.exchange import Services
+from proxy.reloading import Reloader
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": openai_routes.Chat,
@@ -32,59 +33,36 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/images/{rest:path}": openai_routes.Media,
 }
 
-
-def _reply(request: Request, body: bytes, status: int = 200) -> Response:
-    return Response(body, status, {"x-request-id": request_id(request.headers)}, JSON)
-
-
-def _json(request: Request, value: object, status: int = 200) -> Response:
-    return _reply(request, jsonio.dumps(value), status)
+_HEADERS_FOR_PAGES = ("x-request-id", "x-turnout-backend", "x-turnout-context", "retry-after")
 
 
 class _Pages:
-    """The routes that Turnout answers by itself."""
+    """The routes for clients that Turnout answers by itself."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._fleet = services.fleet
-
-    def _require_admin(self, request: Request) -> None:
-        caller = request.client.host if request.client else None
-        require_admin(self._fleet.config, request.headers, caller)
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
 
     async def models(self, request: Request) -> Response:
         _, client = identify(self._fleet.config, request.headers)
         entries = [
             model_entry(*pair) for pair in visible_names(self._fleet.catalog, client).items()
         ]
-        return _json(request, {"object": "list", "data": entries})
+        return json_reply(request, {"object": "list", "data": entries})
 
     async def model(self, request: Request) -> Response:
         _, client = identify(self._fleet.config, request.headers)
         name = request.path_params["name"]
         if not name:
             return await self.models(request)
-        return _json(request, model_entry(name, find_route(self._fleet, name, client)))
+        return json_reply(request, model_entry(name, find_route(self._fleet, name, client)))
 
     async def health(self, request: Request) -> Response:
-        return _json(request, {"status": "ok"})
+        return json_reply(request, {"status": "ok"})
 
     async def ready(self, request: Request) -> Response:
         if self._fleet.ready:
-            return _json(request, {"status": "ready"})
-        return _json(request, {"status": "no backend can serve yet"}, 503)
-
-    async def metrics(self, request: Request) -> Response:
-        return Response(self._services.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    async def explain(self, request: Request) -> Response:
-        self._require_admin(request)
-        route = find_route(self._fleet, request.query_params.get("model"), ClientSettings())
-        try:
-            tokens = parse_tokens(request.query_params.get("tokens", 1))
-        except ValueError as error:
-            raise bad_request(str(error), "tokens") from None
-        return _json(request, explain(self._services.dispatcher, route, tokens))
+            return json_reply(request, {"status": "ready"})
+        return json_reply(request, {"status": "no backend can serve yet"}, 503)
 
 
 def _not_found(scope: Scope, status: int) -> ApiError:
@@ -96,8 +74,8 @@ def _not_found(scope: Scope, status: int) -> ApiError:
     return ApiError(404, "not_found", f"there is no such route{hint}")
 
 
-def http_app(services: Services) -> ASGIApp:
-    pages, running = _Pages(services), Counter[str]()
+def http_app(services: Services, reloader: Reloader | None) -> ASGIApp:
+    pages, running = _Pages(services.fleet), Counter[str]()
     router = Router(
         [
             *(
@@ -108,20 +86,36 @@ def http_app(services: Services) -> ASGIApp:
             Route("/v1/models/{name:path}", pages.model),
             Route("/health", pages.health),
             Route("/ready", pages.ready),
-            Route("/metrics", pages.metrics),
-            Route("/admin/explain", pages.explain),
+            *Admin(services, reloader).routes(),
         ],
         redirect_slashes=False,
     )
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = app  # makes the router raise its 404 and 405, so that they get our shape
+    async def routed(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = router  # makes the router raise its 404 and 405, so that they get our shape
         try:
             await router(scope, receive, send)
         except (ApiError, HTTPException) as raised:
             error = (
                 raised if isinstance(raised, ApiError) else _not_found(scope, raised.status_code)
             )
-            await _reply(Request(scope), error_body(error), error.status)(scope, receive, send)
+            await reply(Request(scope), error_body(error), error.status)(scope, receive, send)
+
+    @lru_cache(maxsize=1)
+    def with_cors(origins: tuple[str, ...]) -> ASGIApp:
+        return CORSMiddleware(
+            routed,
+            origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=_HEADERS_FOR_PAGES,
+        )
+
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        origins = services.fleet.config.cors_origins
+        # Never the admin routes: a page that may use the models still may not steer them.
+        shared = origins and scope["path"].startswith("/v1/")
+        return (with_cors(origins) if shared else routed)(scope, receive, send)
 
     return app

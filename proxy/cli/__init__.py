@@ -6,11 +6,14 @@ from proxy.cli.check import check
 from proxy.cli.demo import demo
 from proxy.cli.explain import explain
 from proxy.cli.gpus import gpus
+from proxy.cli.init import init, schema
 from proxy.cli.serve import serve
+from proxy.cli.status import status
+from proxy.cli.steering import disable, enable, reload
 
 
 @click.group(
-    commands=[serve, demo, check, gpus, explain],
+    commands=[serve, demo, init, check, schema, gpus, status, explain, reload, enable, disable],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="turnout", prog_name="turnout")

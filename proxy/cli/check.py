@@ -6,17 +6,24 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import config_option, read_gpus, read_startup, run
+from proxy.cli.common import (
+    Refusal,
+    check_tls,
+    config_option,
+    counted,
+    read_gpus,
+    read_startup,
+    run,
+)
+from proxy.cli.probe import try_models
 from proxy.config.schema import Config
 from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
-from proxy.fleet.probing import Prober
+from proxy.fleet.probing import probe_once
 from proxy.log import printable
 from proxy.relay.transport import side_client
-
-_PROBE_PATIENCE = 3.0
 
 
 async def _backend_warnings(config: Config) -> list[str]:
@@ -26,7 +33,7 @@ async def _backend_warnings(config: Config) -> list[str]:
             for name, s in config.backends.items()
             if s.enabled and not s.command
         ]
-        await asyncio.gather(*(Prober(backend).probe(_PROBE_PATIENCE) for backend in backends))
+        await asyncio.gather(*map(probe_once, backends))
     warnings = [
         f"backend {name} cannot be started: `{s.command[0]}` is not a program on its PATH"
         for name, s in config.backends.items()
@@ -42,20 +49,18 @@ async def _backend_warnings(config: Config) -> list[str]:
     return warnings
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 @click.command()
 @config_option
-def check(path: Path | None) -> None:
+@click.option("--probe", is_flag=True, help="Also try each model, and say what to configure.")
+def check(path: Path | None, probe: bool) -> None:
     """Validate a config file."""
     startup = read_startup(path)
+    check_tls(startup)
     config = startup.config
     warnings = read_gpus(config).warnings() + tokenizer_warnings(config)
     for warning in warnings + run(_backend_warnings(config)):
         click.echo(f"warning: {printable(warning)}", err=True)
-    backends = _counted(len(config.backends), "backend")
-    click.echo(
-        f"{startup.path} is valid: {backends}, {_counted(len(config.models), 'named model')}"
-    )
+    backends = counted(len(config.backends), "backend")
+    click.echo(f"{startup.path} is valid: {backends}, {counted(len(config.models), 'named model')}")
+    if probe and not run(try_models(config)):
+        raise Refusal("\nNot every model could be tried.")

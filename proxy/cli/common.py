@@ -54,7 +54,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def read_startup(path: Path | None) -> Startup:
     if path is None and not DEFAULT_CONFIG.exists():
         raise Refusal(
-            "there is no routes.yaml here. Name a file with -c FILE, "
+            "there is no routes.yaml here. Write one with `turnout init`, name one with -c FILE, "
             "or run without one: turnout serve --backend http://127.0.0.1:8080"
         )
     try:
@@ -64,6 +64,13 @@ def read_startup(path: Path | None) -> Startup:
         if names_an_index(error):
             lines += list_cards([card for _, card in read_gpus(Config()).cards()])
         raise Refusal("\n".join(lines)) from None
+
+
+def check_tls(startup: Startup) -> None:
+    try:
+        startup.tls_context()
+    except ConfigError as error:
+        raise Refusal(str(error)) from None
 
 
 def optional_config(path: Path | None) -> Config:
@@ -84,6 +91,10 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     import uvloop
 
     return uvloop.run(main)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def print_json(value: object) -> None:

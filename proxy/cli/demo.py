@@ -83,6 +83,7 @@ async def _tour(direct: str, turnout: str, path: Path) -> None:
     click.secho("Try it", bold=True)
     click.echo(f"  curl -i {turnout}/v1/chat/completions -d {question}")
     click.echo(f"  curl {turnout}/metrics\n")
+    click.echo(f"Status page: {turnout}/ui")
     click.echo(f"Config, applied when you save it: {path}")
     click.echo("Serving until Ctrl-C.\n")
 

@@ -4,16 +4,15 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import config_option, json_option, print_json, print_table
-from proxy.cli.remote import RunningProxy, url_option
+from proxy.cli.common import json_option, print_json, print_table
+from proxy.cli.remote import RunningProxy, proxy_options
 from proxy.log import printable
 
 
 @click.command()
 @click.argument("model")
 @click.option("--tokens", default="1", metavar="N", help="The size of the prompt, such as 40K.")
-@url_option
-@config_option
+@proxy_options
 @json_option
 def explain(model: str, tokens: str, url: str | None, path: Path | None, as_json: bool) -> None:
     """Show which backend would get a request now, and why not the others."""

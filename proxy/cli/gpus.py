@@ -16,11 +16,30 @@ from proxy.cli.common import (
 )
 from proxy.config.schema import Config
 from proxy.config.values import format_size
+from proxy.gpus.cards import Holder
 from proxy.gpus.listing import card_as_json, describe_holders
+from proxy.jsonio import Json
 
 
 def _size(size: int | None) -> str:
     return "unknown" if size is None else format_size(size)
+
+
+def print_cards(cards: list[Json]) -> None:
+    print_table(
+        ("NAME", "CARD", "UUID", "PCI", "DRM", "INDEX", "FREE", "TOTAL", "HELD BY"),
+        (
+            (
+                c["name"],
+                (c["product"] or c["vendor"]) + (" (unified memory)" if c["unified"] else ""),
+                *(c["uuid"], c["pci"], c["drm_card"], c["index"]),
+                *map(_size, (c["free_bytes"], c["total_bytes"])),
+                describe_holders(Holder(h["pid"], h["name"], h["bytes"]) for h in c["holders"])
+                or None,
+            )
+            for c in cards
+        ),
+    )
 
 
 @click.command()
@@ -35,27 +54,12 @@ def gpus(path: Path | None, as_json: bool) -> None:
         click.echo(f"warning: {name} cannot be used; `turnout check` says why", err=True)
         config = Config()
     monitor = read_gpus(config)
-    cards = monitor.cards()
+    cards = [card_as_json(name, card) for name, card in monitor.cards()]
     for warning in monitor.warnings():
         click.echo(f"warning: {warning}", err=True)
     if as_json:
-        print_json([card_as_json(name, card) for name, card in cards])
+        print_json(cards)
     elif not cards:
         click.echo("No cards were found. Turnout works without them, but cannot route by VRAM.")
     else:
-        print_table(
-            ("NAME", "CARD", "UUID", "PCI", "DRM", "INDEX", "FREE", "TOTAL", "HELD BY"),
-            (
-                (
-                    name,
-                    (c.product or c.vendor) + (" (unified memory)" if c.unified else ""),
-                    c.uuid,
-                    c.pci,
-                    c.drm_card,
-                    c.index,
-                    *map(_size, (c.free, c.total)),
-                    describe_holders(c) or None,
-                )
-                for name, c in cards
-            ),
-        )
+        print_cards(cards)

@@ -1,21 +1,58 @@
 """Calling the admin routes of a running proxy."""
 
 import os
+import ssl
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import click
 import httpx
+from pydantic import ValidationError
 
 from proxy import jsonio
-from proxy.cli.common import Refusal, optional_config
+from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config
+from proxy.config.document import read_document
+from proxy.config.loading import read_file
+from proxy.config.problems import ConfigError
+from proxy.config.schema import Config
 from proxy.config.values import parse_url
 from proxy.fleet.probing import describe_connection_error
 from proxy.jsonio import Json, as_object
 from proxy.server import base_url
 
-url_option = click.option(
+_url_option = click.option(
     "--url", metavar="URL", help="The running proxy.  [default: `listen` in the config]"
 )
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+
+def proxy_options(command: _Command) -> _Command:
+    return _url_option(config_option(command))
+
+
+def _trusting_only(cert: str) -> ssl.SSLContext:
+    """Its certificate names the public host, not the address that it listens on."""
+    try:
+        context = ssl.create_default_context(cafile=Path(cert).expanduser())
+    except OSError:
+        raise Refusal(f"the certificate {cert} cannot be read; use --url instead") from None
+    context.check_hostname = False
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+def _way_in(path: Path | None) -> Config:
+    """The keys that say where the proxy is, even from a file that is broken elsewhere."""
+    if path is None and not DEFAULT_CONFIG.exists():
+        return Config()
+    try:
+        data = as_object(read_document(read_file(path or DEFAULT_CONFIG), os.environ).data)
+        config = Config.model_validate({key: data.get(key) for key in ("listen", "tls")})
+    except (ConfigError, ValidationError):
+        return optional_config(path)
+    key = data.get("admin_key")
+    return config.model_copy(update={"admin_key": str(key)}) if key else config
 
 
 class RunningProxy:
@@ -23,10 +60,15 @@ class RunningProxy:
 
     def __init__(self, url: str | None, path: Path | None) -> None:
         self._key = os.environ.get("TURNOUT_ADMIN_KEY")
+        self._trust: ssl.SSLContext | None = None
         if url is None or path is not None:
-            config = optional_config(path)
-            url = url or base_url(*config.listen)
+            config = _way_in(path)
             self._key = self._key or config.admin_key
+            if url is None:
+                url = base_url(*config.listen, "https" if config.tls else "http")
+                self._trust = _trusting_only(config.tls.cert) if config.tls else None
+        if self._key and not (self._key.isascii() and self._key.isprintable()):
+            raise Refusal("the admin key must be printable ASCII")
         try:
             self.url = parse_url(url).removesuffix("/v1")
         except ValueError as error:
@@ -36,7 +78,13 @@ class RunningProxy:
         headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             response = httpx.request(
-                method, self.url + path, params=query, headers=headers, trust_env=False, timeout=30
+                method,
+                self.url + path,
+                params=query,
+                headers=headers,
+                trust_env=False,
+                timeout=30,
+                verify=self._trust or ssl.create_default_context(),
             )
         except httpx.HTTPError as error:
             problem = f"no Turnout answers at {self.url} ({describe_connection_error(error)})"

@@ -11,7 +11,7 @@ import click
 
 from proxy import log
 from proxy.app import Startup, Turnout
-from proxy.cli.common import Refusal, config_option, listen_option, read_startup, run
+from proxy.cli.common import Refusal, check_tls, config_option, listen_option, read_startup, run
 from proxy.config.loading import config_for_urls
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
@@ -62,7 +62,8 @@ async def _serve(startup: Startup, listener: socket.socket) -> None:
     turnout = Turnout(startup, listener, on_config=configure_log)
     stopping = stop_on_signals(turnout)
     async with turnout.running():
-        logger.info("Turnout is serving at %s/v1", turnout.server.url)
+        url = turnout.server.url
+        logger.info("Turnout is serving at %s/v1; its status page is %s/ui", url, url)
         await stopping.wait()
 
 
@@ -84,4 +85,5 @@ def serve(path: Path | None, listen: Address | None, backends: tuple[str, ...]) 
         startup = Startup(config_for_urls(backends)) if backends else read_startup(path)
     except ConfigError as error:
         raise Refusal(str(error)) from None
+    check_tls(startup)
     run(_serve(startup, listen_on(listen or startup.config.listen)))

@@ -4,7 +4,6 @@ Scalars stay text, and the schema decides what each one means. So a name like `3
 UUID of digits is never bent into a number. Only request parameters get YAML's own types.
 """
 
-import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from proxy.config.problems import KeyPath, Problem
 
+BOM = "\ufeff"
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _TYPED_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool"))
 _MAX_DEPTH = 40
@@ -51,17 +51,19 @@ def read_document(content: bytes, environment: Mapping[str, str]) -> Document:
     return builder.document
 
 
+def encoding_of(content: bytes) -> str:
+    """One that keeps any byte order mark, so that the text encodes back to the same bytes."""
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        if content.startswith(BOM.encode(encoding)):
+            return encoding
+    if b"\0" in content[:2]:
+        return "utf-16-be" if content[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
 def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return re.sub(r"\r\n?", "\n", content.decode(encoding))
+        return re.sub(r"\r\n?", "\n", content.decode(encoding_of(content)).removeprefix(BOM))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _Unreadable("this is not UTF-8 or UTF-16; save the file as UTF-8", line) from None

@@ -55,7 +55,7 @@ def parse_config(content: bytes, source: str) -> Config:
     raise ConfigError(source, located)
 
 
-def config_for_urls(urls: Iterable[str]) -> Config:
+def config_for_urls(urls: Iterable[str], source: str = "--backend") -> Config:
     """The config behind `--backend`: each server is named after its address."""
     backends = {}
     for url in urls:
@@ -63,7 +63,7 @@ def config_for_urls(urls: Iterable[str]) -> Config:
             backend = BackendSettings(url=url)
         except ValidationError as error:
             problems = [Problem(problem.message) for problem in _explain(error.errors())]
-            raise ConfigError("--backend", problems) from None
+            raise ConfigError(source, problems) from None
         parts = urlsplit(backend.url)
         backends[parts.netloc.rpartition("@")[2] + parts.path] = backend
     return Config(backends=backends)

@@ -23,6 +23,7 @@ from proxy.config.values import (
     Listen,
     Names,
     OneOrMore,
+    Origin,
     Parameters,
     Secret,
     ServerRoot,
@@ -207,7 +208,9 @@ class ReasoningSettings(Section):
         one_of("auto", "off", no="off", false="off", on="auto", yes="auto", true="auto"),
     ] = "auto"
     budget: TokensOrZero | None = None
-    markers: Annotated[tuple[Markers, ...], PlainValidator(_markers)] = FAMILIES["auto"]
+    markers: Annotated[
+        tuple[Markers, ...], PlainValidator(_markers, json_schema_input_type=str | list[str])
+    ] = FAMILIES["auto"]
     opened: bool = False
     history: Annotated[Literal["keep", "drop", "inline"], one_of("keep", "drop", "inline")] = "keep"
 
@@ -284,6 +287,11 @@ class LogSettings(Section):
     format: Annotated[str, one_of("text", "json")] = "text"
 
 
+class TlsSettings(Section):
+    cert: str
+    key: str | None = None  # unless the certificate's file holds it too
+
+
 class Config(Section):
     listen: Listen = Address("127.0.0.1", 4000)
     gpus: dict[str, GpuSettings] = Field(default_factory=dict)
@@ -293,11 +301,18 @@ class Config(Section):
     discover: bool = True
     clients: dict[str, ClientSettings] = Field(default_factory=dict)
     admin_key: Secret | None = Field(default=None, repr=False)
+    public_metrics: bool = True
+    cors_origins: Annotated[tuple[Origin, ...], OneOrMore] = ()
+    tls: TlsSettings | None = None
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     heartbeat: DurationOrOff = 15
     poll: Duration = 2
     log: LogSettings = LogSettings()
+
+    @property
+    def is_open_to_anyone(self) -> bool:
+        return not self.clients or any(client.api_key is None for client in self.clients.values())
 
     def settings_for(self, model: str) -> ModelSettings:
         """A model's own keys over `model_defaults`. A discovered model has none of its own."""

@@ -2,11 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
 # The spellings of a request's output limit, in llama.cpp's order of precedence.
 LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
@@ -107,6 +107,14 @@ def _server_root(value: object) -> str:
     return re.sub(r"/v1(/chat/completions|/models)?$", "", url)
 
 
+def _origin(value: object) -> str:
+    """As browsers send it: no path, and no port that is the scheme's own."""
+    text = _text(value, "an origin").lower().rstrip("/")
+    if text != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[^/\s*]+", text):
+        raise ValueError(f'`{value}` is not an origin; write it like http://localhost:3000, or "*"')
+    return text.removesuffix(":443" if text.startswith("https:") else ":80")
+
+
 def _secret(value: object) -> str:
     key = _text(value, "a key")
     if not key:
@@ -145,7 +153,8 @@ def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
             raise ValueError(f"`{word}` is not allowed here; {did_you_mean(word, choices)}")
         return spellings[_squashed(word)]
 
-    return BeforeValidator(pick)
+    words = Annotated[str, WithJsonSchema({"enum": [*choices, *synonyms]})]
+    return BeforeValidator(pick, json_schema_input_type=words)
 
 
 def _with_numeric_limits(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -157,15 +166,21 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _written(parse: Callable[[object], object]) -> BeforeValidator:
+    """A number, or text with a unit."""
+    return BeforeValidator(parse, json_schema_input_type=str | float)
+
+
 OneOrMore = BeforeValidator(_as_list)
-Duration = Annotated[float, BeforeValidator(_positive_duration)]
-DurationOrOff = Annotated[float, BeforeValidator(_duration_or_off)]
-Size = Annotated[int, BeforeValidator(parse_size)]
-Tokens = Annotated[int, BeforeValidator(parse_tokens)]
-TokensOrZero = Annotated[int, BeforeValidator(lambda v: 0 if v in (0, "0") else parse_tokens(v))]
+Duration = Annotated[float, _written(_positive_duration)]
+DurationOrOff = Annotated[float, _written(_duration_or_off)]
+Size = Annotated[int, _written(parse_size)]
+Tokens = Annotated[int, _written(parse_tokens)]
+TokensOrZero = Annotated[int, _written(lambda v: 0 if v in (0, "0") else parse_tokens(v))]
+Origin = Annotated[str, BeforeValidator(_origin)]
 Url = Annotated[str, BeforeValidator(parse_url)]
 ServerRoot = Annotated[str, BeforeValidator(_server_root)]
 Secret = Annotated[str, BeforeValidator(_secret)]
-Listen = Annotated[Address, BeforeValidator(parse_address)]
+Listen = Annotated[Address, _written(parse_address)]
 Names = Annotated[tuple[str, ...], OneOrMore]
 Parameters = Annotated[dict[str, Any], AfterValidator(_with_numeric_limits)]

@@ -14,8 +14,8 @@ def _content(path: Path) -> bytes | None:
         return None
 
 
-async def saves(path: Path, current: bytes) -> AsyncIterator[None]:
-    """Yield after each save, once the file has stopped changing.
+async def saves(path: Path, current: bytes) -> AsyncIterator[bytes | None]:
+    """Yield the content after each save, once the file has stopped changing.
 
     Comparing content works where change notifications do not: on network mounts, through
     bind mounts, and behind the links of a Kubernetes ConfigMap.
@@ -27,5 +27,5 @@ async def saves(path: Path, current: bytes) -> AsyncIterator[None]:
         content = await asyncio.to_thread(_content, path)
         if content == previous and content != settled:
             settled = content
-            yield
+            yield content
         previous = content

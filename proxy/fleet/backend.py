@@ -45,6 +45,7 @@ class Backend:
         self.others_load = Load()  # what callers other than Turnout put on it
         self.in_flight = 0
         self.tokens_in_flight = 0
+        self.output_tokens = 0
         self.ran_out_of_shared_context = False
         self.removed = False
         self.probe_now = asyncio.Event()
@@ -103,6 +104,10 @@ class Backend:
     @property
     def slots(self) -> int | None:
         return self.settings.slots or self.facts.slots
+
+    @property
+    def reports_window(self) -> bool:
+        return self.engine.window_needs_loading or any(m.window for m in self.facts.models.values())
 
     @property
     def has_free_slot(self) -> bool:

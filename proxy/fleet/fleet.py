@@ -130,10 +130,7 @@ def _announce(backend: Backend) -> None:
 def unknown_limits(backend: Backend) -> Iterator[str]:
     if backend.state is not State.UP:
         return
-    reported = backend.engine.window_needs_loading or any(
-        model.window for model in backend.facts.models.values()
-    )
-    if not reported and not backend.settings.context:
+    if not backend.reports_window and not backend.settings.context:
         yield f"backend {backend.name} reports no window; set its `context` to have prompts capped"
     if backend.slots is None:
         yield f"backend {backend.name} reports no slot count; set its `slots` to queue fairly here"

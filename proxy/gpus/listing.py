@@ -1,9 +1,11 @@
 """Cards described for people and for programs."""
 
+from collections.abc import Iterable
+
 from proxy.config.card_ids import INDEX_REFUSAL
 from proxy.config.problems import ConfigError
 from proxy.config.values import format_size
-from proxy.gpus.cards import Card
+from proxy.gpus.cards import Card, Holder
 from proxy.jsonio import Json
 
 _MOST_HOLDERS_SHOWN = 5
@@ -43,8 +45,8 @@ def card_as_json(name: str | None, card: Card) -> Json:
     }
 
 
-def describe_holders(card: Card) -> str:
-    largest = sorted(card.holders, key=lambda holder: -(holder.size or 0))[:_MOST_HOLDERS_SHOWN]
+def describe_holders(holders: Iterable[Holder]) -> str:
+    largest = sorted(holders, key=lambda holder: -(holder.size or 0))[:_MOST_HOLDERS_SHOWN]
     return ", ".join(
         f"{h.name} (pid {h.pid}{f', {format_size(h.size)}' if h.size else ''})" for h in largest
     )

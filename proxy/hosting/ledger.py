@@ -157,7 +157,7 @@ class Ledger:
         if site is None or site.card.free is None:
             return f"{name} {'has no reading' if site else 'was not found'}"
         notes = [f"{format_size(site.settings.reserve)} reserved"] if site.settings.reserve else []
-        if holders := describe_holders(site.card):
+        if holders := describe_holders(site.card.holders):
             notes.append(f"held by {holders}")
         if (comfyui := self.comfyui_on(site.settings)) and comfyui.held:
             activity = "working" if comfyui.working else "idle"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from proxy.activity import Activity
 from proxy.config.schema import Config
 from proxy.context.counter import TokenCounter
 from proxy.engines.failures import Cause, Failure
@@ -32,6 +33,7 @@ class Services:
     counter: TokenCounter
     transport: httpx.AsyncBaseTransport
     metrics: Metrics
+    activity: Activity
     hints: Hints
 
 

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
+from proxy.activity import Activity
 from proxy.config.schema import ANONYMOUS
 from proxy.engines.failures import Failure
 from proxy.errors import OVERFLOW_CODE, ApiError
@@ -46,7 +47,8 @@ def without_quotes_from(source: str, message: str) -> str:
 
 
 class Meter:
-    def __init__(self, metrics: Metrics, request_id: str, path: str) -> None:
+    def __init__(self, metrics: Metrics, activity: Activity, request_id: str, path: str) -> None:
+        self._activity = activity
         self._metrics = metrics
         self._began = time.monotonic()
         self._series: Series | None = None
@@ -61,6 +63,7 @@ class Meter:
         self.backend = "none"
         self.queue_wait = 0.0
         self.guessed_prompt = 0  # counted if no engine gives the real figure
+        self.passed_over: dict[str, str] = {}  # why each other backend was not picked
         self.notes: dict[str, object] = {}
         self.failures: list[tuple[str, Failure]] = []
 
@@ -70,6 +73,7 @@ class Meter:
 
     def begin_attempt(self, target: Target) -> None:
         self.model, self.backend, self._cap = target.route.name, target.backend.name, target.cap
+        self._serving = target.backend
         self._series = self._metrics.series(self.model, self.backend, self.client)
         self._attempt_output = self._attempt_reasoning = 0
 
@@ -92,6 +96,7 @@ class Meter:
         if output:
             self._attempt_output += output
             self._total.completion += output
+            self._serving.output_tokens += output
             self._series.completion_tokens.inc(output)
         if reasoning:
             self._attempt_reasoning += reasoning
@@ -127,9 +132,9 @@ class Meter:
         if self._series:
             self._observe(self._series, seconds, succeeded=error is None)
         level = logging.WARNING if error and error.status >= 500 else logging.INFO
-        if logger.isEnabledFor(level):
-            fields = self._log_fields(error, seconds, prompt_text)
-            logger.log(level, "request", extra={"fields": {"outcome": outcome, **fields}})
+        fields = {"outcome": outcome, **self._log_fields(error, seconds, prompt_text)}
+        logger.log(level, "request", extra={"fields": fields})
+        self._activity.request_ended(fields, self.passed_over)
 
     def _observe(self, series: Series, seconds: float, *, succeeded: bool) -> None:
         series.duration.observe(seconds)

@@ -115,6 +115,9 @@ class Placement:
             await self._queue(ticket, settled)
         self._admitted = self._admitted or self.lease is not None
         self._reasons[job.route] = ticket.reasons
+        self._meter.passed_over |= ticket.reasons
+        if self.lease:
+            self._meter.passed_over.pop(self.lease.target.backend.name, None)
 
     async def _queue(self, ticket: Ticket, settled: asyncio.Event) -> None:
         began, patience = time.monotonic(), self._config.timeouts.queue

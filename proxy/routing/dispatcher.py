@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -31,7 +30,6 @@ class Option:
 class Lease:
     target: Target
     tokens: int
-    passed_over: dict[str, str]
 
 
 @dataclass(eq=False, slots=True)
@@ -77,8 +75,8 @@ class Dispatcher:
     def queued(self) -> int:
         return len(self._waiting)
 
-    def queue_depths(self) -> Counter[str]:
-        return Counter(ticket.route.name for ticket in self._waiting)
+    def waiting(self) -> list[Ticket]:
+        return list(self._waiting)
 
     def decide(self, ticket: Ticket) -> Decision:
         """What would happen to this ticket now. Nothing is reserved."""
@@ -210,7 +208,7 @@ class Dispatcher:
         if ticket.conversation:
             key = (ticket.client, ticket.route.name, ticket.conversation.key)
             self._homes.put(key, backend.name)
-        return Lease(option.target, option.tokens, ticket.reasons)
+        return Lease(option.target, option.tokens)
 
     def _snapshot(self, option: Option, ticket: Ticket | None, home: str | None) -> Candidate:
         target = option.target

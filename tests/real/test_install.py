@@ -1,5 +1,6 @@
 """Installed outside the checkout, as a user would."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,11 @@ def run(*command, cwd=None):
 
 
 def as_wheel(folder):
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
+    """From only the files that the Dockerfile copies."""
+    folder.mkdir()
+    for names in re.findall(r"^COPY (\w.*) \S+$", (ROOT / "deploy/Dockerfile").read_text(), re.M):
+        run("cp", "-r", *names.split(), folder, cwd=ROOT)
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, folder)
     return next(folder.glob("*.whl"))
 
 
@@ -51,5 +56,7 @@ async def test_demo_and_serve_work(lab, package):
         await demo.says(r'content: +"The capital of France is Paris."')
     server = await lab.server()
     async with serving(folder, "--backend", server.url, command=[programs / "turnout"]) as (_, url):
-        assert (await (await lab.client(url)).chat()).content == "Paris."
+        client = await lab.client(url)
+        assert (await client.chat()).content == "Paris."
+        assert (await client.http.get("/ui/page.js")).status_code == 200
     shutil.rmtree(folder / "env")

@@ -1,0 +1,11 @@
+# Inside the container, servers on the host are at host.docker.internal.
+# They must listen on the Docker bridge, not only on 127.0.0.1.
+backends:
+  main:
+    url: http://host.docker.internal:8080
+    enabled: true
+
+clients:
+  team:
+    api_key: ${TURNOUT_KEY}
+admin_key: ${TURNOUT_ADMIN_KEY}

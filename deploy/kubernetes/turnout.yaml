@@ -1,0 +1,62 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: turnout}
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  template:
+    metadata:
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "4000"}
+    spec:
+      terminationGracePeriodSeconds: 140  # preStop and timeouts.drain
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: turnout
+          image: turnout
+          ports:
+            - {name: http, containerPort: 4000}
+          envFrom:
+            - secretRef: {name: turnout-keys}
+          volumeMounts:
+            - {name: config, mountPath: /config}  # a subPath would never be updated
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:  # until the Service has stopped sending new connections
+              exec: {command: [sleep, "10"]}
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+      volumes:
+        - name: config
+          configMap: {name: turnout}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: turnout}
+spec:
+  sessionAffinity: ClientIP  # each replica remembers its own conversations
+  ports:
+    - {name: http, port: 4000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: turnout}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: turnout}

@@ -1,0 +1,199 @@
+"""Writes dashboards/turnout.json. Edit this file and run it, rather than edit the JSON."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+OUTPUT = Path(__file__).parent / "dashboards" / "turnout.json"
+SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+GRID_WIDTH = 24
+
+# Each metric takes the filters for the labels that it has.
+MODEL, BACKEND = 'model=~"$model"', 'backend=~"$backend"'
+ROUTE = f"{MODEL}, {BACKEND}"
+CALLER = f'{ROUTE}, client=~"$client"'
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    about: str
+    unit: str
+    queries: dict[str, str]  # by legend
+    kind: str = "timeseries"
+    words: tuple[str, str] | None = None  # for the values 0 and 1
+
+
+def rate(metric: str, labels: str, by: str) -> str:
+    return f"sum by ({by}) (rate(turnout_{metric}{{{labels}}}[$__rate_interval]))"
+
+
+def percentiles(metric: str) -> dict[str, str]:
+    buckets = rate(f"{metric}_bucket", ROUTE, "le, model")
+    return {f"{{{{model}}}} p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 95)}
+
+
+def output_by(label: str) -> Panel:
+    query = rate("completion_tokens_total", CALLER, label)
+    title = f"Output by {label}"
+    return Panel(title, "Reasoning included.", "suffix: tok/s", {f"{{{{{label}}}}}": query})
+
+
+def per_minute(title: str, about: str, metric: str, labels: str, *by: str) -> Panel:
+    legend = " ".join(f"{{{{{label}}}}}" for label in by)
+    return Panel(title, about, "cpm", {legend: f"60 * {rate(metric, labels, ', '.join(by))}"})
+
+
+def switch(title: str, about: str, legend: str, query: str, off: str, on: str) -> Panel:
+    return Panel(title, about, "none", {legend: query}, "stat", (off, on))
+
+
+# Replicas read the same cards, so their readings must not be added up.
+FREE, TOTAL = (
+    f'max by (gpu) (turnout_gpu_memory_{n}_bytes{{gpu=~"$gpu"}})' for n in ("free", "total")
+)
+ENABLED = f"turnout_backend_enabled{{{BACKEND}}}"
+
+ROWS: dict[str, list[Panel]] = {
+    "Is it up?": [
+        switch(
+            *("Backends", "Enabled backends. One that starts on demand is off until it is needed."),
+            *("{{backend}}", f"min by (backend) (turnout_backend_up and {ENABLED} == 1)"),
+            *("Not serving", "Up"),
+        ),
+        switch(
+            *("Config", "While the saved file is rejected, the previous config keeps serving."),
+            *("config", "min(turnout_config_valid)", "Rejected", "Applied"),
+        ),
+        per_minute("Requests", "By how they ended.", "requests_total", CALLER, "outcome"),
+    ],
+    "How many tokens a second?": [*map(output_by, ("model", "backend", "client"))],
+    "How long to the first token and the first answer?": [
+        Panel("First token", "From arrival.", "s", percentiles("time_to_first_token_seconds")),
+        Panel(
+            "First answer", "After the thinking.", "s", percentiles("time_to_first_answer_seconds")
+        ),
+        Panel("Each later token", "In streams.", "s", percentiles("time_per_output_token_seconds")),
+    ],
+    "Who is queueing?": [
+        Panel(
+            *("Waiting by model", "Requests that wait for a slot or a start.", "short"),
+            {"{{model}}": f"sum by (model) (turnout_queue_depth{{{MODEL}}})"},
+        ),
+        Panel(
+            *("Waiting by client", "The same requests, by whose they are.", "short"),
+            {"{{client}}": 'sum by (client) (turnout_client_queue_depth{client=~"$client"})'},
+        ),
+        Panel("Time in the queue", "Until a slot.", "s", percentiles("queue_wait_seconds")),
+        Panel(
+            *("Running", "Requests that hold a slot.", "short"),
+            {"{{backend}}": f"sum by (backend) (turnout_requests_in_flight{{{BACKEND}}})"},
+        ),
+    ],
+    "How full is each card?": [
+        Panel(
+            *("Memory in use", "Engines fill their card on purpose.", "percentunit"),
+            *({"{{gpu}}": f"1 - {FREE} / {TOTAL}"}, "bargauge"),
+        ),
+        Panel("Free memory", "As the driver reports it.", "bytes", {"{{gpu}}": FREE}),
+    ],
+    "How often were replies rescued or prompts capped?": [
+        per_minute(
+            *("Replies with only reasoning", "By what was done. `keep` means left empty."),
+            *("empty_replies_total", MODEL, "model", "action"),
+        ),
+        per_minute(
+            *("Requests changed for their size", "Clamped, truncated, rerouted or rejected."),
+            *("context_actions_total", MODEL, "model", "action"),
+        ),
+        Panel(
+            "Window used", "Prompt and output.", "percentunit", percentiles("context_used_ratio")
+        ),
+    ],
+}
+
+
+def _look(panel: Panel) -> tuple[Json, Json]:
+    """Its field defaults and its options."""
+    latest = {"reduceOptions": {"calcs": ["lastNotNull"]}}
+    if panel.words:
+        shown = {
+            str(value): {"text": text, "color": color, "index": value}
+            for value, (text, color) in enumerate(zip(panel.words, ("red", "green"), strict=True))
+        }
+        look = {"textMode": "value_and_name", "colorMode": "background", "graphMode": "none"}
+        return {"mappings": [{"type": "value", "options": shown}]}, latest | look
+    if panel.kind == "bargauge":
+        blue = {"mode": "fixed", "fixedColor": "blue"}
+        return {"max": 1, "color": blue}, latest | {"orientation": "horizontal"}
+    legend = {"showLegend": True, "displayMode": "list", "placement": "bottom"}
+    return {"custom": {"fillOpacity": 10}}, {"legend": legend, "tooltip": {"mode": "multi"}}
+
+
+def _panel(panel: Panel, place: Json) -> Json:
+    defaults, options = _look(panel)
+    is_graph = panel.kind == "timeseries"
+    return {
+        "type": panel.kind,
+        "title": panel.title,
+        "description": panel.about,
+        "gridPos": place,
+        "datasource": SOURCE,
+        "fieldConfig": {"defaults": {"unit": panel.unit, "min": 0, **defaults}, "overrides": []},
+        "options": options,
+        "targets": [
+            {"refId": "ABCD"[n], "expr": query, "legendFormat": legend}
+            | {"range": is_graph, "instant": not is_graph}
+            for n, (legend, query) in enumerate(panel.queries.items())
+        ],
+    }
+
+
+def _filter(label: str, metric: str) -> Json:
+    return {
+        "type": "query",
+        "name": label,
+        "datasource": SOURCE,
+        "query": f"label_values(turnout_{metric}, {label})",
+        "refresh": 2,
+        "sort": 1,
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".*",
+        "current": {"text": "All", "value": "$__all"},
+    }
+
+
+def dashboard() -> str:
+    panels: list[Json] = []
+    top = 0
+    for question, row in ROWS.items():
+        place = {"x": 0, "y": top, "w": GRID_WIDTH, "h": 1}
+        panels.append({"type": "row", "title": question, "gridPos": place, "collapsed": False})
+        width, height = GRID_WIDTH // len(row), 8 if top else 6
+        for n, panel in enumerate(row):
+            panels.append(_panel(panel, {"x": n * width, "y": top + 1, "w": width, "h": height}))
+        top += height + 1
+    variables = [
+        {"type": "datasource", "name": "datasource", "query": "prometheus"},
+        *(_filter(label, "requests_total") for label in ("model", "backend", "client")),
+        _filter("gpu", "gpu_memory_total_bytes"),
+    ]
+    whole = {
+        "uid": "turnout",
+        "title": "Turnout",
+        "schemaVersion": 39,
+        "graphTooltip": 1,
+        "refresh": "10s",
+        "time": {"from": "now-1h", "to": "now"},
+        "templating": {"list": variables},
+        "panels": [{"id": number, **panel} for number, panel in enumerate(panels, 1)],
+    }
+    return json.dumps(whole, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    OUTPUT.write_text(dashboard())

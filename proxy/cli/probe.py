@@ -1,0 +1,110 @@
+"""turnout check --probe: a question for each model, through a private copy of the proxy."""
+
+import time
+
+import click
+import httpx
+
+from proxy import jsonio, log
+from proxy.app import Startup, Turnout
+from proxy.cli.findings import Findings, Sample, describe
+from proxy.config.schema import Config, ModelBackend, ModelSettings
+from proxy.events import Usage
+from proxy.fleet.catalog import Target
+from proxy.jsonio import Json, as_object, objects_in
+from proxy.log import printable
+from proxy.relay.sse import FrameParser
+from proxy.server import bind
+
+_QUESTION = "Name three rivers in Europe, with one short sentence on each."
+_OUTPUT_LIMIT = 1024
+_NAME = "probe"
+
+
+class _NoAnswer(Exception):
+    pass
+
+
+def _raise_error(payload: Json) -> None:
+    if error := as_object(payload.get("error")):
+        raise _NoAnswer(str(error.get("message")))
+
+
+async def _ask(http: httpx.AsyncClient, reasoning: str, limit: int = _OUTPUT_LIMIT) -> Sample:
+    body = {
+        "model": _NAME,
+        "messages": [{"role": "user", "content": _QUESTION}],
+        "max_tokens": limit,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    sample, parser, began = Sample(), FrameParser(), time.monotonic()
+    headers = {"x-turnout-reasoning": reasoning}
+    async with http.stream("POST", "/v1/chat/completions", json=body, headers=headers) as response:
+        if response.is_error:
+            _raise_error(jsonio.loads(await response.aread()))
+        async for data in response.aiter_bytes():
+            for frame in parser.feed(data):
+                chunk = jsonio.object_or_none(frame.data) or {}
+                _raise_error(chunk)
+                sample.tokens = (
+                    Usage.read(as_object(chunk.get("usage"))).completion or sample.tokens
+                )
+                for choice in objects_in(chunk.get("choices")):
+                    sample.add(choice, time.monotonic() - began)
+    return sample
+
+
+async def _serves_embeddings(http: httpx.AsyncClient) -> bool:
+    return (await http.post("/v1/embeddings", json={"model": _NAME, "input": "river"})).is_success
+
+
+async def _try(turnout: Turnout, http: httpx.AsyncClient, config: Config, target: Target) -> bool:
+    """The target is given a model of its own, so that routing cannot pick another."""
+    route, name = target.route, target.backend.name
+    click.secho("\n" + printable(f"{route.name} on {name}"), bold=True)
+    entry = ModelBackend.model_construct(
+        backend=name,
+        model=target.model if target.backend.facts.models else target.configured_model,
+        context=target.configured_window,
+        vram=target.vram,
+    )
+    alone = ModelSettings(backends=(entry,), defaults=route.settings.defaults)
+    turnout.apply(config.model_copy(update={"models": {_NAME: alone}}))
+    try:
+        await _ask(http, "raw", limit=1)  # so that loading the model is not timed
+        thinking = await _ask(http, "raw")
+    except _NoAnswer as error:
+        if await _serves_embeddings(http):
+            click.echo("  It serves embeddings, not chat.")
+            return True
+        click.echo(printable(f"  It gave no answer: {error}"))
+        return False
+    try:
+        switched_off: Sample | str = await _ask(http, "raw, off")
+    except _NoAnswer as error:
+        switched_off = str(error)
+    window = turnout.services.fleet.catalog.routes[_NAME].cap
+    findings = Findings(target, thinking, switched_off, window)
+    click.echo("\n".join(map(printable, describe(findings))))
+    return True
+
+
+async def try_models(config: Config) -> bool:
+    """Prints what it finds. False if some model gave no answer."""
+    log.configure("error", "text")
+    backends = {n: s.model_copy(update={"preload": False}) for n, s in config.backends.items()}
+    config = config.model_copy(update={"backends": backends, "clients": {}, "tls": None})
+    turnout = Turnout(Startup(config), bind("127.0.0.1", 0))
+    plain = config.model_copy(update={"model_defaults": Config().model_defaults})
+    async with (
+        turnout.running(),
+        httpx.AsyncClient(base_url=turnout.server.url, trust_env=False, timeout=None) as http,
+    ):
+        await turnout.services.fleet.wait_for_first_probes(5)
+        routes = turnout.services.fleet.catalog.routes.values()
+        targets = [target for route in routes for target in route.targets if target.backend.enabled]
+        if not targets:
+            click.echo("\nNo enabled backend lists a model.")
+        results = [await _try(turnout, http, plain, target) for target in targets]
+    return bool(results) and all(results)

@@ -1,0 +1,51 @@
+"""routes.yaml as a JSON Schema, for editors. It allows the short forms that the loader does."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from proxy.config.schema import BackendSettings, Config, Section
+from proxy.jsonio import Json
+
+_SWITCH_OR_VARIABLE = {"type": "string", "pattern": r"^(yes|no|on|off)$|\$\{"}
+
+
+class _AsPeopleWriteIt(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
+        return {"type": ["string", "number"]}
+
+    def bool_schema(self, schema: core_schema.BoolSchema) -> JsonSchemaValue:
+        return {"anyOf": [{"type": "boolean"}, _SWITCH_OR_VARIABLE]}
+
+    def int_schema(self, schema: core_schema.IntSchema) -> JsonSchemaValue:
+        return {"anyOf": [super().int_schema(schema), {"type": "string", "pattern": r"\$\{"}]}
+
+    def tuple_schema(self, schema: core_schema.TupleSchema) -> JsonSchemaValue:
+        items = super().tuple_schema(schema)
+        return {"anyOf": [items, items["items"]]}
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        """Any key may be left empty. Defaults are in the manual, in the form that people write."""
+        return self.get_flattened_anyof([self.generate_inner(schema["schema"]), {"type": "null"}])
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        section, result = schema["cls"], super().model_schema(schema)
+        result["type"] = ["object", "null"]
+        if section is Config:
+            return result | {"title": "routes.yaml", "patternProperties": {"^x-": {}}}
+        if section is BackendSettings:  # a `command` brings its own `url`
+            del result["required"]
+        if "expand_short_form" in vars(section) or (
+            issubclass(section, Section) and section.short_key
+        ):
+            result["type"] += ["string", "number", "array"]
+        return result
+
+
+def json_schema() -> Json:
+    schema = Config.model_json_schema(schema_generator=_AsPeopleWriteIt)
+    return {"$schema": _AsPeopleWriteIt.schema_dialect, **schema}

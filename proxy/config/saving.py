@@ -1,0 +1,42 @@
+"""Replacing a file's content while it stays the same file to its owner."""
+
+import errno
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+
+def save(path: Path, content: bytes) -> None:
+    """Atomically where a rename can keep the file's mode, owner and links. Raises OSError."""
+    path = path.resolve(strict=True)
+    facts = path.stat()
+    # A rename would get past the file's own mode, and so would root.
+    if not facts.st_mode & 0o222 or not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")
+    if facts.st_nlink == 1:
+        try:
+            _replace(path, content, facts)
+            return
+        except OSError as error:  # a folder that is not ours, or a file mounted by itself
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY, errno.EROFS):
+                raise
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
+
+
+def _replace(path: Path, content: bytes, facts: os.stat_result) -> None:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    draft = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        if (draft.stat().st_uid, draft.stat().st_gid) != (facts.st_uid, facts.st_gid):
+            os.chown(draft, facts.st_uid, facts.st_gid)
+        draft.chmod(stat.S_IMODE(facts.st_mode))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,136 @@
+"""The commands that an operator runs, against `turnout serve` as a real process."""
+
+import asyncio
+import json
+import subprocess
+
+import pytest
+
+from proxy.config.loading import load_config
+from proxy.simulator.model import Script
+from tests.support.cards import Sysfs
+from tests.support.isolation import on_loopback_only
+from tests.support.lab import config_text
+from tests.support.processes import TURNOUT, Program, free_port, turnout
+from tests.support.waiting import until
+from tests.support.wire import as_json, failing
+
+
+async def run(lab, *arguments, **environment):
+    return await asyncio.to_thread(turnout, *arguments, cwd=lab.folder, env=environment)
+
+
+def squeezed(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+async def test_from_init_to_a_backend_toggled_off_and_on(lab):
+    server, port = await lab.server(script=Script(pause_at=1)), free_port()
+    Sysfs(lab.folder / "sys").add("card1", "0000:04:00.0", "1a2b3c4d5e6f7081")
+    written = await run(lab, "init", server.url, TURNOUT_SYSFS=str(lab.folder / "sys"))
+    assert "serves sim" in written.stdout
+    path = lab.folder / "routes.yaml"
+    assert load_config(path).gpus["amd-1"].uuid == "GPU-1a2b3c4d5e6f7081"
+    original = path.read_text().replace(":4000", f":{port}") + "admin_key: boss\n"
+    path.write_text(original)
+    assert "exists already" in (await run(lab, "init", server.url)).stderr
+
+    with Program([*TURNOUT, "serve"], lab.folder / "log", cwd=lab.folder) as program:
+        await program.says("serving at")
+        client = await lab.client(f"http://127.0.0.1:{port}")
+        reply = asyncio.create_task(client.chat(stream=True))
+        await until(lambda: server.active)
+        assert squeezed((await run(lab, "status")).stdout)[1].startswith("llamacpp up llamacpp 1/4")
+
+        waiting = asyncio.create_task(run(lab, "disable", "llamacpp", "--wait"))
+        await program.says("enabled is now false")
+        assert path.read_text() == original.replace("enabled: true", "enabled: false")
+        assert (await client.chat()).status == 503
+        assert "finishing 1 request" in (await run(lab, "disable", "llamacpp")).stdout
+        assert not waiting.done()
+        server.gate.set()
+        assert ((await waiting).stdout, (await reply).content) == (
+            "llamacpp is disabled.\n",
+            "Paris.",
+        )
+
+        assert json.loads((await run(lab, "enable", "llamacpp", "--json")).stdout)["enabled"]
+        assert ((await client.chat()).status, path.read_text()) == (200, original)
+
+        path.write_text(original + "pol: 1s\n")
+        refused = await run(lab, "reload")
+        assert (refused.returncode, "did you mean `poll`" in refused.stderr) == (1, True)
+        assert "not applied: routes.yaml:" in (await run(lab, "status")).stdout
+        assert "key is missing" in (await run(lab, "status", "--url", client.url)).stderr
+
+
+@on_loopback_only
+async def test_init_finds_servers_on_the_usual_ports_and_passes_over_other_programs(lab):
+    assert "no model server answers" in (await run(lab, "init")).stderr
+    await lab.server("ollama", port=11434, models=["odd\nname: x"])
+    await lab.server("vllm", port=8000)
+    (await lab.server(port=8080)).replaced_routes["/v1/models"] = failing(404, "some web app")
+    await run(lab, "init")
+    assert list(load_config(lab.folder / "routes.yaml").backends) == ["vllm", "ollama"]
+
+
+async def test_tls(lab):
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=box -keyout key.pem -out cert.pem"
+    )
+    subprocess.run(command.split(), cwd=lab.folder, check=True, capture_output=True)
+    port, path = free_port(), lab.folder / "routes.yaml"
+    config = {"backends": {"a": await lab.server()}, "listen": f"127.0.0.1:{port}"}
+    for key, words in (("gone.pem", "gone.pem cannot be read"), ("cert.pem", "its own key")):
+        path.write_text(config_text(config | {"tls": {"cert": "cert.pem", "key": key}}))
+        assert words in (await run(lab, "serve")).stderr
+    path.write_text(config_text(config | {"tls": {"cert": "cert.pem", "key": "key.pem"}}))
+    with Program([*TURNOUT, "serve"], lab.folder / "log", cwd=lab.folder) as program:
+        await program.says("serving at https")
+        assert (await (await lab.client(f"https://127.0.0.1:{port}")).chat()).content == "Paris."
+        assert (await run(lab, "reload")).stdout == "Nothing changed.\n"
+
+
+@on_loopback_only
+async def test_listening_beyond_loopback_with_no_keys_warns(lab):
+    command = [*TURNOUT, "serve", "--listen", "0.0.0.0:0", "--backend", (await lab.server()).url]
+    with Program(command, lab.folder / "log") as program:
+        assert await program.says("anyone who can reach this port")
+
+
+async def test_probe_says_what_each_model_does_and_what_to_add(lab):
+    servers = {
+        "mute": await lab.server(script=Script("I know.", "", "Rhine.", seconds_per_token=0.01)),
+        "opened": await lab.server("openai", Script("", "hm</think>Rhine."), models=["r1"]),
+        "tags": await lab.server("vllm", Script("", "[THINK]hm[/THINK]Po."), window=65536),
+        "embed": await lab.server("ollama", models=["vectors"]),
+    }
+    servers["embed"].replaced_routes["/v1/chat/completions"] = as_json({"error": "no chat"}, 400)
+    (lab.folder / "routes.yaml").write_text(
+        config_text({"backends": servers, "clients": {"x": "k"}})
+    )
+    result = await run(lab, "check", "--probe")
+    reports = {block[0]: block for block in map(squeezed, result.stdout.split("\n\n"))}
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert reports["sim on mute"][2:6] == [
+        "Reasoning in the field `reasoning_content`",
+        "Answer none: it stopped inside its thinking. Turnout then asks for the answer",
+        "Thinking off works",
+        "Window 32,768 tokens a request; Hermes needs 64,000",
+    ]
+    assert "tokens a second" in reports["sim on mute"][6]
+    assert "Reasoning in `content`, between [THINK] and [/THINK]" in reports["sim on tags"]
+    assert "Window 65,536 tokens a request" in reports["sim on tags"]
+    assert "Thinking off does not work: it thinks all the same" in reports["r1 on opened"]
+    assert reports["r1 on opened"][-3:] == ["models:", "r1:", "reasoning: {opened: true}"]
+    assert reports["vectors on embed"][1] == "It serves embeddings, not chat."
+
+
+@pytest.mark.parametrize("named", [False, True])
+async def test_probe_fails_when_a_model_cannot_be_tried(lab, named):
+    server = await lab.server()
+    await server.stop()
+    config = {"backends": {"a": server}, "models": {"sim": "a"} if named else {}}
+    (lab.folder / "routes.yaml").write_text(config_text(config))
+    result = await run(lab, "check", "--probe")
+    assert (result.returncode, "Not every model" in result.stderr) == (1, True)

@@ -1,0 +1,82 @@
+"""Grafana itself is not run. A real Prometheus answers the dashboard's queries in its place."""
+
+import asyncio
+import json
+import re
+import subprocess
+from itertools import combinations
+
+from grafana.build_dashboard import OUTPUT, dashboard
+from tests.support.engines import ROOT, until_answers
+from tests.support.processes import TURNOUT, Program, free_port
+from tests.support.waiting import until
+
+BOARD = json.loads(OUTPUT.read_text())
+FILTERS = {v["name"]: v["query"] for v in BOARD["templating"]["list"] if v["type"] == "query"}
+
+
+def test_the_committed_dashboard_is_the_generated_one_and_no_panels_overlap():
+    assert OUTPUT.read_text() == dashboard(), "run: python grafana/build_dashboard.py"
+    for a, b in combinations((panel["gridPos"] for panel in BOARD["panels"]), 2):
+        assert any(
+            a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in ("xw", "yh")
+        )
+
+
+def test_the_alert_rules():
+    subprocess.run(["promtool", "test", "rules", ROOT / "grafana/alerts_test.yaml"], check=True)
+
+
+async def keep_busy(client):
+    """More callers than slots, with limits that get clamped, for a model that only thinks."""
+
+    async def caller():
+        while True:
+            assert (await client.chat(model="demo", stream=True, max_tokens=65536)).content
+
+    await asyncio.gather(*(caller() for _ in range(12)))
+
+
+async def test_every_query_has_data_from_the_demo_under_traffic(lab):
+    with Program([*TURNOUT, "demo", "--listen", "127.0.0.1:0"], lab.folder / "demo.log") as demo:
+        address = (await demo.says(r"Status page: http://(.*)/ui"))[1]
+        shipped = (ROOT / "deploy/prometheus.yaml").read_text()
+        (lab.folder / "prometheus.yml").write_text(
+            shipped.replace("turnout:4000", address).replace("5s", "1s")
+        )
+        (lab.folder / "alerts.yaml").symlink_to(ROOT / "grafana/alerts.yaml")
+        listen = f"127.0.0.1:{free_port()}"
+        command = [
+            "prometheus",
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address={listen}",
+        ]
+        with Program(command, lab.folder / "prometheus.log", cwd=lab.folder) as program:
+            await until_answers(program, f"http://{listen}/-/ready")
+            client, prometheus = [await lab.client(f"http://{at}") for at in (address, listen)]
+            traffic = asyncio.create_task(keep_busy(client))
+
+            async def series(query):
+                query = re.sub(rf"\$({'|'.join(FILTERS)})\b", ".*", query)
+                query = query.replace("$__rate_interval", "1m")
+                answer = (
+                    await prometheus.http.get("/api/v1/query", params={"query": query})
+                ).json()
+                assert answer["status"] == "success", (query, answer)
+                return [s["metric"] for s in answer["data"]["result"] if float(s["value"][1]) > 0]
+
+            for target in (t for panel in BOARD["panels"] for t in panel.get("targets", ())):
+                found = await until(lambda target=target: series(target["expr"]), 60)
+                assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= found[0].keys()
+            for name, query in FILTERS.items():
+                assert (
+                    name in (await series(re.fullmatch(r"label_values\((\w+), \w+\)", query)[1]))[0]
+                )
+
+            page = (await client.http.get("/metrics")).text
+            alerts = (ROOT / "grafana/alerts.yaml").read_text()
+            assert all(f"# TYPE {name} " in page for name in re.findall(r"turnout_\w+", alerts))
+            subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
+            assert not traffic.done()
+            traffic.cancel()
