@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-real engines
+.PHONY: demo test lint test-real test-clients engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -20,6 +20,9 @@ lint: .venv/.dev
 
 test-real: .venv/.dev engines .cache/hermes/.done .cache/deploy-tools/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
+
+test-clients: .venv/.dev .cache/clients/.done
+	$(BIN)/pytest -q --timeout=600 tests/clients/test_*.py
 
 engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 
@@ -49,6 +52,11 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 	$(PYTHON) -m venv .cache/converter
 	.cache/converter/bin/$(PIP_INSTALL) -c constraints.txt gguf==0.19.0 ml_dtypes==0.7.0 huggingface_hub numpy safetensors
 	.cache/converter/bin/python tests/real/make_test_model.py $@
+
+.cache/clients/.done:
+	npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) \
+		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+	touch $@
 
 .cache/hermes/.done:
 	$(PYTHON) -m venv $(@D)

@@ -1,17 +1,18 @@
 """What one client API adds to the shared pipeline: a reader, a writer and a shape of error."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from proxy.api import openai_errors
 from proxy.api.bodies import json_object
-from proxy.config.schema import Limits
+from proxy.config.schema import Config, Limits
 from proxy.errors import ApiError
 from proxy.fleet.catalog import Route
 from proxy.jsonio import Json
 from proxy.log import Hints
 from proxy.relay.call import Call
 from proxy.relay.channel import JSON, Channel
+from proxy.relay.exchange import Exchange, Services
 from proxy.relay.job import Job
 from proxy.relay.meter import Meter
 
@@ -37,7 +38,14 @@ class Dialect(ABC):
     @abstractmethod
     def job(self, call: Call, route: Route) -> Job: ...
 
-    def error_body(self, error: ApiError) -> bytes:
+    def answer(
+        self, services: Services, config: Config, call: Call, route: Route
+    ) -> Awaitable[None]:
+        """Leaves the reply on the channel, or raises ApiError."""
+        return Exchange(services, config, route, lambda r: self.job(call, r), self.meter).run()
+
+    @staticmethod
+    def error_body(error: ApiError) -> bytes:
         return openai_errors.error_body(error)
 
     def error_frame(self, error: ApiError) -> bytes:

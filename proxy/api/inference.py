@@ -21,7 +21,7 @@ from proxy.log import logger
 from proxy.relay.attempt import ClientStalled
 from proxy.relay.call import Call
 from proxy.relay.channel import Channel
-from proxy.relay.exchange import Exchange, Services
+from proxy.relay.exchange import Services
 from proxy.relay.meter import Meter
 from proxy.routing.affinity import conversation_of
 
@@ -136,9 +136,7 @@ class _Request:
         self._running[call.client] += 1
         watcher = asyncio.create_task(dialect.channel.watch(_this_task(), self._config.heartbeat))
         try:
-            await Exchange(
-                self._services, self._config, route, lambda r: dialect.job(call, r), meter
-            ).run()
+            await dialect.answer(self._services, self._config, call, route)
         finally:
             watcher.cancel()
             self._running[call.client] -= 1

@@ -2,22 +2,26 @@
 
 from proxy import jsonio
 from proxy.errors import ApiError
+from proxy.jsonio import Json
 from proxy.relay.sse import Frame
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def error_body(error: ApiError) -> bytes:
+def error_fields(error: ApiError) -> Json:
     kind = _TYPES.get(
         error.status, "invalid_request_error" if error.status < 500 else "server_error"
     )
-    fields = {
+    return {
         "message": error.public_message,
         "type": kind,
         "param": error.public_param,
         "code": error.code,
     }
-    return jsonio.dumps({"error": fields})
+
+
+def error_body(error: ApiError) -> bytes:
+    return jsonio.dumps({"error": error_fields(error)})
 
 
 def error_frame(error: ApiError) -> bytes:

@@ -17,8 +17,9 @@ from proxy.api.dialect import Dialect
 from proxy.api.inference import InferenceEndpoint
 from proxy.api.keys import identify
 from proxy.api.models import find_route, model_entry, visible_names
-from proxy.api.openai_errors import error_body
 from proxy.api.replies import json_reply, reply
+from proxy.api.translated.messages import CountTokens, Messages
+from proxy.api.translated.responses import Responses
 from proxy.errors import ApiError
 from proxy.fleet.fleet import Fleet
 from proxy.relay.exchange import Services
@@ -26,6 +27,9 @@ from proxy.reloading import Reloader
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": openai_routes.Chat,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": CountTokens,
+    "/v1/responses": Responses,
     "/v1/completions": openai_routes.Completions,
     "/v1/embeddings": openai_routes.Plain,
     "/v1/rerank": openai_routes.Plain,
@@ -33,7 +37,13 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "/v1/images/{rest:path}": openai_routes.Media,
 }
 
-_HEADERS_FOR_PAGES = ("x-request-id", "x-turnout-backend", "x-turnout-context", "retry-after")
+_HEADERS_FOR_PAGES = (
+    "x-request-id",
+    "x-turnout-backend",
+    "x-turnout-context",
+    "x-turnout-omitted",
+    "retry-after",
+)
 
 
 class _Pages:
@@ -69,7 +79,11 @@ def _not_found(scope: Scope, status: int) -> ApiError:
     if status == 405:
         return ApiError(405, "method_not_allowed", f"this route does not take {scope['method']}")
     hint = "; a client's base URL must end in /v1"
-    if f"{scope['path']}/".startswith("/v1/"):
+    if scope["path"].startswith("/v1/v1/"):
+        hint = "; this client adds /v1 itself, so leave it out of the base URL"
+    elif scope["path"].startswith("/v1/responses/"):
+        hint = "; Turnout stores no responses"
+    elif f"{scope['path']}/".startswith("/v1/"):
         hint = "; /v1/models lists the models"
     return ApiError(404, "not_found", f"there is no such route{hint}")
 
@@ -99,7 +113,10 @@ def http_app(services: Services, reloader: Reloader | None) -> ASGIApp:
             error = (
                 raised if isinstance(raised, ApiError) else _not_found(scope, raised.status_code)
             )
-            await reply(Request(scope), error_body(error), error.status)(scope, receive, send)
+            request = Request(scope)
+            is_anthropic = "anthropic-version" in request.headers or "/v1/messages" in scope["path"]
+            body = (Messages if is_anthropic else Dialect).error_body(error)
+            await reply(request, body, error.status)(scope, receive, send)
 
     @lru_cache(maxsize=1)
     def with_cors(origins: tuple[str, ...]) -> ASGIApp:

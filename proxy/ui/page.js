@@ -104,6 +104,7 @@ function describeRequest(request) {
     changed: joined([
       RESCUES[request.empty_reply],
       request.clamped_to && `output limit lowered to ${number(request.clamped_to)}`,
+      request.omitted && `left out: ${request.omitted}`,
       request.dropped_messages && `dropped ${number(request.dropped_messages)} old messages`,
     ]),
   };

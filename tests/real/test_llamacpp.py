@@ -20,9 +20,8 @@ async def ask(client, stream, **fields):
             choice = (await sdk.chat.completions.create(**request)).choices[0]
             return choice.message.content, choice.finish_reason
         chunks = [c async for c in await sdk.chat.completions.create(**request, stream=True)]
-    return "".join(c.choices[0].delta.content or "" for c in chunks), chunks[-1].choices[
-        0
-    ].finish_reason
+    choices = [chunk.choices[0] for chunk in chunks]
+    return "".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason
 
 
 async def test_the_sdk_gets_nothing_directly_and_the_answer_through_turnout(lab, start_llama):
@@ -177,3 +176,38 @@ async def test_it_falls_asleep_while_probed_and_wakes_for_a_request(lab, start_l
     )
     await until(lambda: not proxy.backend().facts_of("sim").loaded)
     assert (await proxy.chat(QUESTION, max_tokens=2)).status == 200
+
+
+async def test_the_messages_and_responses_apis_get_an_answer_too(lab, start_llama):
+    proxy = await lab.proxy(await start_llama(), model={"defaults": {"temperature": 0}})
+    request = {
+        "model": "sim",
+        "messages": [user(QUESTION)],
+    }
+    async with proxy.anthropic() as sdk:
+        count = await sdk.messages.count_tokens(**request)
+        async with sdk.messages.stream(
+            **request, max_tokens=60, thinking={"type": "adaptive"}
+        ) as stream:
+            message = await stream.get_final_message()
+        assert [block.type for block in message.content] == ["thinking", "text"]
+        assert (
+            message.usage.input_tokens + message.usage.cache_read_input_tokens == count.input_tokens
+        )
+        plain = await sdk.messages.create(**request, max_tokens=60, thinking={"type": "disabled"})
+        assert "Paris" in plain.content[0].text
+        request["messages"].append(assistant("The capital of France is"))
+        async with sdk.messages.stream(**request, max_tokens=4) as stream:
+            assert (await stream.get_final_text()).strip().startswith("Paris")
+        assert (
+            (await sdk.messages.create(**request, max_tokens=4))
+            .content[0]
+            .text.strip()
+            .startswith("Paris")
+        )
+    async with proxy.sdk().responses.stream(
+        model="sim", input=QUESTION, max_output_tokens=200
+    ) as stream:
+        events = [event async for event in stream]
+    assert [item.type for item in events[-1].response.output] == ["reasoning", "message"]
+    assert "Paris" in events[-1].response.output[1].content[0].text

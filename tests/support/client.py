@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -28,6 +29,16 @@ def tool(name, **properties):
 def words(count):
     """Text of exactly this many of the simulator's tokens."""
     return " word" * count
+
+
+def events_in(text):
+    """Of a stream whose events are named, each after its own type."""
+    events = []
+    for block in filter(None, text.split("\n\n")):
+        name, data = block.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
 
 
 @dataclass
@@ -109,6 +120,9 @@ class Client:
 
     def sdk(self):
         return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def anthropic(self):
+        return anthropic.AsyncAnthropic(base_url=self.url, api_key="unused", max_retries=0)
 
     def body(self, prompt="Hello", **fields):
         messages = [user(prompt)] if isinstance(prompt, str) else prompt

@@ -1,0 +1,193 @@
+"""Anthropic's Messages API, read as a chat request."""
+
+from dataclasses import replace
+
+from proxy import jsonio
+from proxy.api.bodies import required_objects
+from proxy.api.translated.base import Translated
+from proxy.api.translated.blocks import BlockWriter
+from proxy.api.translated.chat_request import Image, Part, schema_format
+from proxy.api.translated.fields import Fields, given
+from proxy.api.translated.messages_writer import MessagesWriter, error_fields
+from proxy.config.schema import Config, Limits, ReasoningSettings
+from proxy.errors import ApiError
+from proxy.fleet.catalog import Route
+from proxy.fleet.health import State
+from proxy.jsonio import Json, as_object
+from proxy.reasoning.thinking import Thinking
+from proxy.relay.call import Call
+from proxy.relay.exchange import Services
+from proxy.relay.job import Job
+
+# Claude Code puts this first, and changes it between conversations.
+_BILLING_LINE = "x-anthropic-billing-header:"
+_TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_HIDDEN = ReasoningSettings(mode="hide")
+
+
+class Messages(Translated):
+    own_fields = frozenset(
+        (
+            *("system", "stop_sequences", "thinking", "output_config", "output_format"),
+            *("metadata", "cache_control", "context_management", "container", "mcp_servers"),
+            *("service_tier", "speed", "inference_geo", "diagnostics"),
+        )
+    )
+
+    def chat_fields(self, limits: Limits) -> Json:
+        request, chat = self._request, self._chat
+        required_objects(request.values, "messages", limits.messages)
+        request.optional("max_tokens", int)
+        self._read_system(request, "system")
+        for message in request.each("messages"):
+            self._read_message(message)
+        messages = chat.messages()
+        if not messages:
+            raise request.complaint("messages", "has no content")
+        last = messages[-1]
+        is_prefill = last["role"] == "assistant" and "tool_calls" not in last
+        self._prefill = last["content"] if is_prefill and isinstance(last["content"], str) else ""
+        output = request.section("output_config")
+        wanted = (
+            output.section("format")
+            if "format" in output.values
+            else request.section("output_format")
+        )
+        fields = given(
+            messages=messages,
+            stop=request.optional("stop_sequences", list) or None,
+            response_format=schema_format(wanted.required("schema", dict))
+            if wanted.values
+            else None,
+        )
+        if self._prefill.strip():
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        return fields | self._tool_fields() | self._thinking_fields(output)
+
+    def _read_system(self, holder: Fields, name: str) -> None:
+        self._chat.add_system(
+            [_without_billing_line(self._part(block)) for block in holder.parts(name)]
+        )
+
+    def _read_message(self, message: Fields) -> None:
+        chat, role = self._chat, message.one_of("role", "user", "assistant", "system")
+        if role == "system":
+            self._read_system(message, "content")
+            return
+        for block in message.parts("content"):
+            kind = block.required("type", str)
+            if kind == "thinking":
+                chat.add_reasoning(block.required("thinking", str))
+            elif kind == "tool_use":
+                arguments = jsonio.dumps(block.optional("input", dict) or {}).decode()
+                chat.add_call(block.required("id", str), block.required("name", str), arguments)
+            elif kind == "tool_result":
+                parts = [self._part(part) for part in block.parts("content")]
+                failed = ["The tool failed."] if block.optional("is_error", bool) else []
+                chat.add_result(block.required("tool_use_id", str), [*failed, *parts])
+            elif role == "user" or kind == "text":
+                chat.add(role, [self._part(block)])
+            else:  # such as redacted thinking, or the work of a hosted tool
+                chat.leave_out(kind)
+
+    def _part(self, block: Fields) -> Part:
+        kind = block.required("type", str)
+        if kind == "text":
+            return block.required("text", str)
+        if kind == "tool_reference":
+            return f"The tool {block.required('tool_name', str)} is available."
+        if kind == "search_result":
+            return self._with_title(block, _texts(block, "content"))
+        source = block.section("source") if kind in ("image", "document") else Fields({})
+        form = source.required("type", str) if kind == "image" else source.optional("type", str)
+        if kind == "image" and form == "base64":
+            return Image(
+                f"data:{source.required('media_type', str)};base64,{source.required('data', str)}"
+            )
+        if kind == "image" and form == "url":
+            return Image(source.required("url", str))
+        if kind == "document" and form in ("text", "content"):
+            return self._with_title(block, _texts(source, "data" if form == "text" else "content"))
+        return self._chat.placeholder_for(kind)
+
+    @staticmethod
+    def _with_title(block: Fields, texts: list[str]) -> str:
+        return "\n".join(filter(None, [block.optional("title", str), *texts]))
+
+    def _tool_fields(self) -> Json:
+        chat, choice = self._chat, self._request.section("tool_choice")
+        for tool in self._request.each("tools"):
+            kind = tool.optional("type", str) or "custom"
+            if kind == "custom":
+                about, schema = (
+                    tool.optional("description", str),
+                    tool.optional("input_schema", dict),
+                )
+                chat.add_tool(
+                    tool.required("name", str), about, schema, tool.optional("strict", bool)
+                )
+            else:
+                chat.leave_out(kind)
+        kind = choice.one_of("type", *_TOOL_CHOICES) if choice.values else "auto"
+        only = [choice.required("name", str)] if kind == "tool" else None
+        if only and not chat.has_tool(only[0]):
+            raise choice.complaint("name", "must name a tool that has an `input_schema`")
+        parallel = not choice.optional("disable_parallel_tool_use", bool)
+        return chat.tool_fields(_TOOL_CHOICES[kind], only, parallel)
+
+    def _thinking_fields(self, output: Fields) -> Json:
+        thinking = self._request.section("thinking")
+        kind = thinking.required("type", str) if thinking.values else None
+        self._asks_for_thinking = kind not in (None, "disabled")
+        if kind == "disabled":
+            template = as_object(self._request.values.get("chat_template_kwargs"))
+            return {"chat_template_kwargs": {**template, "enable_thinking": False}}
+        effort = Thinking(effort=output.optional("effort", str)).common_effort
+        return given(
+            thinking_budget_tokens=thinking.optional("budget_tokens", int),
+            reasoning_effort=effort if self._asks_for_thinking else None,
+        )
+
+    def writer(self, model: str) -> BlockWriter:
+        return MessagesWriter(model, self._chat.call_ids, self._prefill)
+
+    def job(self, call: Call, route: Route) -> Job:
+        # A program that asked for no thinking takes the first block to be the answer.
+        chosen = (
+            "mode" in call.reasoning.model_fields_set or route.settings.reasoning.mode != "separate"
+        )
+        if not self._asks_for_thinking and not chosen:
+            call = replace(call, reasoning=_HIDDEN.over(call.reasoning))
+        return super().job(call, route)
+
+    @staticmethod
+    def error_body(error: ApiError) -> bytes:
+        return jsonio.dumps({"type": "error", **error_fields(error)})
+
+
+class CountTokens(Messages):
+    async def answer(self, services: Services, config: Config, call: Call, route: Route) -> None:
+        """By a backend that is awake, or else by the estimate. It takes no slot."""
+        if not route.targets:
+            raise ApiError(503, "no_backend", f"no backend lists model {route.name}")
+        target = max(
+            route.targets,
+            key=lambda t: (
+                t.backend.enabled and t.backend.state is State.UP and t.facts.loaded,
+                t.backend.engine.counts_tokens,
+            ),
+        )
+        prompt = self.job(call, route).prompt_for(target)
+        assert prompt is not None
+        count = await services.counter.count(prompt, target, None)
+        self.channel.put(jsonio.dumps({"input_tokens": count.tokens}))
+
+
+def _texts(holder: Fields, name: str) -> list[str]:
+    return [part.optional("text", str) or "" for part in holder.parts(name)]
+
+
+def _without_billing_line(part: Part) -> Part:
+    if isinstance(part, str) and part.startswith(_BILLING_LINE):
+        return part.partition("\n")[2]
+    return part
