@@ -2,11 +2,11 @@ groups:
   - name: turnout
     rules:
       - alert: TurnoutDown
-        expr: up{job="turnout"} == 0
+        expr: up{job="turnout"} == 0 or absent(up{job="turnout"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Turnout at {{ $labels.instance }} does not answer."
+          summary: "Turnout does not answer."
       - alert: TurnoutBackendDown
         expr: >
           turnout_backend_up == 0 and turnout_backend_enabled == 1

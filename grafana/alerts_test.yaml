@@ -33,7 +33,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: turnout, instance: gone}
             exp_annotations:
-              summary: "Turnout at gone does not answer."
+              summary: "Turnout does not answer."
       - alertname: TurnoutBackendDown
         eval_time: 20m
         exp_alerts:
@@ -70,3 +70,13 @@ tests:
           - exp_labels: {severity: warning, model: mute}
             exp_annotations:
               summary: "Replies of mute stay empty. Raise the output limit or set a thinking budget."
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x20}
+    alert_rule_test:
+      - alertname: TurnoutDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: turnout}
+            exp_annotations:
+              summary: "Turnout does not answer."

@@ -60,6 +60,10 @@ ENABLED = f"turnout_backend_enabled{{{BACKEND}}}"
 ROWS: dict[str, list[Panel]] = {
     "Is it up?": [
         switch(
+            *("Turnout", "Whether Prometheus can scrape any replica."),
+            *("proxy", "count(turnout_config_valid) > bool 0 or vector(0)", "Down", "Up"),
+        ),
+        switch(
             *("Backends", "Enabled backends. One that starts on demand is off until it is needed."),
             *("{{backend}}", f"min by (backend) (turnout_backend_up and {ENABLED} == 1)"),
             *("Not serving", "Up"),

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import ssl
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from proxy.activity import Activity
 from proxy.api.keys import is_loopback
 from proxy.api.routes import http_app
 from proxy.config.loading import parse_config, read_file
-from proxy.config.problems import ConfigError, Problem
 from proxy.config.schema import Config
+from proxy.config.tls import tls_context
 from proxy.context.counter import TokenCounter
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
@@ -25,7 +24,7 @@ from proxy.relay.exchange import Services
 from proxy.relay.transport import Pool, side_client
 from proxy.reloading import Reloader
 from proxy.routing.dispatcher import Dispatcher
-from proxy.server import HttpServer, server_context
+from proxy.server import HttpServer
 
 # Long enough for servers that are up to list their models before the first request.
 _FIRST_PROBES_WAIT = 1.0
@@ -43,14 +42,6 @@ class Startup:
     def from_file(cls, path: Path) -> "Startup":
         content = read_file(path)
         return cls(parse_config(content, str(path)), path, content)
-
-    def tls_context(self) -> ssl.SSLContext | None:
-        """Raises ConfigError."""
-        tls = self.config.tls
-        try:
-            return server_context(tls.cert, tls.key) if tls else None
-        except ValueError as error:
-            raise ConfigError(str(self.path), [Problem(str(error), ("tls",))]) from None
 
 
 class Turnout:
@@ -78,7 +69,9 @@ class Turnout:
         dispatcher.on_demand = self._supervisor.nudge
         self.reloader = Reloader(startup.path, fleet, metrics, self.apply) if startup.path else None
         self.server = HttpServer(
-            http_app(self.services, self.reloader), listener, startup.tls_context()
+            http_app(self.services, self.reloader),
+            listener,
+            tls_context(startup.config, str(startup.path)),
         )
 
     @contextlib.asynccontextmanager

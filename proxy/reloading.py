@@ -8,6 +8,7 @@ from proxy.config.loading import parse_config, read_file
 from proxy.config.problems import ConfigError
 from proxy.config.saving import save
 from proxy.config.schema import Config
+from proxy.config.tls import tls_context
 from proxy.config.toggling import NotEditable, with_enabled
 from proxy.config.values import did_you_mean
 from proxy.config.watching import saves
@@ -29,13 +30,18 @@ class Reloader:
         self._fleet = fleet
         self._metrics = metrics
         self._apply = apply
+        self._started_with = fleet.config
         self._last_read: bytes | None = None
 
     async def watch(self, loaded: bytes) -> None:
-        self._last_read = loaded
-        async for content in saves(self.path, loaded):
-            if content != self._last_read:  # else it was applied on request already
-                self.reload()
+        self._last_read, self._started_with = loaded, self._fleet.config
+        async for _ in saves(self.path, lambda: self._last_read):
+            self.reload()
+
+    def awaiting_restart(self) -> list[str]:
+        now, then = self._fleet.config, self._started_with
+        changed = (key for key in _NEEDS_RESTART if getattr(now, key) != getattr(then, key))
+        return [f"`{key}` has changed in the file, which needs a restart" for key in changed]
 
     def reload(self) -> list[str]:
         """Returns what changed. A rejected file changes nothing, and fills `problems`."""
@@ -43,6 +49,7 @@ class Reloader:
             self._last_read = None
             self._last_read = read_file(self.path)
             config = parse_config(self._last_read, str(self.path))
+            tls_context(config, str(self.path))  # or the next start would fail
         except ConfigError as error:
             self._reject(error)
             return []

@@ -6,7 +6,6 @@ import math
 import socket
 import ssl
 from collections.abc import AsyncIterator, Generator
-from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -27,22 +26,6 @@ def base_url(host: str, port: int, scheme: str = "http") -> str:
     """Where a caller on this machine reaches a server that listens on this address."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-
-
-def server_context(cert: str, key: str | None) -> ssl.SSLContext:
-    """Raises ValueError."""
-    paths = [Path(name).expanduser() for name in (cert, key or cert)]
-    for path in paths:
-        try:
-            path.read_bytes()
-        except OSError as error:
-            raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(paths[0], paths[1], password="")  # never prompt for one
-    except ssl.SSLError:
-        raise ValueError("give a PEM certificate and its own key, with no passphrase") from None
-    return context
 
 
 class HttpServer(uvicorn.Server):

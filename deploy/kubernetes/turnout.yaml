@@ -27,8 +27,9 @@ spec:
           livenessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
+          # Not /ready: with every engine down, clients should still get Turnout's 503.
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:

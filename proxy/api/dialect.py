@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from typing import ClassVar
 
 from proxy.api import openai_errors
 from proxy.api.bodies import json_object
@@ -19,6 +20,8 @@ from proxy.relay.meter import Meter
 
 class Dialect(ABC):
     """One instance serves one request."""
+
+    is_work: ClassVar[bool] = True  # whether it counts toward a client's `max_concurrent`
 
     def __init__(self, path: str, channel: Channel, meter: Meter, hints: Hints) -> None:
         self.upstream_path = path

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.bodies import client_left, receive_body
 from proxy.api.dialect import Dialect
-from proxy.api.keys import identify
+from proxy.api.keys import identify, require_access
 from proxy.api.models import find_route
 from proxy.config.schema import MODES, ClientSettings, Config, ReasoningSettings
 from proxy.errors import ApiError, bad_request
@@ -119,6 +119,7 @@ class _Request:
         del content
         route = find_route(self._services.fleet, body.get("model"), client)
         meter.model = route.name
+        require_access(client, route)
         self._call = call = Call(
             dialect.upstream_path,
             body.get("model") or route.name,
@@ -130,16 +131,17 @@ class _Request:
             dialect.content_type,
             dialect.encode_form,
         )
-        if client.max_concurrent and self._running[call.client] >= client.max_concurrent:
-            message = f"client {call.client} may run {client.max_concurrent} requests at a time"
+        limit = client.max_concurrent if dialect.is_work else None
+        if limit and self._running[call.client] >= limit:
+            message = f"client {call.client} may run {limit} requests at a time"
             raise ApiError(429, "too_many_requests", message, retry_after=1)
-        self._running[call.client] += 1
+        self._running[call.client] += dialect.is_work
         watcher = asyncio.create_task(dialect.channel.watch(_this_task(), self._config.heartbeat))
         try:
             await dialect.answer(self._services, self._config, call, route)
         finally:
             watcher.cancel()
-            self._running[call.client] -= 1
+            self._running[call.client] -= dialect.is_work
 
     def _reasoning(self, client: ClientSettings) -> ReasoningSettings:
         if value := self._headers.get("x-turnout-reasoning"):

@@ -48,6 +48,11 @@ def may_use(client: ClientSettings, route: Route) -> bool:
     return any(name_pattern(allowed).fullmatch(name) for allowed in client.models for name in names)
 
 
+def require_access(client: ClientSettings, route: Route) -> None:
+    if not may_use(client, route):
+        raise ApiError(403, "model_not_allowed", f"this key may not use model {route.name}")
+
+
 def is_loopback(host: str | None) -> bool:
     try:
         address = ipaddress.ip_address(host or "")

@@ -19,11 +19,10 @@ def visible_names(catalog: Catalog, client: ClientSettings) -> dict[str, Route]:
 
 
 def find_route(fleet: Fleet, name: str | None, client: ClientSettings) -> Route:
+    """An error names only the models that this client may use."""
     catalog = fleet.catalog
     if route := catalog.find(name) if name else None:
-        if may_use(client, route):
-            return route
-        raise ApiError(403, "model_not_allowed", f"this key may not use model {route.name}")
+        return route
     names = visible_names(catalog, client)
     known = ", ".join(list(names)[:_MOST_NAMES_SHOWN]) or "none"
     if not name:
@@ -46,6 +45,7 @@ def find_route(fleet: Fleet, name: str | None, client: ClientSettings) -> Route:
 def model_entry(name: str, route: Route) -> Json:
     """Hermes reads the first window key that it meets, and distrusts `owned_by: llamacpp`."""
     entry: Json = {"id": name, "object": "model", "created": _STARTED, "owned_by": "turnout"}
+    entry |= {"type": "model", "display_name": name}  # as Anthropic's clients read it
     if cap := route.cap:
         entry |= {"context_length": cap, "max_model_len": cap}
     return entry

@@ -15,7 +15,7 @@ from proxy.api import openai_routes
 from proxy.api.admin import Admin
 from proxy.api.dialect import Dialect
 from proxy.api.inference import InferenceEndpoint
-from proxy.api.keys import identify
+from proxy.api.keys import identify, require_access
 from proxy.api.models import find_route, model_entry, visible_names
 from proxy.api.replies import json_reply, reply
 from proxy.api.translated.messages import CountTokens, Messages
@@ -64,7 +64,9 @@ class _Pages:
         name = request.path_params["name"]
         if not name:
             return await self.models(request)
-        return json_reply(request, model_entry(name, find_route(self._fleet, name, client)))
+        route = find_route(self._fleet, name, client)
+        require_access(client, route)
+        return json_reply(request, model_entry(name, route))
 
     async def health(self, request: Request) -> Response:
         return json_reply(request, {"status": "ok"})
@@ -82,7 +84,7 @@ def _not_found(scope: Scope, status: int) -> ApiError:
     if scope["path"].startswith("/v1/v1/"):
         hint = "; this client adds /v1 itself, so leave it out of the base URL"
     elif scope["path"].startswith("/v1/responses/"):
-        hint = "; Turnout stores no responses"
+        hint = "; of this API, only POST /v1/responses is served"
     elif f"{scope['path']}/".startswith("/v1/"):
         hint = "; /v1/models lists the models"
     return ApiError(404, "not_found", f"there is no such route{hint}")

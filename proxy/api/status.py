@@ -38,7 +38,9 @@ def _backend(backend: Backend, services: Services) -> Json:
         "engine": backend.engine.name if backend.facts.models else None,
         "enabled": backend.enabled,
         "state": _state(backend),
-        "reason": backend.state_reason if backend.state is State.DOWN else None,
+        "reason": backend.state_reason
+        if backend.state is State.DOWN
+        else backend.start_failure or None,
         "in_flight": backend.in_flight,
         "slots": backend.slots,
         "tokens_per_second": services.activity.tokens_per_second(backend),
@@ -75,7 +77,9 @@ def status(services: Services, reloader: Reloader | None) -> Json:
             "path": reloader and str(reloader.path),
             "problems": reloader.problems if reloader else [],
         },
-        "warnings": fleet.gpus.warnings(patient=True) + unknown,
+        "warnings": fleet.gpus.warnings(patient=True)
+        + unknown
+        + (reloader.awaiting_restart() if reloader else []),
         "gpus": [card_as_json(name, card) for name, card in fleet.gpus.cards()],
         "backends": [_backend(backend, services) for backend in backends],
         "models": [_model(route) for route in fleet.catalog.routes.values()],

@@ -12,6 +12,7 @@ import click
 from proxy.app import Startup
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
+from proxy.config.tls import tls_context
 from proxy.config.values import Address, parse_address
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.gpus.monitor import GpuMonitor
@@ -68,7 +69,7 @@ def read_startup(path: Path | None) -> Startup:
 
 def check_tls(startup: Startup) -> None:
     try:
-        startup.tls_context()
+        tls_context(startup.config, str(startup.path))
     except ConfigError as error:
         raise Refusal(str(error)) from None
 

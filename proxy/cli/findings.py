@@ -12,6 +12,7 @@ from proxy.reasoning.history import REASONING_FIELDS
 from proxy.reasoning.splitter import Splitter
 
 _HERMES_WINDOW = 64_000
+_UNDECIDED = "none seen, but the reply was cut. If it reads as thinking, set `opened: true`"
 _NEED_NAMING = ("harmony", "granite")
 
 
@@ -136,7 +137,8 @@ def describe(findings: Findings) -> Iterator[str]:
     style = _style(findings.thinking)
     rows = {
         "Engine": findings.target.backend.engine.name,
-        "Reasoning": style.place or "none seen",
+        "Reasoning": style.place
+        or (_UNDECIDED if findings.thinking.finish == "length" else "none seen"),
         "Answer": _answer(findings.thinking, style),
         "Thinking off": _switch(findings, style),
         "Window": _window(findings),

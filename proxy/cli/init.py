@@ -136,8 +136,8 @@ def init(urls: tuple[str, ...], path: Path | None) -> None:
         )
     cards = [card for _, card in read_gpus(Config()).cards() if card.uuid or card.pci]
     try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(_config_text(backends, cards))
+        path.touch(0o600, exist_ok=False)  # it is where keys will go
+        path.write_text(_config_text(backends, cards), encoding="utf-8")
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}") from None
     for name, backend in zip(_names(backends), backends, strict=True):

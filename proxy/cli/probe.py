@@ -18,7 +18,7 @@ from proxy.server import bind
 
 _QUESTION = "Name three rivers in Europe, with one short sentence on each."
 _OUTPUT_LIMIT = 1024
-_NAME = "probe"
+_NAME = "turnout-probe"
 
 
 class _NoAnswer(Exception):
@@ -78,7 +78,7 @@ async def _try(turnout: Turnout, http: httpx.AsyncClient, config: Config, target
         if await _serves_embeddings(http):
             click.echo("  It serves embeddings, not chat.")
             return True
-        click.echo(printable(f"  It gave no answer: {error}"))
+        click.echo(printable(f"  It gave no answer: {error}".replace(_NAME, route.name)))
         return False
     try:
         switched_off: Sample | str = await _ask(http, "raw, off")

@@ -47,7 +47,9 @@ def _way_in(path: Path | None) -> Config:
     if path is None and not DEFAULT_CONFIG.exists():
         return Config()
     try:
-        data = as_object(read_document(read_file(path or DEFAULT_CONFIG), os.environ).data)
+        data = read_document(read_file(path or DEFAULT_CONFIG), os.environ).data
+        if not isinstance(data, dict):  # a guess could reach another proxy
+            return optional_config(path)
         config = Config.model_validate({key: data.get(key) for key in ("listen", "tls")})
     except (ConfigError, ValidationError):
         return optional_config(path)
@@ -88,11 +90,16 @@ class RunningProxy:
             )
         except httpx.HTTPError as error:
             problem = f"no Turnout answers at {self.url} ({describe_connection_error(error)})"
-            raise Refusal(f"{problem}. Start it, or say where it is with --url") from None
+            fix = "Start it, or give the address that it was started with as --url"
+            if "CERTIFICATE" in str(error):
+                fix = "Use -c FILE without --url, which trusts the certificate in the config"
+            raise Refusal(f"{problem}. {fix}") from None
         answer = jsonio.object_or_none(response.content)
         if answer is not None and response.is_success:
             return answer
         message = as_object(as_object(answer).get("error")).get("message")
         if response.status_code == 401:
-            message = "the admin key is missing or wrong; set TURNOUT_ADMIN_KEY, or use -c FILE"
+            message = (
+                "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE"
+            )
         raise Refusal(message or f"{self.url} is not Turnout (HTTP {response.status_code})")

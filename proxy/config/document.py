@@ -89,6 +89,10 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
     began = min(error.context_mark.line, found) if error.context_mark else found
     unclosed = any(word in str(error.context) for word in ("flow", "quoted", "simple key"))
     at = began if unclosed else found
+    if "undefined alias" in str(error.problem):  # the library would repeat the word
+        return _Unreadable(
+            "no anchor has this name; put a value that starts with * in quotes", at + 1
+        )
     if lines[at].startswith("```"):
         fix = "remove the ``` lines that came with a copied example"
     elif "\t" in lines[at]:

@@ -106,6 +106,9 @@ def _check_clients(config: Config) -> Iterator[Problem]:
             if name != ANONYMOUS:
                 message = f"add an `api_key`; only the client named `{ANONYMOUS}` goes without"
                 yield Problem(message, ("clients", name))
+        elif client.api_key == config.admin_key:
+            message = "this is the admin key too; give the client its own"
+            yield Problem(message, ("clients", name, "api_key"))
         elif (holder := holders.setdefault(client.api_key, name)) != name:
             message = f"the client `{holder}` has the same key; give each client its own"
             yield Problem(message, ("clients", name, "api_key"))

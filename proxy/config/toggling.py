@@ -63,11 +63,13 @@ def _edited(text: str, name: str, enabled: bool) -> str:
     if not entry:
         raise NotEditable("its entry comes from an anchor")
     section, (start, end) = entry[1], _span(text, *entry)
+    quote = '"' if text[entry[0].start_mark.index] == '"' else ""  # so that JSON stays JSON
+    setting = f"{quote}enabled{quote}: {word}"
     if isinstance(section, ScalarNode):
         url = json.dumps(section.value, ensure_ascii=False)
-        new = f"{{url: {url}, enabled: {word}}}"
+        new = f"{{{quote}url{quote}: {url}, {setting}}}"
     elif text[start] == "*":
-        new = f"{{<<: {text[start:end]}, enabled: {word}}}"
+        new = f"{{<<: {text[start:end]}, {setting}}}"
     elif switch := _entry(section, "enabled"):
         start, end = _span(text, *switch)
         if "${" in text[start:end]:
@@ -77,7 +79,7 @@ def _edited(text: str, name: str, enabled: bool) -> str:
             start = end = text.index(":", switch[0].end_mark.index) + 1
             new = f" {word}"
     else:
-        start, new = _insertion(text, section, f"enabled: {word}")
+        start, new = _insertion(text, section, setting)
         end = start
     return text[:start] + new + text[end:]
 

@@ -1,7 +1,7 @@
 """Noticing that a file was saved: in place, by rename, or by a swapped link."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 _INTERVAL = 0.3
@@ -14,18 +14,17 @@ def _content(path: Path) -> bytes | None:
         return None
 
 
-async def saves(path: Path, current: bytes) -> AsyncIterator[bytes | None]:
-    """Yield the content after each save, once the file has stopped changing.
+async def saves(path: Path, applied: Callable[[], bytes | None]) -> AsyncIterator[None]:
+    """Yield whenever the file has stopped changing and differs from what was `applied`.
 
     Comparing content works where change notifications do not: on network mounts, through
     bind mounts, and behind the links of a Kubernetes ConfigMap.
     """
-    settled: bytes | None = current
-    previous = settled
+    previous = applied()
     while True:
         await asyncio.sleep(_INTERVAL)
+        before = applied()
         content = await asyncio.to_thread(_content, path)
-        if content == previous and content != settled:
-            settled = content
-            yield content
+        if content == previous and content != before and before is applied():
+            yield
         previous = content

@@ -64,6 +64,7 @@ class Engine:
     has_budget: ClassVar[bool] = False
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
+    repeats_prefill: ClassVar[bool] = False  # in a whole reply, though not in a stream
     resumes_by_default: ClassVar[bool] = False
     usage_per_choice: ClassVar[bool] = False
     stream_options: ClassVar[Json] = {"include_usage": True}

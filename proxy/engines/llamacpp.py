@@ -19,6 +19,7 @@ class LlamaCpp(Engine):
     has_budget = True
     continues_answers = True
     continues_thinking = True
+    repeats_prefill = True
     resumes_by_default = True
     usage_per_choice = True
     load_metrics: ClassVar = ("llamacpp:requests_processing", "llamacpp:requests_deferred")

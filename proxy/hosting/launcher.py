@@ -87,6 +87,7 @@ class Launcher:
             self._measured_need = self._failures = 0
             self.retry_at, self.preloaded = 0.0, False
             self.failed_sites.clear()
+            self.backend.start_failure = ""
             self.backend.forget_facts()
 
     def enter(self, phase: Phase) -> None:
@@ -124,7 +125,7 @@ class Launcher:
             backend.last_used = time.monotonic()
             self._turn_ends, self._failures = backend.last_used + turn, 0
             self.failed_sites.clear()
-            self.preloaded = True
+            self.preloaded, backend.start_failure = True, ""
             self.enter(Phase.RUNNING)
             await self._ledger.until_taken(self, self.sites, max(self.uses.values(), default=0))
             self.measure(by_difference=alone)

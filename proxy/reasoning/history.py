@@ -38,6 +38,14 @@ def is_continuation(messages: list[Json]) -> bool:
     return messages[-1].get("role") == "assistant"
 
 
+def remove_repeated_prefill(choices: list[Json], messages: list[Json]) -> None:
+    """Leave only what was added to the message that the client began."""
+    prefill = messages[-1].get("content") if is_continuation(messages) else None
+    for message in (as_object(choice.get("message")) for choice in choices):
+        if isinstance(prefill, str) and isinstance(message.get("content"), str):
+            message["content"] = message["content"].removeprefix(prefill)
+
+
 def rewrite_history(
     messages: list[Json], settings: ReasoningSettings, field: str | None
 ) -> list[Json]:

@@ -11,7 +11,12 @@ from proxy.fleet.catalog import Route, Target
 from proxy.jsonio import Json, objects_in
 from proxy.log import Hints
 from proxy.reasoning.choice import Treatment
-from proxy.reasoning.history import is_continuation, rewrite_history, without_empty_tail
+from proxy.reasoning.history import (
+    is_continuation,
+    remove_repeated_prefill,
+    rewrite_history,
+    without_empty_tail,
+)
 from proxy.reasoning.json_answer import asks_for_json, forces_format
 from proxy.reasoning.thinking import OFF, Thinking, wanted_thinking
 from proxy.reasoning.trapped_calls import declared_tools
@@ -170,6 +175,8 @@ class ChatJob(Job):
         choices = objects_in(reply.pop("choices", None))
         if not choices:
             raise broken("its reply has no choices")
+        if self._engine.repeats_prefill and self._settings.mode != "raw":
+            remove_repeated_prefill(choices, self.messages)
         self._transcript.add(self._reader.read(choices, whole=True), self._held)
         self._envelope = self._envelope or reply
         self.note_usage(reply.get("usage"))
@@ -268,6 +275,7 @@ class ChatJob(Job):
 
     def follow_up(self) -> None:
         self._follow_up = self._planned.pop(0)
+        self.meter.notes["empty_reply"] = "follow_up"  # even if it is never finished
         choice = self._follow_up.choice
         # A template that opens the block by itself may have no switch to stop that.
         choice.start_follow_up(

@@ -134,7 +134,8 @@ class Meter:
         level = logging.WARNING if error and error.status >= 500 else logging.INFO
         fields = {"outcome": outcome, **self._log_fields(error, seconds, prompt_text)}
         logger.log(level, "request", extra={"fields": fields})
-        self._activity.request_ended(fields, self.passed_over)
+        if self._series or error:  # a client can count tokens dozens of times in a row
+            self._activity.request_ended(fields, self.passed_over)
 
     def _observe(self, series: Series, seconds: float, *, succeeded: bool) -> None:
         series.duration.observe(seconds)

@@ -91,7 +91,7 @@ function describeWaiter(waiter) {
 }
 
 function describeRequest(request) {
-  const others = reasons(request.passed_over, "skipped ");
+  const others = request.status === 503 ? [] : reasons(request.passed_over, "skipped "); // a 503 lists them itself
   const wasSent = request.backend !== "none";
   return {
     ...request,

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from proxy.simulator.model import Script
 from tests.support.client import assistant, events_in, user, words
-from tests.support.wire import DONE, STOP, as_json, chunk, failing, frame, raw
+from tests.support.wire import DONE, STOP, as_json, chunk, failing, frame, raw, whole
 
 PATH = "/v1/messages"
 THINKING = {"type": "enabled", "budget_tokens": 2000}
@@ -237,7 +237,11 @@ async def test_parameters(lab, request_fields, expected):
 async def test_a_forced_tool_is_the_only_one_and_what_cannot_be_sent_is_named(lab):
     pdf = {"type": "document", "source": {"type": "base64", "data": "JVBE"}}
     note = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Buy milk."}}
-    tools = [{"name": "clock"}, WEATHER, {"type": "web_search_20250305", "name": "web_search"}]
+    tools = [
+        {**WEATHER, "name": "clock"},
+        WEATHER,
+        {"type": "web_search_20250305", "name": "web_search"},
+    ]
     choice = {"type": "tool", "name": "weather"}
     sent, reply = await sent_for(lab, messages=[user([note, pdf])], tools=tools, tool_choice=choice)
     assert ([t["function"]["name"] for t in sent["tools"]], sent["tool_choice"]) == (
@@ -284,3 +288,24 @@ async def test_a_stream_that_dies_is_resumed_or_ends_in_an_error(lab):
     assert shown(message) == [("thinking", story.reasoning), ("text", story.answer)]
     with pytest.raises(anthropic.APIStatusError, match="backend a failed"):
         await ask(await lab.proxy(dying), True)
+
+
+@pytest.mark.parametrize("arguments", ['{"city": Oslo}', '{"city":"Os', "[1]"])
+async def test_broken_arguments_never_pass_for_a_valid_call(lab, arguments):
+    server, proxy = await lab.pair()
+    call = {"index": 0, "id": "a", "function": {"name": "weather", "arguments": arguments}}
+    server.next_replies.append(raw(chunk("tool_calls", tool_calls=[call]), DONE))
+    assert shown(await ask(proxy, True)) == [("tool_use", {"invalid_json": arguments})]
+
+
+async def test_a_continuation_that_begins_like_its_prefill_is_left_whole(lab):
+    server, proxy = await lab.pair("vllm")
+    server.next_replies.append(whole(content="[1],[2]]"))
+    assert shown(await ask(proxy, False, [user("Hi"), assistant("[")])) == [("text", "[1],[2]]")]
+
+
+async def test_counting_is_outside_a_clients_limit(lab):
+    config = {"clients": {"anonymous": {"max_concurrent": 1}}}
+    _, proxy = await lab.pair(script=Script(pause_at=1), config=config)
+    async with proxy.open_stream():
+        assert (await proxy.post(f"{PATH}/count_tokens", {"messages": [user("Hi")]})).status == 200

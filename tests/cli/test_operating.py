@@ -61,6 +61,8 @@ async def test_from_init_to_a_backend_toggled_off_and_on(lab):
         refused = await run(lab, "reload")
         assert (refused.returncode, "did you mean `poll`" in refused.stderr) == (1, True)
         assert "not applied: routes.yaml:" in (await run(lab, "status")).stdout
+        path.write_text(original + "x: [")
+        assert "not valid YAML" in (await run(lab, "disable", "llamacpp")).stderr
         assert "key is missing" in (await run(lab, "status", "--url", client.url)).stderr
 
 

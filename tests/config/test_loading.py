@@ -179,6 +179,8 @@ def test_every_mistake_is_reported_at_once():
     [
         "backends:\n  a: {url: x, api_key: 'hunter2}",
         "backends:\n  a: {url: x, api_key: hunter2é}",
+        "backends:\n  a: {url: x, api_key: *hunter2}",
+        "backends: {a: x}\nclients: {me: hunter2}\nadmin_key: hunter2",
         "backends:\n  a: {url: 'ftp://me:hunter2@x'}",
     ],
 )

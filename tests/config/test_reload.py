@@ -89,11 +89,24 @@ async def test_a_change_of_address_is_said_to_need_a_restart(lab, caplog):
     _, proxy = await lab.pair()
     await proxy.save(listen="127.0.0.1:1")
     assert "listen changed (this needs a restart)" in caplog.text
+    await proxy.save(poll="1s")
+    (warning,) = (await proxy.http.get("/admin/status")).json()["warnings"]
+    assert "`listen` has changed" in warning
+    await proxy.save(tls={"cert": "nowhere.pem"})
+    assert await proxy.metric("config_valid") == 0
+
+
+async def test_a_file_that_is_restored_right_after_a_toggle_applies(lab):
+    _, proxy = await lab.pair()
+    original = proxy.path.read_bytes()
+    await proxy.http.post("/admin/backends/a/disable")
+    proxy.path.write_bytes(original)
+    await until(lambda: proxy.backend().enabled)
 
 
 async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
     contents = [b"", b"backends:", b"backends: whole", b"backends: whole"]
     monkeypatch.setattr(watching, "_INTERVAL", 0)
     monkeypatch.setattr(watching, "_content", lambda path: contents.pop(0))
-    await anext(watching.saves(tmp_path, b"old"))
+    await anext(watching.saves(tmp_path, lambda: b"old"))
     assert contents == []

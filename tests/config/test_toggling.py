@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -56,6 +57,12 @@ def test_only_the_switch_changes(before, after, encoding, line_end):
 def test_what_cannot_be_edited_safely_is_refused(text):
     with pytest.raises(NotEditable):
         with_enabled(text.encode(), "a", False)
+
+
+@pytest.mark.parametrize("entry", ['"x"', '{"url": "x"}'])
+def test_json_stays_json(entry):
+    edited = with_enabled(b'{"backends": {"a": %b}}' % entry.encode(), "a", False)
+    assert json.loads(edited) == {"backends": {"a": {"url": "x", "enabled": False}}}
 
 
 def test_saving_keeps_the_mode_and_every_link(tmp_path):

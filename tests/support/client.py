@@ -117,12 +117,24 @@ class Client:
         self.http = httpx.AsyncClient(
             base_url=url, trust_env=False, timeout=100, limits=limits, verify=False
         )
+        self._sdks = []  # one left open would close itself later, in another test's event loop
+
+    async def aclose(self):
+        await self.http.aclose()
+        for sdk in self._sdks:
+            await sdk.close()
 
     def sdk(self):
-        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self._sdks.append(
+            openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        )
+        return self._sdks[-1]
 
     def anthropic(self):
-        return anthropic.AsyncAnthropic(base_url=self.url, api_key="unused", max_retries=0)
+        self._sdks.append(
+            anthropic.AsyncAnthropic(base_url=self.url, api_key="unused", max_retries=0)
+        )
+        return self._sdks[-1]
 
     def body(self, prompt="Hello", **fields):
         messages = [user(prompt)] if isinstance(prompt, str) else prompt

@@ -67,7 +67,7 @@ class Lab:
 
     async def client(self, url):
         client = Client(url)
-        self._closers.append(client.http.aclose)
+        self._closers.append(client.aclose)
         return client
 
     async def proxy(self, *servers, model=None, gpu_readers=list, **config):
@@ -81,7 +81,7 @@ class Lab:
         await self._enter(turnout.running())
         await turnout.services.fleet.wait_for_first_probes(15)
         proxy = Proxy(turnout, path, config)
-        self._closers.insert(0, proxy.http.aclose)
+        self._closers.insert(0, proxy.aclose)
         self._proxies.append(proxy)
         return proxy
 

@@ -33,6 +33,9 @@ class Translated(Dialect):
         dropped = self.own_fields | _NEVER_PASSED_ON
         chat = {k: v for k, v in body.items() if k not in dropped and v is not None}
         chat |= self.chat_fields(limits)
+        last = chat["messages"][-1]
+        if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+            chat |= {"continue_final_message": True, "add_generation_prompt": False}
         if kinds := [kind[:_LONGEST_KIND] for kind in self._chat.omitted][:_MOST_KINDS_NAMED]:
             self.channel.headers["x-turnout-omitted"] = self.meter.notes["omitted"] = ", ".join(
                 kinds

@@ -29,7 +29,8 @@ class _Turn:
 
     def as_message(self) -> Json:
         texts = [part for part in self.parts if isinstance(part, str)]
-        content: str | list[Json] = "\n\n".join(filter(None, texts))
+        between = "" if self.role == "assistant" else "\n\n"  # citations split a reply mid-sentence
+        content: str | list[Json] = between.join(filter(None, texts))
         if len(texts) < len(self.parts):
             content = [
                 {"type": "text", "text": part}

@@ -44,9 +44,6 @@ class Messages(Translated):
         messages = chat.messages()
         if not messages:
             raise request.complaint("messages", "has no content")
-        last = messages[-1]
-        is_prefill = last["role"] == "assistant" and "tool_calls" not in last
-        self._prefill = last["content"] if is_prefill and isinstance(last["content"], str) else ""
         output = request.section("output_config")
         wanted = (
             output.section("format")
@@ -60,8 +57,6 @@ class Messages(Translated):
             if wanted.values
             else None,
         )
-        if self._prefill.strip():
-            fields |= {"continue_final_message": True, "add_generation_prompt": False}
         return fields | self._tool_fields() | self._thinking_fields(output)
 
     def _read_system(self, holder: Fields, name: str) -> None:
@@ -97,7 +92,7 @@ class Messages(Translated):
         if kind == "tool_reference":
             return f"The tool {block.required('tool_name', str)} is available."
         if kind == "search_result":
-            return self._with_title(block, _texts(block, "content"))
+            return self._labelled(block, self._texts(block, "content"), "title", "source")
         source = block.section("source") if kind in ("image", "document") else Fields({})
         form = source.required("type", str) if kind == "image" else source.optional("type", str)
         if kind == "image" and form == "base64":
@@ -107,21 +102,33 @@ class Messages(Translated):
         if kind == "image" and form == "url":
             return Image(source.required("url", str))
         if kind == "document" and form in ("text", "content"):
-            return self._with_title(block, _texts(source, "data" if form == "text" else "content"))
+            return self._labelled(
+                block,
+                self._texts(source, "data" if form == "text" else "content"),
+                "title",
+                "context",
+            )
         return self._chat.placeholder_for(kind)
 
     @staticmethod
-    def _with_title(block: Fields, texts: list[str]) -> str:
-        return "\n".join(filter(None, [block.optional("title", str), *texts]))
+    def _labelled(block: Fields, texts: list[str], *labels: str) -> str:
+        return "\n".join(filter(None, [*(block.optional(name, str) for name in labels), *texts]))
+
+    def _texts(self, holder: Fields, name: str) -> list[str]:
+        return [
+            part.optional("text", str) or self._chat.placeholder_for(part.required("type", str))
+            for part in holder.parts(name)
+            if part.values.get("text") != ""
+        ]
 
     def _tool_fields(self) -> Json:
         chat, choice = self._chat, self._request.section("tool_choice")
         for tool in self._request.each("tools"):
             kind = tool.optional("type", str) or "custom"
-            if kind == "custom":
+            if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
                 about, schema = (
                     tool.optional("description", str),
-                    tool.optional("input_schema", dict),
+                    tool.required("input_schema", dict),
                 )
                 chat.add_tool(
                     tool.required("name", str), about, schema, tool.optional("strict", bool)
@@ -149,7 +156,7 @@ class Messages(Translated):
         )
 
     def writer(self, model: str) -> BlockWriter:
-        return MessagesWriter(model, self._chat.call_ids, self._prefill)
+        return MessagesWriter(model, self._chat.call_ids)
 
     def job(self, call: Call, route: Route) -> Job:
         # A program that asked for no thinking takes the first block to be the answer.
@@ -166,6 +173,8 @@ class Messages(Translated):
 
 
 class CountTokens(Messages):
+    is_work = False
+
     async def answer(self, services: Services, config: Config, call: Call, route: Route) -> None:
         """By a backend that is awake, or else by the estimate. It takes no slot."""
         if not route.targets:
@@ -181,10 +190,6 @@ class CountTokens(Messages):
         assert prompt is not None
         count = await services.counter.count(prompt, target, None)
         self.channel.put(jsonio.dumps({"input_tokens": count.tokens}))
-
-
-def _texts(holder: Fields, name: str) -> list[str]:
-    return [part.optional("text", str) or "" for part in holder.parts(name)]
 
 
 def _without_billing_line(part: Part) -> Part:

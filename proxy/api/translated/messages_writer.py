@@ -53,9 +53,8 @@ def _usage(usage: Usage) -> Json:
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, model: str, earlier_call_ids: Set[str], prefill: str) -> None:
+    def __init__(self, model: str, earlier_call_ids: Set[str]) -> None:
         super().__init__(model, earlier_call_ids)
-        self._prefill = prefill
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
 
     def _stop(self) -> Json:
@@ -83,10 +82,16 @@ class MessagesWriter(BlockWriter):
         self._emit("content_block_start", index=block.index, content_block=_content(block, ""))
 
     def _extend(self, block: Block, text: str) -> None:
+        if block.kind != "call":
+            self._add(block, text)
+
+    def _add(self, block: Block, text: str) -> None:
         kind, field = _DELTAS[block.kind]
         self._emit("content_block_delta", index=block.index, delta={"type": kind, field: text})
 
     def _close(self, block: Block) -> None:
+        if block.kind == "call":  # held until now: the SDK takes broken JSON for a smaller call
+            self._add(block, jsonio.dumps(_content(block, block.text)["input"]).decode())
         self._emit("content_block_stop", index=block.index)
 
     def _conclude(self, usage: Usage) -> None:
@@ -98,6 +103,4 @@ class MessagesWriter(BlockWriter):
 
     def _as_whole(self, usage: Usage) -> Json:
         content = [_content(block, block.text) for block in self._blocks]
-        if first := next((part for part in content if part["type"] == "text"), None):
-            first["text"] = first["text"].removeprefix(self._prefill)  # llama.cpp repeats it
         return {**self._head, "content": content, **self._stop(), "usage": _usage(usage)}

@@ -43,9 +43,11 @@ class Responses(Translated):
         self._tools: dict[str, Tool] = {}
         chat.add_system([request.optional("instructions", str) or ""])
         for tool in request.each("tools"):
-            self._read_tool(tool, None)
+            self._read_tool(tool)
         if isinstance(text := request.values.get("input"), str):
             chat.add("user", [text])
+        elif not isinstance(text, list):
+            raise request.complaint("input", "must be a string or an array")
         else:
             required_objects(request.values, "input", limits.messages)
             for item in request.each("input"):
@@ -93,16 +95,21 @@ class Responses(Translated):
             return Image(url)
         return self._chat.placeholder_for(kind)
 
-    def _read_tool(self, tool: Fields, namespace: str | None) -> None:
+    def _read_tool(self, tool: Fields, within: Fields | None = None) -> None:
         kind = tool.required("type", str)
-        if kind == "namespace" and namespace is None:
+        if kind == "namespace" and within is None:
             for member in tool.each("tools"):
-                self._read_tool(member, tool.required("name", str))
+                self._read_tool(member, tool)
             return
         if kind not in ("function", "custom"):
             self._chat.leave_out(kind)
             return
-        name, about = tool.required("name", str), tool.optional("description", str)
+        name, namespace = (
+            tool.required("name", str),
+            within.required("name", str) if within else None,
+        )
+        descriptions = (each.optional("description", str) for each in (within, tool) if each)
+        about = "\n\n".join(filter(None, descriptions))
         flat = _flat_name(name, namespace)
         if flat in self._tools:
             raise tool.complaint("name", "is the name of another tool too")
@@ -113,7 +120,7 @@ class Responses(Translated):
             )
             return
         if grammar := tool.section("format").optional("definition", str):
-            about = f"{about or ''}\n\nThe input must follow this grammar:\n{grammar}".lstrip()
+            about = f"{about}\n\nThe input must follow this grammar:\n{grammar}".lstrip()
         self._chat.add_tool(flat, about, _CUSTOM_PARAMETERS)
 
     def _tool_fields(self) -> Json:

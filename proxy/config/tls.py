@@ -1,0 +1,26 @@
+"""The files that `tls` names."""
+
+import ssl
+from pathlib import Path
+
+from proxy.config.problems import ConfigError, Problem
+from proxy.config.schema import Config
+
+
+def tls_context(config: Config, source: str) -> ssl.SSLContext | None:
+    if config.tls is None:
+        return None
+    cert, key = (
+        Path(name).expanduser() for name in (config.tls.cert, config.tls.key or config.tls.cert)
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        for path in (cert, key):
+            path.read_bytes()  # the library's own error does not say which file
+        context.load_cert_chain(cert, key, password="")  # never prompt for one
+        return context
+    except ssl.SSLError:
+        problem = "give a PEM certificate and its own key, with no passphrase"
+    except OSError as error:
+        problem = f"{error.filename} cannot be read: {error.strerror}"
+    raise ConfigError(source, [Problem(problem, ("tls",))])
