@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.activity import Activity
+from proxy.alarms import Alarms
 from proxy.api.keys import is_loopback
 from proxy.api.routes import http_app
 from proxy.config.loading import parse_config, read_file
 from proxy.config.schema import Config
 from proxy.config.tls import tls_context
 from proxy.context.counter import TokenCounter
+from proxy.fleet.catalog import Catalog
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
 from proxy.hosting.ledger import Ledger
@@ -21,7 +23,7 @@ from proxy.hosting.supervisor import Supervisor
 from proxy.log import Hints
 from proxy.metrics import Metrics
 from proxy.relay.exchange import Services
-from proxy.relay.transport import Pool, side_client
+from proxy.relay.transport import Pool
 from proxy.reloading import Reloader
 from proxy.routing.dispatcher import Dispatcher
 from proxy.server import HttpServer
@@ -56,14 +58,21 @@ class Turnout:
         self._startup = startup
         self._on_config = on_config
         self._host: str = listener.getsockname()[0]
-        self._http = side_client()
+        self._http = Pool()  # probes and counting have connections of their own
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
         fleet, dispatcher = Fleet(self._http, gpus, hints), Dispatcher(gpus)
         metrics = Metrics(fleet, lambda: ((t.route.name, t.client) for t in dispatcher.waiting()))
         fleet.on_backends_change = dispatcher.backends_changed
-        fleet.on_catalog_change = metrics.declare
+        fleet.on_catalog_change = self._catalog_changed
         self.services = Services(
-            fleet, dispatcher, TokenCounter(hints), Pool(), metrics, Activity(fleet), hints
+            fleet,
+            dispatcher,
+            TokenCounter(hints),
+            Pool(),
+            metrics,
+            Activity(fleet),
+            Alarms(),
+            hints,
         )
         self._supervisor = Supervisor(fleet, dispatcher, Ledger(gpus, self._http), metrics)
         dispatcher.on_demand = self._supervisor.nudge
@@ -100,6 +109,7 @@ class Turnout:
         services.fleet.apply(config)
         self._supervisor.configure(config)
         self.server.set_drain_time(config.timeouts.drain)
+        self.server.patience = config.timeouts.upload
         for name in config.tokenizers():
             services.counter.tokenizers.load(name)
         if config.is_open_to_anyone and not is_loopback(self._host):
@@ -107,6 +117,10 @@ class Turnout:
                 f"listening on {self._host} with no keys: anyone who can reach this port can use "
                 "your models. Add `clients` with keys to the config"
             )
+
+    def _catalog_changed(self, catalog: Catalog) -> None:
+        self.services.metrics.declare(catalog)
+        self.services.dispatcher.forget_routes()
 
     async def _warn_about_cards(self) -> None:
         fleet = self.services.fleet

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from proxy.jsonio import Json, as_object, positive_int
+from proxy.jsonio import Json, as_object
+
+_IMPOSSIBLE_COUNT = 1 << 53
 
 
 @dataclass(slots=True)
@@ -57,6 +59,10 @@ class Finish:
 Event = Reasoning | Text | ToolCall | Promotion | Extra | Finish
 
 
+def _count(value: object) -> int:
+    return value if type(value) is int and 0 < value < _IMPOSSIBLE_COUNT else 0
+
+
 @dataclass(slots=True)
 class Usage:
     prompt: int = 0
@@ -67,20 +73,17 @@ class Usage:
 
     @classmethod
     def read(cls, usage: Json) -> "Usage":
-        def count(holder: object, *keys: str) -> int:
-            values = as_object(holder)
-            return next((n for key in keys if (n := positive_int(values.get(key)))), 0)
-
-        completion = count(usage, "completion_tokens", "output_tokens")
-        return cls(
-            prompt=count(usage, "prompt_tokens", "input_tokens")
-            or max(count(usage, "total_tokens") - completion, 0),
-            cached=count(usage.get("prompt_tokens_details"), "cached_tokens"),
-            completion=completion,
-            reasoning=count(usage.get("completion_tokens_details"), "reasoning_tokens")
-            or count(usage, "reasoning_tokens"),
-            reported=usage,
-        )
+        completion = _count(usage.get("completion_tokens") or usage.get("output_tokens"))
+        prompt = _count(usage.get("prompt_tokens") or usage.get("input_tokens"))
+        cached = reasoning = 0
+        if details := usage.get("prompt_tokens_details"):
+            cached = _count(as_object(details).get("cached_tokens"))
+        if details := usage.get("completion_tokens_details"):
+            reasoning = _count(as_object(details).get("reasoning_tokens"))
+        if not reasoning and "reasoning_tokens" in usage:
+            reasoning = _count(usage["reasoning_tokens"])
+        prompt = prompt or max(_count(usage.get("total_tokens")) - completion, 0)
+        return cls(prompt, cached, completion, reasoning, usage)
 
     def plus_output(self, completion: int, reasoning: int = 0) -> "Usage":
         """This usage with more output: the prompt is still counted once."""

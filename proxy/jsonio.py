@@ -13,6 +13,7 @@ _DIGITS, _BEFORE_A_NUMBER = b"0123456789", b":,[- \t\r\n"
 _NUMBER_SHAPES = bytes(
     ord("0" if byte in _DIGITS else " " if byte in _BEFORE_A_NUMBER else "x") for byte in range(256)
 )
+_is_object = dict.__instancecheck__
 _LONG_INTEGER = b" " + b"0" * 19
 
 
@@ -91,7 +92,7 @@ def as_object(value: object) -> Json:
 
 
 def objects_in(value: object) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return list(filter(_is_object, value)) if isinstance(value, list) else []
 
 
 def positive_int(value: object) -> int | None:

@@ -18,14 +18,9 @@ from proxy.config.schema import ANONYMOUS
 from proxy.fleet.catalog import Catalog
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
+from proxy.series import NO_BACKEND, AllSeries
 
-# OpenTelemetry's GenAI buckets, extended for cold loads and long prompts.
-_DURATIONS = (*(0.01 * 2**n for n in range(16)), 600, 1800)
-_WAITS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
-_LONG_WAITS = (*_WAITS, 20, 40, 80, 160, 320, 600)
-_PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 _LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
-_RATIOS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 1)
 
 # The model and the client of each request in the queue.
 Waiting = Callable[[], Iterable[tuple[str, str]]]
@@ -35,48 +30,16 @@ EMPTY_REPLY_ACTIONS = ("follow_up", "promote", "tool_call", "keep")
 CONTEXT_ACTIONS = ("clamp", "truncate", "reroute", "reject")
 
 
-class Series:
-    """The metrics of one model, backend and client, with their labels bound once."""
-
-    def __init__(self, metrics: "Metrics", model: str, backend: str, client: str) -> None:
-        self.succeeded = metrics.requests.labels(model, backend, client, "ok")
-        for outcome in ("error", "timeout"):
-            metrics.requests.labels(model, backend, client, outcome)
-        self.prompt_tokens = metrics.prompt_tokens.labels(model, backend, client)
-        self.cached_tokens = metrics.cached_tokens.labels(model, backend, client)
-        self.completion_tokens = metrics.completion_tokens.labels(model, backend, client)
-        self.reasoning_tokens = metrics.reasoning_tokens.labels(model, backend, client)
-        self.duration = metrics.duration.labels(model, backend)
-        self.queue_wait = metrics.queue_wait.labels(model, backend)
-        self.first_token = metrics.first_token.labels(model, backend)
-        self.first_answer = metrics.first_answer.labels(model, backend)
-        self.per_token = metrics.per_token.labels(model, backend)
-        self.context_used = metrics.context_used.labels(model, backend)
-
-
 class Metrics:
     def __init__(self, fleet: Fleet, waiting: Waiting) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
-        self._series: dict[tuple[str, str, str], Series] = {}
+        self.series = AllSeries()
+        registry.register(self.series)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"turnout_{name}", about, labels, registry=registry)
 
-        def tokens(kind: str, about: str) -> Counter:
-            return counter(f"{kind}_tokens", about, "model", "backend", "client")
-
-        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            labels = ("model", "backend")
-            return Histogram(f"turnout_{name}", about, labels, registry=registry, buckets=buckets)
-
-        self.requests = counter(
-            "requests", "Requests that have ended.", "model", "backend", "client", "outcome"
-        )
-        self.prompt_tokens = tokens("prompt", "Prompt tokens, cached ones included.")
-        self.cached_tokens = tokens("cached", "Prompt tokens that the engine had cached.")
-        self.completion_tokens = tokens("completion", "Output tokens, reasoning included.")
-        self.reasoning_tokens = tokens("reasoning", "Output tokens spent on thinking.")
         self.empty_replies = counter(
             "empty_replies", "Replies with only reasoning, by what was done.", "model", "action"
         )
@@ -102,22 +65,6 @@ class Metrics:
             registry=registry,
             buckets=_LOADS,
         )
-        self.duration = histogram("request_duration_seconds", "Arrival to end.", _DURATIONS)
-        self.queue_wait = histogram("queue_wait_seconds", "Time waiting for a slot.", _LONG_WAITS)
-        self.first_token = histogram(
-            "time_to_first_token_seconds", "Arrival to a stream's first token.", _LONG_WAITS
-        )
-        self.first_answer = histogram(
-            "time_to_first_answer_seconds", "Arrival to a stream's first answer token.", _LONG_WAITS
-        )
-        self.per_token = histogram(
-            "time_per_output_token_seconds",
-            "A stream's time per token after the first.",
-            _PER_TOKEN,
-        )
-        self.context_used = histogram(
-            "context_used_ratio", "Prompt and output as a share of the cap.", _RATIOS
-        )
         self.config_valid = Gauge(
             "turnout_config_valid", "0 while the saved file is rejected.", registry=registry
         )
@@ -126,12 +73,6 @@ class Metrics:
             self.config_reloads.labels(result)
         registry.register(_LiveGauges(fleet, waiting))
         ProcessCollector(namespace="turnout", registry=registry)
-
-    def series(self, model: str, backend: str, client: str) -> Series:
-        key = (model, backend, client)
-        if key not in self._series:
-            self._series[key] = Series(self, *key)
-        return self._series[key]
 
     def declare(self, catalog: Catalog) -> None:
         """Start series at zero, or `rate()` would miss their first increase."""
@@ -148,12 +89,9 @@ class Metrics:
                 self.empty_replies.labels(route.name, action)
             for action in CONTEXT_ACTIONS:
                 self.context_actions.labels(route.name, action)
-            for client in catalog.config.clients or (ANONYMOUS,):
-                for outcome in ("unavailable", "busy", "overflow"):
-                    self.requests.labels(route.name, "none", client, outcome)
-            for target in route.targets:
+            for backend_name in (NO_BACKEND, *(target.backend.name for target in route.targets)):
                 for client in catalog.config.clients or (ANONYMOUS,):
-                    self.series(route.name, target.backend.name, client)
+                    self.series.of(route.name, backend_name, client)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -6,9 +6,13 @@ import math
 import socket
 import ssl
 from collections.abc import AsyncIterator, Generator
+from functools import partial
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
+
+from proxy.client_connection import ClientConnection
 
 # Longer than clients keep idle sockets, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 120
@@ -50,6 +54,9 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
         self.config.load()
         self.config.ssl = tls
+        self.patience = 120.0
+        connection = partial(ClientConnection, lambda: self.patience)
+        self.config.http_protocol_class = cast(type[asyncio.Protocol], connection)
         host, port = listener.getsockname()[:2]
         self.url = base_url(host, port, "https" if tls else "http")
 

@@ -1,16 +1,13 @@
 """Receiving a request's body within the limits, and the checks that every API shares."""
 
-import asyncio
-import math
 from collections.abc import Mapping
-
-from starlette.types import Receive
 
 from proxy import jsonio
 from proxy.config.schema import Config
 from proxy.config.values import format_size
 from proxy.errors import ApiError, bad_request
 from proxy.jsonio import Json
+from proxy.relay.channel import Channel
 
 _KINDS: dict[type, str] = {
     str: "a string",
@@ -25,15 +22,15 @@ def client_left() -> ApiError:
     return ApiError(499, "client_left", "the client went away")
 
 
-async def receive_body(receive: Receive, headers: Mapping[str, str], config: Config) -> bytes:
+async def receive_body(channel: Channel, headers: Mapping[str, str], config: Config) -> bytes:
     limit, patience = config.limits.body, config.timeouts.upload
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
     declared, size, parts = int(headers.get("content-length", 0)), 0, []
     try:
-        async with asyncio.timeout(patience):
+        with channel.deadline.after(patience):
             while max(declared, size) <= limit:
-                message = await receive()
+                message = await channel.receive()
                 if message["type"] == "http.disconnect":
                     raise client_left()
                 parts.append(message.get("body", b""))
@@ -58,17 +55,15 @@ def json_object(content: bytes) -> Json:
     return body
 
 
-def _is_kind(value: object, kind: type) -> bool:
-    if kind is int and type(value) is float:
-        return math.isfinite(value) and value.is_integer()
-    return type(value) is kind
+def _is_whole_float(value: object, kind: type) -> bool:
+    return kind is int and type(value) is float and value.is_integer()
 
 
 def check_types(holder: Json, kinds: Mapping[str, type], where: str = "") -> None:
     """Each of these fields may be absent or null."""
-    for name, kind in kinds.items():
-        value = holder.get(name)
-        if value is not None and not _is_kind(value, kind):
+    for name in holder.keys() & kinds.keys():
+        value, kind = holder[name], kinds[name]
+        if type(value) is not kind and value is not None and not _is_whole_float(value, kind):
             raise bad_request(f"`{where}{name}` must be {_KINDS[kind]}", where + name)
 
 

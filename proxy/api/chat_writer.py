@@ -1,13 +1,13 @@
 """Events as an OpenAI chat completion."""
 
-import secrets
+import random
 import time
+from itertools import starmap
 
 from proxy import jsonio
 from proxy.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
 from proxy.jsonio import Json, as_object
 
-_OWN_KEYS = ("id", "object", "created", "model", "choices", "usage")
 _MOST_CHOICES = 128
 
 
@@ -15,7 +15,7 @@ class ChatWriter:
     def __init__(self, model: str, reasoning_field: str, stream_options: Json) -> None:
         # Its own id: one reply can come from several requests, and Ollama's ids repeat.
         self._head = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "id": f"chatcmpl-{random.getrandbits(96):024x}",
             "object": "chat.completion.chunk",
             "created": int(time.time()),
             "model": model,
@@ -28,6 +28,8 @@ class ChatWriter:
     def write(self, events: list[Event], envelope: Json) -> bytes:
         usage = envelope.get("usage") if self._wants_running_usage else None
         entries = self._entries(events) or [self._entry(0, {})]
+        if len(entries) == 1:
+            return self._chunk(entries, envelope, usage)
         return b"".join([self._chunk([entry], envelope, usage) for entry in entries])
 
     def heartbeat(self) -> bytes:
@@ -42,10 +44,10 @@ class ChatWriter:
         return b"".join([*frames, self._chunk(last, envelope, reported), b"data: [DONE]\n\n"])
 
     def _chunk(self, choices: list[Json], envelope: Json, usage: Json | None) -> bytes:
-        chunk = {**self._head, **envelope, **self._head, "choices": choices, "usage": usage}
+        chunk = {**envelope, **self._head, "choices": choices, "usage": usage}
         if usage is None:
             del chunk["usage"]
-        return b"data: " + jsonio.dumps(chunk) + b"\n\n"
+        return b"data: %b\n\n" % jsonio.dumps(chunk)
 
     def _entry(self, choice: int, delta: Json) -> Json:
         if choice not in self._introduced:  # accumulators would join a second role to the first
@@ -62,32 +64,35 @@ class ChatWriter:
                     n for n in range(min(event.choice, _MOST_CHOICES)) if n not in self._introduced
                 )
                 entries += [self._entry(n, {}) for n in missing]
-            if isinstance(event, Text):
+            if type(event) is Text:
                 entry = self._entry(event.choice, {"content": event.text})
-            elif isinstance(event, Reasoning):
+            elif type(event) is Extra:
+                extras[event.choice] = event
+                continue
+            elif type(event) is Reasoning:
                 entry = self._entry(event.choice, {self._reasoning_field: event.text})
-            elif isinstance(event, ToolCall):
+            elif type(event) is ToolCall:
                 calls = [{**event.fragment, "index": event.position}]
                 entry = self._entry(event.choice, {"tool_calls": calls})
-            elif isinstance(event, Finish):
-                entry = (
-                    self._entry(event.choice, {}) | event.extra | {"finish_reason": event.reason}
-                )
+            elif type(event) is Finish:
+                entry = self._entry(event.choice, {})
+                entry |= {**event.extra, "finish_reason": event.reason}
             else:
-                if isinstance(event, Extra):
-                    extras[event.choice] = event
                 continue
-            entries.append(_with_extra(entry, extras.pop(event.choice, None)))
-        entries += [_with_extra(self._entry(n, {}), extra) for n, extra in extras.items()]
+            entries.append(_with_extra(entry, extras.pop(event.choice, None)) if extras else entry)
+        for choice, extra in extras.items():
+            entries.append(_with_extra(self._entry(choice, {}), extra))
         return entries
 
     def whole(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
-        indexes = sorted({event.choice for event in events})
-        choices = [self._whole_choice(n, [e for e in events if e.choice == n]) for n in indexes]
-        reply = {**self._head, "object": "chat.completion", "choices": choices}
+        by_choice: dict[int, list[Event]] = {}
+        for event in events:
+            by_choice.setdefault(event.choice, []).append(event)
+        choices = list(starmap(self._whole_choice, sorted(by_choice.items())))
+        reply = {**envelope, **self._head, "object": "chat.completion", "choices": choices}
         if usage:
             reply["usage"] = usage.reported
-        return jsonio.dumps(reply | {k: v for k, v in envelope.items() if k not in _OWN_KEYS})
+        return jsonio.dumps(reply)
 
     def _whole_choice(self, index: int, events: list[Event]) -> Json:
         message: Json = {"role": "assistant", "content": ""}
@@ -95,20 +100,23 @@ class ChatWriter:
         texts: list[str] = []
         thoughts: list[str] = []
         for event in events:
-            if isinstance(event, Text):
+            if type(event) is Text:
                 texts.append(event.text)
-            elif isinstance(event, Reasoning):
-                thoughts.append(event.text)
-            elif isinstance(event, Promotion):
-                thoughts.clear()  # or chat views would show the text twice
-            elif isinstance(event, ToolCall):
-                message.setdefault("tool_calls", []).append(event.fragment)
-            elif isinstance(event, Extra):
-                logprobs = _joined_logprobs(choice.get("logprobs"), event.of_choice.get("logprobs"))
-                choice |= event.of_choice | ({"logprobs": logprobs} if logprobs else {})
+            elif type(event) is Extra:
+                earlier = choice.get("logprobs")
+                choice |= event.of_choice
                 message |= event.of_message
-            else:
-                choice |= event.extra | {"finish_reason": event.reason}
+                if earlier:
+                    choice["logprobs"] = _joined_logprobs(earlier, event.of_choice.get("logprobs"))
+            elif type(event) is Finish:
+                choice |= event.extra
+                choice["finish_reason"] = event.reason
+            elif type(event) is Reasoning:
+                thoughts.append(event.text)
+            elif type(event) is ToolCall:
+                message.setdefault("tool_calls", []).append(event.fragment)
+            elif type(event) is Promotion:
+                thoughts.clear()  # or chat views would show the text twice
         if texts:
             message["content"] = "".join(texts)
         if thoughts:

@@ -30,6 +30,7 @@ _CHAT_FIELDS: dict[str, type] = {
     "response_format": dict,
     "chat_template_kwargs": dict,
 }
+_CONTENT_TYPES = (str, list, type(None))
 
 
 class Chat(Dialect):
@@ -39,7 +40,7 @@ class Chat(Dialect):
             if not isinstance(message.get("role"), str):
                 field = f"messages[{position}].role"
                 raise bad_request(f"`{field}` must be a string, such as `user`", field)
-            if not isinstance(message.get("content"), str | list | None):
+            if not isinstance(message.get("content"), _CONTENT_TYPES):
                 field = f"messages[{position}].content"
                 raise bad_request(f"`{field}` must be a string or an array of parts", field)
         return body

@@ -92,12 +92,12 @@ def _not_found(scope: Scope, status: int) -> ApiError:
 
 def http_app(services: Services, reloader: Reloader | None) -> ASGIApp:
     pages, running = _Pages(services.fleet), Counter[str]()
+    endpoints = {
+        path: InferenceEndpoint(services, kind, running) for path, kind in _DIALECTS.items()
+    }
     router = Router(
         [
-            *(
-                Route(path, InferenceEndpoint(services, dialect, running), methods=["POST"])
-                for path, dialect in _DIALECTS.items()
-            ),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
             Route("/v1/models", pages.models),
             Route("/v1/models/{name:path}", pages.model),
             Route("/health", pages.health),
@@ -132,9 +132,13 @@ def http_app(services: Services, reloader: Reloader | None) -> ASGIApp:
         )
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        origins = services.fleet.config.cors_origins
+        origins, path = services.fleet.config.cors_origins, scope["path"]
         # Never the admin routes: a page that may use the models still may not steer them.
-        shared = origins and scope["path"].startswith("/v1/")
-        return (with_cors(origins) if shared else routed)(scope, receive, send)
+        if origins and path.startswith("/v1/"):
+            return with_cors(origins)(scope, receive, send)
+        # The router's layers would be woken again for every token.
+        if scope["method"] == "POST" and path in endpoints:
+            return endpoints[path](scope, receive, send)
+        return routed(scope, receive, send)
 
     return app

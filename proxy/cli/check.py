@@ -23,11 +23,11 @@ from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
 from proxy.fleet.probing import probe_once
 from proxy.log import printable
-from proxy.relay.transport import side_client
+from proxy.relay.transport import Pool
 
 
 async def _backend_warnings(config: Config) -> list[str]:
-    async with side_client() as http:
+    async with Pool() as http:
         backends = [
             Backend(name, s, http)
             for name, s in config.backends.items()

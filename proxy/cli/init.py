@@ -27,7 +27,7 @@ from proxy.fleet.health import State
 from proxy.fleet.probing import probe_once
 from proxy.gpus.cards import Card
 from proxy.log import printable
-from proxy.relay.transport import side_client
+from proxy.relay.transport import Pool
 
 # llama.cpp, vLLM, SGLang, Ollama and LM Studio.
 _USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in (8080, 8000, 30000, 11434, 1234))
@@ -54,7 +54,7 @@ clients:
 
 
 async def _look_at(config: Config) -> list[Backend]:
-    async with side_client() as http:
+    async with Pool() as http:
         backends = [Backend(name, settings, http) for name, settings in config.backends.items()]
         await asyncio.gather(*map(probe_once, backends))
     return backends

@@ -1,6 +1,7 @@
 """turnout serve"""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -58,10 +59,17 @@ def stop_on_signals(turnout: Turnout) -> asyncio.Event:
     return stopping
 
 
+def _relax_the_collector() -> None:
+    """Requests free their objects by themselves, so frequent collections find next to nothing."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+
+
 async def _serve(startup: Startup, listener: socket.socket) -> None:
     turnout = Turnout(startup, listener, on_config=configure_log)
     stopping = stop_on_signals(turnout)
     async with turnout.running():
+        _relax_the_collector()
         url = turnout.server.url
         logger.info("Turnout is serving at %s/v1; its status page is %s/ui", url, url)
         await stopping.wait()

@@ -15,6 +15,9 @@ class Markers:
     # Ordinary words, which count only as the very first text of a reply.
     prose: bool = False
 
+    # Tuples of these key a cache that every reply looks in. An equal copy only misses it.
+    __hash__ = object.__hash__
+
 
 def _harmony_headers(*channels: str) -> tuple[str, ...]:
     return tuple(

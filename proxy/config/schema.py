@@ -72,13 +72,15 @@ class Section(BaseModel):
 
     def over(self, base: Self) -> Self:
         """The keys that this section sets, with the rest taken from `base`."""
+        if not self.model_fields_set:
+            return base
         changes: dict[str, Any] = {}
         for key in self.model_fields_set:
             mine, theirs = getattr(self, key), getattr(base, key)
             if isinstance(mine, Section):
                 mine = mine.over(theirs)
             changes[key] = merged(theirs, mine) if isinstance(mine, dict) else mine
-        return base.model_copy(update=changes) if changes else base
+        return base.model_copy(update=changes)
 
 
 def _card_id(value: object, kind: str, example: str) -> str:

@@ -1,6 +1,8 @@
 """The arithmetic of a window: does a prompt fit, and how long may the reply be."""
 
-from dataclasses import dataclass
+import math
+from functools import lru_cache
+from typing import NamedTuple
 
 from proxy.config.values import LIMIT_FIELDS
 from proxy.jsonio import Json
@@ -13,7 +15,7 @@ def requested_limit(body: Json) -> int | None:
     """A negative limit means none."""
     for name in LIMIT_FIELDS:
         limit = body.get(name)
-        if isinstance(limit, int | float) and limit >= 0:
+        if limit is not None and isinstance(limit, (int, float)) and 0 <= limit < math.inf:
             return int(limit)
     return None
 
@@ -21,14 +23,15 @@ def requested_limit(body: Json) -> int | None:
 def with_limit(body: Json, limit: int | None, field: str | None) -> Json:
     """The body with one spelling of the limit: `field`, or else the client's own."""
     uses_new_name = body.get("max_completion_tokens") is not None
-    limited = {key: value for key, value in body.items() if key not in LIMIT_FIELDS}
+    limited = body.copy()
+    for name in LIMIT_FIELDS:
+        limited.pop(name, None)
     if limit is not None:
         limited[field or ("max_completion_tokens" if uses_new_name else "max_tokens")] = limit
     return limited
 
 
-@dataclass(frozen=True, slots=True)
-class Count:
+class Count(NamedTuple):
     """A prompt's size. It is refused by `low`, and its reply is limited by `high`."""
 
     low: int
@@ -49,27 +52,16 @@ class Count:
         return self.low == self.high and not self.estimated
 
 
-@dataclass(frozen=True, slots=True)
 class Budget:
-    cap: int
-    wanted: int | None  # the output limit, before the window has its say
-    min_output: int
-    shared: bool = False  # the count also decides admission to a shared pool
-
-    @property
-    def least_room(self) -> int:
-        wanted = self.cap if self.wanted is None else self.wanted
-        return max(min(self.min_output, self.cap // 4, wanted), 1)
-
-    @property
-    def good_room(self) -> int:
-        """What a backend should leave for the reply to be preferred."""
-        return _ROOMY_OUTPUT if self.wanted is None else min(self.wanted, _ROOMY_OUTPUT)
-
-    @property
-    def likely_output(self) -> int:
-        """What to set aside for a reply whose length is not known yet."""
-        return max(min(self.good_room, self.cap // 4), self.least_room)
+    def __init__(self, cap: int, wanted: int | None, min_output: int, shared: bool = False) -> None:
+        self.cap = cap
+        self.wanted = wanted  # the output limit, before the window has its say
+        self.shared = shared  # the count also decides admission to a shared pool
+        self.least_room = max(min(min_output, cap // 4, cap if wanted is None else wanted), 1)
+        # What a backend should leave for the reply to be preferred.
+        self.good_room = _ROOMY_OUTPUT if wanted is None else min(wanted, _ROOMY_OUTPUT)
+        # What to set aside for a reply whose length is not known yet.
+        self.likely_output = max(min(self.good_room, cap // 4), self.least_room)
 
     def may_fit(self, count: Count) -> bool:
         return count.low + self.least_room <= self.cap
@@ -82,14 +74,15 @@ class Budget:
 
     def is_settled_by(self, count: Count) -> bool:
         """Whether a better count could change nothing that matters."""
-        if count.is_exact or not self.may_fit(count):
-            return True
-        if not self.surely_fits(count):
-            return False
         room = self.cap - count.high
-        if room >= _SHARE_OF_ROOM_TO_USE * (self.cap - count.low):
+        if room < self.least_room:
+            return count.is_exact or not self.may_fit(count)
+        if self.wanted is not None and self.wanted <= room and not self.shared:
             return True
-        return not self.shared and self.wanted is not None and self.wanted <= room
+        return room >= _SHARE_OF_ROOM_TO_USE * (self.cap - count.low)
+
+    def is_ample_for(self, count: Count) -> bool:
+        return count.high + self.least_room <= self.cap and self.is_settled_by(count)
 
     def output_limit(self, count: Count) -> int:
         room = max(self.cap - count.high, self.least_room)
@@ -99,3 +92,7 @@ class Budget:
         """N and L for "N tokens > L maximum", which must stay true when only room is missing."""
         limit = self.cap if tokens > self.cap else self.cap - self.least_room
         return max(tokens, limit + 1), limit
+
+
+# Requests ask for the same few limits, over and over.
+budget_for = lru_cache(maxsize=1024)(Budget)

@@ -37,31 +37,31 @@ class TokenCounter:
         self._estimators: dict[Vocabulary, Estimator] = defaultdict(Estimator)
         self._paused_until: dict[str, float] = {}
 
+    def count_at_hand(self, prompt: Prompt, target: Target) -> Count:
+        """What is known with no work, which settles most budgets."""
+        count = prompt.counts.get(target.vocabulary)
+        return prompt.bounds if count is None or count.estimated else count
+
     async def count(
         self, prompt: Prompt, target: Target, budget: Budget | None, *, picked: bool = False
     ) -> Count:
         """A count that settles `budget`; with no budget, the best count to be had."""
-        vocabulary = target.vocabulary
-        count = (
-            Count.exactly(prompt.token_ids) if prompt.token_ids else prompt.counts.get(vocabulary)
-        )
-        if count is None or count.estimated:
-            count = Count.between(0, prompt.upper_bound())
+        count = self.count_at_hand(prompt, target)
         if not _settles(count, budget):
             count = await self._improve(count, prompt, target, budget, picked)
-        prompt.counts[vocabulary] = count
+        prompt.counts[target.vocabulary] = count
         return count
 
     def is_proven_to_fit(self, prompt: Prompt, target: Target, budget: Budget) -> bool:
         """Without trusting any estimate."""
-        count = prompt.counts.get(target.vocabulary)
-        if count is None or count.estimated:
+        count = self.count_at_hand(prompt, target)
+        if not budget.surely_fits(count):
             count = self._bounds(prompt, *self._known_prefix(prompt, target))
         return budget.surely_fits(count)
 
     def best_guess(self, prompt: Prompt, target: Target) -> int:
-        count = prompt.counts.get(target.vocabulary)
-        if count and (count.is_exact or count.estimated):
+        count = prompt.counts.get(target.vocabulary, prompt.bounds)
+        if count.is_exact or count.estimated:
             return count.tokens
         return self.estimate(prompt, target)
 
@@ -136,7 +136,7 @@ class TokenCounter:
         self, prompt: Prompt, target: Target, budget: Budget | None, start: int, known: int
     ) -> Count:
         engine, peer = target.backend.engine, target.backend.peer
-        patience = _COUNT_TIMEOUT + prompt.upper_bound() * _COUNT_TIMEOUT_PER_BYTE
+        patience = _COUNT_TIMEOUT + prompt.bounds.high * _COUNT_TIMEOUT_PER_BYTE
         async with asyncio.timeout(
             patience if target.facts.loaded else target.timeouts.first_token
         ):

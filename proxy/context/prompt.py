@@ -4,7 +4,7 @@ from functools import cached_property
 
 from proxy import jsonio
 from proxy.config.schema import ContextSettings
-from proxy.context.budget import Count
+from proxy.context.budget import Count, requested_limit
 from proxy.jsonio import Json, as_object, objects_in
 from proxy.reasoning.history import reasoning_in
 
@@ -47,11 +47,17 @@ class Prompt:
         self.body = body
         self.settings = settings
         self.is_chat = is_chat
+        self.requested_limit = requested_limit(body)
         self.counts: dict[object, Count] = {}
         self.failed_counts: set[object] = set()
         self.was_looked_up = False  # among the remembered counts
         self.token_ids: int | None = None
         self.messages: list[Json] = body["messages"] if is_chat else [self._completion_message()]
+        # Text outside the messages: tool definitions, or a completion's suffix.
+        extra = body.get("tools") or body.get("functions") or body.get("suffix")
+        self.preamble = jsonio.dumps(extra).decode() if extra else ""
+        ids, most = self.token_ids, self.upper_bound()
+        self.bounds = Count(ids, ids, ids) if ids else Count(0, most, most)
 
     def _completion_message(self) -> Json:
         """Each prompt of a batch has the window to itself, so the largest stands for all."""
@@ -62,12 +68,6 @@ class Prompt:
         self.token_ids = max((len(item) for item in batch if isinstance(item, list)), default=None)
         text = max((item for item in batch if isinstance(item, str)), key=byte_size, default="")
         return {"role": "user", "content": text}
-
-    @cached_property
-    def preamble(self) -> str:
-        """Text outside the messages: tool definitions, or a completion's suffix."""
-        extra = self.body.get("tools") or self.body.get("functions") or self.body.get("suffix")
-        return jsonio.dumps(extra).decode() if extra else ""
 
     def text(self, start: int = 0) -> str:
         texts = [text for message in self.messages[start:] for text in texts_of(message) if text]
@@ -85,9 +85,15 @@ class Prompt:
 
     def upper_bound(self, start: int = 0) -> int:
         """The most that the messages from `start` on can cost."""
-        messages = self.messages[start:]
-        bound = sum(byte_size(text) for message in messages for text in texts_of(message))
-        bound += MESSAGE_ALLOWANCE * len(messages) + self.media_tokens(start)
+        bound, has_parts = 0, False
+        for message in self.messages[start:]:
+            content = message.get("content")
+            if type(content) is str and len(message) == 2 and content.isascii():  # the usual kind
+                bound += MESSAGE_ALLOWANCE + len(content)
+            else:
+                bound += MESSAGE_ALLOWANCE + sum(map(byte_size, texts_of(message)))
+                has_parts = has_parts or type(content) is list
+        bound += self.media_tokens(start) if has_parts else 0
         if start == 0:
             tools = byte_size(self.preamble) + _TEMPLATE_ALLOWANCE if self.preamble else 0
             bound += _TEMPLATE_ALLOWANCE + tools

@@ -1,13 +1,17 @@
 """Side calls to one server: probes and counting, never a client's own request."""
 
 import base64
-from typing import Any
+from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
 import httpx
 
 from proxy import jsonio
 from proxy.jsonio import Json
+
+_LONGEST_ANSWER = 64 << 20
+_TIMEOUT = {"timeout": {"connect": 5}}
+_Headers = tuple[tuple[bytes, bytes], ...]
 
 
 class BadAnswer(Exception):
@@ -26,7 +30,7 @@ PEER_ERRORS = (BadAnswer, httpx.HTTPError)
 class Peer:
     """Callers set their own deadlines."""
 
-    def __init__(self, http: httpx.AsyncClient, url: str, api_key: str | None) -> None:
+    def __init__(self, http: httpx.AsyncBaseTransport, url: str, api_key: str | None) -> None:
         parts = urlsplit(url)
         self._http = http
         self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
@@ -38,27 +42,49 @@ class Peer:
             login = unquote(f"{parts.username}:{parts.password or ''}").encode()
             self.headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
 
+    def address(self, path: str, content_type: str) -> tuple[httpx.URL, _Headers]:
+        """The URL and the constant headers of a request."""
+        return _address(self, path, content_type)
+
     async def get_text(self, path: str) -> str:
-        return (await self._call("GET", path, None)).text
+        return (await self._call("GET", path, b"")).decode(errors="replace")
 
     async def get(self, path: str) -> Json:
-        return self._parsed(path, await self._call("GET", path, None))
+        return _parsed(path, await self._call("GET", path, b""))
 
     async def post(self, path: str, body: Json) -> Json:
-        content = jsonio.dumps(body, well_formed=True)
-        return self._parsed(path, await self._call("POST", path, content))
+        return _parsed(path, await self._call("POST", path, jsonio.dumps(body, well_formed=True)))
 
-    async def _call(self, method: str, path: str, body: bytes | None) -> httpx.Response:
-        headers = {**self.headers, "content-type": "application/json"} if body else self.headers
-        response = await self._http.request(method, self.url + path, content=body, headers=headers)
-        if response.status_code != 200:
-            raise BadAnswer(path, response.status_code, response.content)
-        return response
-
-    @staticmethod
-    def _parsed(path: str, response: httpx.Response) -> Json:
+    async def _call(self, method: str, path: str, body: bytes) -> bytes:
+        """Not through a client, whose replies keep their request alive until a collection."""
+        url, headers = self.address(path, "application/json")
+        headers += ((b"content-length", b"%d" % len(body)),) if body else ()
+        request = httpx.Request(
+            method, url, headers=headers, stream=httpx.ByteStream(body), extensions=_TIMEOUT
+        )
+        response, content = await self._http.handle_async_request(request), bytearray()
         try:
-            value: Any = jsonio.loads(response.content)
-        except ValueError:
-            raise BadAnswer(path, 200, response.content) from None
-        return value if isinstance(value, dict) else {"data": value}
+            async for data in response.aiter_bytes():
+                content += data
+                if len(content) > _LONGEST_ANSWER:
+                    raise BadAnswer(path, 200, b"")
+        finally:
+            await response.aclose()
+        if response.status_code != 200:
+            raise BadAnswer(path, response.status_code, bytes(content))
+        return bytes(content)
+
+
+@lru_cache(maxsize=4096)
+def _address(peer: Peer, path: str, content_type: str) -> tuple[httpx.URL, _Headers]:
+    url = httpx.URL(peer.url + path)
+    headers = {"host": url.netloc.decode(), **peer.headers, "content-type": content_type}
+    return url, tuple((name.encode(), value.encode()) for name, value in headers.items())
+
+
+def _parsed(path: str, content: bytes) -> Json:
+    try:
+        value = jsonio.loads(content)
+    except ValueError:
+        raise BadAnswer(path, 200, content) from None
+    return value if isinstance(value, dict) else {"data": value}

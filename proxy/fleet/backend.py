@@ -5,6 +5,8 @@ import math
 import time
 from dataclasses import replace
 from enum import StrEnum
+from typing import Protocol
+from weakref import WeakSet
 
 import httpx
 
@@ -35,18 +37,25 @@ _STATE_IN_PHASE = {
 }
 
 
+class Follower(Protocol):
+    def follow(self) -> None: ...
+
+
 class Backend:
-    def __init__(self, name: str, settings: BackendSettings, http: httpx.AsyncClient) -> None:
+    def __init__(
+        self, name: str, settings: BackendSettings, http: httpx.AsyncBaseTransport
+    ) -> None:
         self.name = name
         self._http = http
         self.engine: Engine = ENGINES["openai"]
         self.facts = ServerFacts()
+        self.followers: WeakSet[Follower] = WeakSet()  # of the engine and the facts
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
         self.in_flight = 0
         self.tokens_in_flight = 0
         self.output_tokens = 0
-        self.ran_out_of_shared_context = False
+        self._ran_out_of_shared_context = False
         self.removed = False
         self.probe_now = asyncio.Event()
         self.phase = Phase.STOPPED if settings.command else Phase.RUNNING
@@ -62,8 +71,16 @@ class Backend:
 
     def configure(self, settings: BackendSettings) -> None:
         self.settings = settings
+        self.enabled = settings.enabled
+        self.shares_context = settings.shared_context or self._ran_out_of_shared_context
         self.connect_to(self._url)
-        self.engine = ENGINES.get(settings.engine, self.engine)
+        self.learn(self.facts, ENGINES.get(settings.engine))
+
+    def learn(self, facts: ServerFacts, engine: Engine | None = None) -> None:
+        self.facts, self.engine = facts, engine or self.engine
+        self.slots = self.settings.slots or facts.slots
+        for follower in self.followers:
+            follower.follow()
 
     def connect_to(self, url: str) -> None:
         self._url = url
@@ -74,7 +91,15 @@ class Backend:
         self.phase, self._phase_began = phase, time.monotonic()
 
     def forget_facts(self) -> None:
-        self.facts, self.ran_out_of_shared_context = ServerFacts(), False
+        self._ran_out_of_shared_context = False
+        self.shares_context = self.settings.shared_context
+        self.learn(ServerFacts())
+
+    def ran_out_of_shared_context(self) -> None:
+        self.shares_context = self._ran_out_of_shared_context = True
+
+    def remove(self) -> None:
+        self.removed, self.enabled = True, False
 
     @property
     def seconds_starting(self) -> float:
@@ -84,7 +109,9 @@ class Backend:
 
     @property
     def state(self) -> State:
-        if self.settings.command and self.phase is Phase.RUNNING and self.health.is_unreachable:
+        if self.settings.command is None:
+            return self.health.state
+        if self.phase is Phase.RUNNING and self.health.is_unreachable:
             return State.LOADING  # it is about to be started again, so requests may wait
         return _STATE_IN_PHASE.get(self.phase) or self.health.state
 
@@ -98,25 +125,12 @@ class Backend:
         return sum(model.vram for model in self.facts.models.values() if model.loaded)
 
     @property
-    def enabled(self) -> bool:
-        return self.settings.enabled and not self.removed
-
-    @property
-    def slots(self) -> int | None:
-        return self.settings.slots or self.facts.slots
-
-    @property
     def reports_window(self) -> bool:
         return self.engine.window_needs_loading or any(m.window for m in self.facts.models.values())
 
     @property
     def has_free_slot(self) -> bool:
-        slots = self.slots
-        return slots is None or self.in_flight < slots
-
-    @property
-    def shares_context(self) -> bool:
-        return self.settings.shared_context or self.ran_out_of_shared_context
+        return self.slots is None or self.in_flight < self.slots
 
     def lists(self, model: str) -> bool:
         return self.engine.listed_name(model, self.facts) is not None
@@ -134,4 +148,4 @@ class Backend:
             known = self.facts.models[name]
             facts = await self.engine.prepare(self.peer, name, known)
             if facts is not known:
-                self.facts = replace(self.facts, models={**self.facts.models, name: facts})
+                self.learn(replace(self.facts, models={**self.facts.models, name: facts}))

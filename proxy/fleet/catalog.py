@@ -12,17 +12,17 @@ from proxy.config.schema import (
     ModelSettings,
 )
 from proxy.engines.base import ModelFacts
-from proxy.fleet.backend import Backend
-from proxy.fleet.health import State
+from proxy.fleet.backend import Backend, Phase
 
 Vocabulary = tuple[str, str, str]
+_NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING)
 
 
 def _smallest(*limits: int | None) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Target:
     """One model on one backend. The settings are those of the config that it was made from."""
 
@@ -35,24 +35,40 @@ class Target:
     min_free_vram: int | None
     timeouts: BackendTimeouts
 
-    @property
-    def model(self) -> str:
-        """The name that is sent upstream."""
-        if self.configured_model:
-            return self.configured_model
+    def __post_init__(self) -> None:
+        self.configured_cap = _smallest(self.configured_window, self.route.settings.context.limit)
+        self.backend.followers.add(self)
+        self.follow()
+
+    def follow(self) -> None:
+        """Work out what requests read, whenever the backend's facts change."""
+        backend = self.backend
+        self.model: str = self.configured_model or self._unconfigured_model()  # as sent upstream
+        self.facts: ModelFacts = backend.facts_of(self.model)
+        self.window = _smallest(self.configured_window, self.facts.window)
+        self.cap = _smallest(self.window, self.configured_cap)
+        # Targets with one dialect are sent the same body, and with one vocabulary count it alike.
+        self.dialect = (
+            backend.engine,
+            self.model,
+            self.facts.can_think,
+            self.facts.template_reads_effort,
+        )
+        self.vocabulary: Vocabulary = (backend.engine.name, self.model, self.facts.fingerprint)
+
+    def is_twin_of(self, other: "Target") -> bool:
+        """Whether any prompt has the same room on both."""
+        return (
+            self.dialect == other.dialect
+            and self.cap == other.cap
+            and self.backend.shares_context == other.backend.shares_context
+        )
+
+    def _unconfigured_model(self) -> str:
         listed = self.backend.facts.models
         if len(listed) == 1 and not self.backend.lists(self.route.name):
             return next(iter(listed))
         return self.route.name
-
-    @property
-    def facts(self) -> ModelFacts:
-        return self.backend.facts_of(self.model)
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        """Targets that agree on this read a request in the same way."""
-        return self.backend.engine.name, self.model, self.facts.fingerprint
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:
@@ -61,22 +77,11 @@ class Target:
     @property
     def needs_room(self) -> bool:
         """Whether it must be started, or its cards checked, before it can take a request."""
-        if self.backend.state is State.STOPPED:
+        if self.backend.phase in _NOT_RUNNING:
             return True
-        checked = self.vram and self.cards and not self.facts.loaded
-        return bool(checked) and self.model not in self.backend.may_load
-
-    @property
-    def window(self) -> int | None:
-        return _smallest(self.configured_window, self.facts.window)
-
-    @property
-    def cap(self) -> int | None:
-        return _smallest(self.window, self.route.settings.context.limit)
-
-    @property
-    def configured_cap(self) -> int | None:
-        return _smallest(self.configured_window, self.route.settings.context.limit)
+        if self.facts.loaded:
+            return False
+        return bool(self.vram and self.cards) and self.model not in self.backend.may_load
 
 
 @dataclass(eq=False, slots=True)

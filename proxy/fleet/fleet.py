@@ -16,22 +16,19 @@ from proxy.log import Hints, logger
 
 
 class Fleet:
-    def __init__(self, http: httpx.AsyncClient, gpus: GpuMonitor, hints: Hints) -> None:
+    def __init__(self, http: httpx.AsyncBaseTransport, gpus: GpuMonitor, hints: Hints) -> None:
         self._http = http
         self.hints = hints
         self.gpus = gpus
         self.backends: dict[str, Backend] = {}
-        self.catalog = Catalog(Config(), {})
+        self.config = Config()
+        self.catalog = Catalog(self.config, {})
         self.on_backends_change: Callable[[list[Backend]], None] = lambda backends: None
         self.on_catalog_change: Callable[[Catalog], None] = lambda catalog: None
         self._probers: dict[Backend, asyncio.Task[None]] = {}
         self._announced: dict[Backend, State] = {}
         self._listings: dict[Backend, tuple[str, ...]] = {}
         self._all_probed = asyncio.Event()
-
-    @property
-    def config(self) -> Config:
-        return self.catalog.config
 
     @property
     def ready(self) -> bool:
@@ -79,13 +76,13 @@ class Fleet:
         self.on_backends_change([backend])
 
     def _remove(self, backend: Backend) -> None:
-        backend.removed = True
+        backend.remove()
         self._probers.pop(backend).cancel()
         self._announced.pop(backend, None)
         self._listings.pop(backend, None)
 
     def _rebuild(self, config: Config) -> None:
-        self.catalog = Catalog(config, self.backends)
+        self.config, self.catalog = config, Catalog(config, self.backends)
         self.on_catalog_change(self.catalog)
 
     async def probe_afresh(self, backend: Backend) -> None:

@@ -27,6 +27,8 @@ def describe_connection_error(error: BaseException) -> str:
         if isinstance(cause, BaseExceptionGroup):
             return describe_connection_error(cause.exceptions[0])
         cause = cause.__cause__ or cause.__context__
+    if "Connection refused" in str(error):  # of several addresses
+        return "connection refused"
     return str(error).rstrip(".") or "the connection broke"
 
 
@@ -105,9 +107,9 @@ class Prober:
         facts = await engine.inspect(
             backend.peer, listing, backend.facts if unbroken else ServerFacts()
         )
-        backend.facts = facts
-        if backend.settings.engine == "auto":
-            backend.engine, self._detected_from = engine, owners(listing)
+        is_detected = backend.settings.engine == "auto"
+        backend.learn(facts, engine if is_detected else None)
+        self._detected_from = owners(listing) if is_detected else None
 
     async def _read_load(self) -> None:
         backend, engine = self._backend, self._backend.engine

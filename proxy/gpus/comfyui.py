@@ -12,7 +12,7 @@ _TIMEOUT = 3.0
 
 
 class ComfyUi:
-    def __init__(self, http: httpx.AsyncClient, url: str) -> None:
+    def __init__(self, http: httpx.AsyncBaseTransport, url: str) -> None:
         self._peer = Peer(http, url, None)
         self.working = False
         self.idle_since: float | None = None  # None while it works or does not answer

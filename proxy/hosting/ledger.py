@@ -46,7 +46,7 @@ class _Return:
 
 
 class Ledger:
-    def __init__(self, gpus: GpuMonitor, http: httpx.AsyncClient) -> None:
+    def __init__(self, gpus: GpuMonitor, http: httpx.AsyncBaseTransport) -> None:
         self._gpus = gpus
         self._http = http
         self._cards: dict[str, GpuSettings] = {}

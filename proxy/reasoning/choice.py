@@ -14,7 +14,7 @@ from proxy.reasoning.splitter import Piece, Splitter, without_markers
 from proxy.reasoning.trapped_calls import Call, CallTrap
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Treatment:
     """What the config and the request together ask of a reply."""
 
@@ -87,7 +87,9 @@ class Choice:
 
     def add_content(self, text: str, out: list[Event]) -> None:
         self.written_content.append(text)
-        if not self._holds_content:
+        if self._splitter.passes_all:
+            self._say(text, out)
+        elif not self._holds_content:
             self._route(self._splitter.feed(text), out)
 
     def add_call(self, position: int, fragment: Json, out: list[Event]) -> None:
@@ -124,7 +126,8 @@ class Choice:
             if any(closer in text for family in markers for closer in family.closes):
                 self._splitter = Splitter(markers, opened=True)
             self._route(self._splitter.feed(text), out)
-        self._route(self._splitter.end(), out)
+        if not self._splitter.passes_all:
+            self._route(self._splitter.end(), out)
 
     def start_follow_up(self, nudge: str, *, may_be_open: bool) -> None:
         """Only an answer is wanted now. More reasoning would be an echo, or a second monologue.
@@ -159,11 +162,11 @@ class Choice:
         self._presenter.close(out)
 
     def _route(self, pieces: list[Piece], out: list[Event]) -> None:
-        for is_reasoning, text in pieces:
-            if is_reasoning:
-                self._think(text, out)
+        for piece in pieces:
+            if piece.is_reasoning:
+                self._think(piece.text, out)
             else:
-                self._say(text, out)
+                self._say(piece.text, out)
 
     def _think(self, text: str, out: list[Event]) -> None:
         self._show_reasoning(self._trap.feed(text) if self._trap else text, out)

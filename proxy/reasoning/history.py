@@ -3,7 +3,7 @@
 from proxy.config.marker_families import THINK
 from proxy.config.schema import ReasoningSettings
 from proxy.jsonio import Json, as_object
-from proxy.reasoning.splitter import split
+from proxy.reasoning.splitter import may_begin_with_marker, split
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 
@@ -50,10 +50,20 @@ def rewrite_history(
     messages: list[Json], settings: ReasoningSettings, field: str | None
 ) -> list[Json]:
     """Only assistant messages change, and not a final one, which is there to be continued."""
-    return [
-        _rewrite(message, settings, field) if message.get("role") == "assistant" else message
-        for message in messages[:-1]
-    ] + messages[-1:]
+    rewritten = messages.copy()
+    for position, message in enumerate(messages[:-1]):
+        if message["role"] == "assistant" and _may_hold_reasoning(message, settings):
+            rewritten[position] = _rewrite(message, settings, field)
+    return rewritten
+
+
+def _may_hold_reasoning(message: Json, settings: ReasoningSettings) -> bool:
+    if "reasoning_content" in message or "reasoning" in message:
+        return True
+    content = message.get("content")
+    if not isinstance(content, str):
+        return content is not None
+    return content.startswith("<") or may_begin_with_marker(content, settings.markers)
 
 
 def _leading_text(content: object) -> str | None:

@@ -8,10 +8,13 @@ from proxy.jsonio import Json, as_object
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 _VALUE_START = re.compile(r"[{\[]")
 _MAX_FALSE_STARTS = 200
+_JSON_FIELDS = frozenset(("response_format", "structured_outputs", "json_schema", "guided_json"))
 _DECODER = json.JSONDecoder()
 
 
 def asks_for_json(body: Json) -> bool:
+    if _JSON_FIELDS.isdisjoint(body):
+        return False
     structured = as_object(body.get("structured_outputs"))
     return as_object(body.get("response_format")).get("type") in (
         "json_object",

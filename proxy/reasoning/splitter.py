@@ -1,14 +1,15 @@
 """Splits text that arrives in pieces into reasoning and answer, at the model's markers."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
-from typing import NamedTuple
+from functools import lru_cache
 
 from proxy.config.marker_families import Markers
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     is_reasoning: bool
     text: str
 
@@ -28,7 +29,7 @@ class _Role(Enum):
 _Leading = dict[str, tuple[_Role, Markers]]
 
 
-@cache
+@lru_cache(maxsize=256)
 def _leading_markers(families: tuple[Markers, ...], first_text: bool) -> _Leading:
     """What can come before the answer, longest first."""
     found: _Leading = {}
@@ -38,6 +39,16 @@ def _leading_markers(families: tuple[Markers, ...], first_text: bool) -> _Leadin
             found |= dict.fromkeys(family.answer_opens, (_Role.OPENS_ANSWER, family))
             found |= dict.fromkeys(family.opens, (_Role.OPENS_BLOCK, family))
     return dict(sorted(found.items(), key=lambda item: -len(item[0])))
+
+
+@lru_cache(maxsize=256)
+def _first_characters(families: tuple[Markers, ...]) -> frozenset[str]:
+    return frozenset(marker[0] for marker in _leading_markers(families, first_text=True))
+
+
+def may_begin_with_marker(text: str, families: tuple[Markers, ...]) -> bool:
+    """A quick test that nearly every ordinary answer fails."""
+    return text[:1].isspace() or text[:1] in _first_characters(families)
 
 
 def possible_marker_start(text: str, markers: Iterable[str]) -> int:
@@ -65,6 +76,7 @@ class Splitter:
         self._interrupts: tuple[str, ...] = ()
         self._after_reasoning = after_reasoning
         self.found_markers = False
+        self.passes_all = False  # the answer has begun, and no marker counts any more
 
     @property
     def in_block(self) -> bool:
@@ -76,13 +88,22 @@ class Splitter:
         self._after_reasoning = True
 
     def feed(self, text: str) -> list[Piece]:
-        if self._place is _Place.IN_ANSWER and not self._closes:
+        if self.passes_all:
+            return [Piece(False, text)]
+        is_first = self._place is _Place.BEFORE_ANSWER and not self._held and not self._opened
+        if (
+            text
+            and is_first
+            and not self._closes
+            and not may_begin_with_marker(text, self._families)
+        ):
+            self._place, self.passes_all = _Place.IN_ANSWER, True
             return [Piece(False, text)]
         self._held += text
         return self._drain(final=False)
 
     def end(self) -> list[Piece]:
-        return self._drain(final=True)
+        return self._drain(final=True) if self._held else []
 
     def _drain(self, *, final: bool) -> list[Piece]:
         pieces: list[Piece] = []
@@ -113,7 +134,7 @@ class Splitter:
         if self._opened:
             self._open_block(self._families)
         else:
-            self._place = _Place.IN_ANSWER
+            self._place, self.passes_all = _Place.IN_ANSWER, not self._closes
             self._held = text if self._after_reasoning else self._held
         return True
 
@@ -179,3 +200,12 @@ def without_markers(text: str, families: tuple[Markers, ...]) -> str:
         for marker in () if family.prose else family.closes:
             text = text.removesuffix(marker).rstrip()
     return text
+
+
+def stray_closer(text: str, families: tuple[Markers, ...]) -> str | None:
+    """A closing marker with no opening one."""
+    if any(map(text.__contains__, _first_characters(families))):
+        for family in families:
+            if family.closes[0] in text and family.opens[0] not in text:
+                return family.closes[0]
+    return None

@@ -24,10 +24,19 @@ class Thinking:
 
 
 OFF = Thinking(off=True)
+AS_IT_LIKES = Thinking()
+_FIELDS = frozenset(
+    (
+        *("chat_template_kwargs", "reasoning", "thinking", "reasoning_effort", "enable_thinking"),
+        *("think", "thinking_budget_tokens", "thinking_token_budget"),
+    )
+)
 
 
 def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
     """The least thinking that the request or the settings ask for."""
+    if _FIELDS.isdisjoint(body) and settings.budget is None:
+        return OFF if settings.thinking == "off" else AS_IT_LIKES
     template = as_object(body.get("chat_template_kwargs"))
     reasoning = as_object(body.get("reasoning"))
     thinking = as_object(body.get("thinking"))
@@ -49,4 +58,5 @@ def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
         or (budget is not None and budget < _SMALLEST_BUDGET)
     ):
         return OFF
-    return Thinking(effort=effort if isinstance(effort, str) else None, budget=budget)
+    effort = effort if isinstance(effort, str) else None
+    return Thinking(effort=effort, budget=budget) if effort or budget else AS_IT_LIKES

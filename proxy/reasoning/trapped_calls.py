@@ -36,6 +36,8 @@ class _NotACall(Exception):
 
 def declared_tools(body: Json) -> dict[str, Json]:
     """The parameter schema of each tool that the model may call."""
+    if "tools" not in body:
+        return {}
     choice = body.get("tool_choice")
     only = as_object(as_object(choice).get("function")).get("name")
     functions = (as_object(tool.get("function")) for tool in objects_in(body.get("tools")))

@@ -1,10 +1,9 @@
 """One request to one backend, from the first byte out to the last byte in."""
 
-import asyncio
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import replace
-from functools import lru_cache
+from typing import cast
 
 import httpx
 
@@ -21,8 +20,6 @@ _LONGEST_ERROR_BODY = 1 << 20
 # After [DONE], how long to wait for the end of the body that lets the socket be used again.
 _LINGER = 0.25
 
-_parsed_url = lru_cache(maxsize=4096)(httpx.URL)
-
 
 class ClientStalled(Exception):
     """The client stopped reading for longer than the idle timeout."""
@@ -33,23 +30,22 @@ class Attempt:
         self._job = job
         self._target = target
         self._limits = limits
-        self._loop = asyncio.get_running_loop()
         timeouts = target.timeouts
         self._awaited = "first token" if job.streamed else "reply"
         self._patience = timeouts.first_token if job.streamed else timeouts.whole_reply
-        self._deadline = asyncio.timeout(self._patience)
+        self._deadline = job.channel.deadline
         self._health = target.backend.health
         self._signs_seen = self._health.signs_of_life
         self._done = False
 
     async def run(self, transport: httpx.AsyncBaseTransport, content: bytes) -> Failure | None:
         try:
-            async with self._deadline:
+            with self._deadline.after(self._patience):
                 response = await transport.handle_async_request(self._request(content))
                 try:
                     await self._read(response)
                 finally:
-                    await response.aclose()
+                    await cast(httpx.AsyncByteStream, response.stream).aclose()
         except Failed as failed:
             return None if self._job.is_complete else self._without_secrets(failed.failure)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -80,26 +76,25 @@ class Attempt:
 
     def _request(self, content: bytes) -> httpx.Request:
         """None of the client's headers is forwarded: not its key, and not its Host."""
-        peer, job = self._target.backend.peer, self._job
-        headers = {
-            **peer.headers,
-            "content-type": job.call.content_type,
-            "x-request-id": job.meter.request_id,
-        }
-        return httpx.Request(
-            "POST",
-            _parsed_url(peer.url + job.call.path),
-            headers=headers,
-            content=content,
-            extensions={"timeout": {"connect": self._target.timeouts.connect}},
+        call, target = self._job.call, self._target
+        url, usual = target.backend.peer.address(call.path, call.content_type)
+        extensions = {"timeout": {"connect": target.timeouts.connect}}
+        body = httpx.ByteStream(content)  # as `content`, httpx would work out the headers again
+        own = (
+            (b"content-length", b"%d" % len(content)),
+            (b"x-request-id", self._job.meter.request_id.encode()),
         )
+        return httpx.Request("POST", url, headers=usual + own, stream=body, extensions=extensions)
 
     async def _read(self, response: httpx.Response) -> None:
         job, status = self._job, response.status_code
-        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        headers = {name.lower(): value for name, value in response.headers.raw}
+        kind = headers.get(b"content-type", b"").decode("latin-1").partition(";")[0].strip().lower()
         if 300 <= status < 400:
             raise broken(f"it redirects (HTTP {status}); put the final address in its `url`")
-        body = self._decoded(response)
+        body = aiter(cast(httpx.AsyncByteStream, response.stream))
+        if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+            body = _inflated(body, encoding.decode("latin-1"))
         if status >= 400:
             raise Failed(failure_from_response(status, await _collect(body, _LONGEST_ERROR_BODY)))
         if kind == "text/html":
@@ -130,7 +125,7 @@ class Attempt:
             if done:
                 job.end_stream()
                 self._done = True
-                self._deadline.reschedule(self._loop.time() + _LINGER)
+                self._deadline.after(_LINGER)
         if not done:
             for frame in parser.end():
                 # A line cut short by the end is a break, and says nothing about the JSON.
@@ -138,26 +133,18 @@ class Attempt:
                     job.read_frame(frame)
             job.end_stream()
 
-    async def _pass_on(self) -> None:
+    def _pass_on(self) -> Awaitable[None]:
         self._signs_seen = self._health.signs_of_life = self._health.signs_of_life + 1
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         if self._job.has_output:
             self._awaited, self._patience = "further output", self._target.timeouts.idle
-            self._deadline.reschedule(self._loop.time() + self._patience)
-        await self._job.channel.flush()
-
-    def _decoded(self, response: httpx.Response) -> AsyncIterator[bytes]:
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        body = aiter(response.stream)
-        encoding = response.headers.get("content-encoding", "identity").lower()
-        if encoding == "identity":
-            return body
-        if encoding not in ("gzip", "x-gzip", "deflate"):
-            raise broken(f"it used the encoding {encoding}, though asked for none")
-        return _inflated(body)
+            self._deadline.after(self._patience)
+        return self._job.channel.flush()
 
 
-async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _inflated(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise broken(f"it used the encoding {encoding}, though asked for none")
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
     async for data in body:
         try:

@@ -5,10 +5,15 @@ import time
 from collections.abc import Callable
 from urllib.parse import quote
 
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
+
+from proxy.alarms import Alarms, Deadline
 
 EVENT_STREAM = "text/event-stream"
 JSON = "application/json"
+# A reply that is over by then has no need of a task to watch it.
+_UNWATCHED_SECONDS = 0.1
+_STREAM_HEADERS = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
 
 
 def _header_value(text: str) -> bytes:
@@ -17,11 +22,18 @@ def _header_value(text: str) -> bytes:
 
 
 class Channel:
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive = receive
+    def __init__(self, receive: Receive, send: Send, alarms: Alarms) -> None:
+        """Made by the task that handles the request."""
+        handler = asyncio.current_task()
+        assert handler is not None
+        self.handler: asyncio.Task[object] = handler
+        self.deadline = Deadline(alarms, handler)
+        self.receive = receive
+        self._alarms = alarms
         self._send = send
         self._parts: list[bytes] = []
-        self._turn = asyncio.Lock()  # between the relay and the heartbeat
+        self._watcher: asyncio.Task[None] | None = None
+        self._pulse = 0.0
         self._last_sent = 0.0
         self._heartbeat: Callable[[], bytes] | None = None
         self.status = 200
@@ -56,25 +68,40 @@ class Channel:
         if not self._parts and not last:
             return
         self.sending = True
-        async with self._turn:
-            if not self.started:
-                await self._start(complete=last)
-            body, self._parts = b"".join(self._parts), []
-            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        # The heartbeat sends too. The server lets waiting senders go on in order.
+        if not self.started:
+            self.started = True
+            await self._send(self._head(complete=last))
+        body, self._parts = b"".join(self._parts), []
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
         self._last_sent = time.monotonic()
         self.sending = False
 
-    async def _start(self, *, complete: bool) -> None:
-        self.started = True
+    def _head(self, *, complete: bool) -> Message:
         headers = [(name.encode(), _header_value(value)) for name, value in self.headers.items()]
-        if self.is_event_stream:
-            headers += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        if self.headers["content-type"] == EVENT_STREAM:
+            headers += _STREAM_HEADERS
         elif complete:
             headers.append((b"content-length", b"%d" % sum(map(len, self._parts))))
-        await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
+        return {"type": "http.response.start", "status": self.status, "headers": headers}
 
-    async def watch(self, handler: asyncio.Task[object], heartbeat: float) -> None:
-        """Run beside `handler`: cancel it when the client leaves, and send the heartbeats."""
+    def start_watching(self, heartbeat: float) -> None:
+        """Cancel the handler when the client leaves, and send the heartbeats."""
+        self._pulse = heartbeat
+        self._alarms.set(self._start_watcher, _UNWATCHED_SECONDS)
+
+    def stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+        else:
+            self._alarms.due.pop(self._start_watcher, None)
+        self._heartbeat = None  # it refers back to the job, which would then wait for the collector
+
+    def _start_watcher(self) -> None:
+        self._watcher = asyncio.create_task(self._watch(self._pulse))
+
+    async def _watch(self, heartbeat: float) -> None:
         while True:
             due = self._last_sent + heartbeat - time.monotonic() if self._heartbeat else heartbeat
             if due <= 0 < heartbeat and self._heartbeat and not self.sending:
@@ -83,10 +110,10 @@ class Channel:
                 continue
             try:
                 async with asyncio.timeout((due if due > 0 else heartbeat) if heartbeat else None):
-                    message = await self._receive()
+                    message = await self.receive()
             except TimeoutError:
                 continue
             if message["type"] == "http.disconnect":
                 self.client_left = True
-                handler.cancel()
+                self.handler.cancel()
                 return

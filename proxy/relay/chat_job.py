@@ -18,7 +18,8 @@ from proxy.reasoning.history import (
     without_empty_tail,
 )
 from proxy.reasoning.json_answer import asks_for_json, forces_format
-from proxy.reasoning.thinking import OFF, Thinking, wanted_thinking
+from proxy.reasoning.splitter import stray_closer
+from proxy.reasoning.thinking import AS_IT_LIKES, OFF, wanted_thinking
 from proxy.reasoning.trapped_calls import declared_tools
 from proxy.relay import rescue
 from proxy.relay.call import Call
@@ -89,7 +90,7 @@ class ChatJob(Job):
         else:
             body.pop("stream", None)
         thinking = OFF if self._follow_up and not self._follow_up.continues else self._thinking
-        if thinking != Thinking():
+        if thinking is not AS_IT_LIKES:
             engine.apply_thinking(body, thinking, target.facts)
         if self._follow_up:
             body.pop("n", None)
@@ -159,12 +160,13 @@ class ChatJob(Job):
         transcript = self._transcript
         out: list[Event] = []
         advanced = transcript.add(self._reader.read(choices, whole=False), out)
-        for _ in range(advanced):
+        if advanced:
             self.has_output = True
-            self.meter.delta(reasoning=transcript.thinking)
-        self.note_usage(chunk.get("usage"), thinking=bool(advanced) and transcript.thinking)
+            self.meter.delta(advanced, reasoning=transcript.thinking)
+        if "usage" in chunk:
+            self.note_usage(chunk["usage"], thinking=bool(advanced) and transcript.thinking)
         self._envelope = chunk
-        if any(not isinstance(event, Extra) or not event.says_nothing for event in out):
+        if out and (type(out[-1]) is not Extra or _says_something(out)):
             self._delivered = True
             self.channel.put(self._writer.write(out, chunk))
         elif not advanced and not transcript.is_complete and _has_news(chunk):
@@ -215,28 +217,24 @@ class ChatJob(Job):
 
     def _end_choices(self) -> None:
         out: list[Event] = []
-        first_attempt = self._follow_up is None
-        body = {**self.body, "messages": self.messages}
         for choice in self._transcript.choices.values():
             choice.end_attempt(out)
-            if first_attempt and (
-                plan := rescue.plan_follow_up(choice, body, self._settings, self._engine)
-            ):
-                self._planned.append(plan)
-            if not choice.has_reasoning and not self._thinking.off:
+            if not choice.has_reasoning:
                 self._hint_at_stray_marker(choice.answer)
+            elif self._follow_up is None:
+                body = {**self.body, "messages": self.messages}
+                if plan := rescue.plan_follow_up(choice, body, self._settings, self._engine):
+                    self._planned.append(plan)
         self._send(out)
 
     def _hint_at_stray_marker(self, answer: str) -> None:
-        if self._settings.opened or self._settings.mode == "raw":
+        if self._settings.opened or self._settings.mode == "raw" or self._thinking.off:
             return
-        for family in self._settings.markers:
-            closer = family.closes[0]
-            if closer in answer and family.opens[0] not in answer:
-                self._hints.give(
-                    f"model {self.route.name} wrote {closer} with no opening marker. If its "
-                    "template opens the block, set `reasoning: {opened: true}` on the model"
-                )
+        if closer := stray_closer(answer, self._settings.markers):
+            self._hints.give(
+                f"model {self.route.name} wrote {closer} with no opening marker. If its "
+                "template opens the block, set `reasoning: {opened: true}` on the model"
+            )
 
     def _send(self, events: list[Event]) -> None:
         if not self.streamed:
@@ -319,6 +317,10 @@ class ChatJob(Job):
             for choice in self._transcript.choices.values():
                 choice.break_off(out)
             self._send(out)
+
+
+def _says_something(events: list[Event]) -> bool:
+    return any(not isinstance(event, Extra) or not event.says_nothing for event in events)
 
 
 def _usage(prompt: int, output: int) -> Usage:

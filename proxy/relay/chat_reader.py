@@ -4,9 +4,6 @@ from proxy.events import Event, Extra, Finish, Reasoning, Text, ToolCall
 from proxy.jsonio import Json, as_object, objects_in
 from proxy.reasoning.history import REASONING_FIELDS, reasoning_in
 
-_CHOICE_KEYS = frozenset(("index", "delta", "message", "finish_reason"))
-_MESSAGE_KEYS = frozenset(("role", "content", "tool_calls", *REASONING_FIELDS))
-
 
 class _CallNumbering:
     """Clients need calls numbered from 0, and join any id or name that is sent twice."""
@@ -43,35 +40,40 @@ class ChatReader:
         self._numberings: dict[int, _CallNumbering] = {}
 
     def read(self, choices: list[Json], *, whole: bool) -> list[Event]:
+        """It takes `choices` apart. Whatever is left of one is carried along as it is."""
         events: list[Event] = []
         for position, choice in enumerate(choices):
-            index = choice.get("index") if self._as_choice is None else self._as_choice
+            index = choice.pop("index", None)
+            if self._as_choice is not None:
+                index = self._as_choice
             self._read_choice(index if type(index) is int else position, choice, whole, events)
         return events
 
     def _read_choice(self, index: int, choice: Json, whole: bool, events: list[Event]) -> None:
-        message = as_object(choice.get("message" if whole else "delta"))
-        content, calls = message.get("content"), objects_in(message.get("tool_calls"))
-        reason = choice.get("finish_reason") or None
-        of_choice = {key: choice[key] for key in choice.keys() - _CHOICE_KEYS}
-        of_message = {key: message[key] for key in message.keys() - _MESSAGE_KEYS}
-        if self._raw:
-            of_message |= {name: message[name] for name in REASONING_FIELDS if name in message}
-        if (whole and not content) or isinstance(content, list):
-            of_message["content"] = content
-        at_finish: Json = {}
+        message = as_object(choice.pop("message" if whole else "delta", None))
+        choice.pop("delta" if whole else "message", None)
+        reason = choice.pop("finish_reason", None) or None
+        content, reasoning, calls = message.pop("content", None), "", None
+        if message:
+            message.pop("role", None)
+            calls, reasoning = message.pop("tool_calls", None), reasoning_in(message)
+            for name in () if self._raw else REASONING_FIELDS:
+                message.pop(name, None)
+        if (whole and not content) or type(content) is list:
+            message["content"] = content
+        at_finish = choice
         if reason or whole:  # such as `matched_stop`; logprobs stay with their text
-            at_finish = {key: of_choice.pop(key) for key in list(of_choice) if key != "logprobs"}
-        if of_choice or of_message:
-            events.append(Extra(index, of_choice, of_message))
-        if reasoning := reasoning_in(message):
+            choice = {"logprobs": at_finish.pop("logprobs")} if "logprobs" in at_finish else {}
+        if choice or message:
+            events.append(Extra(index, choice, message))
+        if reasoning:
             events.append(Reasoning(index, reasoning))
-        if content and isinstance(content, str):
+        if content and type(content) is str:
             events.append(Text(index, content))
-        if whole:
-            events.extend(ToolCall(index, position, call) for position, call in enumerate(calls))
+        if calls and whole:
+            events += [ToolCall(index, n, call) for n, call in enumerate(objects_in(calls))]
         elif calls:
             numbering = self._numberings.setdefault(index, _CallNumbering())
-            events.extend(numbering.event(index, fragment) for fragment in calls)
+            events += [numbering.event(index, fragment) for fragment in objects_in(calls)]
         if reason or whole:
             events.append(Finish(index, None if reason is None else str(reason), at_finish))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import httpx
 
 from proxy.activity import Activity
+from proxy.alarms import Alarms
 from proxy.config.schema import Config
 from proxy.context.counter import TokenCounter
 from proxy.engines.failures import Cause, Failure
@@ -34,6 +35,7 @@ class Services:
     transport: httpx.AsyncBaseTransport
     metrics: Metrics
     activity: Activity
+    alarms: Alarms
     hints: Hints
 
 
@@ -188,7 +190,7 @@ class Exchange:
             case Cause.ERROR:
                 self._suspects.append((target, failure))
             case Cause.POOL_FULL if not backend.shares_context:
-                backend.ran_out_of_shared_context = True
+                backend.ran_out_of_shared_context()
                 self._services.hints.give(
                     f"the slots of backend {backend.name} share one pool of tokens, which ran out. "
                     "It now admits by tokens; set `shared_context: true` to do so from the start"

@@ -71,8 +71,7 @@ class Job(ABC):
 
     def prompt_for(self, target: Target) -> Prompt | None:
         """None if this route has no prompt to fit. Targets of one dialect share it."""
-        facts = target.facts
-        key = (target.backend.engine, target.model, facts.can_think, facts.template_reads_effort)
+        key = target.dialect
         if key not in self._prompts:
             self._prompts[key] = self._make_prompt(target)
         return self._prompts[key]

@@ -52,6 +52,7 @@ class Placement:
         self._failed: dict[Target, Failure] = {}
         self._reasons: dict[Route, dict[str, str]] = {}
         self._admitted = False
+        self._settled: asyncio.Event | None = None
         self._patience_left = config.timeouts.queue
         self.wants_whole_pool = False
         self.lease: Lease | None = None
@@ -73,7 +74,20 @@ class Placement:
         while True:
             for route in self._routes:
                 sizer = self._sizer(route)
-                await self._wait_for_slot(sizer.job, await self._options(sizer, best_count))
+                if shortlist := self._dispatcher.shortlist(
+                    route, sizer.job.call.client, sizer.job.call.conversation
+                ):
+                    ticket = self._ticket(
+                        sizer.job, await self._options(sizer, shortlist, best_count)
+                    )
+                    self.lease = self._dispatcher.take_if_ideal(ticket)
+                if not self.lease:
+                    ticket = self._ticket(
+                        sizer.job, await self._options(sizer, route.targets, best_count)
+                    )
+                    if not self._dispatcher.submit(ticket):
+                        await self._queue(ticket)
+                self._note_outcome(ticket)
                 if self.lease:
                     return sizer, self.lease.target
             if not any(self._sizer(route).too_small for route in self._routes):
@@ -88,8 +102,10 @@ class Placement:
             self._sizers[route] = Sizer(self._job_for(route), self._counter)
         return self._sizers[route]
 
-    async def _options(self, sizer: Sizer, best_count: bool) -> list[Option]:
-        targets = sizer.job.route.targets
+    async def _options(self, sizer: Sizer, targets: list[Target], best_count: bool) -> list[Option]:
+        is_first_try = not self._admitted and not sizer.too_small
+        if is_first_try and (at_hand := sizer.options_at_hand(targets)):
+            return at_hand
         options = {}
         # Those that can count go first, so that the others can share the result.
         for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
@@ -101,25 +117,26 @@ class Placement:
                 option.tokens = _MORE_THAN_ANY_POOL
         return [options[target] for target in targets]
 
-    async def _wait_for_slot(self, job: Job, options: list[Option]) -> None:
-        call, dispatcher = job.call, self._dispatcher
-        settled = asyncio.Event()
+    def _ticket(self, job: Job, options: list[Option]) -> Ticket:
+        call = job.call
+        return Ticket(
+            job.route, options, call.client, call.priority, call.conversation, self._settle
+        )
 
-        def settle(lease: Lease | None) -> None:
-            self.lease = lease  # held from this moment, even if the waiter is being cancelled
-            settled.set()
+    def _settle(self, lease: Lease | None) -> None:
+        self.lease = lease  # held from this moment, even if the waiter is being cancelled
+        if self._settled:
+            self._settled.set()
 
-        ticket = Ticket(job.route, options, call.client, call.priority, call.conversation, settle)
-        dispatcher.submit(ticket)
-        if not settled.is_set():
-            await self._queue(ticket, settled)
-        self._admitted = self._admitted or self.lease is not None
-        self._reasons[job.route] = ticket.reasons
+    def _note_outcome(self, ticket: Ticket) -> None:
+        self._reasons[ticket.route] = ticket.reasons
         self._meter.passed_over |= ticket.reasons
         if self.lease:
+            self._admitted = True
             self._meter.passed_over.pop(self.lease.target.backend.name, None)
 
-    async def _queue(self, ticket: Ticket, settled: asyncio.Event) -> None:
+    async def _queue(self, ticket: Ticket) -> None:
+        self._settled = settled = asyncio.Event()
         began, patience = time.monotonic(), self._config.timeouts.queue
         starting_before = {backend: backend.seconds_starting for backend in ticket.backends}
 

@@ -92,7 +92,7 @@ class CompletionJob(PlainJob):
         for choice in choices:
             self.has_output = True
             if choice.get("text"):
-                self.meter.delta(reasoning=False)
+                self.meter.delta(1, reasoning=False)
             self._finished[str(choice.get("index"))] = bool(choice.get("finish_reason"))
         is_last = not choices or self.may_end
         if not self._options.get("include_usage" if is_last else "continuous_usage_stats"):

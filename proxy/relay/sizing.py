@@ -1,9 +1,9 @@
 """One job measured against its targets: which can hold it, and with what output limit."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from proxy.context.budget import Budget, Count, requested_limit, with_limit
+from proxy.context.budget import Budget, Count, budget_for, with_limit
 from proxy.context.counter import TokenCounter
 from proxy.context.prompt import Prompt
 from proxy.context.truncation import cuts
@@ -15,7 +15,7 @@ from proxy.relay.job import Failed, Job
 from proxy.routing.dispatcher import Option
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Fitted:
     body: Json
     prompt: Prompt | None = None
@@ -27,19 +27,26 @@ def budget_on(target: Target, wanted: int | None, cap: int) -> Budget:
     context = target.route.settings.context
     if context.max_output:
         wanted = context.max_output if wanted is None else min(wanted, context.max_output)
-    return Budget(cap, wanted, context.min_output, target.backend.shares_context)
+    return budget_for(cap, wanted, context.min_output, target.backend.shares_context)
 
 
 def option_on(target: Target, budget: Budget, count: Count) -> Option:
-    # The window of an unloaded Ollama model is only the one that it had last time.
-    stale = target.backend.engine.window_needs_loading and not target.facts.loaded
-    may_grow = stale and budget.cap != target.configured_cap
-    if budget.may_fit(count) or may_grow:
-        return Option(
-            target, roomy=budget.is_roomy(count), tokens=count.high + budget.likely_output
-        )
+    if budget.may_fit(count) or _may_grow(target, budget):
+        return Option(target, None, budget.is_roomy(count), count.high + budget.likely_output)
     size = f"{count.tokens} tokens and {budget.least_room} for the reply"
     return Option(target, unsuitable=f"{size} do not fit its cap of {budget.cap}")
+
+
+def _may_grow(target: Target, budget: Budget) -> bool:
+    """The window of an unloaded Ollama model is only the one that it had last time."""
+    stale = target.backend.engine.window_needs_loading and not target.facts.loaded
+    return stale and budget.cap != target.configured_cap
+
+
+def _requested(prompt: Prompt, target: Target) -> int | None:
+    if prompt.is_chat or prompt.requested_limit is not None:
+        return prompt.requested_limit
+    return target.backend.engine.default_completion_limit
 
 
 class Sizer:
@@ -53,16 +60,34 @@ class Sizer:
         self.dropped_messages = 0
         self.too_small: set[Target] = set()
 
+    def options_at_hand(self, targets: list[Target]) -> list[Option] | None:
+        """The options, if it fits each beyond doubt and without counting, as most requests do."""
+        options: list[Option] = []
+        for target in targets:
+            if options and target.is_twin_of((last := options[-1]).target):
+                options.append(Option(target, None, last.roomy, last.tokens))
+                continue
+            prompt = self.job.prompt_for(target)
+            if prompt is None or not target.cap:
+                # The window may be known by the time that this request is admitted to a pool.
+                options.append(Option(target, tokens=prompt.bounds.high if prompt else 0))
+                continue
+            budget = budget_on(target, _requested(prompt, target), target.cap)
+            if not budget.is_ample_for(prompt.bounds):
+                return None
+            options.append(option_on(target, budget, prompt.bounds))
+        return options
+
     async def option(self, target: Target, *, best_count: bool = False) -> Option:
         if reason := self.job.why_unsuitable(target):
             return Option(target, unsuitable=reason)
-        prompt, budget = self.job.prompt_for(target), self._budget(target)
         if target in self._refusals:
             option = Option(target, unsuitable="it found the prompt too large")
-        elif prompt is None or budget is None:
-            # The window may be known by the time that this request is admitted to a pool.
-            option = Option(target, tokens=prompt.upper_bound() if prompt else 0)
+        elif at_hand := self.options_at_hand([target]):
+            (option,) = at_hand
         else:
+            prompt, budget = self._prompt(target), self._budget(target)
+            assert budget is not None
             count = await self._counter.count(prompt, target, None if best_count else budget)
             option = option_on(target, budget, count)
         (self.too_small.add if option.unsuitable else self.too_small.discard)(target)
@@ -71,18 +96,20 @@ class Sizer:
     async def fit(self, target: Target) -> Fitted:
         """The request for the target that was picked, which may now be woken. Raises Failed."""
         job, engine = self.job, target.backend.engine
-        if self.job.prompt_for(target) is None:
-            return Fitted(job.body_for(target))
-        if engine.window_needs_loading:
+        if engine.window_needs_loading and job.prompt_for(target):
             await self._prepare(target)
-        if opening := job.prompt_before_break(target):
+        if job.is_continuing and (opening := job.prompt_before_break(target)):
             await self._account_for_break(opening, target)
-        prompt, budget = self._prompt(target), self._budget(target)
-        requested = self._requested(prompt, target)
+        if (prompt := job.prompt_for(target)) is None:
+            return Fitted(job.body_for(target))
+        requested = _requested(prompt, target)
+        budget = budget_on(target, requested, target.cap or 0)
         if target in self._second_limits:
             limit = self._second_limits[target]
-        elif budget is None:
-            limit = budget_on(target, requested, 0).wanted
+        elif not target.cap:
+            limit = budget.wanted
+        elif budget.is_ample_for(prompt.bounds):
+            limit = budget.output_limit(prompt.bounds)
         else:
             limit = budget.output_limit(await self._final_count(prompt, target, budget))
         return Fitted(with_limit(prompt.body, limit, engine.limit_field), prompt, requested, limit)
@@ -133,7 +160,7 @@ class Sizer:
             self._cuts = cuts(job.messages, budget.cap, job.route.settings.context)
         if not self._cuts:
             return False
-        roomy = replace(budget, wanted=budget.likely_output, min_output=budget.likely_output)
+        roomy = budget_for(budget.cap, budget.likely_output, budget.likely_output, budget.shared)
         first, last = 0, len(self._cuts) - 1
         while first < last:
             middle = (first + last) // 2
@@ -155,18 +182,12 @@ class Sizer:
         assert prompt is not None
         return prompt
 
-    @staticmethod
-    def _requested(prompt: Prompt, target: Target) -> int | None:
-        limit = requested_limit(prompt.body)
-        by_default = None if prompt.is_chat else target.backend.engine.default_completion_limit
-        return by_default if limit is None else limit
-
     def _budget(self, target: Target, told_window: int | None = None) -> Budget | None:
         prompt, cap = (
             self.job.prompt_for(target),
             min(filter(None, (target.cap, told_window)), default=0),
         )
-        return budget_on(target, self._requested(prompt, target), cap) if prompt and cap else None
+        return budget_on(target, _requested(prompt, target), cap) if prompt and cap else None
 
     async def _prepare(self, target: Target) -> None:
         try:

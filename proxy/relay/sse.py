@@ -1,11 +1,14 @@
 """Server-sent events: bytes in, frames out, wherever the reads happen to end."""
 
-from typing import NamedTuple
+import re
+from dataclasses import dataclass
 
 DONE = b"[DONE]"
+_ONE_WHOLE_FRAME = re.compile(rb"data: (\{.*+)\n\n").fullmatch  # as nearly every read is
 
 
-class Frame(NamedTuple):
+@dataclass(slots=True)
+class Frame:
     data: bytes
     event: bytes = b""
 
@@ -29,6 +32,9 @@ class FrameParser:
     def feed(self, data: bytes) -> list[Frame]:
         if self._after_cr or b"\r" in data:
             data = self._with_plain_line_ends(data)
+        if not self._pending and (usual := _ONE_WHOLE_FRAME(data)):
+            self._at_start = False
+            return [Frame(usual[1])]
         if self._pending:
             searched = len(self._pending) - 1
             self._pending += data

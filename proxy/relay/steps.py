@@ -16,7 +16,7 @@ class Step(Enum):
     FAIL = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Progress:
     """Where a reply stands."""
 

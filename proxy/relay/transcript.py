@@ -19,7 +19,10 @@ class Transcript:
     @property
     def is_complete(self) -> bool:
         """An engine may give fewer choices than were asked for, so only those seen count."""
-        return bool(self.choices) and all(choice.finished for choice in self.choices.values())
+        for choice in self.choices.values():
+            if not choice.finished:
+                return False
+        return bool(self.choices)
 
     def add(self, events: list[Event], out: list[Event]) -> int:
         """Append to `out` what the client should get. Returns how many choices got output."""
@@ -29,29 +32,26 @@ class Transcript:
             choice = self.choices.get(event.choice)
             if choice is None:
                 choice = self.choices[event.choice] = Choice(event.choice, self._treatment)
-            if isinstance(event, Text):
+            if type(event) is Text:
                 choice.add_content(event.text, out)
-            elif isinstance(event, Reasoning):
+            elif type(event) is Extra:
+                out.append(event)
+                if event.of_message and any(map(event.of_message.get, _ANSWER_FIELDS)):
+                    choice.has_calls = True
+                continue
+            elif type(event) is Reasoning:
                 choice.add_reasoning(event.text, out)
-            elif isinstance(event, ToolCall):
+            elif type(event) is ToolCall:
                 choice.add_call(event.position, event.fragment, out)
-            else:
-                self._add_detail(choice, event, out)
+            elif type(event) is Finish:
+                choice.finished, choice.finish_reason = True, event.reason
+                self._finish_extras[choice.index] = event.extra
                 continue
             count += choice is not advanced
             advanced = choice
         if advanced:
             self.thinking = not advanced.has_answer
         return count
-
-    def _add_detail(self, choice: Choice, event: Event, out: list[Event]) -> None:
-        if isinstance(event, Finish):
-            choice.finished, choice.finish_reason = True, event.reason
-            self._finish_extras[choice.index] = event.extra
-        elif isinstance(event, Extra):
-            out.append(event)
-            if any(event.of_message.get(name) for name in _ANSWER_FIELDS):
-                choice.has_calls = True
 
     def add_usage(self, usage: Usage | None) -> None:
         """The first attempt brings the prompt; later ones add only their output."""

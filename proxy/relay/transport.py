@@ -4,16 +4,18 @@ import asyncio
 import ssl
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from functools import cache
 
 import httpx
+
+from proxy.relay.plain_http import PlainConnection
 
 # llama.cpp, vLLM and SGLang close an idle socket after 5 s.
 _IDLE_SECONDS = 3.0
 _STALE_SOCKET = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
 
-_Origin = tuple[bytes, bytes, int | None]
+_Origin = tuple[str, bytes]
 Connection = httpx.AsyncBaseTransport
 
 
@@ -28,6 +30,10 @@ def httpx_connection(url: httpx.URL) -> Connection:
     return httpx.AsyncHTTPTransport(verify=verify, trust_env=False, limits=limits)
 
 
+def connection_for(url: httpx.URL) -> Connection:
+    return PlainConnection() if url.scheme == "http" else httpx_connection(url)
+
+
 class Pool(httpx.AsyncBaseTransport):
     """Keeps idle connections, and sets no limit on busy ones: limits belong to the queue.
 
@@ -36,14 +42,14 @@ class Pool(httpx.AsyncBaseTransport):
     its own, and is either handed back after a complete reply or closed.
     """
 
-    def __init__(self, connect: Callable[[httpx.URL], Connection] = httpx_connection) -> None:
+    def __init__(self, connect: Callable[[httpx.URL], Connection] = connection_for) -> None:
         self._connect = connect
         self._idle: dict[_Origin, list[tuple[float, Connection]]] = defaultdict(list)
         self._sweeper: asyncio.Task[None] | None = None
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url = request.url
-        idle = self._idle[url.raw_scheme, url.raw_host, url.port]
+        idle = self._idle[url.scheme, url.netloc]
         if idle and idle[-1][0] > time.monotonic():
             try:
                 return await self._send(idle.pop()[1], request, idle)
@@ -91,14 +97,20 @@ class _Body(httpx.AsyncByteStream):
         self, stream: httpx.AsyncByteStream, connection: Connection, keep: Callable[[], None]
     ) -> None:
         self._stream = stream
+        self._next_piece = aiter(stream).__anext__
         self._connection = connection
         self._keep = keep
         self._complete = False
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for data in self._stream:
-            yield data
-        self._complete = True
+    def __aiter__(self) -> "_Body":
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            return await self._next_piece()
+        except StopAsyncIteration:
+            self._complete = True
+            raise
 
     async def aclose(self) -> None:
         try:
@@ -108,10 +120,3 @@ class _Body(httpx.AsyncByteStream):
                 self._keep()
             else:
                 await self._connection.aclose()
-
-
-def side_client() -> httpx.AsyncClient:
-    """For probes and counting, on connections of their own. Callers set their own deadlines."""
-    return httpx.AsyncClient(
-        transport=Pool(), trust_env=False, timeout=httpx.Timeout(None, connect=5)
-    )

@@ -1,7 +1,8 @@
 """Filter, rank, pick: which backend gets a request, and why each other one does not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter, ne
 
 from proxy.config.schema import Strategy
 from proxy.config.values import format_size
@@ -34,14 +35,15 @@ class Candidate:
     min_free_vram: int | None = None
     holds_prefix: bool = False
     last_picked: int = 0
+    load: float = field(init=False)
 
-    @property
-    def load(self) -> float:
-        requests = (self.in_flight + self.others_requests) / (self.slots or _NOMINAL_SLOTS)
-        return max(requests, round(self.kv_used, 1))
+    def __post_init__(self) -> None:
+        self.load = (self.in_flight + self.others_requests) / (self.slots or _NOMINAL_SLOTS)
+        if self.kv_used:
+            self.load = max(self.load, round(self.kv_used, 1))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decision:
     pick: int | None  # a position among the candidates
     can_wait: bool
@@ -82,6 +84,7 @@ def _why_not_yet(candidate: Candidate) -> str | None:
     return None if candidate.has_turn else "other requests are waiting for it"
 
 
+_LOAD = attrgetter("load")
 _Rank = tuple[float, ...]
 _FIRST_CRITERIA = ("its model is not loaded", "it leaves less room for the reply")
 _CRITERIA: dict[Strategy, tuple[str, ...]] = {
@@ -121,11 +124,12 @@ def choose(candidates: Sequence[Candidate], strategy: Strategy) -> Decision:
             free[position] = candidate
     if len(free) < 2:
         return Decision(next(iter(free), None), can_wait, reasons)
-    lightest = min(candidate.load for candidate in free.values())
-    ranks = {position: _rank(c, position, strategy, lightest) for position, c in free.items()}
-    pick = min(ranks, key=ranks.__getitem__)
-    best = ranks.pop(pick)
-    for position, rank in ranks.items():
-        lost_on = next((n for n, score in enumerate(rank) if score != best[n]), -1)
-        reasons[position] = _CRITERIA[strategy][lost_on]
+    lightest = min(map(_LOAD, free.values()))
+    ranks = [(_rank(c, position, strategy, lightest), position) for position, c in free.items()]
+    best, pick = min(ranks)
+    criteria = _CRITERIA[strategy]
+    for rank, position in ranks:
+        if position != pick:
+            lost_on = list(map(ne, rank, best))
+            reasons[position] = criteria[lost_on.index(True) if rank != best else -1]
     return Decision(pick, can_wait, reasons)

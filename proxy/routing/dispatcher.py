@@ -12,6 +12,7 @@ from proxy.gpus.monitor import GpuMonitor
 from proxy.recent import Recent
 from proxy.routing.affinity import Conversation
 from proxy.routing.choice import Candidate, Decision, choose, why_excluded
+from proxy.routing.shortlist import MOST_WEIGHED, Shortlist
 
 _REMEMBERED_CONVERSATIONS = 20_000
 
@@ -66,6 +67,7 @@ class Dispatcher:
         self.on_demand: Callable[[], None] = lambda: None
         self._waiting: dict[Ticket, None] = {}  # in order of arrival
         self._next_in_line: dict[Backend, Ticket | None] = {}  # holds until the line changes
+        self._shortlists: dict[Route, Shortlist] = {}
         self._turns = itertools.count(1)
         self._last_picked: dict[str, int] = {}
         self._last_served: dict[tuple[str, str], int] = {}
@@ -75,32 +77,56 @@ class Dispatcher:
     def queued(self) -> int:
         return len(self._waiting)
 
+    def forget_routes(self) -> None:
+        self._shortlists.clear()
+
     def waiting(self) -> list[Ticket]:
         return list(self._waiting)
 
     def decide(self, ticket: Ticket) -> Decision:
         """What would happen to this ticket now. Nothing is reserved."""
-        home = None
-        conversation = ticket.conversation
-        if conversation and not conversation.is_new and ticket.route.settings.affinity:
-            home = self._homes.get((ticket.client, ticket.route.name, conversation.key))
+        home = self._home(ticket.route, ticket.client, ticket.conversation)
         candidates = [self._snapshot(option, ticket, home) for option in ticket.options]
         decision = choose(candidates, ticket.route.settings.strategy)
         ticket.reasons = {candidates[n].name: why for n, why in decision.reasons.items()}
         return decision
 
+    def _home(self, route: Route, client: str, conversation: Conversation | None) -> str | None:
+        if conversation and not conversation.is_new and route.settings.affinity:
+            return self._homes.get((client, route.name, conversation.key))
+        return None
+
     def is_available(self, target: Target) -> bool:
         """Whether it can serve at all, now or after a wait."""
         return why_excluded(self._snapshot(Option(target), None, None)) is None
 
-    def submit(self, ticket: Ticket) -> None:
-        """Settle the ticket at once, or queue it."""
+    def shortlist(
+        self, route: Route, client: str, conversation: Conversation | None
+    ) -> list[Target]:
+        """Of many targets, a few that are worth weighing first. Empty if all should be weighed."""
+        if len(route.targets) <= MOST_WEIGHED:
+            return []
+        if route not in self._shortlists:
+            self._shortlists[route] = Shortlist(route, self._gpus)
+        return self._shortlists[route].draw(self._home(route, client, conversation))
+
+    def take_if_ideal(self, ticket: Ticket) -> Lease | None:
+        """A slot now, unless some target that the ticket does not name could be better."""
+        pick = self.decide(ticket).pick
+        if pick is None or not ticket.options[pick].roomy:
+            return None
+        return self._reserve(ticket, ticket.options[pick])
+
+    def submit(self, ticket: Ticket) -> bool:
+        """Settle the ticket at once, or queue it and return False."""
         self._waiting[ticket] = None
         self._next_in_line.clear()
         if not self._try_to_settle(ticket):
             self.on_demand()
-        elif self._waiting:
+            return False
+        if self._waiting:
             self._hand_out(ticket.backends)
+        return True
 
     def demands(self) -> list[Demand]:
         """Oldest first within a priority. One that can join a load under way needs no other."""
@@ -138,12 +164,15 @@ class Dispatcher:
         backend.in_flight -= 1
         backend.tokens_in_flight -= lease.tokens
         backend.last_used = time.monotonic()
-        self._hand_out([backend])
+        if self._waiting:
+            self._hand_out([backend])
 
     def backends_changed(self, backends: Collection[Backend]) -> None:
         """Their health, settings or memory moved: some tickets may start, and some never will."""
-        affected = set(backends)
         self._next_in_line.clear()
+        if not self._waiting:
+            return
+        affected = set(backends)
         for ticket in list(self._waiting):
             if not ticket.backends.isdisjoint(backends):
                 self._try_to_settle(ticket)
@@ -186,9 +215,7 @@ class Dispatcher:
         self._next_in_line.clear()
 
     def _is_turn_of(self, ticket: Ticket, backend: Backend) -> bool:
-        if len(self._waiting) == (ticket in self._waiting) or not backend.has_free_slot:
-            return True
-        return self._next_for(backend) in (ticket, None)
+        return not backend.has_free_slot or self._next_for(backend) in (ticket, None)
 
     def _try_to_settle(self, ticket: Ticket) -> bool:
         decision = self.decide(ticket)
@@ -213,12 +240,13 @@ class Dispatcher:
     def _snapshot(self, option: Option, ticket: Ticket | None, home: str | None) -> Candidate:
         target = option.target
         backend = target.backend
-        others = backend.others_load
+        others, state = backend.others_load, backend.state
+        is_alone = len(self._waiting) == (ticket in self._waiting)
         return Candidate(
             backend.name,
             enabled=backend.enabled,
-            state=backend.state,
-            state_reason=backend.state_reason,
+            state=state,
+            state_reason=backend.state_reason if state is State.DOWN else "",
             unsuitable=option.unsuitable,
             roomy=option.roomy,
             loaded=target.facts.loaded,
@@ -227,7 +255,7 @@ class Dispatcher:
             tokens_fit=not backend.shares_context or _pool_admits(option),
             needs_room=target.needs_room,
             closed=ticket is not None and ticket.arrived > backend.closed_since,
-            has_turn=ticket is None or self._is_turn_of(ticket, backend),
+            has_turn=ticket is None or is_alone or self._is_turn_of(ticket, backend),
             others_requests=others.running + others.waiting,
             kv_used=others.kv_used,
             free_vram=self._gpus.free_on_tightest(target.cards) if target.cards else None,

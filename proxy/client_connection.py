@@ -1,0 +1,100 @@
+"""uvicorn's HTTP connection, with the limits that it lacks and one write less for each reply."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+LONGEST_HEAD = 1 << 16
+# Java's HTTP client offers this with every request, and the parser would then drop the body.
+_OFFER_OF_HTTP2 = re.compile(rb"\A((?:[^\r]+\r\n)+?)upgrade: *h2c\r\n", re.IGNORECASE)
+
+
+class _Outlet:
+    """A socket that sends a whole reply's head together with its body."""
+
+    def __init__(self, socket: asyncio.Transport, close_later: Callable[[], None]) -> None:
+        self._socket = socket
+        self._close_later = close_later
+        self.is_closing = socket.is_closing
+        self.expects_head = True
+        self.held = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def write(self, data: bytes) -> None:
+        if self.expects_head:
+            self.expects_head = data.startswith(b"HTTP/1.1 100")
+            if b"\ncontent-length:" in data:
+                self.held = data
+                return
+        if self.held:
+            data, self.held = self.held + data, b""
+        self._socket.write(data)
+
+    def close(self) -> None:
+        if not self.is_closing():
+            if self.held:
+                self.write(b"")
+            self._socket.close()
+            if self._socket.get_write_buffer_size():  # it would wait for the client for ever
+                self._close_later()
+
+
+class ClientConnection(HttpToolsProtocol):
+    def __init__(self, patience: Callable[[], float], **arguments: Any) -> None:
+        """`patience` is for a client that neither makes a request nor takes its last bytes."""
+        super().__init__(**arguments)
+        self._patience = patience
+        self._timer: asyncio.TimerHandle | None = None
+        self._head_size: int | None = None  # while a request's head is arriving
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._socket, self._outlet = transport, _Outlet(transport, self._close_later)
+        self.transport = cast(asyncio.Transport, self._outlet)
+        self._close_later()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self._stay_open()
+
+    def data_received(self, data: bytes) -> None:
+        is_idle = self.cycle is None or self.cycle.response_complete
+        if is_idle and data.find(b"h2c\r\n", 0, 2048) > 0:
+            data = _OFFER_OF_HTTP2.sub(rb"\1", data)
+        super().data_received(data)
+        if self._head_size is not None:
+            self._head_size += len(data)
+            if self._head_size > LONGEST_HEAD:
+                self.send_400_response(f"The request's headers are over {LONGEST_HEAD} bytes.")
+        if self.cycle is None or self.cycle.response_complete:
+            self._close_later()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_size = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_size = None
+        if self._timer:
+            self._stay_open()
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if self._outlet.held:  # the reply to HEAD
+            self._outlet.write(b"")
+        self._outlet.expects_head = True
+        super().on_response_complete()
+
+    def _close_later(self) -> None:
+        self._timer = self._timer or self.loop.call_later(self._patience(), self._socket.abort)
+
+    def _stay_open(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,118 @@
+"""Servers that answer like vLLM and cost almost nothing: python -m ... PORT...
+
+A stream's first token comes at once, and the rest at 50 a second, up to `max_tokens`.
+"""
+
+import asyncio
+import re
+import sys
+
+import httptools
+import orjson
+import uvloop
+
+WINDOW = 262_144
+SECONDS_PER_TOKEN = 0.02
+_LIMIT = re.compile(rb'"max_tokens": ?(\d+)')
+_STREAM = re.compile(rb'"stream": ?true')
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
+
+
+def whole(value, status=b"200 OK"):
+    body = orjson.dumps(value)
+    head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    return head % (status, len(body)) + body
+
+
+def envelope(kind):
+    return {"id": "chatcmpl-8f14e45fceea167a5a36dedd", "object": kind, "created": 1, "model": "sim"}
+
+
+def usage(output):
+    return {
+        "usage": {"prompt_tokens": 250, "completion_tokens": output, "total_tokens": 250 + output}
+    }
+
+
+def piece(data):
+    frame = b"data: %b\n\n" % data
+    return b"%x\r\n%b\r\n" % (len(frame), frame)
+
+
+def chunk(delta, finish=None, **fields):
+    choices = [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}]
+    return piece(orjson.dumps({**envelope("chat.completion.chunk"), "choices": choices, **fields}))
+
+
+MODEL = {"id": "sim", "object": "model", "owned_by": "vllm", "root": "sim", "max_model_len": WINDOW}
+MESSAGE = {
+    "role": "assistant",
+    "content": "A short answer, of some twenty words. " * 3,
+    "tool_calls": [],
+}
+CHOICE = {
+    "index": 0,
+    "message": MESSAGE,
+    "logprobs": None,
+    "finish_reason": "stop",
+    "stop_reason": None,
+}
+REPLIES = {
+    b"/health": whole({}),
+    b"/v1/models": whole({"object": "list", "data": [MODEL]}),
+    b"/tokenize": whole({"count": 50_000}),
+    b"/v1/chat/completions": whole(
+        {**envelope("chat.completion"), "choices": [CHOICE], **usage(24)}
+    ),
+}
+NOT_FOUND = whole({"detail": "Not Found"}, b"404 Not Found")
+TOKEN = chunk({"content": " word"})
+# As vLLM sends them to a caller that asks for running usage, which Turnout does.
+COUNTED_TOKENS = [chunk({"content": " word"}, **usage(n + 1)) for n in range(4096)]
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.parser = transport, httptools.HttpRequestParser(self)
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
+
+    def on_url(self, url):
+        self.path, self.parts = url, []
+
+    def on_body(self, data):
+        self.parts.append(data)
+
+    def on_message_complete(self):
+        body = b"".join(self.parts)
+        if len(body) > 10_000 or not _STREAM.search(body):
+            self.transport.write(REPLIES.get(self.path, NOT_FOUND))
+            return
+        self.limit, self.counts = int(_LIMIT.search(body)[1]), b"continuous_usage_stats" in body
+        self.transport.write(_STREAM_HEAD + chunk({"role": "assistant", "content": ""}))
+        self.send_token(0)
+
+    def send_token(self, number):
+        if self.transport.is_closing():
+            return
+        self.transport.write(COUNTED_TOKENS[number] if self.counts else TOKEN)
+        if number + 1 < self.limit:
+            asyncio.get_running_loop().call_later(SECONDS_PER_TOKEN, self.send_token, number + 1)
+        else:
+            self.transport.write(
+                chunk({}, "length", **usage(self.limit)) + piece(b"[DONE]") + b"0\r\n\r\n"
+            )
+
+
+async def main(ports):
+    for port in ports:
+        await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", port, backlog=4096)
+    print("ready", flush=True)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(map(int, sys.argv[1:])))

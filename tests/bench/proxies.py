@@ -1,0 +1,148 @@
+"""Starting each proxy on a core of its own, and reading what it costs."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from proxy.hosting.keeper import descendants
+from tests.bench import load
+from tests.support.engines import ROOT, clean_environment, installed
+from tests.support.processes import Program, free_port
+
+PROXY_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
+
+
+def turnout(folder, port, backends, own_models=False, **config):
+    """The default config, unless `config` says otherwise."""
+    urls = {f"b{n}": f"http://127.0.0.1:{each}" for n, each in enumerate(backends)}
+    if own_models:
+        config["models"] = {f"m{name}": name for name in urls} | {"sim": {"backends": ["b0", "b1"]}}
+    (folder / "routes.yaml").write_text(json.dumps({"backends": urls, **config}))
+    return [Path(sys.executable).with_name("turnout"), "serve", "--listen", f"127.0.0.1:{port}"]
+
+
+def nginx(folder, port, backends):
+    servers = "".join(f"server 127.0.0.1:{each};" for each in backends)
+    temporary = "".join(
+        f"{kind}_temp_path {folder}/{kind};"
+        for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid {folder}/pid; events {{ worker_connections 8192; }}
+        http {{
+            access_log off; client_body_buffer_size 1m; keepalive_requests 10000000; {temporary}
+            upstream models {{ {servers} keepalive 512; }}
+            server {{
+                listen 127.0.0.1:{port};
+                proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+                location / {{ proxy_pass http://models; }}
+            }}
+        }}""")
+    program = shutil.which("nginx") or installed("peer-nginx/bin/nginx")
+    return [program, "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
+
+
+def _rust_flags(port, backends):
+    """Their cheapest policy, and no line a request."""
+    return [
+        *("--host", "127.0.0.1", "--port", port, "--policy", "round_robin", "--log-level", "warn"),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+        *("--worker-urls", *(f"http://127.0.0.1:{each}" for each in backends)),
+    ]
+
+
+def vllm_router(folder, port, backends):
+    flags = ["warning" if flag == "warn" else flag for flag in _rust_flags(port, backends)]
+    return [installed("peer-vllm-router/bin/vllm-router"), *flags]
+
+
+def smg(folder, port, backends):
+    program = installed("peer-smg/bin/smg")
+    return [program, "launch", "--disable-tokenizer-autoload", *_rust_flags(port, backends)]
+
+
+def litellm(folder, port, backends):
+    models = [
+        {
+            "model_name": "sim",
+            "litellm_params": {
+                "model": "hosted_vllm/sim",
+                "api_base": f"http://127.0.0.1:{each}/v1",
+            },
+        }
+        for each in backends
+    ]
+    (folder / "litellm.yaml").write_text(json.dumps({"model_list": models}))
+    flags = (
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--config",
+        "litellm.yaml",
+        "--telemetry",
+        "False",
+    )
+    return [installed("peer-litellm/bin/litellm"), *flags]
+
+
+@dataclass
+class Running:
+    pid: int
+    port: int
+    start_up: float
+
+    def _processes(self):
+        return [Path(f"/proc/{pid}") for pid in {self.pid, *descendants(self.pid)}]
+
+    def cpu_seconds(self):
+        """User and system time, of every thread."""
+        files = (file for process in self._processes() for file in process.glob("task/*/schedstat"))
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+    def megabytes(self):
+        pages = sum(
+            int((process / "statm").read_text().split()[1]) for process in self._processes()
+        )
+        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+async def _until_it_answers(program, port):
+    deadline = time.monotonic() + 120
+    while True:
+        assert program.process.poll() is None and time.monotonic() < deadline, program.output
+        with contextlib.suppress(ConnectionError):
+            group = await load.callers(port, 1)
+            try:
+                return await group[0].ask(load.chat(1000)())
+            finally:
+                load.hang_up(group)
+        await asyncio.sleep(0.01)
+
+
+@contextlib.asynccontextmanager
+async def running(command_for, folder, backends, **options):
+    """Its start-up time runs until it has relayed a first reply."""
+    home, port = folder / f"home-{time.monotonic_ns()}", free_port()
+    home.mkdir()
+    command = ["taskset", "-c", PROXY_CORE, *command_for(home, port, backends, **options)]
+    quiet = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+    began = time.monotonic()
+    with Program(command, home / "log", clean_environment(home) | quiet, home) as program:
+        await _until_it_answers(program, port)
+        yield Running(program.process.pid, port, time.monotonic() - began)
+
+
+@contextlib.asynccontextmanager
+async def instant_backends(folder, count):
+    ports = list({free_port() for _ in range(2 * count)})[:count]
+    command = [sys.executable, "-m", "tests.bench.instant_backend", *ports]
+    with Program(command, folder / "backends.log", cwd=ROOT) as program:
+        await program.says("ready")
+        yield ports
