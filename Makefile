@@ -1,10 +1,11 @@
 # Each target sets up what it needs, in .venv/ and .cache/.
 PYTHON ?= python3
+FUZZ_SEED ?= $(shell date +%s)
 BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-real test-clients engines
+.PHONY: demo test lint test-real test-clients fuzz soak engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -23,6 +24,14 @@ test-real: .venv/.dev engines .cache/hermes/.done .cache/deploy-tools/.done
 
 test-clients: .venv/.dev .cache/clients/.done
 	$(BIN)/pytest -q --timeout=600 tests/clients/test_*.py
+
+fuzz: .venv/.dev
+	FUZZ_ROUNDS=3000 FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -n 4 --timeout=0 --hypothesis-profile=long \
+		tests/test_fuzz.py tests/relay/test_sse.py tests/reasoning/test_splitting.py
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak.long_day
+	$(BIN)/python -m tests.soak.tenfold
 
 engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 
@@ -63,7 +72,29 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
 	touch $@
 
-.PHONY: bench-affinity bench-estimate
+.PHONY: bench bench-affinity bench-estimate
+
+PEERS := smg vllm-router litellm
+smg := smg==1.13.0
+vllm-router := vllm-router==0.1.17
+litellm := litellm[proxy]==1.108.22
+
+bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/pgo-python/.done
+	$(BIN)/python -m tests.bench.compare docs/performance.svg
+
+.cache/peer-%/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP_INSTALL) '$($*)'
+	touch $@
+
+.cache/peer-nginx/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) nginx=1.31.1
+	touch $@
+
+.cache/pgo-python/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=3.11 pip
+	$(@D)/bin/$(PIP_INSTALL) -c constraints.txt -e .
+	touch $@
 
 bench-affinity: .venv/.dev engines
 	$(BIN)/python -m tests.bench.affinity

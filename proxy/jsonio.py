@@ -53,13 +53,18 @@ def loads(data: bytes | str) -> Any:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
 
 
-def dumps(value: Any, *, well_formed: bool = False) -> bytes:
-    """With `well_formed`, a lone surrogate becomes U+FFFD rather than an escape."""
+def dumps(value: Any, *, mend_text: bool = False) -> bytes:
+    """With `mend_text`, a lone surrogate becomes U+FFFD rather than an escape."""
     try:
         return orjson.dumps(value, _as_written)
     except orjson.JSONEncodeError:
-        text = json.dumps(value, separators=(",", ":"), ensure_ascii=not well_formed)
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=not mend_text)
+        return well_formed(text).encode()
+
+
+def well_formed(text: str) -> str:
+    """Surrogate pairs are joined, and a lone surrogate becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def is_too_deep(value: object) -> bool:

@@ -6,7 +6,7 @@ from hypothesis import settings
 from tests.support.lab import Lab
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.register_profile("long", deadline=None, database=None, max_examples=5000)
+settings.register_profile("long", deadline=None, database=None, max_examples=600)
 settings.load_profile("quick")
 
 

@@ -7,6 +7,7 @@ from itertools import starmap
 from proxy import jsonio
 from proxy.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
 from proxy.jsonio import Json, as_object
+from proxy.relay.sse import data_frame
 
 _MOST_CHOICES = 128
 
@@ -47,7 +48,7 @@ class ChatWriter:
         chunk = {**envelope, **self._head, "choices": choices, "usage": usage}
         if usage is None:
             del chunk["usage"]
-        return b"data: %b\n\n" % jsonio.dumps(chunk)
+        return data_frame(jsonio.dumps(chunk))
 
     def _entry(self, choice: int, delta: Json) -> Json:
         if choice not in self._introduced:  # accumulators would join a second role to the first

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -65,8 +66,24 @@ def _relax_the_collector() -> None:
     gc.set_threshold(20_000, 10, 10)
 
 
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and the usual limit of 1,024 is for programs that use `select`."""
+    if sys.platform == "linux":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def _new_config(config: Config) -> None:
+    configure_log(config)
+    asyncio.get_running_loop().call_soon(
+        gc.collect
+    )  # the old models and backends refer to each other
+
+
 async def _serve(startup: Startup, listener: socket.socket) -> None:
-    turnout = Turnout(startup, listener, on_config=configure_log)
+    turnout = Turnout(startup, listener, on_config=_new_config)
     stopping = stop_on_signals(turnout)
     async with turnout.running():
         _relax_the_collector()
@@ -94,4 +111,5 @@ def serve(path: Path | None, listen: Address | None, backends: tuple[str, ...]) 
     except ConfigError as error:
         raise Refusal(str(error)) from None
     check_tls(startup)
+    _allow_many_sockets()
     run(_serve(startup, listen_on(listen or startup.config.listen)))

@@ -14,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from proxy.config.problems import KeyPath, Problem
+from proxy.jsonio import well_formed
 
 BOM = "\ufeff"
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
@@ -140,7 +141,7 @@ class _Builder:
             if not path and name.startswith("x-"):  # a place for anchors
                 continue
             self.document.lines[*path, name] = key.start_mark.line + 1
-            result[name] = self.build(value, (*path, name))
+            result[well_formed(name)] = self.build(value, (*path, name))
         return result
 
     def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[str, tuple[Node, Node]]:
@@ -185,4 +186,4 @@ class _Builder:
                 self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
             return default or ""
 
-        return _VARIABLE.sub(substitute, node.value)
+        return well_formed(_VARIABLE.sub(substitute, node.value))

@@ -18,6 +18,9 @@ class Markers:
     # Tuples of these key a cache that every reply looks in. An equal copy only misses it.
     __hash__ = object.__hash__
 
+    def __deepcopy__(self, memo: object) -> "Markers":
+        return self
+
 
 def _harmony_headers(*channels: str) -> tuple[str, ...]:
     return tuple(

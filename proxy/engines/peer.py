@@ -1,7 +1,6 @@
 """Side calls to one server: probes and counting, never a client's own request."""
 
 import base64
-from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
 import httpx
@@ -10,6 +9,7 @@ from proxy import jsonio
 from proxy.jsonio import Json
 
 _LONGEST_ANSWER = 64 << 20
+_REMEMBERED_PATHS = 32
 _TIMEOUT = {"timeout": {"connect": 5}}
 _Headers = tuple[tuple[bytes, bytes], ...]
 
@@ -33,6 +33,7 @@ class Peer:
     def __init__(self, http: httpx.AsyncBaseTransport, url: str, api_key: str | None) -> None:
         parts = urlsplit(url)
         self._http = http
+        self._addresses: dict[str, tuple[httpx.URL, _Headers]] = {}
         self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self.headers = {"accept-encoding": "identity", "user-agent": "turnout"}
         self.secrets = [secret for secret in (api_key, parts.password) if secret]
@@ -42,9 +43,16 @@ class Peer:
             login = unquote(f"{parts.username}:{parts.password or ''}").encode()
             self.headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
 
-    def address(self, path: str, content_type: str) -> tuple[httpx.URL, _Headers]:
+    def address(self, path: str) -> tuple[httpx.URL, _Headers]:
         """The URL and the constant headers of a request."""
-        return _address(self, path, content_type)
+        found = self._addresses.get(path)
+        if found is None:
+            url = httpx.URL(self.url + path)
+            headers = {"host": url.netloc.decode(), **self.headers}
+            found = url, tuple((name.encode(), value.encode()) for name, value in headers.items())
+            if len(self._addresses) < _REMEMBERED_PATHS:
+                self._addresses[path] = found
+        return found
 
     async def get_text(self, path: str) -> str:
         return (await self._call("GET", path, b"")).decode(errors="replace")
@@ -53,12 +61,16 @@ class Peer:
         return _parsed(path, await self._call("GET", path, b""))
 
     async def post(self, path: str, body: Json) -> Json:
-        return _parsed(path, await self._call("POST", path, jsonio.dumps(body, well_formed=True)))
+        return _parsed(path, await self._call("POST", path, jsonio.dumps(body, mend_text=True)))
 
     async def _call(self, method: str, path: str, body: bytes) -> bytes:
         """Not through a client, whose replies keep their request alive until a collection."""
-        url, headers = self.address(path, "application/json")
-        headers += ((b"content-length", b"%d" % len(body)),) if body else ()
+        url, headers = self.address(path)
+        if body:
+            headers += (
+                (b"content-type", b"application/json"),
+                (b"content-length", b"%d" % len(body)),
+            )
         request = httpx.Request(
             method, url, headers=headers, stream=httpx.ByteStream(body), extensions=_TIMEOUT
         )
@@ -73,13 +85,6 @@ class Peer:
         if response.status_code != 200:
             raise BadAnswer(path, response.status_code, bytes(content))
         return bytes(content)
-
-
-@lru_cache(maxsize=4096)
-def _address(peer: Peer, path: str, content_type: str) -> tuple[httpx.URL, _Headers]:
-    url = httpx.URL(peer.url + path)
-    headers = {"host": url.netloc.decode(), **peer.headers, "content-type": content_type}
-    return url, tuple((name.encode(), value.encode()) for name, value in headers.items())
 
 
 def _parsed(path: str, content: bytes) -> Json:

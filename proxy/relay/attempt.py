@@ -37,6 +37,7 @@ class Attempt:
         self._health = target.backend.health
         self._signs_seen = self._health.signs_of_life
         self._done = False
+        self._size = 0
 
     async def run(self, transport: httpx.AsyncBaseTransport, content: bytes) -> Failure | None:
         try:
@@ -77,10 +78,11 @@ class Attempt:
     def _request(self, content: bytes) -> httpx.Request:
         """None of the client's headers is forwarded: not its key, and not its Host."""
         call, target = self._job.call, self._target
-        url, usual = target.backend.peer.address(call.path, call.content_type)
+        url, usual = target.backend.peer.address(call.path)
         extensions = {"timeout": {"connect": target.timeouts.connect}}
         body = httpx.ByteStream(content)  # as `content`, httpx would work out the headers again
         own = (
+            (b"content-type", call.content_type.encode()),
             (b"content-length", b"%d" % len(content)),
             (b"x-request-id", self._job.meter.request_id.encode()),
         )
@@ -104,7 +106,7 @@ class Attempt:
         elif job.accepts_any_body and not kind.endswith("json"):
             async for data in body:
                 job.read_bytes(data, response.headers)
-                await self._pass_on()
+                await self._pass_on(len(data))
         elif kind == EVENT_STREAM:
             raise broken("it sent a stream in place of a whole reply")
         else:
@@ -121,7 +123,7 @@ class Attempt:
                     done = frame.data == DONE
             if parser.pending_size > self._limits.event:
                 raise broken(f"it sent an event of over {format_size(self._limits.event)}")
-            await self._pass_on()
+            await self._pass_on(len(data))
             if done:
                 job.end_stream()
                 self._done = True
@@ -133,7 +135,10 @@ class Attempt:
                     job.read_frame(frame)
             job.end_stream()
 
-    def _pass_on(self) -> Awaitable[None]:
+    def _pass_on(self, size: int) -> Awaitable[None]:
+        self._size += size
+        if self._size > self._limits.reply:
+            raise broken(f"its reply is over {format_size(self._limits.reply)}")
         self._signs_seen = self._health.signs_of_life = self._health.signs_of_life + 1
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         if self._job.has_output:

@@ -52,7 +52,7 @@ class Exchange:
         self._config = config
         self._meter = meter
         self._placement = Placement(
-            route, job_for, services.dispatcher, services.counter, config, meter
+            route, job_for, services.dispatcher, services.counter, services.fleet, config, meter
         )
         self._sent: Fitted | None = None
         self._suspects: list[tuple[Target, Failure]] = []

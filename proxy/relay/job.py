@@ -82,7 +82,7 @@ class Job(ABC):
     def encode(self, body: Json, target: Target) -> bytes:
         if self.call.encode_form:
             return self.call.encode_form(body)
-        return jsonio.dumps(body, well_formed=target.backend.engine.needs_well_formed_text)
+        return jsonio.dumps(body, mend_text=target.backend.engine.needs_well_formed_text)
 
     def shorten(self, messages: list[Json]) -> None:
         self.messages = messages

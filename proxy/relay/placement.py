@@ -10,6 +10,7 @@ from proxy.context.counter import TokenCounter
 from proxy.engines.failures import Cause, Failure
 from proxy.errors import ApiError, overflow
 from proxy.fleet.catalog import Route, Target
+from proxy.fleet.fleet import Fleet
 from proxy.relay.job import Job
 from proxy.relay.meter import Meter
 from proxy.relay.sizing import Sizer
@@ -39,13 +40,15 @@ class Placement:
         job_for: Callable[[Route], Job],
         dispatcher: Dispatcher,
         counter: TokenCounter,
+        fleet: Fleet,
         config: Config,
         meter: Meter,
     ) -> None:
         self._job_for = job_for
         self._dispatcher = dispatcher
         self._counter = counter
-        self._config = config
+        self._fleet = fleet
+        self._config = self._routes_from = config
         self._meter = meter
         self._routes = [route, *route.fallbacks]
         self._sizers: dict[Route, Sizer] = {}
@@ -90,12 +93,24 @@ class Placement:
                 self._note_outcome(ticket)
                 if self.lease:
                     return sizer, self.lease.target
+            if self._follow_reload():
+                continue
             if not any(self._sizer(route).too_small for route in self._routes):
                 raise self._refusal()
             if not (self._fits_nowhere() and await self._truncate()):
                 if best_count:
                     raise self._refusal()
                 best_count = True  # a refusal must rest on the real numbers
+
+    def _follow_reload(self) -> bool:
+        """A reload may have moved the model to other backends while this request waited."""
+        fleet, (route, *_) = self._fleet, self._routes
+        if fleet.config is self._routes_from or self._sizer(route).job.is_continuing:
+            return False
+        self._routes_from = fleet.config
+        if moved := fleet.catalog.find(route.name):
+            self._routes = [moved, *moved.fallbacks]
+        return moved is not None
 
     def _sizer(self, route: Route) -> Sizer:
         if route not in self._sizers:

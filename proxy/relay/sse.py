@@ -4,7 +4,15 @@ import re
 from dataclasses import dataclass
 
 DONE = b"[DONE]"
+_UNICODE_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 _ONE_WHOLE_FRAME = re.compile(rb"data: (\{.*+)\n\n").fullmatch  # as nearly every read is
+
+
+def data_frame(data: bytes) -> bytes:
+    if not data.isascii():  # some clients cut lines at these too
+        for line_end, escape in _UNICODE_LINE_ENDS:
+            data = data.replace(line_end, escape)
+    return b"data: %b\n\n" % data
 
 
 @dataclass(slots=True)
@@ -14,7 +22,7 @@ class Frame:
 
     def encode(self) -> bytes:
         name = b"event: " + self.event + b"\n" if self.event else b""
-        return name + b"data: " + self.data.replace(b"\n", b"\ndata: ") + b"\n\n"
+        return name + data_frame(self.data.replace(b"\n", b"\ndata: "))
 
 
 class FrameParser:

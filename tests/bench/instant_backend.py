@@ -1,6 +1,7 @@
 """Servers that answer like vLLM and cost almost nothing: python -m ... PORT...
 
 A stream's first token comes at once, and the rest at 50 a second, up to `max_tokens`.
+If the request begins with the field `opening`, that text and all the tokens come at once.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import uvloop
 WINDOW = 262_144
 SECONDS_PER_TOKEN = 0.02
 _LIMIT = re.compile(rb'"max_tokens": ?(\d+)')
+_OPENING = re.compile(rb'{"opening":("(?:[^"\\]|\\.)*")')
 _STREAM = re.compile(rb'"stream": ?true')
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -44,6 +46,10 @@ def piece(data):
 def chunk(delta, finish=None, **fields):
     choices = [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}]
     return piece(orjson.dumps({**envelope("chat.completion.chunk"), "choices": choices, **fields}))
+
+
+def ending(tokens):
+    return chunk({}, "length", **usage(tokens)) + piece(b"[DONE]") + b"0\r\n\r\n"
 
 
 MODEL = {"id": "sim", "object": "model", "owned_by": "vllm", "root": "sim", "max_model_len": WINDOW}
@@ -88,6 +94,10 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self):
         body = b"".join(self.parts)
+        if (opening := _OPENING.match(body)) and self.path.endswith(b"/completions"):
+            self.transport.write(_STREAM_HEAD + chunk({"content": orjson.loads(opening[1])}))
+            self.transport.write(TOKEN * int(_LIMIT.search(body)[1]) + ending(1))
+            return
         if len(body) > 10_000 or not _STREAM.search(body):
             self.transport.write(REPLIES.get(self.path, NOT_FOUND))
             return
@@ -102,9 +112,7 @@ class Connection(asyncio.Protocol):
         if number + 1 < self.limit:
             asyncio.get_running_loop().call_later(SECONDS_PER_TOKEN, self.send_token, number + 1)
         else:
-            self.transport.write(
-                chunk({}, "length", **usage(self.limit)) + piece(b"[DONE]") + b"0\r\n\r\n"
-            )
+            self.transport.write(ending(self.limit))
 
 
 async def main(ports):

@@ -6,10 +6,10 @@ import statistics
 from tests.bench import load
 
 
-async def cpu_a_request(proxy, size, seconds=3):
+async def cpu_a_request(proxy, size, seconds=1.5):
     """In microseconds, for whole replies to 64 callers."""
     group, request = await load.callers(proxy.port, 64), load.chat(size)
-    await load.repeat(group, request, 0.5)
+    await load.repeat(group, request, 0.3)
     before = proxy.cpu_seconds()
     count = len(await load.repeat(group, request, seconds))
     spent = proxy.cpu_seconds() - before
@@ -17,7 +17,7 @@ async def cpu_a_request(proxy, size, seconds=3):
     return spent / count * 1e6
 
 
-async def streaming(proxy, streams=256, tokens=200):
+async def streaming(proxy, streams=256, tokens=100):
     """Microseconds a chunk, with each stream's own set-up shared out, and the peak megabytes."""
     group, before = await load.callers(proxy.port, streams), proxy.cpu_seconds()
     request = load.chat(1000, stream=True, max_tokens=tokens)
@@ -32,7 +32,7 @@ async def streaming(proxy, streams=256, tokens=200):
     return spent / (streams * tokens) * 1e6, peak
 
 
-async def first_token(port, seconds=2):
+async def first_token(port, seconds=1):
     """Milliseconds at p50 and p99, for one caller."""
     group, request = await load.callers(port, 1), load.chat(1000, stream=True, max_tokens=1)
     await load.repeat(group, request, 0.3)

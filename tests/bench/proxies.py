@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
-import shutil
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from tests.support.processes import Program, free_port
 PROXY_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 
 
-def turnout(folder, port, backends, own_models=False, **config):
+def turnout(folder, port, backends, own_models=False, python=sys.executable, **config):
     """The default config, unless `config` says otherwise."""
     urls = {f"b{n}": f"http://127.0.0.1:{each}" for n, each in enumerate(backends)}
     if own_models:
         config["models"] = {f"m{name}": name for name in urls} | {"sim": {"backends": ["b0", "b1"]}}
     (folder / "routes.yaml").write_text(json.dumps({"backends": urls, **config}))
-    return [Path(sys.executable).with_name("turnout"), "serve", "--listen", f"127.0.0.1:{port}"]
+    return [Path(python).with_name("turnout"), "serve", "--listen", f"127.0.0.1:{port}"]
 
 
 def nginx(folder, port, backends):
@@ -34,7 +34,8 @@ def nginx(folder, port, backends):
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid {folder}/pid; events {{ worker_connections 8192; }}
+        user root root; daemon off; master_process off;
+        pid {folder}/pid; events {{ worker_connections 8192; }}
         http {{
             access_log off; client_body_buffer_size 1m; keepalive_requests 10000000; {temporary}
             upstream models {{ {servers} keepalive 512; }}
@@ -44,27 +45,36 @@ def nginx(folder, port, backends):
                 location / {{ proxy_pass http://models; }}
             }}
         }}""")
-    program = shutil.which("nginx") or installed("peer-nginx/bin/nginx")
-    return [program, "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
+    return [
+        installed("peer-nginx/bin/nginx"),
+        "-e",
+        "stderr",
+        "-p",
+        folder,
+        "-c",
+        folder / "nginx.conf",
+    ]
 
 
 def _rust_flags(port, backends):
-    """Their cheapest policy, and no line a request."""
     return [
-        *("--host", "127.0.0.1", "--port", port, "--policy", "round_robin", "--log-level", "warn"),
+        *("--host", "127.0.0.1", "--port", port),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
         *("--worker-urls", *(f"http://127.0.0.1:{each}" for each in backends)),
     ]
 
 
 def vllm_router(folder, port, backends):
-    flags = ["warning" if flag == "warn" else flag for flag in _rust_flags(port, backends)]
-    return [installed("peer-vllm-router/bin/vllm-router"), *flags]
+    return [installed("peer-vllm-router/bin/vllm-router"), *_rust_flags(port, backends)]
 
 
 def smg(folder, port, backends):
     program = installed("peer-smg/bin/smg")
     return [program, "launch", "--disable-tokenizer-autoload", *_rust_flags(port, backends)]
+
+
+def smg_at_its_cheapest(folder, port, backends):
+    return [*smg(folder, port, backends), "--policy", "round_robin", "--log-level", "warn"]
 
 
 def litellm(folder, port, backends):
@@ -111,6 +121,19 @@ class Running:
             int((process / "statm").read_text().split()[1]) for process in self._processes()
         )
         return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+@contextlib.contextmanager
+def paused(others):
+    """So that their probes do not share the core with the one that is measured."""
+    pids = [other.pid for other in others]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
 
 async def _until_it_answers(program, port):

@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-import subprocess
 
 import pytest
 
 from proxy.config.loading import load_config
 from proxy.simulator.model import Script
 from tests.support.cards import Sysfs
+from tests.support.certificates import make_certificate
 from tests.support.isolation import on_loopback_only
 from tests.support.lab import config_text
 from tests.support.processes import TURNOUT, Program, free_port, turnout
@@ -77,10 +77,7 @@ async def test_init_finds_servers_on_the_usual_ports_and_passes_over_other_progr
 
 
 async def test_tls(lab):
-    command = (
-        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=box -keyout key.pem -out cert.pem"
-    )
-    subprocess.run(command.split(), cwd=lab.folder, check=True, capture_output=True)
+    make_certificate(lab.folder)
     port, path = free_port(), lab.folder / "routes.yaml"
     config = {"backends": {"a": await lab.server()}, "listen": f"127.0.0.1:{port}"}
     for key, words in (("gone.pem", "gone.pem cannot be read"), ("cert.pem", "its own key")):

@@ -110,3 +110,12 @@ async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
     monkeypatch.setattr(watching, "_content", lambda path: contents.pop(0))
     await anext(watching.saves(tmp_path, lambda: b"old"))
     assert contents == []
+
+
+async def test_a_waiting_request_follows_its_model_to_another_backend(lab):
+    old, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    await proxy.save(backends={"new": await lab.server()}, models={"sim": "new"})
+    old.gate.set()
+    assert sorted(reply.backend for reply in await asyncio.gather(*requests)) == ["a", "new"]

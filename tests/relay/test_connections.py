@@ -8,6 +8,8 @@ from tests.support.client import CHAT
 from tests.support.waiting import until
 from tests.support.wire import HANG, STOP, chunk, failing, raw
 
+pytestmark = pytest.mark.usefixtures("either_transport")
+
 
 async def open_request(proxy, **fields):
     """A bare socket, so that closing it is all that happens."""

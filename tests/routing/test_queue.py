@@ -165,3 +165,25 @@ async def test_a_waiter_that_an_older_config_keeps_off_a_backend_does_not_block_
     assert (await proxy.chat()).backend == "b"
     a.gate.set()
     await asyncio.gather(*earlier)
+
+
+@pytest.mark.parametrize("strategy", ["balanced", "ordered", "free_vram"])
+async def test_many_backends_all_fill_before_anyone_waits(lab, strategy):
+    server = await lab.server(script=HELD)
+    backends = {f"b{n}": {"url": server, "slots": 1} for n in range(12)}
+    proxy = await lab.proxy(backends=backends, model={"strategy": strategy}, poll="1h")
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(13)]
+    await proxy.until_queued(1)
+    await until(lambda: server.active == 12)
+    server.gate.set()
+    assert {reply.backend for reply in await asyncio.gather(*requests)} == backends.keys()
+
+
+async def test_among_many_backends_the_usual_preferences_hold(lab):
+    short, long = await lab.server(window=1000), await lab.server()
+    backends = {f"b{n}": long if n == 9 else short for n in range(12)}
+    proxy = await lab.proxy(backends=backends, model={}, poll="1h")
+    assert (await proxy.chat(words(2000))).backend == "b9"
+    assert (await proxy.chat(max_tokens=4000)).backend == "b9"
+    homes = [(await proxy.chat(headers={"session-id": s}, max_tokens=9)).backend for s in "xyxyx"]
+    assert homes[0] == homes[2] == homes[4] != homes[1] == homes[3]

@@ -23,6 +23,14 @@ def bring_loopback_up():
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", _UP_AND_RUNNING))
 
 
+def enter_loopback_only():
+    """For a script: run it again from the start, in such a namespace."""
+    if not os.environ.get(_INSIDE):
+        command = [*unshare(), *sys.orig_argv]
+        os.execvpe(command[0], command, os.environ | {_INSIDE: "1"})
+    bring_loopback_up()
+
+
 def on_loopback_only(test):
     """The test runs again in a fresh pytest under `unshare -n`, with its servers beside it."""
     if os.environ.get(_INSIDE):

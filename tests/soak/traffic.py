@@ -1,0 +1,126 @@
+"""Requests of every kind, each with its own mark, and the judging of their replies."""
+
+import asyncio
+import json
+import re
+
+import httpx
+
+from proxy.relay.transport import Pool
+from proxy.simulator.model import Script
+from tests.support.client import CHAT, user, words
+
+WINDOW = 4000
+KINDS = {CHAT: 10, "/v1/messages": 3, "/v1/responses": 3, "/v1/completions": 1}
+ODDITIES = {
+    "none": 16,
+    "silent": 2,
+    "tags": 1,
+    "counted": 1,
+    "slow": 2,
+    "too long": 0.3,
+    "wrong": 0.3,
+}
+
+
+def answer_to(mark):
+    return f"Answer {mark} 雨{words(6)} ends {mark}."
+
+
+def script(body):
+    mark, oddity = re.search(r"#(\d+) (\w+)", json.dumps(body)).groups()
+    answer, thought = answer_to(mark), f"Thinking of {mark}."
+    if "messages" not in body:
+        return Script(answer=answer)
+    if oddity == "silent":
+        return Script(thought, "", pressed_answer=answer)
+    if oddity == "tags":
+        return Script("", f"<think>{thought}</think>{answer}")
+    return Script(thought, answer, seconds_per_token=0.01 if oddity == "slow" else 0)
+
+
+def _events(text):
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+def _read_stream(path, text):
+    """Its answer, and whether it ended as a finished reply does."""
+    events = _events(text)
+    if path == "/v1/messages":
+        parts = [event.get("delta", {}).get("text", "") for event in events]
+        return "".join(parts), events[-1]["type"] == "message_stop"
+    if path == "/v1/responses":
+        parts = [e["delta"] for e in events if e["type"] == "response.output_text.delta"]
+        return "".join(parts), events[-1]["type"] == "response.completed"
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    parts = [
+        choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices
+    ]
+    return "".join(parts), text.endswith("data: [DONE]\n\n") and choices[-1][
+        "finish_reason"
+    ] == "stop"
+
+
+def _read_whole(path, reply):
+    if path == "/v1/messages":
+        return reply["content"][-1]["text"]
+    if path == "/v1/responses":
+        return reply["output"][-1]["content"][0]["text"]
+    return reply["choices"][0].get("text") or reply["choices"][0]["message"]["content"]
+
+
+def _error_in(status, text):
+    errors = [json.loads(text)] if status != 200 else _events(text)[-2:]
+    return next((each["error"]["message"] for each in errors if each.get("error")), None)
+
+
+class Traffic:
+    def __init__(self, url, chance):
+        self._url, self._chance, self._pool = url, chance, Pool()
+
+    async def aclose(self):
+        await self._pool.aclose()
+
+    def _pick(self, weights):
+        return self._chance.choices(list(weights), list(weights.values()))[0]
+
+    async def _post(self, path, body):
+        request = httpx.Request("POST", self._url + path, json=body)
+        response = await self._pool.handle_async_request(request)
+        try:
+            return response.status_code, (await response.aread()).decode()
+        finally:
+            await response.aclose()
+
+    async def one(self, mark):
+        """Returns the outcome, or raises if the reply is wrong. Only `shaky` may ever fail."""
+        chance, path, oddity = self._chance, self._pick(KINDS), self._pick(ODDITIES)
+        model, stream = chance.choice(("steady", "shaky")), chance.random() < 0.6
+        text = f"#{mark} {oddity}" + words(
+            {"counted": WINDOW // 2, "too long": WINDOW}.get(oddity, 0)
+        )
+        field = {"/v1/responses": "input", "/v1/completions": "prompt"}.get(path)
+        body = {"model": model, "stream": stream} | (
+            {field: text} if field else {"messages": [user(text)]}
+        )
+        body |= {"stream": "maybe"} if oddity == "wrong" else {"max_tokens": 200}
+        try:
+            async with asyncio.timeout(chance.random() * 0.2 if chance.random() < 0.1 else None):
+                status, reply = await self._post(path, body)
+        except TimeoutError:
+            return "cancelled"
+        about = (mark, model, path, oddity, status, reply)
+        if error := _error_in(status, reply):
+            if status == 400:
+                assert {"too long": "prompt is too long", "wrong": "`stream`"}[oddity] in error, (
+                    about
+                )
+                return "refused"
+            assert model == "shaky" and status in (200, 502, 503) and "backend" in error, about
+            assert status != 200 or answer_to(mark).startswith(_read_stream(path, reply)[0]), about
+            return "failed properly"
+        got = _read_stream(path, reply) if stream else (_read_whole(path, json.loads(reply)), True)
+        if (model, oddity, got) == ("shaky", "silent", (f"Thinking of {mark}.", True)):
+            return "promoted"  # its backend died during the follow-up
+        assert got == (answer_to(mark), True) and oddity not in ("too long", "wrong"), about
+        return "whole"
