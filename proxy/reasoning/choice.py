@@ -25,6 +25,19 @@ class Treatment:
     wants_json: bool = False
 
 
+class GrowingText(bytearray):
+    """A list of tokens would take fifteen times the memory, in every open stream."""
+
+    __slots__ = ()
+
+    def add(self, text: str) -> None:
+        self.extend(text.encode("utf-8", "surrogatepass"))
+
+    @property
+    def text(self) -> str:
+        return self.decode("utf-8", "surrogatepass")
+
+
 class Choice:
     """Each method appends to `out` the events that the client should now get."""
 
@@ -40,10 +53,10 @@ class Choice:
         self._presenter = Presenter(index, self._mode)
         self._space = ""  # white space that counts only if more reasoning follows
         self._blank_answer = ""  # white space that counts only if an answer follows
-        self._reasoning: list[str] = []
-        self._answer: list[str] = []
-        self.written_reasoning: list[str] = []  # both untrimmed, as the backend sent them
-        self.written_content: list[str] = []
+        self._reasoning = GrowingText()
+        self._answer = GrowingText()
+        self.written_reasoning = GrowingText()  # both untrimmed, as the backend sent them
+        self.written_content = GrowingText()
         self.following_up = False
         self._holds_content = False
         self.has_calls = False
@@ -53,11 +66,11 @@ class Choice:
 
     @property
     def reasoning(self) -> str:
-        return "".join(self._reasoning)
+        return self._reasoning.text
 
     @property
     def answer(self) -> str:
-        return "".join(self._answer)
+        return self._answer.text
 
     @property
     def has_reasoning(self) -> bool:
@@ -82,11 +95,11 @@ class Choice:
     def add_reasoning(self, text: str, out: list[Event]) -> None:
         if not self._raw:
             self._splitter.server_has_split()
-        self.written_reasoning.append(text)
+        self.written_reasoning.add(text)
         self._think(text, out)
 
     def add_content(self, text: str, out: list[Event]) -> None:
-        self.written_content.append(text)
+        self.written_content.add(text)
         if self._splitter.passes_all:
             self._say(text, out)
         elif not self._holds_content:
@@ -122,7 +135,7 @@ class Choice:
     def _end_content(self, out: list[Event]) -> None:
         if self._holds_content:
             self._holds_content = False
-            text, markers = "".join(self.written_content), self._treatment.markers
+            text, markers = self.written_content.text, self._treatment.markers
             if any(closer in text for family in markers for closer in family.closes):
                 self._splitter = Splitter(markers, opened=True)
             self._route(self._splitter.feed(text), out)
@@ -139,7 +152,7 @@ class Choice:
         self._holds_content = may_be_open
         markers = (*self._treatment.markers, Markers((), (nudge,)))
         self._splitter = Splitter(markers, after_reasoning=True)
-        self.written_content = []
+        self.written_content = GrowingText()
 
     def reasoning_is_the_json(self) -> bool:
         return self._json is not None and only_json(self.reasoning) is not None
@@ -152,7 +165,7 @@ class Choice:
             return False
         if text == thought:
             out.append(Promotion(self.index))
-        self._answer.append(text)
+        self._answer.add(text)
         self._presenter.answer(text, out)
         return True
 
@@ -178,7 +191,7 @@ class Choice:
         shown = text.rstrip()
         self._space = text[len(shown) :]
         if shown:
-            self._reasoning.append(shown)
+            self._reasoning.add(shown)
             self._presenter.reasoning(shown, out)
 
     def _stop_musing(self, out: list[Event]) -> None:
@@ -192,7 +205,7 @@ class Choice:
                 return
             text = self._blank_answer + text
             self._stop_musing(out)
-        self._answer.append(text)
+        self._answer.add(text)
         if shown := self._json.feed(text) if self._json else text:
             self._presenter.answer(shown, out)
 

@@ -12,6 +12,7 @@ from proxy.config.values import format_size
 from proxy.engines.failures import Cause, Failure, failure_from_response
 from proxy.fleet.catalog import Target
 from proxy.fleet.probing import describe_connection_error
+from proxy.jsonio import Json
 from proxy.relay.channel import EVENT_STREAM
 from proxy.relay.job import Failed, Job, broken
 from proxy.relay.sse import DONE, FrameParser
@@ -39,10 +40,10 @@ class Attempt:
         self._done = False
         self._size = 0
 
-    async def run(self, transport: httpx.AsyncBaseTransport, content: bytes) -> Failure | None:
+    async def run(self, transport: httpx.AsyncBaseTransport, body: Json) -> Failure | None:
         try:
             with self._deadline.after(self._patience):
-                response = await transport.handle_async_request(self._request(content))
+                response = await transport.handle_async_request(self._request(body))
                 try:
                     await self._read(response)
                 finally:
@@ -75,18 +76,19 @@ class Attempt:
             failure = replace(failure, message=failure.message.replace(secret, "[key]"))
         return failure
 
-    def _request(self, content: bytes) -> httpx.Request:
+    def _request(self, body: Json) -> httpx.Request:
         """None of the client's headers is forwarded: not its key, and not its Host."""
         call, target = self._job.call, self._target
+        content = self._job.encode(body, target)
         url, usual = target.backend.peer.address(call.path)
         extensions = {"timeout": {"connect": target.timeouts.connect}}
-        body = httpx.ByteStream(content)  # as `content`, httpx would work out the headers again
+        stream = httpx.ByteStream(content)  # as `content`, httpx would work out the headers again
         own = (
             (b"content-type", call.content_type.encode()),
             (b"content-length", b"%d" % len(content)),
             (b"x-request-id", self._job.meter.request_id.encode()),
         )
-        return httpx.Request("POST", url, headers=usual + own, stream=body, extensions=extensions)
+        return httpx.Request("POST", url, headers=usual + own, stream=stream, extensions=extensions)
 
     async def _read(self, response: httpx.Response) -> None:
         job, status = self._job, response.status_code
@@ -113,27 +115,33 @@ class Attempt:
             job.read_whole(await _collect(body, self._limits.reply))
 
     async def _read_frames(self, body: AsyncIterator[bytes]) -> None:
-        job, parser, done = self._job, FrameParser(), False
+        job, parser = self._job, FrameParser()
         async for data in body:
-            if done:
+            if self._done:
                 continue
-            for frame in parser.feed(data):
-                if not done:
-                    job.read_frame(frame)
-                    done = frame.data == DONE
-            if parser.pending_size > self._limits.event:
-                raise broken(f"it sent an event of over {format_size(self._limits.event)}")
-            await self._pass_on(len(data))
-            if done:
+            saw_done, size = self._take_frames(parser, data), len(data)
+            del data  # or every waiting stream would hold on to its last read
+            await self._pass_on(size)
+            if saw_done:
                 job.end_stream()
                 self._done = True
                 self._deadline.after(_LINGER)
-        if not done:
+        if not self._done:
             for frame in parser.end():
                 # A line cut short by the end is a break, and says nothing about the JSON.
                 if frame.data.endswith((b"}", b"]")) or frame.event == b"error":
                     job.read_frame(frame)
             job.end_stream()
+
+    def _take_frames(self, parser: FrameParser, data: bytes) -> bool:
+        """Returns whether the last one has come."""
+        for frame in parser.feed(data):
+            self._job.read_frame(frame)
+            if frame.data == DONE:
+                return True
+        if len(parser.pending) > self._limits.event:
+            raise broken(f"it sent an event of over {format_size(self._limits.event)}")
+        return False
 
     def _pass_on(self, size: int) -> Awaitable[None]:
         self._size += size

@@ -114,11 +114,11 @@ class ChatJob(Job):
         """Untrimmed where possible, since the model goes on from the very last character."""
         (choice,) = self._transcript.choices.values()
         if self._follow_up:
-            answer = choice.answer if choice.uses_markers else "".join(choice.written_content)
+            answer = choice.answer if choice.uses_markers else choice.written_content.text
             return Partial(self._follow_up.reasoning, answer)
         if choice.uses_markers:
             return Partial(choice.reasoning, choice.answer)
-        reasoning, answer = "".join(choice.written_reasoning), "".join(choice.written_content)
+        reasoning, answer = choice.written_reasoning.text, choice.written_content.text
         return Partial(reasoning, answer, still_thinking=not answer)
 
     def why_unsuitable(self, target: Target) -> str | None:

@@ -98,7 +98,7 @@ class Exchange:
             if not job.is_continuing:
                 self._report_changes(sizer, fitted)
             attempt = Attempt(job, target, self._config.limits)
-            failure = await attempt.run(self._services.transport, job.encode(fitted.body, target))
+            failure = await attempt.run(self._services.transport, fitted.body)
         except Failed as failed:
             failure = failed.failure
         finally:

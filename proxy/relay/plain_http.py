@@ -24,7 +24,7 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
         self._error: httpx.TransportError | None = None
-        self._pieces: list[bytes] = []
+        self._arrived = bytearray()
         self._headers: list[tuple[bytes, bytes]] = []
         self._status = self._unread = 0
         self._ended = True
@@ -54,13 +54,13 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
 
     async def read(self) -> bytes:
         """All of the body that has arrived since the last call."""
-        while not self._pieces:
+        while not self._arrived:
             if self._ended:
                 raise StopAsyncIteration
             await self._news()
         if self._unread > _MOST_BUFFERED and self._socket and not self._socket.is_closing():
             self._socket.resume_reading()
-        data, self._pieces, self._unread = b"".join(self._pieces), [], 0
+        data, self._arrived, self._unread = bytes(self._arrived), bytearray(), 0
         return data
 
     async def aclose(self) -> None:
@@ -92,7 +92,7 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
             self._fail("its answer is not HTTP")
         if not self._status and self._unread > _LONGEST_HEAD:
             self._fail("its headers have no end")
-        elif self._unread > _MOST_BUFFERED and not self._ended and self._pieces and self._socket:
+        elif self._unread > _MOST_BUFFERED and not self._ended and self._arrived and self._socket:
             self._socket.pause_reading()  # a slow reader holds the server back
         self._wake()
 
@@ -121,7 +121,7 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
         self._status, self._headers = (status, self._headers) if status >= 200 else (0, [])
 
     def on_body(self, data: bytes) -> None:
-        self._pieces.append(data)
+        self._arrived += data
 
     def on_message_complete(self) -> None:
         self._ended = self._status != 0

@@ -29,34 +29,30 @@ class FrameParser:
     """Works on bytes, so a character cut in two, or U+2028 in a string, is no concern."""
 
     def __init__(self) -> None:
-        self._pending = bytearray()
+        self.pending = bytearray()
         self._after_cr = False
         self._at_start = True
-
-    @property
-    def pending_size(self) -> int:
-        return len(self._pending)
 
     def feed(self, data: bytes) -> list[Frame]:
         if self._after_cr or b"\r" in data:
             data = self._with_plain_line_ends(data)
-        if not self._pending and (usual := _ONE_WHOLE_FRAME(data)):
+        if not self.pending and (usual := _ONE_WHOLE_FRAME(data)):
             self._at_start = False
             return [Frame(usual[1])]
-        if self._pending:
-            searched = len(self._pending) - 1
-            self._pending += data
-            if self._pending.find(b"\n\n", searched) < 0:
+        if self.pending:
+            searched = len(self.pending) - 1
+            self.pending += data
+            if self.pending.find(b"\n\n", searched) < 0:
                 return []
-            data = bytes(self._pending)
-            self._pending.clear()
+            data = bytes(self.pending)
+            self.pending.clear()
         *blocks, rest = data.split(b"\n\n")
-        self._pending += rest
+        self.pending += rest
         return [frame for block in blocks if (frame := self._frame(block))]
 
     def end(self) -> list[Frame]:
         """A last frame that lacks its blank line."""
-        return self.feed(b"\n\n") if self._pending else []
+        return self.feed(b"\n\n") if self.pending else []
 
     def _with_plain_line_ends(self, data: bytes) -> bytes:
         trimmed = data.removeprefix(b"\n") if self._after_cr else data

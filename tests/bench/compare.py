@@ -73,8 +73,9 @@ async def compare(folder, backends):
             say(f"round {number + 1} of {ROUNDS}")
             for name, proxy in running.items():
                 if name != SLOW or number == 0:
-                    for title, value in (await one_turn(proxy, backends[0])).items():
-                        samples[title][name].append(value)
+                    with proxies.paused(other for other in running.values() if other is not proxy):
+                        for title, value in (await one_turn(proxy, backends[0])).items():
+                            samples[title][name].append(value)
     for title in (SMALL, LARGE, CHUNK):
         ratios = [
             a / b for a, b in zip(samples[title]["Turnout"], samples[title][BASELINE], strict=True)
@@ -120,10 +121,9 @@ async def capacity(folder, backends):
             "Idle",
             f"{proxy.megabytes():.0f} MB, {await measures.idle_share(proxy):.2%} of a core",
         )
-        yield (
-            "2,000 open streams",
-            f"{(await measures.streaming(proxy, 2000))[1]:.0f} MB at the peak",
-        )
+        for pace, slow in (("5 tokens a second", True), ("50, more than a core can carry", False)):
+            _, peak = await measures.streaming(proxy, 2000, slow=slow)
+            yield f"2,000 open streams at {pace}", f"{peak:.0f} MB at the peak"
     same, own = await in_turns(
         folder, 1000, (two, {}), (backends, {}), (backends, {"own_models": True})
     )

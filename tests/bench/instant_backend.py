@@ -1,6 +1,7 @@
 """Servers that answer like vLLM and cost almost nothing: python -m ... PORT...
 
-A stream's first token comes at once, and the rest at 50 a second, up to `max_tokens`.
+A stream's first token comes at once, and the rest at 50 a second up to `max_tokens`.
+With `slow: true` they come at 5 a second.
 If the request begins with the field `opening`, that text and all the tokens come at once.
 """
 
@@ -103,6 +104,7 @@ class Connection(asyncio.Protocol):
             return
         self.limit, self.counts = int(_LIMIT.search(body)[1]), b"continuous_usage_stats" in body
         self.transport.write(_STREAM_HEAD + chunk({"role": "assistant", "content": ""}))
+        self.pause = SECONDS_PER_TOKEN * (10 if b'"slow":true' in body else 1)
         self.send_token(0)
 
     def send_token(self, number):
@@ -110,7 +112,7 @@ class Connection(asyncio.Protocol):
             return
         self.transport.write(COUNTED_TOKENS[number] if self.counts else TOKEN)
         if number + 1 < self.limit:
-            asyncio.get_running_loop().call_later(SECONDS_PER_TOKEN, self.send_token, number + 1)
+            asyncio.get_running_loop().call_later(self.pause, self.send_token, number + 1)
         else:
             self.transport.write(ending(self.limit))
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import secrets
 import time
 
 import httptools
 import orjson
 
 _PARAGRAPH = 'The function "parse" reads each line, and returns {name: value} for it.\n'
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM insists on one
 _serials = itertools.count()
 
 
@@ -21,9 +23,9 @@ def chat(size, **fields):
     head = (
         b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\n"
         b"content-type: application/json\r\n"
-        b"authorization: Bearer sk-unused\r\nuser-agent: bench\r\ncontent-length: %d\r\n\r\n"
+        b"authorization: Bearer %b\r\nuser-agent: bench\r\ncontent-length: %d\r\n\r\n"
     )
-    before, after = (head % len(body) + body).split(b"00000000")
+    before, after = (head % (KEY.encode(), len(body)) + body).split(b"00000000")
     return lambda: b"%b%08d%b" % (before, next(_serials), after)  # so that no cache can help
 
 

@@ -17,10 +17,10 @@ async def cpu_a_request(proxy, size, seconds=1.5):
     return spent / count * 1e6
 
 
-async def streaming(proxy, streams=256, tokens=100):
+async def streaming(proxy, streams=256, tokens=100, **fields):
     """Microseconds a chunk, with each stream's own set-up shared out, and the peak megabytes."""
     group, before = await load.callers(proxy.port, streams), proxy.cpu_seconds()
-    request = load.chat(1000, stream=True, max_tokens=tokens)
+    request = load.chat(1000, stream=True, max_tokens=tokens, **fields)
     replies, peak = asyncio.create_task(load.spread_out(group, request, 0.5)), 0
     while not replies.done():
         await asyncio.wait([replies], timeout=0.5)

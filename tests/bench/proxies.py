@@ -88,7 +88,8 @@ def litellm(folder, port, backends):
         }
         for each in backends
     ]
-    (folder / "litellm.yaml").write_text(json.dumps({"model_list": models}))
+    config = {"model_list": models, "general_settings": {"master_key": load.KEY}}
+    (folder / "litellm.yaml").write_text(json.dumps(config))
     flags = (
         "--host",
         "127.0.0.1",
@@ -125,7 +126,7 @@ class Running:
 
 @contextlib.contextmanager
 def paused(others):
-    """So that their probes do not share the core with the one that is measured."""
+    """So that their background work does not share the core with the one that is measured."""
     pids = [other.pid for other in others]
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
