@@ -109,7 +109,8 @@ class Turnout:
         services.fleet.apply(config)
         self._supervisor.configure(config)
         self.server.set_drain_time(config.timeouts.drain)
-        self.server.patience = config.timeouts.upload
+        self.server.patience.with_requests = config.timeouts.upload
+        self.server.patience.with_readers = config.timeouts.idle
         for name in config.tokenizers():
             services.counter.tokenizers.load(name)
         if config.is_open_to_anyone and not is_loopback(self._host):

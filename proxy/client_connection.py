@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +11,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 LONGEST_HEAD = 1 << 16
 # Java's HTTP client offers this with every request, and the parser would then drop the body.
 _OFFER_OF_HTTP2 = re.compile(rb"\A((?:[^\r]+\r\n)+?)upgrade: *h2c\r\n", re.IGNORECASE)
+
+
+@dataclass
+class Patience:
+    """In seconds."""
+
+    with_requests: float = 120  # for one to be made, or the last bytes of a reply to be taken
+    with_readers: float = 120  # for any of a reply that is backed up to be taken
 
 
 class _Outlet:
@@ -45,11 +54,11 @@ class _Outlet:
 
 
 class ClientConnection(HttpToolsProtocol):
-    def __init__(self, patience: Callable[[], float], **arguments: Any) -> None:
-        """`patience` is for a client that neither makes a request nor takes its last bytes."""
+    def __init__(self, patience: Patience, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._patience = patience
         self._timer: asyncio.TimerHandle | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._head_size: int | None = None  # while a request's head is arriving
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -62,6 +71,25 @@ class ClientConnection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._unset_keepalive_if_required()
         self._stay_open()
+        if self._stall_timer:
+            self._stall_timer.cancel()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop_unless_reading(None)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall_timer:
+            self._stall_timer.cancel()
+
+    def _drop_unless_reading(self, unsent_before: int | None) -> None:
+        unsent = self._socket.get_write_buffer_size()
+        if unsent_before is not None and unsent >= unsent_before:
+            self._socket.abort()
+        else:
+            seconds = self._patience.with_readers
+            self._stall_timer = self.loop.call_later(seconds, self._drop_unless_reading, unsent)
 
     def data_received(self, data: bytes) -> None:
         is_idle = self.cycle is None or self.cycle.response_complete
@@ -92,7 +120,9 @@ class ClientConnection(HttpToolsProtocol):
         super().on_response_complete()
 
     def _close_later(self) -> None:
-        self._timer = self._timer or self.loop.call_later(self._patience(), self._socket.abort)
+        self._timer = self._timer or self.loop.call_later(
+            self._patience.with_requests, self._socket.abort
+        )
 
     def _stay_open(self) -> None:
         if self._timer:

@@ -12,7 +12,7 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp
 
-from proxy.client_connection import ClientConnection
+from proxy.client_connection import ClientConnection, Patience
 
 # Longer than clients keep idle sockets, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 120
@@ -54,8 +54,8 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
         self.config.load()
         self.config.ssl = tls
-        self.patience = 120.0
-        connection = partial(ClientConnection, lambda: self.patience)
+        self.patience = Patience()
+        connection = partial(ClientConnection, self.patience)
         self.config.http_protocol_class = cast(type[asyncio.Protocol], connection)
         host, port = listener.getsockname()[:2]
         self.url = base_url(host, port, "https" if tls else "http")

@@ -69,6 +69,11 @@ class InferenceEndpoint:
                 await receive_body(channel, headers, config), headers, config.limits
             )
             meter.request_body = body
+            if (
+                not (known := services.fleet.catalog.find(body.get("model") or ""))
+                or not known.targets
+            ):
+                await services.fleet.wait_for_first_probes()
             call, route = self._admit(dialect, body, headers, client)
             channel.start_watching(config.heartbeat)
             try:

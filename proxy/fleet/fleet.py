@@ -29,10 +29,11 @@ class Fleet:
         self._announced: dict[Backend, State] = {}
         self._listings: dict[Backend, tuple[str, ...]] = {}
         self._all_probed = asyncio.Event()
+        self._has_started = False
 
     @property
     def ready(self) -> bool:
-        return self._all_probed.is_set() and any(
+        return self._has_started and any(
             backend.enabled and backend.state in (State.UP, State.STOPPED)
             for backend in self.backends.values()
         )
@@ -44,6 +45,7 @@ class Fleet:
             backend = previous.get(name)
             if backend is None or not _is_same_server(backend.settings, settings):
                 backend = Backend(name, settings, self._http)
+                self._all_probed.clear()
                 prober = Prober(backend).run(lambda: self.config.poll, self.backend_probed)
                 self._probers[backend] = asyncio.create_task(prober)
             elif backend.settings != settings:
@@ -57,7 +59,8 @@ class Fleet:
                 self._remove(backend)
         self.on_backends_change(list(previous.values()))
 
-    async def wait_for_first_probes(self, timeout: float) -> None:
+    async def wait_for_first_probes(self, timeout: float = 3) -> None:
+        """Until then, the models of a backend that was just added are unknown."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._all_probed.wait()
@@ -98,6 +101,7 @@ class Fleet:
             self._rebuild(self.config)
         if len(self._listings) == len(self.backends):
             self._all_probed.set()
+            self._has_started = True
         self.health_changed(backend)
         for warning in unknown_limits(backend):
             self.hints.give(warning)

@@ -93,7 +93,7 @@ class Placement:
                 self._note_outcome(ticket)
                 if self.lease:
                     return sizer, self.lease.target
-            if self._follow_reload():
+            if await self._follow_reload():
                 continue
             if not any(self._sizer(route).too_small for route in self._routes):
                 raise self._refusal()
@@ -102,13 +102,15 @@ class Placement:
                     raise self._refusal()
                 best_count = True  # a refusal must rest on the real numbers
 
-    def _follow_reload(self) -> bool:
+    async def _follow_reload(self) -> bool:
         """A reload may have moved the model to other backends while this request waited."""
         fleet, (route, *_) = self._fleet, self._routes
         if fleet.config is self._routes_from or self._sizer(route).job.is_continuing:
             return False
+        await fleet.wait_for_first_probes()
         self._routes_from = fleet.config
-        if moved := fleet.catalog.find(route.name):
+        # Never by an alias: that is another model, which this client may not be allowed.
+        if moved := fleet.catalog.routes.get(route.name):
             self._routes = [moved, *moved.fallbacks]
         return moved is not None
 

@@ -5,10 +5,12 @@ It exists because httpx's own costs several times as much as all the rest of a r
 
 import asyncio
 from collections.abc import Awaitable
+from socket import SOCK_STREAM
 from typing import cast
 
 import httptools
 import httpx
+from aiohappyeyeballs import start_connection
 
 _MOST_BUFFERED = 1 << 18
 _LONGEST_HEAD = 1 << 17
@@ -26,7 +28,7 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
         self._error: httpx.TransportError | None = None
         self._arrived = bytearray()
         self._headers: list[tuple[bytes, bytes]] = []
-        self._status = self._unread = 0
+        self._status = self._unread = self._since_body = 0
         self._ended = True
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -34,6 +36,7 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
         if socket.is_closing():
             raise httpx.WriteError("the server has closed this connection")
         self._headers, self._status, self._unread, self._ended = [], 0, 0, False
+        self._since_body = 0
         fields = b"".join([b"%b: %b\r\n" % pair for pair in request.headers.raw])
         head = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method.encode(), request.url.raw_path, fields)
         socket.writelines([head, *cast(httpx.SyncByteStream, request.stream)])
@@ -45,7 +48,10 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
         host, port = request.url.raw_host.decode(), request.url.port or 80
         try:
             async with asyncio.timeout(request.extensions.get("timeout", {}).get("connect")):
-                self._socket, _ = await self._loop.create_connection(lambda: self, host, port)
+                addresses = await self._loop.getaddrinfo(host, port, type=SOCK_STREAM)
+                # A name's first address may be dead, as a stale IPv6 one is.
+                connected = await start_connection(addresses, happy_eyeballs_delay=0.25)
+                self._socket, _ = await self._loop.create_connection(lambda: self, sock=connected)
         except TimeoutError as error:
             raise httpx.ConnectTimeout("it does not accept connections") from error
         except OSError as error:
@@ -86,11 +92,12 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
 
     def data_received(self, data: bytes) -> None:
         self._unread += len(data)
+        self._since_body += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail("its answer is not HTTP")
-        if not self._status and self._unread > _LONGEST_HEAD:
+        if self._since_body > _LONGEST_HEAD:
             self._fail("its headers have no end")
         elif self._unread > _MOST_BUFFERED and not self._ended and self._arrived and self._socket:
             self._socket.pause_reading()  # a slow reader holds the server back
@@ -122,6 +129,7 @@ class PlainConnection(asyncio.Protocol, httpx.AsyncBaseTransport):
 
     def on_body(self, data: bytes) -> None:
         self._arrived += data
+        self._since_body = 0
 
     def on_message_complete(self) -> None:
         self._ended = self._status != 0

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from proxy import jsonio
 from proxy.jsonio import Json
 
-_SESSION_HEADERS = frozenset(
-    (
-        *("x-session-affinity", "x-session-id", "x-opencode-session-id", "x-openwebui-chat-id"),
-        *("x-claude-code-session-id", "session-id", "thread-id"),
-    )
+_SESSION_HEADERS = (
+    *("x-session-affinity", "x-session-id", "x-opencode-session-id", "x-openwebui-chat-id"),
+    *("x-claude-code-session-id", "session-id", "thread-id"),
 )
 
 
@@ -22,8 +20,8 @@ class Conversation:
 
 
 def conversation_of(headers: Mapping[str, str], body: Json) -> Conversation | None:
-    named = _SESSION_HEADERS.intersection(headers)
-    if session := (named and headers[min(named)]) or body.get("prompt_cache_key"):
+    session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
+    if session := session or body.get("prompt_cache_key"):
         return Conversation(hash(str(session)))
     messages = body.get("messages")
     if not isinstance(messages, list):

@@ -6,6 +6,7 @@ from proxy.config import watching
 from proxy.simulator.model import Script
 from tests.support.lab import config_text
 from tests.support.waiting import until
+from tests.support.wire import raw
 
 
 def in_place(path, text):
@@ -112,10 +113,26 @@ async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
     assert contents == []
 
 
-async def test_a_waiting_request_follows_its_model_to_another_backend(lab):
+@pytest.mark.parametrize("models", [{}, {"sim": {}}, {"sim": "new"}])
+async def test_requests_follow_their_model_to_another_backend(lab, models):
     old, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
     requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
     await proxy.until_queued(1)
-    await proxy.save(backends={"new": await lab.server()}, models={"sim": "new"})
+    new, listing = await lab.server(), asyncio.Event()
+    new.replaced_routes["/props"] = raw(listing, b"{}")
+    await proxy.save(backends={"new": new}, models=models)
+    requests.append(asyncio.create_task(proxy.chat()))
+    await proxy.http.get("/health")
+    listing.set()
     old.gate.set()
-    assert sorted(reply.backend for reply in await asyncio.gather(*requests)) == ["a", "new"]
+    assert sorted(reply.backend for reply in await asyncio.gather(*requests)) == ["a", "new", "new"]
+
+
+async def test_a_waiting_request_is_not_moved_to_a_model_that_took_its_name_as_an_alias(lab):
+    old, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    models = {"big": {"backends": "new", "aliases": "sim"}}
+    await proxy.save(backends={"new": await lab.server()}, models=models)
+    old.gate.set()
+    assert sorted(reply.status for reply in await asyncio.gather(*requests)) == [200, 503]

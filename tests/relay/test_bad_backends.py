@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import itertools
 import json
+import socket
 import ssl
 
 import pytest
@@ -115,6 +116,11 @@ FAULTS = {
         lambda: endless(b"HTTP/1.1 200 OK\r\n", b"x: y\r\n" * 999),
         "broke|no end",
     ),
+    "endless trailer": (
+        False,
+        lambda: endless(head(transfer_encoding="chunked"), b"0\r\nx: ", b"y" * 9999),
+        "broke",
+    ),
     "endless body": (False, lambda: endless(head(), b" " * 65536), "over 4 MiB"),
     "endless event": (True, lambda: endless(EVENTS, b"data: " * 9999), "event of over 1 MiB"),
     "endless stream": (True, lambda: endless(EVENTS, chunk(content="x" * 9999)), "over 4 MiB"),
@@ -160,3 +166,14 @@ async def test_a_backend_over_https(lab, monkeypatch, trusted):
         reply = await proxy.post(CHAT, proxy.body(stream=True))
         server.abort()
     assert reply.content == "Paris." if trusted else "CERTIFICATE" in reply.error["message"]
+
+
+async def test_a_name_whose_first_address_is_silent_is_reached_by_its_second(lab, monkeypatch):
+    server = await lab.server()
+    with socket.create_server(("127.0.0.2", server.port), backlog=0) as deaf:
+        addresses = [deaf.getsockname(), ("127.0.0.1", server.port)]
+        found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", address) for address in addresses]
+        with socket.create_connection(addresses[0]):  # which fills its backlog
+            monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+            proxy = await lab.proxy(f"box.invalid:{server.port}", poll="1h")
+            assert proxy.backend().state == "up"

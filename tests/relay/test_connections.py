@@ -6,7 +6,7 @@ import pytest
 from proxy.simulator.model import Script
 from tests.support.client import CHAT
 from tests.support.waiting import until
-from tests.support.wire import HANG, STOP, chunk, failing, raw
+from tests.support.wire import HANG, STOP, chunk, failing, raw, whole
 
 pytestmark = pytest.mark.usefixtures("either_transport")
 
@@ -159,4 +159,13 @@ async def test_a_reader_that_stalls_holds_the_backend_back_and_is_dropped(lab, c
     assert sent * 50_000 < 64 << 20
     assert await proxy.metric("backend_up") == 1
     await until(lambda: not server.active)
+    writer.close()
+
+
+async def test_a_client_that_never_reads_a_whole_reply_is_dropped(lab):
+    server, proxy = await lab.pair(config={"timeouts": {"idle": "300ms"}})
+    server.next_replies.append(whole(content="x" * (32 << 20)))
+    _, writer = await open_request(proxy)
+    await until(lambda: server.requests)
+    await until(lambda: not proxy.turnout.server.server_state.connections)
     writer.close()
