@@ -91,8 +91,8 @@ bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) nginx=1.31.1
 	touch $@
 
-.cache/pgo-python/.done:
-	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=3.11 pip
+.cache/pgo-python/.done: pyproject.toml constraints.txt
+	test -d $(@D) || $(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=3.11 pip
 	$(@D)/bin/$(PIP_INSTALL) -c constraints.txt -e .
 	touch $@
 
