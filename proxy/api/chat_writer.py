@@ -90,7 +90,8 @@ class ChatWriter:
         for event in events:
             by_choice.setdefault(event.choice, []).append(event)
         choices = list(starmap(self._whole_choice, sorted(by_choice.items())))
-        reply = {**envelope, **self._head, "object": "chat.completion", "choices": choices}
+        own = {**self._head, "object": "chat.completion", "choices": choices}
+        reply = {**own, **envelope, **own}  # the answer first, for a person with curl
         if usage:
             reply["usage"] = usage.reported
         return jsonio.dumps(reply)

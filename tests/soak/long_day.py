@@ -4,6 +4,7 @@ python -m tests.soak.long_day [REQUESTS]
 """
 
 import asyncio
+import contextlib
 import random
 import re
 import signal
@@ -40,6 +41,7 @@ class Day:
     def __init__(self, lab, steady, shaky):
         self.lab, self.steady, self.shaky = lab, steady, shaky
         self.chance, self.report = random.Random(1), Report()
+        self.ended = asyncio.Event()
 
     def save(self, *, calm=False):
         """`steady` always has a backend, though perhaps none that it had a moment ago."""
@@ -72,21 +74,26 @@ class Day:
         draft.write_text(text if calm or chance.random() < 0.9 else text[: len(text) // 2])
         draft.replace(self.lab.folder / "routes.yaml")
 
+    async def ends_within(self, seconds):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.ended.wait(), seconds)
+        return self.ended.is_set()
+
     async def keep_reloading(self, program):
-        while True:
-            await asyncio.sleep(self.chance.random() * 0.5)
+        while not await self.ends_within(self.chance.random() * 0.5):
             self.save()
             program.process.send_signal(signal.SIGHUP)
             self.report.reloads += 1
 
     async def keep_killing(self):
         async def restart(server):
-            while True:
-                await asyncio.sleep(1 + self.chance.random() * 8)
-                await asyncio.shield(server.stop())
+            uptime = 1
+            while not await self.ends_within(uptime):
+                await server.stop()
                 self.report.kills += 1
                 await asyncio.sleep(self.chance.random() * 0.5)
-                await asyncio.shield(server.start())
+                await server.start()
+                uptime = 1 + self.chance.random() * 8
 
         await asyncio.gather(*map(restart, self.shaky))
 
@@ -132,17 +139,13 @@ async def long_day(lab, requests):
     async with serving(lab.folder, command=OBSERVED, env=environment) as (program, url):
         client = await lab.client(url)
         before = await day.at_rest(program, client)
-        mischief = [
-            asyncio.create_task(each) for each in (day.keep_reloading(program), day.keep_killing())
-        ]
-        async with asyncio.timeout(LONGEST_RUN):
-            await day.work(url, Running(program.process.pid, 0, 0), requests)
-        for task in mischief:
-            assert not task.done(), task.result()
-            task.cancel()
-        for server in shaky:
-            await server.stop()
-            await server.start()
+        mischief = asyncio.gather(day.keep_reloading(program), day.keep_killing())
+        try:
+            async with asyncio.timeout(LONGEST_RUN):
+                await day.work(url, Running(program.process.pid, 0, 0), requests)
+        finally:
+            day.ended.set()
+            await mischief
         day.save(calm=True)
         program.process.send_signal(signal.SIGHUP)
 
