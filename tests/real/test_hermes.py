@@ -43,7 +43,8 @@ class Ventriloquist:
         if is_chat:
             text = ANSWER if "continue_final_message" in body else self.thought
             body |= {"grammar": f'root ::= "{text}"', "tools": None}  # it refuses the two together
-        response = await self.http.request(scope["method"], scope["path"], json=body)
+        fresh = {"connection": "close"}  # llama-server closes its socket after a stream, unasked
+        response = await self.http.request(scope["method"], scope["path"], json=body, headers=fresh)
         if is_chat and "continue_final_message" not in body:
             self.first_finishes.append((Reply(response).content, Reply(response).finish))
         kind = response.headers["content-type"]
