@@ -55,6 +55,11 @@ class Health:
         self.state, self.reason = State.DOWN, reason
         self._failed_probes += 1
 
+    def request_was_refused(self, reason: str) -> None:
+        """Only probes lengthen the back-off, or one burst of requests would take it to the top."""
+        if not self.is_unreachable:
+            self.unreachable(reason)
+
     def request_succeeded(self) -> None:
         self.signs_of_life += 1
         self._strikes = self._ejections = self._slow_probes = 0

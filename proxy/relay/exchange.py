@@ -181,7 +181,7 @@ class Exchange:
             return
         match failure.cause:
             case Cause.UNREACHABLE:
-                backend.health.unreachable(failure.message)
+                backend.health.request_was_refused(failure.message)
             case Cause.LOADING:
                 backend.health.loading()
             case Cause.BROKEN | Cause.TIMEOUT if not failure.while_serving_others:

@@ -121,3 +121,11 @@ async def test_what_only_another_engine_can_do_ejects_nobody(lab):
         a.next_replies.append(failing(500, "tools param requires --jinja flag"))
         assert (await proxy.chat()).backend == "b"
     assert proxy.backend().state is State.UP
+
+
+def test_a_burst_of_refused_requests_does_not_delay_the_next_probe():
+    health = Health()
+    health.probe_succeeded()
+    for _ in range(20):
+        health.request_was_refused("connection refused")
+    assert (health.state, health.pause_before_probe(2)) == (State.DOWN, 2)

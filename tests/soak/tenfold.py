@@ -9,6 +9,7 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from statistics import median
 
 import uvloop
 
@@ -47,9 +48,10 @@ def request_of(path, fields, scale):
     )
 
 
-async def seconds_for(caller, request):
+async def seconds_for(caller, requests):
     began = time.process_time()
-    await caller.ask(request)
+    for request in requests:
+        await caller.ask(request)
     return time.process_time() - began
 
 
@@ -67,12 +69,13 @@ async def main(folder):
         (caller,) = await load.callers(int(proxy.url.rpartition(":")[2]), 1)
         for name, (path, fields) in CASES.items():
             usual, large = (request_of(path, fields, scale) for scale in (1, 10))
-            times = [
-                [await seconds_for(caller, each) for each in (usual, large)] for _ in range(REPEATS)
+            # Equal work on each side, so that a busy moment on the machine hits both alike.
+            ratios = [
+                10 * await seconds_for(caller, [large]) / await seconds_for(caller, [usual] * 10)
+                for _ in range(REPEATS)
             ]
-            least_usual, least_large = map(min, zip(*times, strict=True))
             memory = await bytes_for(caller, large) / await bytes_for(caller, usual)
-            print(f"| {name} | {least_large / least_usual:.1f}× | {memory:.1f}× |", flush=True)
+            print(f"| {name} | {median(ratios):.1f}× | {memory:.1f}× |", flush=True)
         load.hang_up([caller])
         await asyncio.sleep(0)
 
