@@ -69,12 +69,12 @@ class InferenceEndpoint:
                 await receive_body(channel, headers, config), headers, config.limits
             )
             meter.request_body = body
-            if (
-                not (known := services.fleet.catalog.find(body.get("model") or ""))
-                or not known.targets
-            ):
-                await services.fleet.wait_for_first_probes()
-            call, route = self._admit(dialect, body, headers, client)
+            fleet, name = services.fleet, body.get("model")
+            route = fleet.catalog.find(name) if name else None
+            if not route or not route.targets:
+                await fleet.wait_for_first_probes()
+                route = find_route(fleet, name, client)
+            call = self._admit(dialect, body, headers, client, route)
             channel.start_watching(config.heartbeat)
             try:
                 await dialect.answer(services, config, call, route)
@@ -93,10 +93,14 @@ class InferenceEndpoint:
             return
 
     def _admit(
-        self, dialect: Dialect, body: Json, headers: dict[str, str], client: ClientSettings
-    ) -> tuple[Call, Route]:
+        self,
+        dialect: Dialect,
+        body: Json,
+        headers: dict[str, str],
+        client: ClientSettings,
+        route: Route,
+    ) -> Call:
         meter, reasoning = dialect.meter, client.reasoning
-        route = find_route(self._services.fleet, body.get("model"), client)
         meter.model = route.name
         require_access(client, route)
         if asked := headers.get("x-turnout-reasoning"):
@@ -117,7 +121,7 @@ class InferenceEndpoint:
             message = f"client {call.client} may run {limit} requests at a time"
             raise ApiError(429, "too_many_requests", message, retry_after=1)
         self._running[call.client] += dialect.is_work
-        return call, route
+        return call
 
 
 def _as_api_error(raised: BaseException, channel: Channel, meter: Meter) -> ApiError:

@@ -1,6 +1,5 @@
 """turnout check"""
 
-import asyncio
 import shutil
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from proxy.cli.common import (
     check_tls,
     config_option,
     counted,
+    probed,
     read_gpus,
     read_startup,
     run,
@@ -18,22 +18,15 @@ from proxy.cli.common import (
 from proxy.cli.probe import try_models
 from proxy.config.schema import Config
 from proxy.context.local_tokenizers import tokenizer_warnings
-from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
-from proxy.fleet.probing import probe_once
 from proxy.log import printable
-from proxy.relay.transport import Pool
 
 
 async def _backend_warnings(config: Config) -> list[str]:
-    async with Pool() as http:
-        backends = [
-            Backend(name, s, http)
-            for name, s in config.backends.items()
-            if s.enabled and not s.command
-        ]
-        await asyncio.gather(*map(probe_once, backends))
+    backends = await probed(
+        {n: s for n, s in config.backends.items() if s.enabled and not s.command}
+    )
     warnings = [
         f"backend {name} cannot be started: `{s.command[0]}` is not a program on its PATH"
         for name, s in config.backends.items()

@@ -11,12 +11,15 @@ import click
 
 from proxy.app import Startup
 from proxy.config.problems import ConfigError
-from proxy.config.schema import Config
+from proxy.config.schema import BackendSettings, Config
 from proxy.config.tls import tls_context
 from proxy.config.values import Address, parse_address
+from proxy.fleet.backend import Backend
+from proxy.fleet.probing import Prober
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.gpus.monitor import GpuMonitor
 from proxy.log import printable
+from proxy.relay.transport import Pool
 
 DEFAULT_CONFIG = Path("routes.yaml")
 _GPU_PATIENCE = 6.0
@@ -84,6 +87,14 @@ def read_gpus(config: Config) -> GpuMonitor:
     monitor.configure(config.cards(), interval=3600)
     monitor.wait_for_first_readings(_GPU_PATIENCE)
     return monitor
+
+
+async def probed(sections: dict[str, BackendSettings]) -> list[Backend]:
+    """One look at each, and a short one, since a person is waiting."""
+    async with Pool() as http:
+        backends = [Backend(name, settings, http) for name, settings in sections.items()]
+        await asyncio.gather(*(Prober(backend).probe(patience=3) for backend in backends))
+    return backends
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

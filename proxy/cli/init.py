@@ -1,6 +1,5 @@
 """turnout init and turnout schema"""
 
-import asyncio
 import json
 import re
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from proxy.cli.common import (
     config_option,
     counted,
     print_json,
+    probed,
     read_gpus,
     run,
 )
@@ -24,10 +24,8 @@ from proxy.config.schema import Config
 from proxy.config.values import format_size
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
-from proxy.fleet.probing import probe_once
 from proxy.gpus.cards import Card
 from proxy.log import printable
-from proxy.relay.transport import Pool
 
 # llama.cpp, vLLM, SGLang, Ollama and LM Studio.
 _USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in (8080, 8000, 30000, 11434, 1234))
@@ -51,13 +49,6 @@ models:
 clients:
   # hermes: {{api_key: "${{HERMES_KEY}}"}}
 """
-
-
-async def _look_at(config: Config) -> list[Backend]:
-    async with Pool() as http:
-        backends = [Backend(name, settings, http) for name, settings in config.backends.items()]
-        await asyncio.gather(*map(probe_once, backends))
-    return backends
 
 
 def _is_model_server(backend: Backend) -> bool:
@@ -125,7 +116,7 @@ def init(urls: tuple[str, ...], path: Path | None) -> None:
     if path.exists():
         raise Refusal(f"{path} exists already. Move it away, or name another file with -c FILE")
     try:
-        backends = run(_look_at(config_for_urls(urls or _USUAL_URLS, "init")))
+        backends = run(probed(config_for_urls(urls or _USUAL_URLS, "init").backends))
     except ConfigError as error:
         raise Refusal(str(error)) from None
     backends = [backend for backend in backends if urls or _is_model_server(backend)]

@@ -77,9 +77,8 @@ def _allow_many_sockets() -> None:
 
 def _new_config(config: Config) -> None:
     configure_log(config)
-    asyncio.get_running_loop().call_soon(
-        gc.collect
-    )  # the old models and backends refer to each other
+    # The old models and backends refer to each other.
+    asyncio.get_running_loop().call_soon(gc.collect)
 
 
 async def _serve(startup: Startup, listener: socket.socket) -> None:

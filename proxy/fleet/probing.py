@@ -126,8 +126,3 @@ class Prober:
         others = max(load.running + load.waiting - max(ours, backend.in_flight), 0)
         waiting = min(load.waiting, others)
         backend.others_load = Load(others - waiting, waiting, load.kv_used)
-
-
-async def probe_once(backend: Backend) -> None:
-    """For a command, where a person is waiting."""
-    await Prober(backend).probe(patience=3)

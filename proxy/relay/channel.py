@@ -79,7 +79,7 @@ class Channel:
 
     def _head(self, *, complete: bool) -> Message:
         headers = [(name.encode(), _header_value(value)) for name, value in self.headers.items()]
-        if self.headers["content-type"] == EVENT_STREAM:
+        if self.is_event_stream:
             headers += _STREAM_HEADERS
         elif complete:
             headers.append((b"content-length", b"%d" % sum(map(len, self._parts))))

@@ -24,6 +24,8 @@ from proxy.relay.sizing import Fitted, Sizer
 from proxy.relay.steps import Step, next_step
 from proxy.routing.dispatcher import Dispatcher
 
+_STATES_WORTH_WAITING_FOR = (State.LOADING, State.STOPPED)
+
 
 @dataclass(frozen=True, slots=True)
 class Services:
@@ -115,10 +117,7 @@ class Exchange:
             sizer.note_overflow(target, failure, self._sent)
         elif failure.cause is Cause.POOL_FULL:
             placement.wants_whole_pool = True
-        elif target.backend.state not in (
-            State.LOADING,
-            State.STOPPED,
-        ):  # the queue waits for those
+        elif target.backend.state not in _STATES_WORTH_WAITING_FOR:
             placement.rule_out(target, failure)
         if step is Step.RESUME:
             job.resume()

@@ -77,17 +77,13 @@ class Placement:
         while True:
             for route in self._routes:
                 sizer = self._sizer(route)
-                if shortlist := self._dispatcher.shortlist(
-                    route, sizer.job.call.client, sizer.job.call.conversation
-                ):
-                    ticket = self._ticket(
-                        sizer.job, await self._options(sizer, shortlist, best_count)
-                    )
+                job, call = sizer.job, sizer.job.call
+                if shortlist := self._dispatcher.shortlist(route, call.client, call.conversation):
+                    ticket = self._ticket(job, await self._options(sizer, shortlist, best_count))
                     self.lease = self._dispatcher.take_if_ideal(ticket)
                 if not self.lease:
-                    ticket = self._ticket(
-                        sizer.job, await self._options(sizer, route.targets, best_count)
-                    )
+                    options = await self._options(sizer, route.targets, best_count)
+                    ticket = self._ticket(job, options)
                     if not self._dispatcher.submit(ticket):
                         await self._queue(ticket)
                 self._note_outcome(ticket)
