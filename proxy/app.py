@@ -27,6 +27,7 @@ from proxy.relay.transport import Pool
 from proxy.reloading import Reloader
 from proxy.routing.dispatcher import Dispatcher
 from proxy.server import HttpServer
+from proxy.tasks import supervise
 
 # Long enough for servers that are up to list their models before the first request.
 _FIRST_PROBES_WAIT = 1.0
@@ -62,6 +63,7 @@ class Turnout:
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
         fleet, dispatcher = Fleet(self._http, gpus, hints), Dispatcher(gpus)
         metrics = Metrics(fleet, lambda: ((t.route.name, t.client) for t in dispatcher.waiting()))
+        fleet.config = startup.config
         fleet.on_backends_change = dispatcher.backends_changed
         fleet.on_catalog_change = self._catalog_changed
         self.services = Services(
@@ -76,7 +78,9 @@ class Turnout:
         )
         self._supervisor = Supervisor(fleet, dispatcher, Ledger(gpus, self._http), metrics)
         dispatcher.on_demand = self._supervisor.nudge
-        self.reloader = Reloader(startup.path, fleet, metrics, self.apply) if startup.path else None
+        self.reloader = startup.path and Reloader(
+            startup.path, startup.content, fleet, metrics, self.apply
+        )
         self.server = HttpServer(
             http_app(self.services, self.reloader),
             listener,
@@ -91,7 +95,7 @@ class Turnout:
             asyncio.create_task(self.services.activity.sample_speeds()),
         ]
         if self.reloader:
-            chores.append(asyncio.create_task(self.reloader.watch(self._startup.content)))
+            chores.append(supervise("watching the config file", self.reloader.watch))
         try:
             await self.services.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
             async with self._supervisor.running(), self.server.running():

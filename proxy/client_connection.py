@@ -59,7 +59,7 @@ class ClientConnection(HttpToolsProtocol):
         self._patience = patience
         self._timer: asyncio.TimerHandle | None = None
         self._stall_timer: asyncio.TimerHandle | None = None
-        self._head_size: int | None = None  # while a request's head is arriving
+        self._since_body = 0  # bytes of a head, or of trailers
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -95,23 +95,30 @@ class ClientConnection(HttpToolsProtocol):
         is_idle = self.cycle is None or self.cycle.response_complete
         if is_idle and data.find(b"h2c\r\n", 0, 2048) > 0:
             data = _OFFER_OF_HTTP2.sub(rb"\1", data)
+        self._since_body += len(data)
         super().data_received(data)
-        if self._head_size is not None:
-            self._head_size += len(data)
-            if self._head_size > LONGEST_HEAD:
-                self.send_400_response(f"The request's headers are over {LONGEST_HEAD} bytes.")
+        if self._since_body > LONGEST_HEAD and not self._socket.is_closing():
+            self.send_400_response("")
         if self.cycle is None or self.cycle.response_complete:
             self._close_later()
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_size = 0
-
     def on_headers_complete(self) -> None:
-        self._head_size = None
+        if self._since_body > LONGEST_HEAD:  # which may count some of the body
+            fields = sum(len(name) + len(value) + len(": \r\n") for name, value in self.headers)
+            if len(self.url) + fields > LONGEST_HEAD:
+                raise ValueError  # stops the parser
+        self._since_body = 0
         if self._timer:
             self._stay_open()
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._since_body = 0
+        super().on_body(body)
+
+    def send_400_response(self, msg: str) -> None:
+        too_long = f"The request's headers are over {LONGEST_HEAD} bytes."
+        super().send_400_response(too_long if self._since_body > LONGEST_HEAD else msg)
 
     def on_response_complete(self) -> None:
         if self._outlet.held:  # the reply to HEAD

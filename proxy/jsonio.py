@@ -13,6 +13,7 @@ _DIGITS, _BEFORE_A_NUMBER = b"0123456789", b":,[- \t\r\n"
 _NUMBER_SHAPES = bytes(
     ord("0" if byte in _DIGITS else " " if byte in _BEFORE_A_NUMBER else "x") for byte in range(256)
 )
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[,'))
 _is_object = dict.__instancecheck__
 _LONG_INTEGER = b" " + b"0" * 19
 
@@ -65,6 +66,20 @@ def dumps(value: Any, *, mend_text: bool = False) -> bytes:
 def well_formed(text: str) -> str:
     """Surrogate pairs are joined, and a lone surrogate becomes U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def has_more_than(data: bytes, containers: int, values: int) -> bool:
+    """Objects and arrays, and values of any kind. Parsing would take 30 times the text's memory."""
+
+    def is_over(marks: bytes) -> bool:
+        return marks.count(b"{") + marks.count(b"[") > containers or marks.count(b",") > values
+
+    if len(data) <= containers or not is_over(data):
+        return False
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if marks.count(b'"') > 4 * values:  # each value can be a string, and have one for its key
+        return True
+    return is_over(b"".join(marks.replace(b'""', b"").split(b'"')[::2]))  # outside the strings
 
 
 def is_too_deep(value: object) -> bool:

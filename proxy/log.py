@@ -1,22 +1,24 @@
-"""The log: one line an event, as text or JSON."""
+"""The log: one line an event, as text or JSON. Writing it never makes the caller wait."""
 
-import asyncio
 import contextlib
 import json
 import logging
+import os
+import queue
 import re
-import sys
+import select
+import threading
 import time
-from collections import deque
 from datetime import UTC, datetime
-from functools import lru_cache
-from typing import Any
 
 logger = logging.getLogger("turnout")
 
 _MAX_REMEMBERED_WARNINGS = 4096
+_MOST_WAITING_LINES = 10_000
+_GATHERING_SECONDS = 0.02  # so that a busy proxy wakes the writer once for many lines
+_PATIENCE_AT_EXIT = 1.0
+_STDERR = 2
 _NEEDS_QUOTES = re.compile(r'[ "=]').search
-_Fields = dict[str, Any]
 
 
 def printable(text: str) -> str:
@@ -26,85 +28,107 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _text_value(value: object) -> str:
-    text = str(value)
-    return json.dumps(text, ensure_ascii=False) if not text or _NEEDS_QUOTES(text) else text
+def _text_value(value: object) -> object:
+    needs_quotes = isinstance(value, str) and (not value or _NEEDS_QUOTES(value))
+    return json.dumps(value, ensure_ascii=False) if needs_quotes else value
 
 
-@lru_cache(maxsize=1)
-def _local_time(second: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+class _AsText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
+        pairs = [f" {k}={_text_value(v)}" for k, v in getattr(record, "fields", {}).items()]
+        line = printable(f"{moment} {record.levelname:<7} {record.getMessage()}{''.join(pairs)}")
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
 
-def _text_line(when: float, level: int, message: str, fields: _Fields) -> str:
-    pairs = " ".join(map("%s=%s".__mod__, fields.items()))
-    if pairs.count(" ") >= len(fields) or pairs.count("=") > len(fields) or '"' in pairs:
-        pairs = " ".join([f"{key}={_text_value(value)}" for key, value in fields.items()])
-    line = f"{_local_time(int(when))} {logging.getLevelName(level):<7} {message} {pairs}"
-    return printable(line.rstrip())
+class _AsJson(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
 
 
-def _json_line(when: float, level: int, message: str, fields: _Fields) -> str:
-    moment = datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds")
-    name = logging.getLevelName(level).lower()
-    return json.dumps({"time": moment, "level": name, "message": message, **fields})
+class _QueuedOutput(logging.Handler):
+    """A thread writes to standard error. While nobody reads that, new lines are dropped."""
 
-
-class _Output(logging.Handler):
-    """Standard error. The lines of one turn of the event loop go out in one write."""
-
-    def __init__(self, style: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._is_json = style == "json"
-        self._line = _json_line if self._is_json else _text_line
-        self._pending: deque[str] = deque()
+        self._lines: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._keep_writing, name="log", daemon=True)
+        self._overflowed = self._unwritten = 0  # each is counted by one thread
+
+    @property
+    def dropped(self) -> int:
+        return self._overflowed + self._unwritten
+
+    def start(self) -> None:
+        if not self._writer.is_alive():
+            self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields, ending = dict(getattr(record, "fields", {})), ""
-        if record.exc_info:
-            trace = logging.Formatter().formatException(record.exc_info)
-            fields, ending = (
-                (fields | {"traceback": trace}, "") if self._is_json else (fields, f"\n{trace}")
-            )
-        self._pending.append(
-            self._line(record.created, record.levelno, record.getMessage(), fields) + ending
-        )
-        self.flush()
-
-    def add_soon(self, level: int, message: str, fields: _Fields) -> None:
-        if not self._pending:
-            asyncio.get_running_loop().call_soon(self.flush)
-        self._pending.append(self._line(time.time(), level, message, fields))
+        if self._lines.qsize() < _MOST_WAITING_LINES:
+            self._lines.put(self.format(record))
+        else:
+            self._overflowed += 1
 
     def flush(self) -> None:
-        lines = []
-        try:
-            while True:  # other threads log too
-                lines.append(self._pending.popleft() + "\n")
-        except IndexError:
-            with contextlib.suppress(OSError, ValueError):  # a full disk must not fail requests
-                sys.stderr.write("".join(lines))
-                sys.stderr.flush()
+        if self._writer.is_alive():
+            self._lines.put(written := threading.Event())
+            written.wait(_PATIENCE_AT_EXIT)
+
+    def _keep_writing(self) -> None:
+        reported = 0
+        while True:
+            batch = [self._lines.get()]
+            batch += [self._lines.get() for _ in range(self._lines.qsize())]
+            lines = [line for line in batch if isinstance(line, str)]
+            if not _write("".join(f"{line}\n" for line in lines)):
+                self._unwritten += len(lines)
+            elif (dropped := self.dropped) > reported:
+                logger.warning("%d lines of this log could not be written", dropped - reported)
+                reported = dropped
+            for written in batch:
+                if isinstance(written, threading.Event):
+                    written.set()
+            time.sleep(_GATHERING_SECONDS)
+
+
+def _write(text: str) -> bool:
+    """Not through `sys.stderr`: a thread that is stuck holding its lock would crash the exit."""
+    data = memoryview(text.encode(errors="backslashreplace"))
+    with contextlib.suppress(OSError):  # such as a full disk
+        while data:
+            try:
+                data = data[os.write(_STDERR, data) :]
+            except BlockingIOError:
+                select.select([], [_STDERR], [])
+    return not data
+
+
+output = _QueuedOutput()
 
 
 def configure(level: str, style: str) -> None:
     """Send Turnout's log, and its libraries' errors, to standard error."""
-    logging.basicConfig(level=logging.ERROR, handlers=[_Output(style)], force=True)
+    output.setFormatter(_AsJson() if style == "json" else _AsText())
+    output.start()
+    logging.root.handlers = [output]
+    logging.root.setLevel(logging.ERROR)
+    logging.captureWarnings(True)
+    # No line shows where it was logged. The manual of `logging` names these switches for that.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logger.setLevel(level.upper())
     # Turnout cuts a reply on purpose where it has no way to tell of an error, and logs that itself.
     logging.getLogger("uvicorn.error").filters = [
         lambda r: "ASGI callable returned" not in str(r.msg)
     ]
-
-
-def log_request(level: int, fields: _Fields) -> None:
-    if logger.isEnabledFor(level):
-        handlers = logging.root.handlers
-        # A log record costs more than routing does, so none is made unless someone else listens.
-        if len(handlers) == 1 and isinstance(handlers[0], _Output):
-            handlers[0].add_soon(level, "request", fields)
-        else:
-            logger.log(level, "request", extra={"fields": fields})
 
 
 class Hints:

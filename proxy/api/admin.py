@@ -1,6 +1,7 @@
 """The routes for operators."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -21,6 +22,7 @@ from proxy.relay.exchange import Services
 from proxy.reloading import Reloader
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
+_Answer = Callable[[Request], Awaitable[Json]]
 
 _PAGE_FILES = {
     "/ui": ("index.html", "text/html"),
@@ -57,12 +59,12 @@ class Admin:
         self._reloader = reloader
 
     def routes(self) -> list[Route]:
-        answers: dict[tuple[str, str], Callable[[Request], Json]] = {
-            ("GET", "status"): lambda request: status(self._services, self._reloader),
+        answers: dict[tuple[str, str], _Answer] = {
+            ("GET", "status"): self._status,
             ("GET", "explain"): self._explain,
             ("POST", "reload"): self._reload,
-            ("POST", "backends/{name:path}/enable"): lambda request: self._toggle(request, True),
-            ("POST", "backends/{name:path}/disable"): lambda request: self._toggle(request, False),
+            ("POST", "backends/{name:path}/enable"): partial(self._toggle, enabled=True),
+            ("POST", "backends/{name:path}/disable"): partial(self._toggle, enabled=False),
         }
         return [
             Route("/metrics", self._metrics),
@@ -80,10 +82,10 @@ class Admin:
         caller = request.client.host if request.client else None
         require_admin(self._fleet.config, request.headers, caller)
 
-    def _guarded(self, answer: Callable[[Request], Json]) -> _Endpoint:
+    def _guarded(self, answer: _Answer) -> _Endpoint:
         async def endpoint(request: Request) -> Response:
             self._require_admin(request)
-            return json_reply(request, answer(request))
+            return json_reply(request, await answer(request))
 
         return endpoint
 
@@ -92,7 +94,10 @@ class Admin:
             self._require_admin(request)
         return Response(self._services.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def _explain(self, request: Request) -> Json:
+    async def _status(self, request: Request) -> Json:
+        return status(self._services, self._reloader)
+
+    async def _explain(self, request: Request) -> Json:
         route = find_route(self._fleet, request.query_params.get("model"), ClientSettings())
         try:
             tokens = parse_tokens(request.query_params.get("tokens", 1))
@@ -106,15 +111,15 @@ class Admin:
             raise ApiError(409, "no_config_file", f"{message} and start it again without that flag")
         return self._reloader
 
-    def _reload(self, request: Request) -> Json:
-        changes = self._file().reload()
+    async def _reload(self, request: Request) -> Json:
+        changes = await self._file().reload()
         if problems := self._file().problems:
             lines = [*problems, "the file was not applied; the previous config keeps serving"]
             raise ApiError(409, "config_invalid", "\n".join(lines))
         return {"changes": changes}
 
-    def _toggle(self, request: Request, enabled: bool) -> Json:
+    async def _toggle(self, request: Request, enabled: bool) -> Json:
         name = request.path_params["name"]
-        changes = self._file().set_enabled(name, enabled)
+        changes = await self._file().set_enabled(name, enabled)
         in_flight = self._fleet.backends[name].in_flight
         return {"backend": name, "enabled": enabled, "in_flight": in_flight, "changes": changes}

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 from proxy import jsonio
-from proxy.config.schema import Config
+from proxy.config.schema import Config, Limits
 from proxy.config.values import format_size
 from proxy.errors import ApiError, bad_request
 from proxy.jsonio import Json
 from proxy.relay.channel import Channel
 
+_USUAL_LIMITS = Limits()
+_CONTAINERS_A_MESSAGE, _VALUES_A_MESSAGE = 10, 50
 _KINDS: dict[type, str] = {
     str: "a string",
     bool: "true or false",
@@ -43,7 +45,14 @@ async def receive_body(channel: Channel, headers: Mapping[str, str], config: Con
     raise ApiError(413, "request_too_large", f"the body is over {format_size(limit)} (limits.body)")
 
 
-def json_object(content: bytes) -> Json:
+def json_object(content: bytes, limits: Limits) -> Json:
+    messages = max(limits.messages, _USUAL_LIMITS.messages)
+    containers, values = messages * _CONTAINERS_A_MESSAGE, messages * _VALUES_A_MESSAGE
+    if jsonio.has_more_than(content, containers, values):
+        raise bad_request(
+            f"the body has more than {containers} objects and arrays, or {values} values; "
+            "send fewer, or raise limits.messages"
+        )
     try:
         body = jsonio.loads(content)
     except ValueError as error:

@@ -33,7 +33,7 @@ class Dialect(ABC):
 
     def read(self, content: bytes, headers: Mapping[str, str], limits: Limits) -> Json:
         """The body to send upstream, or an ApiError that names the field at fault."""
-        return self.translate(json_object(content), limits)
+        return self.translate(json_object(content, limits), limits)
 
     @abstractmethod
     def translate(self, body: Json, limits: Limits) -> Json: ...

@@ -1,5 +1,7 @@
 """Uploads: a form whose text fields can be changed while its files stay byte for byte."""
 
+import re
+import secrets
 from dataclasses import dataclass, field
 
 from python_multipart.exceptions import FormParserError
@@ -10,6 +12,10 @@ from proxy.errors import bad_request
 from proxy.jsonio import Json
 
 _MAX_PARTS = 1000
+_DISPOSITION = re.compile(rb"^content-disposition\s*:(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
+_PARAMETER = re.compile(rb';\s*([\w*-]+)\s*=\s*(?:"(?:[^"\\]|\\.)*+"|[^";]*+)')
+# Whatever a server might take for the model's name, which only Turnout may give.
+_MODEL = re.compile(r"\W*m\W*o\W*d\W*e\W*l(\W*|\[.*)", re.IGNORECASE)
 
 
 @dataclass
@@ -17,49 +23,49 @@ class _Part:
     head: bytearray = field(default_factory=bytearray)
     data: list[bytes] = field(default_factory=list)
 
-    @property
-    def text_field(self) -> str | None:
-        """Its name, unless it is a file."""
-        for line in bytes(self.head).split(b"\r\n"):
-            name, _, value = line.partition(b":")
-            if name.lower() == b"content-disposition":
-                options = parse_options_header(value.strip())[1]
-                if b"name" in options and b"filename" not in options:
-                    return options[b"name"].decode(errors="replace")
-        return None
+    def label(self) -> tuple[str, bool]:
+        """Its name, and whether it is a file. One that servers could read two ways is refused."""
+        labels = _DISPOSITION.findall(self.head)
+        names = [name.lower() for name in _PARAMETER.findall(labels[0])] if labels else []
+        if (
+            len(labels) != 1
+            or _PARAMETER.sub(b"", labels[0]).strip(b"; \t").lower() != b"form-data"
+            or [name for name in names if name.startswith(b"name")] != [b"name"]
+        ):
+            raise bad_request("each part of the form needs one Content-Disposition, with one name")
+        name = parse_options_header(bytes(labels[0]))[1].get(b"name", b"")
+        return name.decode(errors="replace"), any(each.startswith(b"filename") for each in names)
 
 
 class Form:
     def __init__(self, content_type: str, body: bytes) -> None:
-        self._boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
-        if not self._boundary:
+        boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
+        if not boundary:
             raise bad_request("the multipart Content-Type names no boundary")
-        self._parts = [(part.text_field, part) for part in _parse(self._boundary, body)]
+        # A new one, so that no server can find a part inside what Turnout took for a file.
+        self._boundary = secrets.token_hex(16).encode()
+        self.content_type = f"multipart/form-data; boundary={self._boundary.decode()}"
+        self._parts = [(*part.label(), part) for part in _parse(boundary, body)]
         self.fields: Json = {
-            name: b"".join(part.data).decode(errors="replace") for name, part in self._parts if name
+            name: b"".join(part.data).decode(errors="replace")
+            for name, is_file, part in self._parts
+            if not is_file
         }
 
     def encode(self, fields: Json) -> bytes:
         """The same form with these text fields. Unchanged ones keep their bytes and repeats."""
-        changed = {k: v for k, v in fields.items() if k not in self.fields or self.fields[k] != v}
-        parts = [_text_part(name, value) for name, value in changed.items()]
+        kept = {k for k, v in fields.items() if k in self.fields and self.fields[k] == v}
+        kept.discard("model")
+        parts = [_text_part(name, value) for name, value in fields.items() if name not in kept]
         parts += [
             part
-            for name, part in self._parts
-            if name is None or (name in fields and name not in changed)
+            for name, is_file, part in self._parts
+            if (is_file or name in kept) and not _MODEL.fullmatch(name)
         ]
         pieces: list[bytes] = []
         for part in parts:
-            pieces += [
-                b"--",
-                self._boundary,
-                b"\r\n",
-                bytes(part.head),
-                b"\r\n",
-                *part.data,
-                b"\r\n",
-            ]
-        return b"".join([*pieces, b"--", self._boundary, b"--\r\n"])
+            pieces += [b"--%b\r\n%b\r\n" % (self._boundary, part.head), *part.data, b"\r\n"]
+        return b"".join([*pieces, b"--%b--\r\n" % self._boundary])
 
 
 def _text_part(name: str, value: object) -> _Part:

@@ -81,10 +81,8 @@ class Media(Dialect):
         content_type = headers.get("content-type", "")
         if not content_type.lower().startswith("multipart/form-data"):
             return super().read(content, headers, limits)
-        if not content_type.isascii():
-            raise bad_request("the Content-Type header must be ASCII")
         form = Form(content_type, content)
-        self.content_type, self.encode_form = content_type, form.encode
+        self.content_type, self.encode_form = form.content_type, form.encode
         return form.fields
 
     def translate(self, body: Json, limits: Limits) -> Json:

@@ -26,11 +26,6 @@ def _state(backend: Backend) -> str:
 
 
 def _backend(backend: Backend, services: Services) -> Json:
-    names = (
-        {card: name for name, card in services.fleet.config.cards().items()}
-        if backend.placed_on
-        else {}
-    )
     is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
     return {
         "name": backend.name,
@@ -44,8 +39,7 @@ def _backend(backend: Backend, services: Services) -> Json:
         "in_flight": backend.in_flight,
         "slots": backend.slots,
         "tokens_per_second": services.activity.tokens_per_second(backend),
-        "gpus": [names[card] for card in backend.placed_on if card in names]
-        or backend.settings.gpus,
+        "gpus": list(backend.placed_on) or backend.settings.gpus,
     }
 
 

@@ -17,6 +17,7 @@ from proxy.cli.common import (
 )
 from proxy.cli.probe import try_models
 from proxy.config.schema import Config
+from proxy.config.values import file_path
 from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
@@ -30,7 +31,7 @@ async def _backend_warnings(config: Config) -> list[str]:
     warnings = [
         f"backend {name} cannot be started: `{s.command[0]}` is not a program on its PATH"
         for name, s in config.backends.items()
-        if s.command and not shutil.which(Path(s.command[0]).expanduser(), path=s.env.get("PATH"))
+        if s.command and not shutil.which(file_path(s.command[0]), path=s.env.get("PATH"))
     ]
     for backend in backends:
         if backend.health.state is not State.UP:

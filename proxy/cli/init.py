@@ -1,6 +1,7 @@
 """turnout init and turnout schema"""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -115,6 +116,11 @@ def init(urls: tuple[str, ...], path: Path | None) -> None:
     path = path or DEFAULT_CONFIG
     if path.exists():
         raise Refusal(f"{path} exists already. Move it away, or name another file with -c FILE")
+    if local := next((url for url in urls if os.path.exists(url)), None):  # noqa: PTH110
+        raise Refusal(
+            f"{printable(local)} is a file or folder. Start a server on your models, and give "
+            "its address: turnout init http://127.0.0.1:8080"
+        )
     try:
         backends = run(probed(config_for_urls(urls or _USUAL_URLS, "init").backends))
     except ConfigError as error:
@@ -128,7 +134,11 @@ def init(urls: tuple[str, ...], path: Path | None) -> None:
     cards = [card for _, card in read_gpus(Config()).cards() if card.uuid or card.pci]
     try:
         path.touch(0o600, exist_ok=False)  # it is where keys will go
-        path.write_text(_config_text(backends, cards), encoding="utf-8")
+        try:
+            path.write_text(_config_text(backends, cards), encoding="utf-8")
+        except OSError:
+            path.unlink()  # or half a file would block the next try
+            raise
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}") from None
     for name, backend in zip(_names(backends), backends, strict=True):

@@ -16,7 +16,7 @@ from proxy.config.document import read_document
 from proxy.config.loading import read_file
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
-from proxy.config.values import parse_url
+from proxy.config.values import file_path, parse_url
 from proxy.fleet.probing import describe_connection_error
 from proxy.jsonio import Json, as_object
 from proxy.server import base_url
@@ -34,7 +34,7 @@ def proxy_options(command: _Command) -> _Command:
 def _trusting_only(cert: str) -> ssl.SSLContext:
     """Its certificate names the public host, not the address that it listens on."""
     try:
-        context = ssl.create_default_context(cafile=Path(cert).expanduser())
+        context = ssl.create_default_context(cafile=file_path(cert))
     except OSError:
         raise Refusal(f"the certificate {cert} cannot be read; use --url instead") from None
     context.check_hostname = False

@@ -20,6 +20,7 @@ from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.log import logger
 from proxy.server import bind
+from proxy.tasks import spawn
 
 
 def listen_on(address: Address) -> socket.socket:
@@ -48,7 +49,7 @@ def stop_on_signals(turnout: Turnout) -> asyncio.Event:
 
     def reload() -> None:
         if turnout.reloader:
-            turnout.reloader.reload()
+            spawn("reloading", turnout.reloader.reload_if_possible())
 
     def on(name: str, action: Callable[[], None]) -> None:
         if number := getattr(signal, name, None):

@@ -14,10 +14,12 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from proxy.config.problems import KeyPath, Problem
+from proxy.config.values import missing_space
 from proxy.jsonio import well_formed
 
 BOM = "\ufeff"
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_NULL = "tag:yaml.org,2002:null"
 _TYPED_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool"))
 _MAX_DEPTH = 40
 _MAX_VALUES = 100_000
@@ -28,6 +30,7 @@ class Document:
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    variables: list[tuple[KeyPath, str]] = field(default_factory=list)  # where each is used
 
     def locate(self, problem: Problem) -> Problem:
         """The problem at the nearest key that the file really has."""
@@ -112,6 +115,12 @@ def _holds_request_parameters(path: KeyPath) -> bool:
     return depth is not None and len(path) > depth and path[depth] in ("defaults", "overrides")
 
 
+def _lacks_a_space(path: KeyPath, key: Node, value: Node) -> bool:
+    """YAML reads `{a:b}` as the key `a:b` with no value. A model may have such a name."""
+    is_bare = isinstance(key, ScalarNode) and not key.style and value.tag == _NULL
+    return is_bare and ":" in key.value and not value.value and path != ("models",)
+
+
 class _Builder:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.yaml = YAML(typ="safe", pure=True)
@@ -140,7 +149,11 @@ class _Builder:
         for name, (key, value) in self._entries(node, path, len(path)).items():
             if not path and name.startswith("x-"):  # a place for anchors
                 continue
-            self.document.lines[*path, name] = key.start_mark.line + 1
+            line = self.document.lines[*path, name] = key.start_mark.line + 1
+            if _lacks_a_space(path, key, value):
+                self.document.problems.append(
+                    Problem(missing_space(name.partition(":")[0]), path, line)
+                )
             result[well_formed(name)] = self.build(value, (*path, name))
         return result
 
@@ -167,7 +180,7 @@ class _Builder:
         return inherited | own
 
     def _scalar(self, node: Node, path: KeyPath) -> Any:
-        if node.tag == "tag:yaml.org,2002:null":
+        if node.tag == _NULL:
             return None
         if node.tag in _TYPED_TAGS and _holds_request_parameters(path):
             try:
@@ -179,6 +192,7 @@ class _Builder:
             escaped, name, default = match.groups()
             if escaped:
                 return match[0][1:]
+            self.document.variables.append((path, name))
             if value := self._environment.get(name):
                 return value
             if default is None:
@@ -186,4 +200,8 @@ class _Builder:
                 self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
             return default or ""
 
+        if "\0" in node.value and not _holds_request_parameters(
+            path
+        ):  # no path, command or header can hold one
+            raise _Unreadable("remove the \\0 from this value", node.start_mark.line + 1)
         return well_formed(_VARIABLE.sub(substitute, node.value))

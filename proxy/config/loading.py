@@ -50,7 +50,7 @@ def parse_config(content: bytes, source: str) -> Config:
     else:
         problems = list(check_references(config))
         if not problems:
-            return config
+            return config.with_variables(document.variables)
     located = sorted(map(document.locate, problems), key=lambda problem: problem.line or 0)
     raise ConfigError(source, located)
 

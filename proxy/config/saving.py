@@ -1,6 +1,7 @@
 """Replacing a file's content while it stays the same file to its owner."""
 
 import errno
+import io
 import os
 import stat
 import tempfile
@@ -8,7 +9,10 @@ from pathlib import Path
 
 
 def save(path: Path, content: bytes) -> None:
-    """Atomically where a rename can keep the file's mode, owner and links. Raises OSError."""
+    """Atomically where a rename can keep the file's mode, owner and links.
+
+    Raises OSError, and the file is then as it was.
+    """
     path = path.resolve(strict=True)
     facts = path.stat()
     # A rename would get past the file's own mode, and so would root.
@@ -21,9 +25,29 @@ def save(path: Path, content: bytes) -> None:
         except OSError as error:  # a folder that is not ours, or a file mounted by itself
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY, errno.EROFS):
                 raise
-    with path.open("r+b") as file:
-        file.write(content)
-        file.truncate()
+    _rewrite(path, content)
+
+
+def _rewrite(path: Path, content: bytes) -> None:
+    """The file grows first, so that a full disk is met before anything is overwritten."""
+    with path.open("r+b", buffering=0) as file:
+        old = file.readall()
+        try:
+            _write(file, content[len(old) :], at=len(old))
+            _write(file, content[: len(old)], at=0)
+            file.truncate(len(content))
+        except OSError:
+            file.truncate(len(old))
+            if path.read_bytes() != old:
+                _write(file, old, at=0)
+            raise
+
+
+def _write(file: io.FileIO, data: bytes, at: int) -> None:
+    file.seek(at)
+    while data:  # a write can take part of the data, and fail only at the next call
+        data = data[file.write(data) :]
+    os.fsync(file.fileno())
 
 
 def _replace(path: Path, content: bytes, facts: os.stat_result) -> None:

@@ -10,12 +10,14 @@ from pydantic import (
     NonNegativeInt,
     PlainValidator,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
 from proxy.config import card_ids
 from proxy.config.commands import Command
 from proxy.config.marker_families import FAMILIES, Markers
+from proxy.config.problems import KeyPath
 from proxy.config.values import (
     Address,
     Duration,
@@ -32,6 +34,7 @@ from proxy.config.values import (
     TokensOrZero,
     Url,
     did_you_mean,
+    missing_space,
     one_of,
 )
 from proxy.jsonio import Json
@@ -67,7 +70,13 @@ class Section(BaseModel):
         if value is None:
             return {}
         if isinstance(value, dict):
-            return {key: item for key, item in value.items() if item is not None}
+            empty = {key for key, item in value.items() if item is None}
+            unset = {key for key in empty if key in cls.model_fields or key.startswith("x-")}
+            return {key: item for key, item in value.items() if key not in unset}
+        # Alone on its line, `api_key:k` is text to YAML. In a URL, the same shape is a host.
+        key, colon, _ = value.partition(":") if isinstance(value, str) else ("", "", "")
+        if colon and key in cls.model_fields and cls.short_key != "url":
+            raise ValueError(missing_space(key))
         return value if isinstance(value, cls) else cls.expand_short_form(value)
 
     def over(self, base: Self) -> Self:
@@ -311,6 +320,25 @@ class Config(Section):
     heartbeat: DurationOrOff = 15
     poll: Duration = 2
     log: LogSettings = LogSettings()
+
+    _variables: list[tuple[KeyPath, str]] = PrivateAttr(default_factory=list)
+
+    def with_variables(self, variables: list[tuple[KeyPath, str]]) -> Self:
+        self._variables = variables
+        return self
+
+    def variables_in(self, *section: str) -> set[str]:
+        """The environment variables that this part of the file was filled in from."""
+        return {name for path, name in self._variables if path[: len(section)] == section}
+
+    def key_variables(self) -> set[str]:
+        """Those that hold the admin's key, or a client's."""
+        of_clients = (
+            name
+            for path, name in self._variables
+            if path[0] == "clients" and path[2:] in ((), ("api_key",))
+        )
+        return self.variables_in("admin_key").union(of_clients)
 
     @property
     def is_open_to_anyone(self) -> bool:

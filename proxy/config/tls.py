@@ -1,18 +1,16 @@
 """The files that `tls` names."""
 
 import ssl
-from pathlib import Path
 
 from proxy.config.problems import ConfigError, Problem
 from proxy.config.schema import Config
+from proxy.config.values import file_path
 
 
 def tls_context(config: Config, source: str) -> ssl.SSLContext | None:
     if config.tls is None:
         return None
-    cert, key = (
-        Path(name).expanduser() for name in (config.tls.cert, config.tls.key or config.tls.cert)
-    )
+    cert, key = map(file_path, (config.tls.cert, config.tls.key or config.tls.cert))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         for path in (cert, key):
@@ -21,6 +19,7 @@ def tls_context(config: Config, source: str) -> ssl.SSLContext | None:
         return context
     except ssl.SSLError:
         problem = "give a PEM certificate and its own key, with no passphrase"
+        raise ConfigError(source, [Problem(problem, ("tls",))]) from None
     except OSError as error:
         problem = f"{error.filename} cannot be read: {error.strerror}"
-    raise ConfigError(source, [Problem(problem, ("tls",))])
+        raise ConfigError(source, [Problem(problem, ("tls",))]) from error

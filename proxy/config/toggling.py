@@ -1,5 +1,6 @@
 """Setting a backend's `enabled` in the text of a file, with every other character left alone."""
 
+import contextlib
 import json
 import re
 
@@ -11,6 +12,7 @@ from proxy.config.changes import describe_changes
 from proxy.config.document import BOM, encoding_of
 from proxy.config.loading import parse_config
 from proxy.config.problems import ConfigError
+from proxy.config.schema import Config
 
 _ALIAS = re.compile(r"\*[^\s,\]}]+")
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
@@ -20,26 +22,26 @@ class NotEditable(Exception):
     """With the reason, as a clause."""
 
 
-def with_enabled(content: bytes, name: str, enabled: bool) -> bytes:
-    """`content` must be a valid config that has this backend."""
-    config = parse_config(content, "")
+def with_enabled(content: bytes, config: Config, name: str, enabled: bool) -> tuple[bytes, Config]:
+    """The edited file and what it means. `config` is what `content` means, and has this backend."""
     changed = config.backends[name].model_copy(update={"enabled": enabled})
     wanted = config.model_copy(update={"backends": {**config.backends, name: changed}})
     encoding = encoding_of(content)
     text = content.decode(encoding)
     mark, text = BOM * text.startswith(BOM), text.removeprefix(BOM)
-    try:
-        # Backends that inherit from this one through an anchor get their old value spelt out.
-        for each in dict.fromkeys([name, *config.backends]):
-            if config.backends[each].enabled != wanted.backends[each].enabled:
-                text = _edited(text, each, wanted.backends[each].enabled)
+    # In the second round, those that inherit from it through an anchor get their old value back.
+    with contextlib.suppress(ConfigError, YAMLError):
+        for _ in range(2):
+            now = config.backends
+            switches = {
+                n: s.enabled for n, s in wanted.backends.items() if s.enabled != now[n].enabled
+            }
+            if switches:
+                text = _edited(text, switches)
                 content = (mark + text).encode(encoding)
                 config = parse_config(content, "")
-    except (ConfigError, YAMLError):
-        pass
-    else:
         if not describe_changes(wanted, config):
-            return content
+            return content, config
     raise NotEditable("its entry is written in a way that cannot be changed safely")
 
 
@@ -56,12 +58,20 @@ def _span(text: str, key: Node, value: Node) -> tuple[int, int]:
     return value.start_mark.index, value.end_mark.index
 
 
-def _edited(text: str, name: str, enabled: bool) -> str:
-    word = str(enabled).lower()
+def _edited(text: str, switches: dict[str, bool]) -> str:
     backends = _entry(YAML(typ="safe", pure=True).compose(text), "backends")
-    entry = backends and _entry(backends[1], name)
-    if not entry:
+    entries = {key.value: (key, value) for key, value in backends[1].value} if backends else {}
+    if not entries.keys() >= switches.keys():
         raise NotEditable("its entry comes from an anchor")
+    edits = (_edit(text, entries[name], enabled) for name, enabled in switches.items())
+    for start, end, new in sorted(edits, reverse=True):
+        text = text[:start] + new + text[end:]
+    return text
+
+
+def _edit(text: str, entry: tuple[Node, Node], enabled: bool) -> tuple[int, int, str]:
+    """A span of the text, and what to put there."""
+    word = str(enabled).lower()
     section, (start, end) = entry[1], _span(text, *entry)
     quote = '"' if text[entry[0].start_mark.index] == '"' else ""  # so that JSON stays JSON
     setting = f"{quote}enabled{quote}: {word}"
@@ -81,7 +91,7 @@ def _edited(text: str, name: str, enabled: bool) -> str:
     else:
         start, new = _insertion(text, section, setting)
         end = start
-    return text[:start] + new + text[end:]
+    return start, end, new
 
 
 def _insertion(text: str, section: Node, setting: str) -> tuple[int, str]:

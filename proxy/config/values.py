@@ -1,8 +1,10 @@
 """The kinds of value in routes.yaml, read from text as people type them."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,6 +21,7 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
+_HOST = re.compile(rb"[\w-]+(\.[\w-]+)*\.?|[0-9a-f:.]*:[0-9a-f:.]*(%.+)?")  # a name, or IPv6
 _POWERS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -28,6 +31,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7):
         return f"did you mean `{names[close[0]]}`?"
     return f"choose from: {', '.join(names.values())}" if names else "none is defined"
+
+
+def missing_space(key: str) -> str:
+    """What follows the colon is not repeated: it may be a key."""
+    return f"a space is missing after the colon; write `{key}: …`"
 
 
 def _text(value: object, wanted: str) -> str:
@@ -85,12 +93,18 @@ def parse_tokens(value: object) -> int:
     return tokens
 
 
+def file_path(text: str) -> Path:
+    """`~name` stays as it is when there is no such user, where `Path.expanduser` raises."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def parse_url(value: object) -> str:
     text = _text(value, "a URL")
     url = text if "://" in text else f"http://{text}"
     try:
         parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        host = (parts.hostname or "").encode("idna")
+        usable = parts.scheme in ("http", "https") and _HOST.fullmatch(host) and parts.port != 0
     except ValueError:
         usable = False
     if not usable or not url.isprintable() or " " in url:

@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from proxy.descriptors import is_shortage
+
 _INTERVAL = 0.3
 
 
 def _content(path: Path) -> bytes | None:
     try:
         return path.read_bytes()
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return None
 
 
@@ -24,7 +28,10 @@ async def saves(path: Path, applied: Callable[[], bytes | None]) -> AsyncIterato
     while True:
         await asyncio.sleep(_INTERVAL)
         before = applied()
-        content = await asyncio.to_thread(_content, path)
+        try:
+            content = await asyncio.to_thread(_content, path)
+        except OSError:  # says nothing about the file
+            continue
         if content == previous and content != before and before is applied():
             yield
         previous = content

@@ -4,9 +4,9 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from proxy.config.schema import Config
+from proxy.config.values import file_path
 from proxy.log import Hints, logger
 
 _Encoder = Callable[[str], int]
@@ -15,7 +15,7 @@ _Encoder = Callable[[str], int]
 def _load(name: str) -> _Encoder:
     from tokenizers import Tokenizer  # an optional extra
 
-    path = Path(name).expanduser()
+    path = file_path(name)
     path = path / "tokenizer.json" if path.is_dir() else path
     is_file = path.exists() or name.endswith(".json") or name.startswith((os.sep, ".", "~"))
     tokenizer = Tokenizer.from_file(path) if is_file else Tokenizer.from_pretrained(name)

@@ -19,6 +19,7 @@ class ModelFacts:
     # Equal fingerprints mean the same template and tokenizer.
     fingerprint: str = ""
     can_think: bool | None = None
+    described: bool = False  # it has been asked what it can do
     template_reads_effort: bool = False
 
 
@@ -106,8 +107,8 @@ class Engine:
             return count
         raise BadAnswer("/tokenize", 200, b"")
 
-    async def rehearse(self, peer: Peer, body: Json) -> int:
-        """For an engine that cuts long prompts: the prompt's size, or its refusal as BadAnswer."""
+    async def rehearse(self, peer: Peer, body: Json) -> int | None:
+        """For one that cuts long prompts: the prompt's size if known, or a refusal as BadAnswer."""
         raise NotImplementedError
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:

@@ -1,5 +1,6 @@
 """Ollama."""
 
+from collections.abc import Awaitable
 from dataclasses import replace
 
 from proxy import jsonio
@@ -26,22 +27,23 @@ class Ollama(Engine):
             known = previous.models.get(name)
             if known is None or known.fingerprint != version:
                 known = ModelFacts(fingerprint=version)
-            models[name] = self._as_running(known, running.get(name))
+            models[name] = self._as_running(known, name, running)
         return ServerFacts(models)
 
     def listed_name(self, model: str, facts: ServerFacts) -> str | None:
         return next((name for name in (model, f"{model}:latest") if name in facts.models), None)
 
     async def prepare(self, peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
-        if facts.can_think is None:
-            capabilities = (await peer.post("/api/show", {"model": model})).get("capabilities")
-            facts = replace(facts, can_think="thinking" in str(capabilities))
+        if not facts.described:
+            shown = await _if_passed_on(peer.post("/api/show", {"model": model}))
+            can_think = None if shown is None else "thinking" in str(shown.get("capabilities"))
+            facts = replace(facts, can_think=can_think, described=True)
         if not facts.loaded:  # only a loaded model tells its real window
-            await peer.post("/api/generate", {"model": model, "stream": False})
-            facts = self._as_running(facts, (await self._running(peer)).get(model))
+            await _if_passed_on(peer.post("/api/generate", {"model": model, "stream": False}))
+            facts = self._as_running(facts, model, await self._running(peer))
         return facts
 
-    async def rehearse(self, peer: Peer, body: Json) -> int:
+    async def rehearse(self, peer: Peer, body: Json) -> int | None:
         """Only its own API can be told not to cut. The real request then finds a warm cache."""
         request = {"model": body["model"], "stream": False, "truncate": False, "shift": False}
         request["options"] = {"num_predict": 1}
@@ -54,9 +56,10 @@ class Ollama(Engine):
         else:
             path = "/api/generate"
             request |= {key: body[key] for key in ("prompt", "suffix") if key in body}
-        if count := positive_int((await peer.post(path, request)).get("prompt_eval_count")):
-            return count
-        raise BadAnswer(path, 200, b"")
+        answer = await _if_passed_on(peer.post(path, request))
+        if answer is not None and not positive_int(answer.get("prompt_eval_count")):
+            raise BadAnswer(path, 200, b"")
+        return answer["prompt_eval_count"] if answer else None
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
         if not thinking.off and not thinking.effort:
@@ -70,15 +73,27 @@ class Ollama(Engine):
             body["reasoning_effort"] = "max" if thinking.effort == "max" else thinking.common_effort
 
     @staticmethod
-    async def _running(peer: Peer) -> dict[str, Json]:
-        entries = objects_in((await peer.get("/api/ps")).get("models"))
-        return {str(entry.get("name")): entry for entry in entries}
+    async def _running(peer: Peer) -> dict[str, Json] | None:
+        answer = await _if_passed_on(peer.get("/api/ps"))
+        entries = objects_in(as_object(answer).get("models"))
+        return None if answer is None else {str(entry.get("name")): entry for entry in entries}
 
     @staticmethod
-    def _as_running(facts: ModelFacts, running: Json | None) -> ModelFacts:
-        window = positive_int(as_object(running).get("context_length")) or facts.window
-        vram = positive_int(as_object(running).get("size_vram")) or 0
-        return replace(facts, window=window, vram=vram, loaded=running is not None)
+    def _as_running(facts: ModelFacts, model: str, running: dict[str, Json] | None) -> ModelFacts:
+        entry = (running or {}).get(model, {})
+        window = positive_int(entry.get("context_length")) or facts.window
+        vram = positive_int(entry.get("size_vram")) or 0
+        return replace(facts, window=window, vram=vram, loaded=running is None or model in running)
+
+
+async def _if_passed_on(call: Awaitable[Json]) -> Json | None:
+    """A gateway may pass on only /v1. Chats work without any of Ollama's own routes."""
+    try:
+        return await call
+    except BadAnswer as error:
+        if error.status in (401, 403, 404, 405, 501):
+            return None
+        raise
 
 
 def _native_messages(message: Json) -> list[Json]:

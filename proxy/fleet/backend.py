@@ -60,7 +60,7 @@ class Backend:
         self.probe_now = asyncio.Event()
         self.phase = Phase.STOPPED if settings.command else Phase.RUNNING
         self.start_failure = ""
-        self.placed_on: tuple[GpuSettings, ...] = ()
+        self.placed_on: dict[str, GpuSettings] = {}
         self.may_load: set[str] = set()  # models for which room has been found
         self.last_used = 0.0
         # It is making way, so requests that arrive after this time wait for its next turn.

@@ -72,7 +72,7 @@ class Target:
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:
-        return self.backend.placed_on or self.configured_cards
+        return tuple(self.backend.placed_on.values()) or self.configured_cards
 
     @property
     def needs_room(self) -> bool:

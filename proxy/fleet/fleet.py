@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import httpx
 
 from proxy.config.schema import BackendSettings, Config
+from proxy.config.secrets import Secrets
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Catalog
 from proxy.fleet.health import State
@@ -20,6 +21,7 @@ class Fleet:
         self._http = http
         self.hints = hints
         self.gpus = gpus
+        self.secrets = Secrets()
         self.backends: dict[str, Backend] = {}
         self.config = Config()
         self.catalog = Catalog(self.config, {})
@@ -40,6 +42,7 @@ class Fleet:
 
     def apply(self, config: Config) -> None:
         """Swap a config in whole. Requests under way keep the objects that they hold."""
+        self.secrets.add_those_of(config)
         previous, self.backends = self.backends, {}
         for name, settings in config.backends.items():
             backend = previous.get(name)

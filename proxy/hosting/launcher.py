@@ -96,11 +96,11 @@ class Launcher:
 
     def claim(self, sites: list[Site], need: int) -> None:
         """The part of a start that must happen in the same step as the decision."""
-        backend = self.backend
-        self.process = Process(backend.name, backend.settings, [site.card for site in sites])
+        backend, fleet, cards = self.backend, self._fleet, [site.card for site in sites]
+        self.process = Process(backend.name, fleet.config, fleet.secrets, cards)
         self.sites, self.uses = sites, {site.key: need for site in sites}
         self._ledger.promise(self, sites, need)
-        backend.placed_on = tuple(site.settings for site in sites)
+        backend.placed_on = {site.name: site.settings for site in sites}
         backend.connect_to(self.process.url)
         backend.health = Health()
         self.enter(Phase.STARTING)
@@ -237,4 +237,4 @@ class Launcher:
     async def _end_process(self) -> None:
         if self.process:
             await self.process.stop()
-        self.process, self.sites, self.backend.placed_on = None, [], ()
+        self.process, self.sites, self.backend.placed_on = None, [], {}

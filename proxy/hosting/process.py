@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import re
 import signal
@@ -9,16 +10,19 @@ import socket
 import sys
 from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 
-from proxy.config.schema import BackendSettings
+from proxy.config.schema import Config
+from proxy.config.secrets import Secrets
+from proxy.config.values import file_path
 from proxy.gpus.cards import Card
 from proxy.hosting import keeper
 from proxy.log import logger
+from proxy.tasks import spawn, wait_at_most
 
 _STOP_COMMAND_SECONDS = 60.0
 _REMEMBERED_LINES = 60
-_LONGEST_LINE = 300
+_LONGEST_LINE = 1 << 13
+_LONGEST_QUOTE = 300
 _QUOTED_LINES = 3
 # HIP obeys CUDA's variable too, so an inherited one can hide the card that was chosen.
 _CARD_VARIABLES = (
@@ -54,9 +58,11 @@ async def _keep(command: list[str], environment: dict[str, str]) -> asyncio.subp
 
 
 class Process:
-    def __init__(self, name: str, settings: BackendSettings, cards: Sequence[Card]) -> None:
+    def __init__(self, name: str, config: Config, secrets: Secrets, cards: Sequence[Card]) -> None:
         self._name = name
-        self.settings = settings
+        self.settings = settings = config.backends[name]
+        self._secrets = secrets
+        self._inherited = secrets.environment_for(config, name, os.environ)
         self._cards = cards
         # A few AMD chips have no UUID, and for those ROCm's own index is all there is.
         self._handles = ",".join(card.uuid or str(card.index) for card in cards)
@@ -75,15 +81,14 @@ class Process:
 
     async def start(self) -> None:
         self._keeper = await _keep(self._command(self.settings.command), self._environment())
-        self._reading = asyncio.create_task(self._read_output(self._keeper))
+        self._reading = spawn("reading a server's output", self._read_output(self._keeper))
 
     async def stop(self) -> None:
         if self._keeper is None or self._reading is None:
             return
         if self.settings.stop_command:  # a container outlives the client that started it
             stopper = await _keep(self._command(self.settings.stop_command), self._environment())
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._read_output(stopper), _STOP_COMMAND_SECONDS)
+            await wait_at_most(_STOP_COMMAND_SECONDS, self._read_output(stopper))
             if status := await _end(stopper):
                 logger.warning("the stop_command of backend %s exited with %d", self._name, status)
         await _end(self._keeper)
@@ -99,21 +104,22 @@ class Process:
             ending = f"it exited with status {self._keeper.returncode}"
         found = ([line for line in self._lines if cause.search(line)] for cause in _CAUSES)
         lines = next(filter(None, found), list(self._lines))[-_QUOTED_LINES:]
-        text = " | ".join(lines) or "nothing"
-        if key := self.settings.api_key:
-            text = text.replace(key, "[key]")
-        return f"{ending}: {text}"
+        return f"{ending}: {' | '.join(map(self._quoted, lines)) or 'nothing'}"
+
+    def _quoted(self, line: str) -> str:
+        """Cut only after the keys are hidden, or half of one could stay."""
+        return self._secrets.hide(line)[:_LONGEST_QUOTE]
 
     def _filled(self, text: str) -> str:
         return text.replace("{port}", str(self._port)).replace("{gpus}", self._handles)
 
     def _command(self, words: Sequence[str] | None) -> list[str]:
         filled = map(self._filled, words or ())
-        return [str(Path(word).expanduser()) if word.startswith("~/") else word for word in filled]
+        return [str(file_path(word)) if word.startswith("~/") else word for word in filled]
 
     def _environment(self) -> dict[str, str]:
         own = {name: self._filled(value) for name, value in self.settings.env.items()}
-        environment = {**os.environ, **own}
+        environment = self._inherited | own
         if self._cards:
             environment = {k: v for k, v in environment.items() if k not in _CARD_VARIABLES}
             is_amd = self._cards[0].vendor == "amd"
@@ -133,7 +139,8 @@ class Process:
     def _remember(self, lines: list[bytes]) -> None:
         for line in filter(None, map(bytes.strip, lines)):
             self._lines.append(line[:_LONGEST_LINE].decode(errors="replace"))
-            logger.debug("%s: %s", self._name, self._lines[-1])
+            if logger.isEnabledFor(logging.DEBUG):
+                logger.debug("%s: %s", self._name, self._quoted(self._lines[-1]))
 
 
 async def _end(process: asyncio.subprocess.Process) -> int:

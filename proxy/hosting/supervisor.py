@@ -23,6 +23,7 @@ from proxy.hosting.planning import Plan, Tenant, plan_load
 from proxy.log import logger
 from proxy.metrics import Metrics
 from proxy.routing.dispatcher import Demand, Dispatcher
+from proxy.tasks import spawn, supervise, wait_at_most
 
 _ROUND_SECONDS = 0.25
 _UNRESPONSIVE_SECONDS = 30.0
@@ -88,8 +89,8 @@ class Supervisor:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._spawn(self._rounds())
-        self._spawn(self._watch_cards())
+        self._tasks.add(supervise("managing the backends", self._rounds))
+        self._tasks.add(supervise("watching the cards", self._watch_cards))
         try:
             yield
         finally:
@@ -100,7 +101,7 @@ class Supervisor:
             await asyncio.gather(*(launcher.stop("shutdown") for launcher in alive))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+        task = spawn("managing a backend", work)
         self._tasks.add(task)
         task.add_done_callback(self._task_ended)
         return task
@@ -109,8 +110,6 @@ class Supervisor:
         self._tasks.discard(task)
         self._stopping.discard(task)
         self.nudge()
-        if not task.cancelled() and task.exception():
-            logger.error("managing a backend failed", exc_info=task.exception())
 
     async def _watch_cards(self) -> None:
         while True:
@@ -124,13 +123,9 @@ class Supervisor:
             self._nudged.clear()
             if self._dispatcher.demands() or self._wanted_preloads():
                 await self._fleet.gpus.refresh()
-            try:
-                self._round()
-            except Exception:  # such as running out of descriptors; the next round may do better
-                logger.exception("managing the backends failed")
+            self._round()
             busy = self._launchers or self._dispatcher.queued
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._nudged.wait(), _ROUND_SECONDS if busy else None)
+            await wait_at_most(_ROUND_SECONDS if busy else None, self._nudged.wait())
 
     def _round(self) -> None:
         self._retire()

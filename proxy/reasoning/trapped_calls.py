@@ -17,6 +17,7 @@ _NAME = re.compile(r"[^<>\n]{0,200}")
 _PARAMETER_END = re.compile(r"</parameter>\s*(?=<parameter=|</function>)")
 # An error this near the end of the text may be only a literal or an escape cut in two.
 _LONGEST_JSON_TOKEN = 16
+_FIRST_SLICE = 1024
 _MOST_ALTERNATIVES = 100
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -86,12 +87,25 @@ def _typed(text: str, types: list[Any]) -> Any:
 
 
 class _Parser:
-    """Reads a text that should be nothing but calls."""
+    """Looks for a run of calls that ends the text. No part of the text is read twice."""
 
     def __init__(self, text: str, tools: dict[str, Json]) -> None:
         self._text, self._tools, self._at = text, tools, 0
+        self._values_may_end = True
 
-    def calls(self) -> list[Call]:
+    def closing_calls(self, *, final: bool) -> tuple[int, list[Call]] | None:
+        """Where they begin. Unless the text is `final`, one that may yet become a call counts."""
+        while opener := _OPENER.search(self._text, self._at):
+            self._at = opener.start()
+            try:
+                return opener.start(), self._calls()
+            except (_NotACall, _Unfinished) as problem:
+                if isinstance(problem, _Unfinished) and not final:
+                    return opener.start(), []
+                self._at = max(self._at, opener.end())
+        return None
+
+    def _calls(self) -> list[Call]:
         calls = []
         while self._skip_space() < len(self._text):
             if self._take(*_OPENERS) == "<function=":
@@ -116,7 +130,7 @@ class _Parser:
             if self._text.startswith(option, self._at):
                 self._at += len(option)
                 return option
-        rest = self._text[self._at :]
+        rest = self._text[self._at : self._at + _LONGEST_JSON_TOKEN]
         raise _Unfinished if any(option.startswith(rest) for option in options) else _NotACall
 
     def _name(self) -> str:
@@ -125,14 +139,27 @@ class _Parser:
         self._take(">")
         return name.strip()
 
+    def _json_object(self) -> Json:
+        """From a growing slice, since the decoder's errors cost as much as all the text before."""
+        start, size = self._at - 1, _FIRST_SLICE
+        while True:
+            text = self._text[start : start + size]
+            try:
+                found, length = _DECODER.raw_decode(text)
+            except json.JSONDecodeError as error:
+                if len(text) - error.pos > _LONGEST_JSON_TOKEN and "Unterminated" not in error.msg:
+                    raise _NotACall from None
+                if len(text) < size:
+                    raise _Unfinished from None
+                size *= 4
+            except (ValueError, RecursionError):
+                raise _NotACall from None
+            else:
+                self._at = start + length
+                return as_object(found)
+
     def _json_call(self) -> Call:
-        try:
-            call, self._at = _DECODER.raw_decode(self._text, self._at - 1)
-        except json.JSONDecodeError as error:
-            at_end = len(self._text) - error.pos <= _LONGEST_JSON_TOKEN
-            raise (_Unfinished if at_end or "Unterminated" in error.msg else _NotACall) from None
-        except (ValueError, RecursionError):
-            raise _NotACall from None
+        call = self._json_object()
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if isinstance(arguments, str):
             arguments = jsonio.object_or_none(arguments)
@@ -148,8 +175,9 @@ class _Parser:
         arguments = {}
         while self._take("<parameter=", "</function>") == "<parameter=":
             key = self._name()
-            end = _PARAMETER_END.search(self._text, self._at)
-            if end is None:
+            end = self._values_may_end and _PARAMETER_END.search(self._text, self._at)
+            if not end:
+                self._values_may_end = False
                 raise _Unfinished
             value = self._text[self._at : end.start()].removeprefix("\n").removesuffix("\n")
             types = _types_of(as_object(properties.get(key)), self._tools[name])
@@ -187,17 +215,10 @@ class CallTrap:
 
     def _release(self, *, final: bool) -> tuple[str, list[Call]]:
         text = self._held
-        for opener in _OPENER.finditer(text):
-            try:
-                calls = _Parser(text[opener.start() :], self._tools).calls()
-            except _NotACall:
-                continue
-            except _Unfinished:
-                if final:
-                    continue
-                calls = []
-            self._held = "" if final else text[opener.start() :]
-            return text[: opener.start()], calls
+        if found := _Parser(text, self._tools).closing_calls(final=final):
+            start, calls = found
+            self._held = "" if final else text[start:]
+            return text[:start], calls
         cut = len(text) if final else possible_marker_start(text, _OPENERS)
         self._held = text[cut:]
         return text[:cut], []

@@ -9,7 +9,7 @@ from proxy.engines.failures import Failure
 from proxy.errors import OVERFLOW_CODE, ApiError
 from proxy.fleet.catalog import Target
 from proxy.jsonio import Json
-from proxy.log import log_request
+from proxy.log import logger
 from proxy.metrics import Metrics
 from proxy.relay.privacy import private_text, without_quotes_from
 from proxy.series import NO_BACKEND, Timings
@@ -104,7 +104,8 @@ class Meter:
             if not error:
                 self._observe_success(timings)
         fields = self._log_fields(outcome, error, seconds)
-        log_request(logging.WARNING if error and error.status >= 500 else logging.INFO, fields)
+        level = logging.WARNING if error and error.status >= 500 else logging.INFO
+        logger.log(level, "request", extra={"fields": fields})
         if self._target or error:  # a client can count tokens dozens of times in a row
             self._activity.request_ended(fields, self.passed_over)
 

@@ -207,8 +207,9 @@ class Sizer:
                     tokens = await backend.engine.rehearse(backend.peer, prompt.body)
             except (TimeoutError, *PEER_ERRORS) as error:
                 raise Failed(_side_call_failure(error, "read the prompt")) from None
-            counter.learn(prompt, target, tokens)
-            count = Count.exactly(tokens)
+            if tokens:
+                counter.learn(prompt, target, tokens)
+                count = Count.exactly(tokens)
         if not budget.may_fit(count):
             count = await counter.count(prompt, target, None, picked=True)
             message = "the prompt does not fit"

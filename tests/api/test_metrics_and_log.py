@@ -89,12 +89,13 @@ async def test_one_line_a_request_with_no_prompt_or_key_even_if_the_backend_quot
 
 
 @pytest.mark.parametrize("style", ["text", "json"])
-def test_text_from_outside_cannot_forge_a_line(style, capsys, monkeypatch):
+def test_text_from_outside_cannot_forge_a_line(style, capfd, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(logging.root, "level", logging.root.level)
     log.configure("info", style)
     log.logger.info("backend %s", "a\nb\x1b[2J", extra={"fields": {"model": 'x" y\n\u2028'}})
-    (line,) = capsys.readouterr().err.splitlines()
+    log.output.flush()
+    (line,) = capfd.readouterr().err.splitlines()
     assert "\x1b" not in line
     if style == "json":
         assert json.loads(line)["model"] == 'x" y\n\u2028'

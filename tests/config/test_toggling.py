@@ -3,8 +3,10 @@ import os
 
 import pytest
 
+from proxy.config import toggling
+from proxy.config.loading import parse_config
 from proxy.config.saving import save
-from proxy.config.toggling import NotEditable, with_enabled
+from proxy.config.toggling import NotEditable
 
 LAYOUTS = [
     (
@@ -32,6 +34,12 @@ LAYOUTS = [
         "a: &a {url: x, enabled: false}\n  b:\n    <<: *a\n    slots: 1\n    enabled: true\n",
     ),
 ]
+
+
+def with_enabled(content, name, enabled):
+    edited, config = toggling.with_enabled(content, parse_config(content, ""), name, enabled)
+    assert config == parse_config(edited, "")
+    return edited
 
 
 @pytest.mark.parametrize(

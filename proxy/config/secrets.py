@@ -1,0 +1,70 @@
+"""Keeping the config's keys out of text from other programs, and out of their environment."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator, Mapping
+from urllib.parse import unquote, urlsplit
+
+from proxy.config.schema import Config
+
+# A shorter key, such as `1` or `none`, also turns up by chance.
+_DISTINCTIVE_LENGTH = 8
+
+
+def basic_login(url: str) -> str | None:
+    """The `user:password@` of a URL, as basic authentication sends it."""
+    parts = urlsplit(url)
+    login = unquote(f"{parts.username}:{parts.password or ''}")
+    return base64.b64encode(login.encode()).decode() if parts.username else None
+
+
+def _upstream_secrets(config: Config) -> Iterator[str | None]:
+    cards = config.gpus.values()
+    yield from (backend.api_key for backend in config.backends.values())
+    for url in (
+        *(backend.url for backend in config.backends.values()),
+        *(card.exporter for card in cards if card.exporter),
+        *(card.comfyui.url for card in cards if card.comfyui),
+    ):
+        if password := urlsplit(url).password:
+            yield from (password, unquote(password), basic_login(url))
+
+
+class Secrets:
+    """Those of every config so far, since a server can outlive the one that it was started by."""
+
+    def __init__(self) -> None:
+        self._longest_first: list[str] = []
+        self._callers_keys: set[str] = set()
+        self._key_variables = {"TURNOUT_ADMIN_KEY"}
+
+    def add_those_of(self, config: Config) -> None:
+        of_callers = (config.admin_key, *(client.api_key for client in config.clients.values()))
+        self._callers_keys.update(filter(None, of_callers))
+        self._key_variables |= config.key_variables()
+        found = {*self._callers_keys, *filter(None, _upstream_secrets(config))}
+        found |= {json.dumps(secret)[1:-1] for secret in found}
+        self._longest_first = sorted(found.union(self._longest_first), key=len, reverse=True)
+
+    def hide(self, text: str) -> str:
+        for secret in filter(text.__contains__, self._longest_first):
+            pattern = re.escape(secret)
+            if len(secret) < _DISTINCTIVE_LENGTH:
+                pattern = rf"(?<!\w){pattern}(?!\w)"
+            text = re.sub(pattern, "[key]", text)
+        return text
+
+    def environment_for(
+        self, config: Config, backend: str, inherited: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Without the variables that hold the admin's or a client's key, unless it uses them."""
+        settings = config.backends[backend]
+        words = (*(settings.command or ()), *(settings.stop_command or ()), *settings.env.values())
+        used = config.variables_in("backends", backend).union(re.findall(r"\w+", " ".join(words)))
+
+        def holds_a_key(name: str, value: str) -> bool:
+            is_a_key = len(value) >= _DISTINCTIVE_LENGTH and value.strip() in self._callers_keys
+            return is_a_key or name in self._key_variables
+
+        return {k: v for k, v in inherited.items() if k in used or not holds_a_key(k, v)}
