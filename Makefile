@@ -27,7 +27,7 @@ test-clients: .venv/.dev .cache/clients/.done
 
 fuzz: .venv/.dev
 	FUZZ_ROUNDS=3000 FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -n 4 --timeout=0 --hypothesis-profile=long \
-		tests/test_fuzz.py tests/relay/test_sse.py tests/reasoning/test_splitting.py
+		tests/test_fuzz.py tests/upstream/test_sse.py tests/chat/test_splitting.py
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak.long_day
@@ -79,8 +79,17 @@ smg := smg==1.13.0
 vllm-router := vllm-router==0.1.17
 litellm := litellm[proxy]==1.108.22
 
-bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/pgo-python/.done
-	$(BIN)/python -m tests.bench.compare docs/performance.svg
+RELEASE := 32da95f
+
+bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/pgo-python/.done \
+		.cache/release-$(RELEASE)/.done
+	$(BIN)/python -m tests.bench.compare docs/performance.svg $(RELEASE)
+
+.cache/release-%/.done:
+	$(PYTHON) -m venv $(@D)
+	git archive --output $(@D)/source.tar.gz --prefix turnout/ $*
+	$(@D)/bin/$(PIP_INSTALL) -c constraints.txt $(@D)/source.tar.gz
+	touch $@
 
 .cache/peer-%/.done:
 	$(PYTHON) -m venv $(@D)

@@ -183,7 +183,7 @@ async def test_a_spoilt_reply_is_passed_on_or_blamed_on_the_backend(lab, path):
         "prompt": "Hi" if "/completions" in path else None,
     }
     for _ in range(ROUNDS):
-        for backend in proxy.services.fleet.backends.values():
+        for backend in proxy.fleet.backends.values():
             backend.health.probe_succeeded()
         body = plain | {"stream": chance.random() < 0.5, "tools": REQUESTS[path].get("tools")}
         mode = chance.choice(("separate", "hide", "inline", "raw"))

@@ -19,9 +19,9 @@ from proxy.cli.probe import try_models
 from proxy.config.schema import Config
 from proxy.config.values import file_path
 from proxy.context.local_tokenizers import tokenizer_warnings
+from proxy.core.log import printable
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
-from proxy.log import printable
 
 
 async def _backend_warnings(config: Config) -> list[str]:

@@ -9,17 +9,17 @@ from typing import IO, Any, TypeVar
 
 import click
 
-from proxy.app import Startup
+from proxy.config.loading import Startup
 from proxy.config.problems import ConfigError
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.tls import tls_context
 from proxy.config.values import Address, parse_address
+from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.probing import Prober
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.gpus.monitor import GpuMonitor
-from proxy.log import printable
-from proxy.relay.transport import Pool
+from proxy.upstream.pool import Pool
 
 DEFAULT_CONFIG = Path("routes.yaml")
 _GPU_PATIENCE = 6.0

@@ -10,15 +10,16 @@ from pathlib import Path
 import click
 import httpx
 
-from proxy.app import Startup, Turnout
+from proxy.app import Turnout
 from proxy.cli.common import listen_option, run
 from proxy.cli.serve import configure_log, listen_on, stop_on_signals
+from proxy.config.loading import Startup
 from proxy.config.schema import Config
 from proxy.config.values import Address
-from proxy.server import HttpServer, bind
 from proxy.simulator.cards import SimulatedCard, SimulatedExporter
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
+from proxy.web.server import HttpServer, bind
 
 _QUESTION = {
     "model": "demo",

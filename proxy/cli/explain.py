@@ -6,7 +6,7 @@ import click
 
 from proxy.cli.common import json_option, print_json, print_table
 from proxy.cli.remote import RunningProxy, proxy_options
-from proxy.log import printable
+from proxy.core.log import printable
 
 
 @click.command()

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from proxy.chat.history import REASONING_FIELDS
+from proxy.chat.splitter import Splitter
 from proxy.config.marker_families import FAMILIES
-from proxy.fleet.catalog import Target
-from proxy.jsonio import Json, as_object
-from proxy.reasoning.history import REASONING_FIELDS
-from proxy.reasoning.splitter import Splitter
+from proxy.core.jsonio import Json, as_object
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Model
 
 _HERMES_WINDOW = 64_000
 _UNDECIDED = "none seen, but the reply was cut. If it reads as thinking, set `opened: true`"
@@ -70,7 +71,8 @@ def _style(sample: Sample) -> _Style:
 
 @dataclass(frozen=True)
 class Findings:
-    target: Target
+    model: Model
+    backend: Backend
     thinking: Sample
     switched_off: Sample | str  # or the error that it gave
     window: int | None
@@ -97,7 +99,7 @@ def _switch(findings: Findings, style: _Style) -> str:
 def _window(findings: Findings) -> str:
     if findings.window is None:
         return "not reported, so prompts are not capped"
-    limit = findings.target.route.settings.context.limit
+    limit = findings.model.settings.context.limit
     cap = min(findings.window, limit or findings.window)
     text = f"{findings.window:,} tokens a request"
     text += f", capped at {cap:,} by the config" if cap < findings.window else ""
@@ -119,7 +121,7 @@ def _key(name: str) -> str:
 
 
 def _config_lines(findings: Findings, style: _Style) -> Iterator[str]:
-    backend, route = findings.target.backend, findings.target.route
+    backend, model = findings.backend, findings.model
     on_backend = []
     if findings.window is None:
         on_backend.append("context: 32K  # change this to the window that it was started with")
@@ -127,16 +129,16 @@ def _config_lines(findings: Findings, style: _Style) -> Iterator[str]:
         on_backend.append("slots: 1  # change this to the requests that it takes at a time")
     if on_backend:
         yield from ("backends:", f"  {_key(backend.name)}:", *(f"    {s}" for s in on_backend))
-    if style.setting and style.setting[0] not in route.settings.reasoning.model_fields_set:
+    if style.setting and style.setting[0] not in model.settings.reasoning.model_fields_set:
         key, value = style.setting
-        yield from ("models:", f"  {_key(route.name)}:")
+        yield from ("models:", f"  {_key(model.name)}:")
         yield f"    reasoning: {{{key}: {str(value).lower()}}}"
 
 
 def describe(findings: Findings) -> Iterator[str]:
     style = _style(findings.thinking)
     rows = {
-        "Engine": findings.target.backend.engine.name,
+        "Engine": findings.backend.engine.name,
         "Reasoning": style.place
         or (_UNDECIDED if findings.thinking.finish == "length" else "none seen"),
         "Answer": _answer(findings.thinking, style),

@@ -16,9 +16,9 @@ from proxy.cli.common import (
 )
 from proxy.config.schema import Config
 from proxy.config.values import format_size
+from proxy.core.jsonio import Json
 from proxy.gpus.cards import Holder
 from proxy.gpus.listing import card_as_json, describe_holders
-from proxy.jsonio import Json
 
 
 def _size(size: int | None) -> str:

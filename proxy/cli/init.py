@@ -23,10 +23,10 @@ from proxy.config.loading import config_for_urls
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import format_size
+from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
 from proxy.gpus.cards import Card
-from proxy.log import printable
 
 # llama.cpp, vLLM, SGLang, Ollama and LM Studio.
 _USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in (8080, 8000, 30000, 11434, 1234))

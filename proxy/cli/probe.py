@@ -5,16 +5,17 @@ import time
 import click
 import httpx
 
-from proxy import jsonio, log
-from proxy.app import Startup, Turnout
+from proxy.app import Turnout
+from proxy.chat.events import Usage
 from proxy.cli.findings import Findings, Sample, describe
+from proxy.config.loading import Startup
 from proxy.config.schema import Config, ModelBackend, ModelSettings
-from proxy.events import Usage
-from proxy.fleet.catalog import Target
-from proxy.jsonio import Json, as_object, objects_in
-from proxy.log import printable
-from proxy.relay.sse import FrameParser
-from proxy.server import bind
+from proxy.core import jsonio, log
+from proxy.core.jsonio import Json, as_object, objects_in
+from proxy.core.log import printable
+from proxy.fleet.catalog import Model, Target
+from proxy.upstream.sse import FrameParser
+from proxy.web.server import bind
 
 _QUESTION = "Name three rivers in Europe, with one short sentence on each."
 _OUTPUT_LIMIT = 1024
@@ -59,17 +60,19 @@ async def _serves_embeddings(http: httpx.AsyncClient) -> bool:
     return (await http.post("/v1/embeddings", json={"model": _NAME, "input": "river"})).is_success
 
 
-async def _try(turnout: Turnout, http: httpx.AsyncClient, config: Config, target: Target) -> bool:
+async def _try(
+    turnout: Turnout, http: httpx.AsyncClient, config: Config, model: Model, target: Target
+) -> bool:
     """The target is given a model of its own, so that routing cannot pick another."""
-    route, name = target.route, target.backend.name
-    click.secho("\n" + printable(f"{route.name} on {name}"), bold=True)
+    name = target.backend.name
+    click.secho("\n" + printable(f"{model.name} on {name}"), bold=True)
     entry = ModelBackend.model_construct(
         backend=name,
-        model=target.model if target.backend.facts.models else target.configured_model,
-        context=target.configured_window,
+        model=target.upstream_name if target.backend.facts.models else target.entry.model,
+        context=target.entry.context,
         vram=target.vram,
     )
-    alone = ModelSettings(backends=(entry,), defaults=route.settings.defaults)
+    alone = ModelSettings(backends=(entry,), defaults=model.settings.defaults)
     turnout.apply(config.model_copy(update={"models": {_NAME: alone}}))
     try:
         await _ask(http, "raw", limit=1)  # so that loading the model is not timed
@@ -78,14 +81,14 @@ async def _try(turnout: Turnout, http: httpx.AsyncClient, config: Config, target
         if await _serves_embeddings(http):
             click.echo("  It serves embeddings, not chat.")
             return True
-        click.echo(printable(f"  It gave no answer: {error}".replace(_NAME, route.name)))
+        click.echo(printable(f"  It gave no answer: {error}".replace(_NAME, model.name)))
         return False
     try:
         switched_off: Sample | str = await _ask(http, "raw, off")
     except _NoAnswer as error:
         switched_off = str(error)
-    window = turnout.services.fleet.catalog.routes[_NAME].cap
-    findings = Findings(target, thinking, switched_off, window)
+    window = turnout.fleet.catalog.models[_NAME].cap
+    findings = Findings(model, target.backend, thinking, switched_off, window)
     click.echo("\n".join(map(printable, describe(findings))))
     return True
 
@@ -101,10 +104,10 @@ async def try_models(config: Config) -> bool:
         turnout.running(),
         httpx.AsyncClient(base_url=turnout.server.url, trust_env=False, timeout=None) as http,
     ):
-        await turnout.services.fleet.wait_for_first_probes(5)
-        routes = turnout.services.fleet.catalog.routes.values()
-        targets = [target for route in routes for target in route.targets if target.backend.enabled]
+        await turnout.fleet.wait_for_first_probes(5)
+        models = turnout.fleet.catalog.models.values()
+        targets = [(model, t) for model in models for t in model.targets if t.backend.enabled]
         if not targets:
             click.echo("\nNo enabled backend lists a model.")
-        results = [await _try(turnout, http, plain, target) for target in targets]
+        results = [await _try(turnout, http, plain, *pair) for pair in targets]
     return bool(results) and all(results)

@@ -10,16 +10,16 @@ import click
 import httpx
 from pydantic import ValidationError
 
-from proxy import jsonio
 from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config
 from proxy.config.document import read_document
 from proxy.config.loading import read_file
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import file_path, parse_url
-from proxy.fleet.probing import describe_connection_error
-from proxy.jsonio import Json, as_object
-from proxy.server import base_url
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object
+from proxy.upstream.pool import describe_connection_error
+from proxy.web.server import base_url
 
 _url_option = click.option(
     "--url", metavar="URL", help="The running proxy.  [default: `listen` in the config]"

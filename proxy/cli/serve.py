@@ -11,16 +11,16 @@ from pathlib import Path
 
 import click
 
-from proxy import log
-from proxy.app import Startup, Turnout
+from proxy.app import Turnout
 from proxy.cli.common import Refusal, check_tls, config_option, listen_option, read_startup, run
-from proxy.config.loading import config_for_urls
+from proxy.config.loading import Startup, config_for_urls
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import Address
-from proxy.log import logger
-from proxy.server import bind
-from proxy.tasks import spawn
+from proxy.core import log
+from proxy.core.log import logger
+from proxy.core.tasks import spawn
+from proxy.web.server import bind
 
 
 def listen_on(address: Address) -> socket.socket:
@@ -61,10 +61,12 @@ def stop_on_signals(turnout: Turnout) -> asyncio.Event:
     return stopping
 
 
-def _relax_the_collector() -> None:
-    """Requests free their objects by themselves, so frequent collections find next to nothing."""
+def _favour_the_event_loop() -> None:
+    # Requests free their objects by themselves, so frequent collections find next to nothing.
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)
+    # After each read or write, the loop waits this long for a thread that is parsing or rendering.
+    sys.setswitchinterval(0.001)
 
 
 def _allow_many_sockets() -> None:
@@ -76,17 +78,11 @@ def _allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
-def _new_config(config: Config) -> None:
-    configure_log(config)
-    # The old models and backends refer to each other.
-    asyncio.get_running_loop().call_soon(gc.collect)
-
-
 async def _serve(startup: Startup, listener: socket.socket) -> None:
-    turnout = Turnout(startup, listener, on_config=_new_config)
+    turnout = Turnout(startup, listener, on_config=configure_log)
     stopping = stop_on_signals(turnout)
     async with turnout.running():
-        _relax_the_collector()
+        _favour_the_event_loop()
         url = turnout.server.url
         logger.info("Turnout is serving at %s/v1; its status page is %s/ui", url, url)
         await stopping.wait()

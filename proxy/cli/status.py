@@ -8,8 +8,8 @@ import click
 from proxy.cli.common import json_option, print_json, print_table
 from proxy.cli.gpus import print_cards
 from proxy.cli.remote import RunningProxy, proxy_options
-from proxy.jsonio import Json
-from proxy.log import printable
+from proxy.core.jsonio import Json
+from proxy.core.log import printable
 
 
 def _backend_row(backend: Json) -> tuple[object, ...]:

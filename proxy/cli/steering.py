@@ -8,8 +8,8 @@ import click
 
 from proxy.cli.common import Refusal, counted, json_option, print_json
 from proxy.cli.remote import RunningProxy, proxy_options
-from proxy.jsonio import Json
-from proxy.log import printable
+from proxy.core.jsonio import Json
+from proxy.core.log import printable
 
 _DRAIN_POLL = 0.2
 

@@ -13,9 +13,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from proxy.config.problems import KeyPath, Problem
-from proxy.config.values import missing_space
-from proxy.jsonio import well_formed
+from proxy.config.problems import Problem
+from proxy.config.values import KeyPath, missing_space
+from proxy.core.jsonio import well_formed
 
 BOM = "\ufeff"
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
@@ -200,8 +200,6 @@ class _Builder:
                 self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
             return default or ""
 
-        if "\0" in node.value and not _holds_request_parameters(
-            path
-        ):  # no path, command or header can hold one
+        if "\0" in node.value and not _holds_request_parameters(path):  # no path can hold one
             raise _Unreadable("remove the \\0 from this value", node.start_mark.line + 1)
         return well_formed(_VARIABLE.sub(substitute, node.value))

@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from proxy.config.schema import BackendSettings, Config, Section
-from proxy.jsonio import Json
+from proxy.core.jsonio import Json
 
 _SWITCH_OR_VARIABLE = {"type": "string", "pattern": r"^(yes|no|on|off)$|\$\{"}
 

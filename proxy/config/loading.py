@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 from urllib.parse import urlsplit
@@ -10,10 +11,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from proxy.config.document import read_document
-from proxy.config.problems import ConfigError, KeyPath, Problem
+from proxy.config.problems import ConfigError, Problem
 from proxy.config.references import check_references
 from proxy.config.schema import BackendSettings, Config, Section
-from proxy.config.values import did_you_mean
+from proxy.config.values import KeyPath, did_you_mean
 
 _EXPECTED = {
     "bool_parsing": "true or false",
@@ -35,8 +36,18 @@ def read_file(path: Path) -> bytes:
         raise ConfigError(str(path), [Problem(f"cannot be read: {error.strerror}")]) from None
 
 
-def load_config(path: Path) -> Config:
-    return parse_config(read_file(path), str(path))
+@dataclass(frozen=True)
+class Startup:
+    """A config, and the file to watch if it came from one."""
+
+    config: Config
+    path: Path | None = None
+    content: bytes = b""
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Startup":
+        content = read_file(path)
+        return cls(parse_config(content, str(path)), path, content)
 
 
 def parse_config(content: bytes, source: str) -> Config:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from proxy.log import printable
-
-KeyPath = tuple[str | int, ...]
+from proxy.config.values import KeyPath
+from proxy.core.log import printable
 
 
 @dataclass(frozen=True)

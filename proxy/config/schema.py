@@ -17,11 +17,11 @@ from pydantic import (
 from proxy.config import card_ids
 from proxy.config.commands import Command
 from proxy.config.marker_families import FAMILIES, Markers
-from proxy.config.problems import KeyPath
 from proxy.config.values import (
     Address,
     Duration,
     DurationOrOff,
+    KeyPath,
     Listen,
     Names,
     OneOrMore,
@@ -37,7 +37,7 @@ from proxy.config.values import (
     missing_space,
     one_of,
 )
-from proxy.jsonio import Json
+from proxy.core.jsonio import Json
 
 Mode = Literal["separate", "hide", "inline", "content", "raw"]
 Strategy = Literal["balanced", "ordered", "free_vram"]
@@ -192,9 +192,10 @@ class BackendSettings(Section):
         return self.gpu_count if self.place_on else len(self.gpus)
 
     @property
-    def recipe(self) -> object:
-        """What a process is started from. When this changes, the process is replaced."""
-        return self.url, self.command, self.env, self.gpus, self.place_on, self.gpu_count
+    def server(self) -> object:
+        """Its address, and what any process is started from. A change makes it another server."""
+        recipe = (self.command, frozenset(self.env.items()), self.gpus, self.place_on)
+        return (self.url, *recipe, self.gpu_count) if self.command else self.url
 
 
 def _markers(value: object) -> tuple[Markers, ...]:
@@ -354,8 +355,10 @@ class Config(Section):
         used = (
             name for backend in self.backends.values() for name in backend.gpus + backend.place_on
         )
-        unnamed = {name: GpuSettings.model_validate(name) for name in used if name not in self.gpus}
-        return self.gpus | unnamed
+        return self.gpus | {name: self.card(name) for name in used}
+
+    def card(self, name: str) -> GpuSettings:
+        return self.gpus.get(name) or GpuSettings.model_validate(name)
 
     def tokenizers(self) -> list[str]:
         names = (model.context.tokenizer for model in (self.model_defaults, *self.models.values()))

@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
+KeyPath = tuple[str | int, ...]
+
 # The spellings of a request's output limit, in llama.cpp's order of precedence.
 LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from proxy.descriptors import is_shortage
+from proxy.core.descriptors import is_shortage
 
 _INTERVAL = 0.3
 

@@ -1,11 +1,11 @@
 """The arithmetic of a window: does a prompt fit, and how long may the reply be."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
+from proxy.config.schema import ContextSettings
 from proxy.config.values import LIMIT_FIELDS
-from proxy.jsonio import Json
+from proxy.core.jsonio import Json
 
 _ROOMY_OUTPUT = 4096
 _SHARE_OF_ROOM_TO_USE = 0.9
@@ -55,6 +55,7 @@ class Count(NamedTuple):
 class Budget:
     def __init__(self, cap: int, wanted: int | None, min_output: int, shared: bool = False) -> None:
         self.cap = cap
+        self._min_output = min_output
         self.wanted = wanted  # the output limit, before the window has its say
         self.shared = shared  # the count also decides admission to a shared pool
         self.least_room = max(min(min_output, cap // 4, cap if wanted is None else wanted), 1)
@@ -62,6 +63,9 @@ class Budget:
         self.good_room = _ROOMY_OUTPUT if wanted is None else min(wanted, _ROOMY_OUTPUT)
         # What to set aside for a reply whose length is not known yet.
         self.likely_output = max(min(self.good_room, cap // 4), self.least_room)
+
+    def with_cap(self, cap: int) -> "Budget":
+        return Budget(cap, self.wanted, self._min_output, self.shared)
 
     def may_fit(self, count: Count) -> bool:
         return count.low + self.least_room <= self.cap
@@ -94,5 +98,7 @@ class Budget:
         return max(tokens, limit + 1), limit
 
 
-# Requests ask for the same few limits, over and over.
-budget_for = lru_cache(maxsize=1024)(Budget)
+def budget_for(cap: int, requested: int | None, settings: ContextSettings, shared: bool) -> Budget:
+    most = settings.max_output
+    wanted = requested if most is None else most if requested is None else min(requested, most)
+    return Budget(cap, wanted, settings.min_output, shared)

@@ -12,11 +12,12 @@ from proxy.context.budget import Budget, Count
 from proxy.context.estimate import Estimator, measure
 from proxy.context.local_tokenizers import LocalTokenizers
 from proxy.context.prompt import MESSAGE_ALLOWANCE, Prompt
-from proxy.engines.peer import PEER_ERRORS
+from proxy.core.log import Hints, logger
+from proxy.core.recent import Recent
+from proxy.engines.failures import failures_of_side_call
 from proxy.fleet.catalog import Target, Vocabulary
 from proxy.fleet.health import State
-from proxy.log import Hints, logger
-from proxy.recent import Recent
+from proxy.upstream.peer import PEER_ERRORS
 
 _REMEMBERED_COUNTS = 20_000
 _COUNT_TIMEOUT = 2.0
@@ -52,6 +53,15 @@ class TokenCounter:
         prompt.counts[target.vocabulary] = count
         return count
 
+    async def rehearse(self, prompt: Prompt, target: Target) -> Count | None:
+        """For an engine that would cut a long prompt without a word. Raises Failed."""
+        with failures_of_side_call("read the prompt"):
+            async with asyncio.timeout(target.timeouts.first_token):
+                tokens = await target.engine.rehearse(target.backend.peer, prompt.body)
+        if tokens:
+            self.learn(prompt, target, tokens)
+        return Count.exactly(tokens) if tokens else None
+
     def is_proven_to_fit(self, prompt: Prompt, target: Target, budget: Budget) -> bool:
         """Without trusting any estimate."""
         count = self.count_at_hand(prompt, target)
@@ -60,7 +70,7 @@ class TokenCounter:
         return budget.surely_fits(count)
 
     def best_guess(self, prompt: Prompt, target: Target) -> int:
-        count = prompt.counts.get(target.vocabulary, prompt.bounds)
+        count = prompt.best_count(target.vocabulary)
         if count.is_exact or count.estimated:
             return count.tokens
         return self.estimate(prompt, target)
@@ -116,7 +126,7 @@ class TokenCounter:
                 prompt.failed_counts.add(name)
                 if isinstance(error, TimeoutError):
                     self._paused_until[name] = time.monotonic() + _PAUSE_AFTER_TIMEOUT
-        engine = target.backend.engine
+        engine = target.engine
         recounted = engine.cuts_long_prompts or (engine.counts_tokens and not target.facts.loaded)
         guess = await self._guess(prompt, target, start, known, doubt=recounted and not picked)
         low, tokens, high = (min(max(n, bounds.low), bounds.high) for n in guess)
@@ -125,7 +135,7 @@ class TokenCounter:
     def _may_ask(self, prompt: Prompt, target: Target, picked: bool) -> bool:
         backend = target.backend
         return (
-            backend.engine.counts_tokens
+            target.engine.counts_tokens
             and (picked or (backend.enabled and target.facts.loaded))
             and backend.state is State.UP
             and backend.name not in prompt.failed_counts
@@ -135,13 +145,13 @@ class TokenCounter:
     async def _ask_engine(
         self, prompt: Prompt, target: Target, budget: Budget | None, start: int, known: int
     ) -> Count:
-        engine, peer = target.backend.engine, target.backend.peer
+        engine, peer = target.engine, target.backend.peer
         patience = _COUNT_TIMEOUT + prompt.bounds.high * _COUNT_TIMEOUT_PER_BYTE
         async with asyncio.timeout(
             patience if target.facts.loaded else target.timeouts.first_token
         ):
             if start and budget:
-                request = {"model": target.model, "prompt": prompt.text(start) or " "}
+                request = {"model": target.upstream_name, "prompt": prompt.text(start) or " "}
                 bounds = self._bounds(prompt, start, known, await engine.count(peer, request))
                 if budget.is_settled_by(bounds):
                     return bounds

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from proxy.config.schema import Config
 from proxy.config.values import file_path
-from proxy.log import Hints, logger
+from proxy.core.log import Hints, logger
 
 _Encoder = Callable[[str], int]
 

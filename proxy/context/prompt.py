@@ -2,11 +2,11 @@
 
 from functools import cached_property
 
-from proxy import jsonio
+from proxy.chat.history import reasoning_in
 from proxy.config.schema import ContextSettings
 from proxy.context.budget import Count, requested_limit
-from proxy.jsonio import Json, as_object, objects_in
-from proxy.reasoning.history import reasoning_in
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object, objects_in
 
 # The most that a template is taken to add: to a prompt, to a list of tools, to each message.
 _TEMPLATE_ALLOWANCE = 256
@@ -68,6 +68,9 @@ class Prompt:
         self.token_ids = max((len(item) for item in batch if isinstance(item, list)), default=None)
         text = max((item for item in batch if isinstance(item, str)), key=byte_size, default="")
         return {"role": "user", "content": text}
+
+    def best_count(self, vocabulary: object) -> Count:
+        return self.counts.get(vocabulary, self.bounds)
 
     def text(self, start: int = 0) -> str:
         texts = [text for message in self.messages[start:] for text in texts_of(message) if text]

@@ -1,18 +1,18 @@
 """The ways to shorten a conversation, from the mildest to the most severe."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 
 from proxy.config.schema import ContextSettings
 from proxy.context.estimate import measure
 from proxy.context.prompt import Prompt
-from proxy.jsonio import Json
+from proxy.core.jsonio import Json
 
 _KEPT_ROLES = ("system", "developer")
 _STEPS_PER_WINDOW = 4
 
 
-def _droppable_units(messages: list[Json]) -> Iterator[range]:
+def _droppable_units(messages: list[Json]) -> Iterator[list[int]]:
     """Earlier turns, each from one user message to the next; then the latest turn's steps.
 
     A step is an assistant message with the tool results that answer it. The last step stays,
@@ -24,26 +24,28 @@ def _droppable_units(messages: list[Json]) -> Iterator[range]:
         n for n, role in enumerate(roles) if role == "user" and roles[n + 1 : n + 2] != ["tool"]
     ]
     latest = users[-1] if users else -1
-    yield from (range(start, end) for start, end in pairwise([0, *users]))
     steps = [n for n in range(latest + 1, len(roles)) if roles[n] == "assistant"]
-    yield from (range(start, end) for start, end in pairwise(steps))
+    for start, end in (*pairwise([0, *users]), *pairwise(steps)):
+        yield [n for n in range(start, end) if roles[n] not in _KEPT_ROLES]
 
 
-def cuts(messages: list[Json], cap: int, settings: ContextSettings) -> list[frozenset[int]]:
-    """The positions to drop, for each cut.
+def cuts(messages: list[Json], cap: int, settings: ContextSettings) -> list[int]:
+    """How many messages each cut drops.
 
     Cuts lie about a quarter of the window apart, measured from the start of the conversation.
     They do not move as it grows, so later turns get the same prefix and find the cache warm.
     """
-    found: list[frozenset[int]] = []
-    dropped: set[int] = set()
-    since_cut = 0.0
-    for unit in _droppable_units(messages):
-        positions = [n for n in unit if messages[n].get("role") not in _KEPT_ROLES]
-        dropped.update(positions)
+    found, dropped, since_cut = [], 0, 0.0
+    for positions in _droppable_units(messages):
+        dropped += len(positions)
         prompt = Prompt({"messages": [messages[n] for n in positions]}, settings, is_chat=True)
         since_cut += sum(measure(prompt.text())) + prompt.media_tokens() + len(positions)
         if since_cut >= cap / _STEPS_PER_WINDOW:
-            found.append(frozenset(dropped))
+            found.append(dropped)
             since_cut = 0
-    return [*found, frozenset(dropped)] if since_cut else found
+    return [*found, dropped] if since_cut else found
+
+
+def shortened(messages: list[Json], dropped: int) -> list[Json]:
+    cut = set(islice(chain.from_iterable(_droppable_units(messages)), dropped))
+    return [message for position, message in enumerate(messages) if position not in cut]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from proxy import promtext
-from proxy.engines.peer import BadAnswer, Peer
-from proxy.jsonio import Json, as_object, positive_int
-from proxy.reasoning.thinking import Thinking
+from proxy.chat.wishes import Thinking
+from proxy.core import promtext
+from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.upstream.peer import BadAnswer, Peer
 
 _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
 

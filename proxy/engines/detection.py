@@ -1,12 +1,12 @@
 """Telling which engine answers at a URL."""
 
+from proxy.core.jsonio import Json, objects_in
 from proxy.engines.base import Engine
 from proxy.engines.llamacpp import LlamaCpp
 from proxy.engines.ollama import Ollama
-from proxy.engines.peer import BadAnswer, Peer
 from proxy.engines.sglang import Sglang
 from proxy.engines.vllm import Vllm
-from proxy.jsonio import Json, objects_in
+from proxy.upstream.peer import BadAnswer, Peer
 
 ENGINES = {engine.name: engine for engine in (Engine(), LlamaCpp(), Vllm(), Sglang(), Ollama())}
 

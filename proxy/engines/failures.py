@@ -1,11 +1,17 @@
 """What an engine's error means, in any of their shapes and wordings."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
-from proxy import jsonio
-from proxy.jsonio import Json, as_object, positive_int
+import httpx
+
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer
+from proxy.upstream.pool import OutOfDescriptors, describe_connection_error
 
 
 class Cause(StrEnum):
@@ -20,6 +26,7 @@ class Cause(StrEnum):
     UNREACHABLE = "connect"
     BROKEN = "broken"
     TIMEOUT = "timeout"
+    NO_DESCRIPTORS = "descriptors"  # Turnout's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +37,15 @@ class Failure:
     prompt_tokens: int | None = None
     window: int | None = None
     while_serving_others: bool = False  # so it was busy, not stuck
+
+
+class Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def broken(message: str) -> Failed:
+    return Failed(Failure(Cause.BROKEN, message))
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -69,7 +85,7 @@ _MISTAKE = _any_of(
     "jinja exception",
     "invalid (?:url|base64|image)",
 )
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE = 10_000  # more than is shown, so that a key is hidden before the text is cut
 
 
 def _number(pattern: re.Pattern[str], text: str) -> int | None:
@@ -77,8 +93,30 @@ def _number(pattern: re.Pattern[str], text: str) -> int | None:
     return int(match[match.lastindex or 0]) if match else None
 
 
-def is_error(payload: Json) -> bool:
-    return bool(payload.get("error")) or payload.get("object") == "error"
+def failure_from(error: Exception, otherwise: str) -> Failure:
+    if isinstance(error, Failed):
+        return error.failure
+    if isinstance(error, BadAnswer) and error.status != 200:
+        return failure_from_response(error.status, error.body)
+    if isinstance(error, OutOfDescriptors):
+        return Failure(Cause.NO_DESCRIPTORS, str(error))
+    if isinstance(error, httpx.ConnectTimeout):
+        return Failure(Cause.UNREACHABLE, "it does not accept connections")
+    if isinstance(error, httpx.ConnectError):
+        return Failure(Cause.UNREACHABLE, describe_connection_error(error))
+    return Failure(
+        Cause.BROKEN, str(error) if isinstance(error, httpx.DecodingError) else otherwise
+    )
+
+
+@contextmanager
+def failures_of_side_call(task: str) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise Failed(Failure(Cause.TIMEOUT, f"it took too long to {task}")) from None
+    except PEER_ERRORS as error:
+        raise Failed(failure_from(error, f"it failed to {task}")) from None
 
 
 def failure_from_response(status: int, body: bytes) -> Failure:

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from proxy.chat.wishes import Thinking
+from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
-from proxy.engines.peer import BadAnswer, Peer
-from proxy.jsonio import Json, as_object, positive_int
-from proxy.reasoning.thinking import Thinking
+from proxy.upstream.peer import BadAnswer, Peer
 
 
 class LlamaCpp(Engine):

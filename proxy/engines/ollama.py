@@ -3,11 +3,11 @@
 from collections.abc import Awaitable
 from dataclasses import replace
 
-from proxy import jsonio
+from proxy.chat.wishes import Thinking
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, ServerFacts
-from proxy.engines.peer import BadAnswer, Peer
-from proxy.jsonio import Json, as_object, objects_in, positive_int
-from proxy.reasoning.thinking import Thinking
+from proxy.upstream.peer import BadAnswer, Peer
 
 
 class Ollama(Engine):

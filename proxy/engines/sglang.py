@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import ServerFacts
-from proxy.engines.peer import BadAnswer, Peer
 from proxy.engines.vllm import VllmDialect
-from proxy.jsonio import Json, as_object, positive_int
+from proxy.upstream.peer import BadAnswer, Peer
 
 
 class Sglang(VllmDialect):

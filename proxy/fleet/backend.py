@@ -1,20 +1,20 @@
-"""One server, as it is right now. The object outlives a reload while its name and URL stay."""
+"""One server, as it is right now. The object outlives any reload that keeps the server."""
 
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
-from typing import Protocol
-from weakref import WeakSet
 
 import httpx
 
 from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
-from proxy.engines.peer import Peer
 from proxy.fleet.health import Health, State
+from proxy.store.slots import Slots
+from proxy.upstream.peer import Peer
 
 _UNKNOWN_MODEL = ModelFacts()
 
@@ -37,26 +37,23 @@ _STATE_IN_PHASE = {
 }
 
 
-class Follower(Protocol):
-    def follow(self) -> None: ...
-
-
 class Backend:
     def __init__(
-        self, name: str, settings: BackendSettings, http: httpx.AsyncBaseTransport
+        self,
+        name: str,
+        settings: BackendSettings,
+        http: httpx.AsyncBaseTransport,
+        on_discovery: Callable[[], None] = lambda: None,
     ) -> None:
-        self.name = name
         self._http = http
+        self._on_discovery = on_discovery  # of anything that targets are made from
         self.engine: Engine = ENGINES["openai"]
         self.facts = ServerFacts()
-        self.followers: WeakSet[Follower] = WeakSet()  # of the engine and the facts
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
-        self.in_flight = 0
-        self.tokens_in_flight = 0
-        self.output_tokens = 0
+        self.requests = Slots()
+        self.pool = Slots()  # of tokens, where its slots share one
         self._ran_out_of_shared_context = False
-        self.removed = False
         self.probe_now = asyncio.Event()
         self.phase = Phase.STOPPED if settings.command else Phase.RUNNING
         self.start_failure = ""
@@ -67,20 +64,18 @@ class Backend:
         self.closed_since = math.inf
         self._phase_began = self._seconds_starting = 0.0
         self._url = settings.url
-        self.configure(settings)
+        self.configure(name, settings)
 
-    def configure(self, settings: BackendSettings) -> None:
-        self.settings = settings
-        self.enabled = settings.enabled
-        self.shares_context = settings.shared_context or self._ran_out_of_shared_context
+    def configure(self, name: str, settings: BackendSettings) -> None:
+        self.name, self.settings = name, settings
+        self.removed, self.enabled = False, settings.enabled
         self.connect_to(self._url)
         self.learn(self.facts, ENGINES.get(settings.engine))
 
     def learn(self, facts: ServerFacts, engine: Engine | None = None) -> None:
-        self.facts, self.engine = facts, engine or self.engine
-        self.slots = self.settings.slots or facts.slots
-        for follower in self.followers:
-            follower.follow()
+        if facts != self.facts or engine not in (None, self.engine):
+            self.facts, self.engine = facts, engine or self.engine
+            self._on_discovery()
 
     def connect_to(self, url: str) -> None:
         self._url = url
@@ -91,15 +86,27 @@ class Backend:
         self.phase, self._phase_began = phase, time.monotonic()
 
     def forget_facts(self) -> None:
-        self._ran_out_of_shared_context = False
-        self.shares_context = self.settings.shared_context
-        self.learn(ServerFacts())
+        self._ran_out_of_shared_context, self.facts = False, ServerFacts()
+        self._on_discovery()
 
     def ran_out_of_shared_context(self) -> None:
-        self.shares_context = self._ran_out_of_shared_context = True
+        self._ran_out_of_shared_context = True
+        self._on_discovery()
 
     def remove(self) -> None:
         self.removed, self.enabled = True, False
+
+    @property
+    def in_flight(self) -> int:
+        return self.requests.taken
+
+    @property
+    def slots(self) -> int | None:
+        return self.settings.slots or self.facts.slots
+
+    @property
+    def shares_context(self) -> bool:
+        return self.settings.shared_context or self._ran_out_of_shared_context
 
     @property
     def seconds_starting(self) -> float:
@@ -130,7 +137,7 @@ class Backend:
 
     @property
     def has_free_slot(self) -> bool:
-        return self.slots is None or self.in_flight < self.slots
+        return self.requests.has_room(self.slots)
 
     def lists(self, model: str) -> bool:
         return self.engine.listed_name(model, self.facts) is not None

@@ -1,17 +1,15 @@
-"""The models on offer: from a public name to the places that can serve it."""
+"""The models on offer, worked out from the config and from what the backends have reported.
+
+All of it is values. When either of those changes, `resolve` gives a new catalog.
+"""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-from proxy.config.schema import (
-    BackendTimeouts,
-    Config,
-    GpuSettings,
-    ModelBackend,
-    ModelSettings,
-)
-from proxy.engines.base import ModelFacts
+from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.fleet.backend import Backend, Phase
 
 Vocabulary = tuple[str, str, str]
@@ -22,57 +20,48 @@ def _smallest(*limits: int | None) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-@dataclass(eq=False)
+def _name_pattern(name: str) -> re.Pattern[str]:
+    """`*` stands for any text; nothing else is special."""
+    return re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL)
+
+
 class Target:
-    """One model on one backend. The settings are those of the config that it was made from."""
+    """One model on one backend."""
 
-    route: "Route"
-    backend: Backend
-    configured_model: str | None
-    configured_window: int | None
-    configured_cards: tuple[GpuSettings, ...]
-    vram: int | None
-    min_free_vram: int | None
-    timeouts: BackendTimeouts
+    def __init__(
+        self, config: Config, name: str, limit: int | None, entry: ModelBackend, backend: Backend
+    ) -> None:
+        self._made_from = (config, name, limit, entry, backend)
+        self.engine = engine = backend.engine
+        settings, listed = config.backends[entry.backend], backend.facts.models
+        self.backend = backend
+        self.entry = entry
+        self.key = (name, backend, entry.model)  # the same in every catalog
+        is_renamed = len(listed) == 1 and not backend.lists(name)
+        self.upstream_name = entry.model or (next(iter(listed)) if is_renamed else name)
+        self.facts = facts = backend.facts_of(self.upstream_name)
+        self.configured_cap = _smallest(entry.context or settings.context, limit)
+        self.window = _smallest(entry.context or settings.context, facts.window)
+        self.cap = _smallest(self.window, limit)
+        self.shares_context = backend.shares_context
+        self.vram = entry.vram or settings.vram
+        self.min_free_vram = settings.min_free_vram
+        self.timeouts = settings.timeouts.over(config.timeouts)
+        self._configured_cards = tuple(map(config.card, settings.gpus))
+        # Targets with one dialect are sent the same body, with one shape they give it the same
+        # room, and with one vocabulary they count it alike.
+        self.dialect = (engine, self.upstream_name, facts.can_think, facts.template_reads_effort)
+        self.shape = (*self.dialect, self.cap, self.shares_context)
+        self.vocabulary: Vocabulary = (self.engine.name, self.upstream_name, facts.fingerprint)
 
-    def __post_init__(self) -> None:
-        self.configured_cap = _smallest(self.configured_window, self.route.settings.context.limit)
-        self.backend.followers.add(self)
-        self.follow()
-
-    def follow(self) -> None:
-        """Work out what requests read, whenever the backend's facts change."""
-        backend = self.backend
-        self.model: str = self.configured_model or self._unconfigured_model()  # as sent upstream
-        self.facts: ModelFacts = backend.facts_of(self.model)
-        self.window = _smallest(self.configured_window, self.facts.window)
-        self.cap = _smallest(self.window, self.configured_cap)
-        # Targets with one dialect are sent the same body, and with one vocabulary count it alike.
-        self.dialect = (
-            backend.engine,
-            self.model,
-            self.facts.can_think,
-            self.facts.template_reads_effort,
-        )
-        self.vocabulary: Vocabulary = (backend.engine.name, self.model, self.facts.fingerprint)
-
-    def is_twin_of(self, other: "Target") -> bool:
-        """Whether any prompt has the same room on both."""
-        return (
-            self.dialect == other.dialect
-            and self.cap == other.cap
-            and self.backend.shares_context == other.backend.shares_context
-        )
-
-    def _unconfigured_model(self) -> str:
-        listed = self.backend.facts.models
-        if len(listed) == 1 and not self.backend.lists(self.route.name):
-            return next(iter(listed))
-        return self.route.name
+    def as_it_is_now(self) -> "Target":
+        """Under the same config, with what its backend has reported since."""
+        return Target(*self._made_from)
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:
-        return tuple(self.backend.placed_on.values()) or self.configured_cards
+        placed_on = self.backend.placed_on
+        return tuple(placed_on.values()) if placed_on else self._configured_cards
 
     @property
     def needs_room(self) -> bool:
@@ -81,92 +70,93 @@ class Target:
             return True
         if self.facts.loaded:
             return False
-        return bool(self.vram and self.cards) and self.model not in self.backend.may_load
+        return bool(self.vram and self.cards) and self.upstream_name not in self.backend.may_load
 
 
-@dataclass(eq=False, slots=True)
-class Route:
+@dataclass(frozen=True, eq=False)
+class Model:
     name: str
     settings: ModelSettings
-    targets: list[Target] = field(default_factory=list)
-    fallbacks: list["Route"] = field(default_factory=list)
+    targets: tuple[Target, ...]
+    fallbacks: tuple["Model", ...] = ()
+
+    @cached_property
+    def unlike_targets(self) -> tuple[Target, ...]:
+        """One of each shape."""
+        return tuple({target.shape: target for target in self.targets}.values())
 
     @property
     def cap(self) -> int | None:
         """Backends that are down or disabled count, since agents remember a smaller figure."""
         return max(filter(None, (target.cap for target in self.targets)), default=None)
 
-
-def name_pattern(name: str) -> re.Pattern[str]:
-    """`*` stands for any text; nothing else is special."""
-    return re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL)
+    def is_open_to(self, client: ClientSettings) -> bool:
+        if client.models is None:
+            return True
+        names = (self.name, self.name.removesuffix(":latest"), *self.settings.aliases)
+        return any(_name_pattern(each).fullmatch(name) for each in client.models for name in names)
 
 
 class Catalog:
-    def __init__(self, config: Config, backends: dict[str, Backend]) -> None:
+    def __init__(self, config: Config, models: dict[str, Model], names: dict[str, Model]) -> None:
         self.config = config
-        self._backends = backends
-        self._cards = config.cards()
-        # A server that is not running lists nothing, so it is served under its own name.
-        used = {entry.backend for model in config.models.values() for entry in model.backends}
-        aliased = {alias for model in config.models.values() for alias in model.aliases}
-        started = [n for n, s in config.backends.items() if s.command and n not in used | aliased]
-        self.routes = {name: self._configured(name) for name in (*config.models, *started)}
-        for route in self.routes.values():
-            route.fallbacks = list(dict.fromkeys(self._fallbacks(route)))
-        aliases = [(a, route) for route in self.routes.values() for a in route.settings.aliases]
-        self._patterns = [(name_pattern(alias), route) for alias, route in aliases if "*" in alias]
-        self.names = self.routes | {alias: route for alias, route in aliases if "*" not in alias}
-        self._discover()
+        self.models = models
+        self.names = names  # with the aliases
+        aliases = ((alias, model) for model in models.values() for alias in model.settings.aliases)
+        self._patterns = [(_name_pattern(alias), model) for alias, model in aliases if "*" in alias]
 
-    def find(self, name: str) -> Route | None:
-        if route := self.names.get(name) or self.names.get(f"{name}:latest"):
-            return route
-        return next((route for pattern, route in self._patterns if pattern.fullmatch(name)), None)
+    def find(self, name: str) -> Model | None:
+        if model := self.names.get(name) or self.names.get(f"{name}:latest"):
+            return model
+        return next((model for pattern, model in self._patterns if pattern.fullmatch(name)), None)
 
-    def _configured(self, name: str) -> Route:
-        route = Route(name, self.config.settings_for(name))
-        entries = route.settings.backends or tuple(
-            ModelBackend(backend=b.name)
-            for b in self._backends.values()
-            if b.lists(name) or (b.name == name and b.settings.command)
-        )
-        route.targets = [self._target(route, entry) for entry in entries]
-        return route
+    def latest(self, model: Model) -> Model:
+        """Never by an alias: that is another model, which a client may not be allowed."""
+        return self.models.get(model.name, model)
 
-    def _fallbacks(self, route: Route) -> Iterator[Route]:
-        for name in route.settings.fallback:
-            yield self.routes[name]
-            yield from self._fallbacks(self.routes[name])
 
-    def _discover(self) -> None:
-        taken = set(self.names)
-        for route in self.routes.values():
-            for target in route.targets:
-                backend = target.backend
-                taken.add(backend.engine.listed_name(target.model, backend.facts) or target.model)
-        for name, backend in self._backends.items():
-            own = self.config.backends[name].discover
-            if not (self.config.discover if own is None else own):
-                continue
+def resolve(config: Config, backends: Mapping[str, Backend]) -> Catalog:
+    """A pure function of the config and of each backend's engine and facts."""
+    models: dict[str, Model] = {}
+
+    def build(name: str, entries: list[ModelBackend]) -> Model:
+        settings = config.settings_for(name)
+        limit = settings.context.limit
+        targets = (Target(config, name, limit, each, backends[each.backend]) for each in entries)
+        chain = (m for each in map(configured, settings.fallback) for m in (each, *each.fallbacks))
+        return Model(name, settings, tuple(targets), tuple(dict.fromkeys(chain)))
+
+    def configured(name: str) -> Model:
+        if name not in models:
+            entries = list(config.models[name].backends) if name in config.models else []
+            own = [name] if name in backends and config.backends[name].command else []
+            found = (n for n, backend in backends.items() if n in own or backend.lists(name))
+            models[name] = build(name, entries or [ModelBackend(backend=n) for n in found])
+        return models[name]
+
+    # A server that is not running lists nothing, so it is served under its own name.
+    used = {entry.backend for model in config.models.values() for entry in model.backends}
+    used |= {alias for model in config.models.values() for alias in model.aliases}
+    started = [name for name, each in config.backends.items() if each.command and name not in used]
+    named = {name: configured(name) for name in (*config.models, *started)}
+    aliases = {a: model for model in named.values() for a in model.settings.aliases if "*" not in a}
+    unused = _unused_listings(config, backends, named | aliases)
+    discovered = {name: build(name, entries) for name, entries in unused.items()}
+    return Catalog(config, named | discovered, named | aliases | discovered)
+
+
+def _unused_listings(
+    config: Config, backends: Mapping[str, Backend], named: dict[str, Model]
+) -> dict[str, list[ModelBackend]]:
+    """Each model that a backend lists and no entry uses or names, with the backends that do."""
+    taken, found = set(named), defaultdict(list)
+    for target in (target for model in named.values() for target in model.targets):
+        name = target.upstream_name
+        taken.add(target.engine.listed_name(name, target.backend.facts) or name)
+    for name, backend in backends.items():
+        own = config.backends[name].discover
+        if config.discover if own is None else own:
             for model in backend.facts.models:
-                if model in taken:
-                    continue
-                if model not in self.routes:
-                    route = Route(model, self.config.settings_for(model))
-                    self.routes[model] = self.names[model] = route
-                route = self.routes[model]
-                route.targets.append(self._target(route, ModelBackend(backend=name)))
-
-    def _target(self, route: Route, entry: ModelBackend) -> Target:
-        settings = self.config.backends[entry.backend]
-        return Target(
-            route,
-            self._backends[entry.backend],
-            configured_model=entry.model,
-            configured_window=entry.context or settings.context,
-            configured_cards=tuple(self._cards[name] for name in settings.gpus),
-            vram=entry.vram or settings.vram,
-            min_free_vram=settings.min_free_vram,
-            timeouts=settings.timeouts.over(self.config.timeouts),
-        )
+                if model not in taken:
+                    found[model].append(ModelBackend(backend=name))
+    return found

@@ -1,19 +1,21 @@
 """All backends and cards under the config in force."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import httpx
 
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.secrets import Secrets
+from proxy.core.log import Hints, logger
+from proxy.core.tasks import supervise, wait_at_most
+from proxy.engines.failures import Cause, Failure
 from proxy.fleet.backend import Backend, Phase
-from proxy.fleet.catalog import Catalog
+from proxy.fleet.catalog import Catalog, resolve
 from proxy.fleet.health import State
-from proxy.fleet.probing import Prober
+from proxy.fleet.probing import PROBE_TIMEOUT, Prober
 from proxy.gpus.monitor import GpuMonitor
-from proxy.log import Hints, logger
 
 
 class Fleet:
@@ -24,14 +26,19 @@ class Fleet:
         self.secrets = Secrets()
         self.backends: dict[str, Backend] = {}
         self.config = Config()
-        self.catalog = Catalog(self.config, {})
         self.on_backends_change: Callable[[list[Backend]], None] = lambda backends: None
-        self.on_catalog_change: Callable[[Catalog], None] = lambda catalog: None
+        self._catalog: Catalog | None = None
+        self._departed: list[Backend] = []  # removed with requests running, and may come back
         self._probers: dict[Backend, asyncio.Task[None]] = {}
-        self._announced: dict[Backend, State] = {}
-        self._listings: dict[Backend, tuple[str, ...]] = {}
+        self._announced: dict[Backend, State] = {}  # those that have been probed
         self._all_probed = asyncio.Event()
         self._has_started = False
+
+    @property
+    def catalog(self) -> Catalog:
+        """Resolved when it is needed, so that a burst of probes costs one."""
+        self._catalog = self._catalog or resolve(self.config, self.backends)
+        return self._catalog
 
     @property
     def ready(self) -> bool:
@@ -43,36 +50,73 @@ class Fleet:
     def apply(self, config: Config) -> None:
         """Swap a config in whole. Requests under way keep the objects that they hold."""
         self.secrets.add_those_of(config)
-        previous, self.backends = self.backends, {}
+        previous = [*self.backends.values(), *self._departed]
+        kept, self.backends = _same_servers(config.backends, previous), {}
         for name, settings in config.backends.items():
-            backend = previous.get(name)
-            if backend is None or not _is_same_server(backend.settings, settings):
-                backend = Backend(name, settings, self._http)
-                self._all_probed.clear()
-                prober = Prober(backend).run(lambda: self.config.poll, self.backend_probed)
-                self._probers[backend] = asyncio.create_task(prober)
-            elif backend.settings != settings:
-                backend.configure(settings)
+            backend = kept.get(name) or Backend(name, settings, self._http, self._forget_catalog)
+            if backend.settings != settings:
                 backend.probe_now.set()
+            backend.configure(name, settings)
             self.backends[name] = backend
+            if backend not in self._probers:
+                self._all_probed.clear()
+                probing = partial(
+                    Prober(backend).run, lambda: self.config.poll, self.backend_probed
+                )
+                self._probers[backend] = supervise(f"probing backend {name}", probing)
+        gone = [backend for backend in previous if self.backends.get(backend.name) is not backend]
+        for backend in gone:
+            if not backend.removed:
+                backend.remove()
+                self._probers.pop(backend).cancel()
+                self._announced.pop(backend, None)
+        self._departed = [backend for backend in gone if backend.in_flight]
         self.gpus.configure(config.cards(), config.poll)
-        self._rebuild(config)
-        for backend in previous.values():
-            if self.backends.get(backend.name) is not backend:
-                self._remove(backend)
-        self.on_backends_change(list(previous.values()))
+        self.config, self._catalog = config, None
+        self.on_backends_change(previous)
+
+    def _forget_catalog(self) -> None:
+        self._catalog = None
 
     async def wait_for_first_probes(self, timeout: float = 3) -> None:
         """Until then, the models of a backend that was just added are unknown."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._all_probed.wait()
+        await wait_at_most(timeout, self._all_probed.wait())
 
     async def close(self) -> None:
         self.gpus.stop()
         for prober in self._probers.values():
             prober.cancel()
         await asyncio.gather(*self._probers.values(), return_exceptions=True)
+
+    async def probe_afresh(self, backend: Backend, patience: float = PROBE_TIMEOUT) -> None:
+        await Prober(backend).probe(patience)
+        self.backend_probed(backend)
+
+    def backend_probed(self, backend: Backend) -> None:
+        self.health_changed(backend)
+        if len(self._announced) == len(self.backends):
+            self._all_probed.set()
+            self._has_started = True
+        for warning in unknown_limits(backend):
+            self.hints.give(warning)
+
+    def request_failed(self, backend: Backend, failure: Failure) -> None:
+        """Tell a backend's health what a failure showed about it."""
+        match failure.cause:
+            case Cause.UNREACHABLE:
+                backend.health.request_was_refused(failure.message)
+            case Cause.LOADING:
+                backend.health.loading()
+            case Cause.BROKEN | Cause.TIMEOUT if not failure.while_serving_others:
+                backend.health.request_failed(failure.message)
+                backend.probe_now.set()
+            case Cause.POOL_FULL if not backend.shares_context:
+                backend.ran_out_of_shared_context()
+                self.hints.give(
+                    f"the slots of backend {backend.name} share one pool of tokens, which ran out. "
+                    "It now admits by tokens; set `shared_context: true` to do so from the start"
+                )
+        self.health_changed(backend)
 
     def health_changed(self, backend: Backend) -> None:
         """Call this after anything that may have moved a backend's health."""
@@ -81,38 +125,29 @@ class Fleet:
             _announce(backend)
         self.on_backends_change([backend])
 
-    def _remove(self, backend: Backend) -> None:
-        backend.remove()
-        self._probers.pop(backend).cancel()
-        self._announced.pop(backend, None)
-        self._listings.pop(backend, None)
 
-    def _rebuild(self, config: Config) -> None:
-        self.config, self.catalog = config, Catalog(config, self.backends)
-        self.on_catalog_change(self.catalog)
-
-    async def probe_afresh(self, backend: Backend) -> None:
-        await Prober(backend).probe()
-        self.backend_probed(backend)
-
-    def backend_probed(self, backend: Backend) -> None:
-        if backend.removed:
-            return
-        listing = (backend.engine.name, *backend.facts.models)
-        if self._listings.get(backend) != listing:
-            self._listings[backend] = listing
-            self._rebuild(self.config)
-        if len(self._listings) == len(self.backends):
-            self._all_probed.set()
-            self._has_started = True
-        self.health_changed(backend)
-        for warning in unknown_limits(backend):
-            self.hints.give(warning)
-
-
-def _is_same_server(old: BackendSettings, new: BackendSettings) -> bool:
-    """One that Turnout starts stays the same backend, and only its process is replaced."""
-    return bool(old.command and new.command) or (old.url, old.command) == (new.url, new.command)
+def _same_servers(
+    sections: dict[str, BackendSettings], previous: list[Backend]
+) -> dict[str, Backend]:
+    """Live state follows the server, so one that was renamed keeps its running requests."""
+    found: dict[str, Backend] = {}
+    rounds: tuple[tuple[Callable[[str, BackendSettings], object], list[Backend]], ...] = (
+        (lambda name, settings: (name, settings.server), previous),
+        (lambda name, settings: settings.server, previous),
+        # One that Turnout starts stays the same backend, and only its process is replaced.
+        (
+            lambda name, settings: settings.command and name,
+            [backend for backend in previous if backend.settings.command and not backend.removed],
+        ),
+    )
+    for identity, candidates in rounds:
+        taken, free = set(found.values()), dict[object, list[Backend]]()
+        for backend in (backend for backend in candidates if backend not in taken):
+            free.setdefault(identity(backend.name, backend.settings), []).append(backend)
+        for name, settings in sections.items():
+            if name not in found and (matches := free.get(identity(name, settings))):
+                found[name] = matches.pop(0)
+    return found
 
 
 def _announce(backend: Backend) -> None:

@@ -1,35 +1,22 @@
 """Asking one backend, again and again, what it is and how it is."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 
 import httpx
 
+from proxy.core.log import logger
+from proxy.core.tasks import wait_at_most
 from proxy.engines.base import Load, ServerFacts
 from proxy.engines.detection import detect, list_models, owners
 from proxy.engines.failures import Cause, failure_from_response
-from proxy.engines.peer import PEER_ERRORS, BadAnswer
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.health import State
-from proxy.log import logger
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer
+from proxy.upstream.pool import OutOfDescriptors, describe_connection_error
 
-_PROBE_TIMEOUT = 10.0
+PROBE_TIMEOUT = 10.0
 _LOAD_TIMEOUT = 2.0
-
-
-def describe_connection_error(error: BaseException) -> str:
-    """The operating system's reason, which httpx buries under its own."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, ConnectionRefusedError):
-            return "connection refused"
-        if isinstance(cause, BaseExceptionGroup):
-            return describe_connection_error(cause.exceptions[0])
-        cause = cause.__cause__ or cause.__context__
-    if "Connection refused" in str(error):  # of several addresses
-        return "connection refused"
-    return str(error).rstrip(".") or "the connection broke"
 
 
 class Prober:
@@ -50,13 +37,11 @@ class Prober:
     async def _pause(self, poll: Callable[[], float]) -> None:
         health = self._backend.health
         was_down = health.state is State.DOWN
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(health.pause_before_probe(poll())):
-                await self._backend.probe_now.wait()
+        await wait_at_most(health.pause_before_probe(poll()), self._backend.probe_now.wait())
         if health.state is State.DOWN and not was_down:  # requests found it failing: back off
             await asyncio.sleep(health.pause_before_probe(poll()))
 
-    async def probe(self, patience: float = _PROBE_TIMEOUT) -> None:
+    async def probe(self, patience: float = PROBE_TIMEOUT) -> None:
         try:
             await self._probe(patience)
         except Exception:  # an answer that nobody foresaw must not end the probing
@@ -71,6 +56,8 @@ class Prober:
                 await self._inspect()
         except TimeoutError:
             health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
+        except OutOfDescriptors as error:
+            logger.warning("backend %s could not be probed: %s", backend.name, error)
         except httpx.ConnectError as error:
             health.unreachable(describe_connection_error(error))
         except PEER_ERRORS as error:

@@ -5,8 +5,8 @@ import time
 
 import httpx
 
-from proxy.engines.peer import PEER_ERRORS, BadAnswer, Peer
-from proxy.jsonio import as_object, objects_in, positive_int
+from proxy.core.jsonio import as_object, objects_in, positive_int
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
 

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from proxy import promtext
 from proxy.config.card_ids import canonical_pci, canonical_uuid
+from proxy.core import promtext
 from proxy.gpus.cards import Card
 
 _MIB = 1 << 20

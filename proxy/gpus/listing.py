@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from proxy.config.card_ids import INDEX_REFUSAL
 from proxy.config.problems import ConfigError
 from proxy.config.values import format_size
+from proxy.core.jsonio import Json
 from proxy.gpus.cards import Card, Holder
-from proxy.jsonio import Json
 
 _MOST_HOLDERS_SHOWN = 5
 

@@ -5,6 +5,7 @@ import math
 import time
 
 from proxy.config.values import format_size
+from proxy.core.log import logger
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import Health, State
@@ -13,8 +14,7 @@ from proxy.gpus.cards import Card
 from proxy.hosting.ledger import Ledger, Site
 from proxy.hosting.planning import MARGIN, Tenant
 from proxy.hosting.process import Process
-from proxy.log import logger
-from proxy.metrics import Metrics
+from proxy.telemetry.metrics import Metrics
 
 _READY_POLL = 0.05
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
@@ -50,7 +50,7 @@ class Launcher:
         self._turn_ends = 0.0
         self._measured_need = 0
         self._measured_against = backend.settings.vram
-        self._recipe = backend.settings.recipe
+        self._recipe = backend.settings.server
 
     def need(self, configured: int | None) -> int:
         return max(configured or 0, self._measured_need)
@@ -61,7 +61,7 @@ class Launcher:
         backend, process = self.backend, self.process
         return process is not None and (
             not backend.enabled
-            or process.settings.recipe != backend.settings.recipe
+            or process.settings.server != backend.settings.server
             or not all(map(self._ledger.still_names, self.sites))
         )
 
@@ -82,8 +82,8 @@ class Launcher:
         """What was learnt about the old command says nothing about a new one."""
         if self._measured_against != self.backend.settings.vram:
             self._measured_against, self._measured_need = self.backend.settings.vram, 0
-        if self.process is None and self._recipe != self.backend.settings.recipe:
-            self._recipe = self.backend.settings.recipe
+        if self.process is None and self._recipe != self.backend.settings.server:
+            self._recipe = self.backend.settings.server
             self._measured_need = self._failures = 0
             self.retry_at, self.preloaded = 0.0, False
             self.failed_sites.clear()

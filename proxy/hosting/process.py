@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from proxy.config.schema import Config
 from proxy.config.secrets import Secrets
 from proxy.config.values import file_path
+from proxy.core.log import logger
+from proxy.core.tasks import spawn, wait_at_most
 from proxy.gpus.cards import Card
 from proxy.hosting import keeper
-from proxy.log import logger
-from proxy.tasks import spawn, wait_at_most
 
 _STOP_COMMAND_SECONDS = 60.0
 _REMEMBERED_LINES = 60

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from proxy.jsonio import Json, as_object
+from proxy.core.jsonio import Json, as_object
 from proxy.simulator.model import Generation, Token
 
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from proxy import jsonio
-from proxy.jsonio import Json, objects_in
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, objects_in
 
 _TOKEN = re.compile(r" ?[A-Za-z]+|\s+|.", re.DOTALL)
 

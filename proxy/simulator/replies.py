@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from proxy import jsonio
-from proxy.jsonio import Json, as_object
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object
 from proxy.simulator.dialects import Dialect, Vllm
 from proxy.simulator.model import Generation
 

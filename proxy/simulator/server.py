@@ -10,13 +10,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from proxy import jsonio
-from proxy.jsonio import Json
-from proxy.server import HttpServer, bind
+from proxy.core import jsonio
+from proxy.core.jsonio import Json
 from proxy.simulator.dialects import DIALECTS
 from proxy.simulator.model import Script, generate, render, tokenize
 from proxy.simulator.replies import Reply
 from proxy.simulator.side_routes import side_answer
+from proxy.web.server import HttpServer, bind
 
 _REMEMBERED_REQUESTS = 500
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from proxy.jsonio import Json
+from proxy.core.jsonio import Json
 from proxy.simulator.dialects import Dialect
 from proxy.simulator.model import render, tokenize
 

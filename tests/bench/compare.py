@@ -1,4 +1,4 @@
-"""Turnout beside other proxies, in one run: python -m tests.bench.compare CHART.svg
+"""Turnout beside other proxies, in one run: python -m tests.bench.compare CHART.svg RELEASE
 
 Every proxy is started, and they then take short turns. On a shared machine the speed drifts,
 and this way it drifts for all of them alike.
@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -23,10 +24,11 @@ from tests.support.engines import installed
 from tests.support.isolation import enter_loopback_only
 
 ROUNDS = int(os.environ.get("ROUNDS", 7))
-BASELINE = "smg"
+BASELINE, RELEASE = "smg", f"Turnout {sys.argv[2]}"
 PROXIES = {
     "Turnout": proxies.turnout,
     "Turnout, PGO Python": partial(proxies.turnout, python=installed("pgo-python/bin/python")),
+    RELEASE: partial(proxies.turnout, python=installed(f"release-{sys.argv[2]}/bin/python")),
     "nginx": proxies.nginx,
     "vllm-router": proxies.vllm_router,
     "smg": proxies.smg,
@@ -76,11 +78,11 @@ async def compare(folder, backends):
                     with proxies.paused(other for other in running.values() if other is not proxy):
                         for title, value in (await one_turn(proxy, backends[0])).items():
                             samples[title][name].append(value)
-    for title in (SMALL, LARGE, CHUNK):
-        ratios = [
-            a / b for a, b in zip(samples[title]["Turnout"], samples[title][BASELINE], strict=True)
-        ]
-        say(f"{title}: Turnout over {BASELINE} ran from {min(ratios):.2f} to {max(ratios):.2f}")
+    for other, title in product((BASELINE, RELEASE), (SMALL, LARGE, CHUNK)):
+        pairs = zip(samples[title]["Turnout"], samples[title][other], strict=True)
+        ratios = [ours / theirs for ours, theirs in pairs]
+        spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{title}: Turnout over {other} was {median(ratios):.2f}, {spread}", flush=True)
     return {
         title: {name: median(each[name]) for name in PROXIES} for title, each in samples.items()
     }

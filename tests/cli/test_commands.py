@@ -134,3 +134,13 @@ async def test_explain_gives_a_reason_for_every_other_backend(lab):
         "sim off 9000 0/4 disabled",
     ]
     assert not long.requests
+
+
+@pytest.mark.parametrize(
+    ("given", "words"), [("../models", "not a usable URL"), ("models", "is a file or folder")]
+)
+def test_init_refuses_a_path_in_place_of_an_address(tmp_path, given, words):
+    (tmp_path / "models").mkdir()
+    result = turnout("init", given, cwd=tmp_path)
+    assert (result.returncode, words in result.stderr, result.stderr.count("\n")) == (1, True, 1)
+    assert not (tmp_path / "routes.yaml").exists()

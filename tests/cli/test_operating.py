@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from proxy.config.loading import load_config
+from proxy.config.loading import Startup
 from proxy.simulator.model import Script
 from tests.support.cards import Sysfs
 from tests.support.certificates import make_certificate
@@ -30,7 +30,7 @@ async def test_from_init_to_a_backend_toggled_off_and_on(lab):
     written = await run(lab, "init", server.url, TURNOUT_SYSFS=str(lab.folder / "sys"))
     assert "serves sim" in written.stdout
     path = lab.folder / "routes.yaml"
-    assert load_config(path).gpus["amd-1"].uuid == "GPU-1a2b3c4d5e6f7081"
+    assert Startup.from_file(path).config.gpus["amd-1"].uuid == "GPU-1a2b3c4d5e6f7081"
     original = path.read_text().replace(":4000", f":{port}") + "admin_key: boss\n"
     path.write_text(original)
     assert "exists already" in (await run(lab, "init", server.url)).stderr
@@ -73,7 +73,7 @@ async def test_init_finds_servers_on_the_usual_ports_and_passes_over_other_progr
     await lab.server("vllm", port=8000)
     (await lab.server(port=8080)).replaced_routes["/v1/models"] = failing(404, "some web app")
     await run(lab, "init")
-    assert list(load_config(lab.folder / "routes.yaml").backends) == ["vllm", "ollama"]
+    assert list(Startup.from_file(lab.folder / "routes.yaml").config.backends) == ["vllm", "ollama"]
 
 
 async def test_tls(lab):

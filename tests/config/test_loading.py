@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 
-from proxy.config.loading import config_for_urls, load_config, parse_config
+from proxy.config.loading import Startup, config_for_urls, parse_config
 from proxy.config.problems import ConfigError
+from proxy.config.schema import Section
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = "backends:\n  a: {url: 'http://127.0.0.1:1'}\n"
@@ -39,7 +41,10 @@ def problems(text):
 
 
 def test_the_committed_example_is_valid():
-    assert load_config(ROOT / "routes.yaml").backends["main"].url == "http://127.0.0.1:8080"
+    assert (
+        Startup.from_file(ROOT / "routes.yaml").config.backends["main"].url
+        == "http://127.0.0.1:8080"
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -191,3 +196,57 @@ def test_errors_never_repeat_a_key(text):
 def test_backend_flags_are_named_after_their_address():
     config = config_for_urls(["localhost:8080/v1", "http://me:secret@box:1"])
     assert list(config.backends) == ["localhost:8080", "box:1"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("backends:\n  a: {url: x, enabled:false}", ":2: backends.a: a space is missing"),
+        (BACKENDS + "clients:\n  c: {api_key: k, models:other}", ":4: clients.c: a space is"),
+        (BACKENDS + "clients:\n  c: {api_key:hunter2}", "write `api_key: …`"),
+        (BACKENDS + "clients:\n  c:\n    api_key:hunter2", "write `api_key: …`"),
+        (BACKENDS + "clients: {c:hunter2}", "write `c: …`"),
+        (BACKENDS + "models:\n  m: {defaults: {top_k:5}}", "write `top_k: …`"),
+        (BACKENDS + "models:\n  m:\n    stratgy:", ":5: models.m.stratgy: unknown key; did you"),
+        (BACKENDS + "admin_ky:", ":3: admin_ky: unknown key"),
+    ],
+)
+def test_a_key_with_no_value_must_still_be_known(text, expected):
+    assert expected in problems(text)
+    assert "hunter2" not in problems(text)
+
+
+def test_known_keys_x_keys_and_models_need_no_value():
+    text = "x-a:\nx-b: {c:d}\nclients:\nbackends:\n  a: {url: x, slots: , x-note: }\n"
+    config = parse(text + "models: {qwen3:8b, m: {overrides: {seed: }}}")
+    assert list(config.models) == ["qwen3:8b", "m"]
+
+
+@pytest.mark.parametrize("url", ["../models", "./models", "a..b", "~/models", "a%00", "x" * 64])
+def test_what_cannot_be_a_host_is_refused(url):
+    assert "not a usable URL" in problems(f"backends:\n  a: '{url}'")
+
+
+@pytest.mark.parametrize("host", ["my_box", "box.lan.", "[::1]", "[fe80::1%eth0]", "büro"])
+def test_unusual_hosts_are_taken(host):
+    assert parse(f"backends:\n  a: '{host}:80'").backends["a"].url == f"http://{host}:80"
+
+
+def test_a_full_file_of_version_1_opens_whole():
+    path = ROOT / "tests/data/routes-v1.yaml"
+    sections, config = [], Startup.from_file(path).config
+
+    def visit(value):
+        if isinstance(value, Section):
+            sections.append(value)
+            value = dict(value)
+        if isinstance(value, dict | tuple):
+            for each in value.values() if isinstance(value, dict) else value:
+                visit(each)
+
+    visit(config)
+    keys_read = {key for section in sections for key in section.model_fields_set}
+    keys_written = set(re.findall(r"(?<![\w-])([a-z_]+):(?=\s)", path.read_text()))
+    assert keys_written - keys_read == set()
+    assert config.backends["Attic"].timeouts.first_token == 1800
+    assert config.clients["Ann"].models == ("Qwen",)

@@ -1,5 +1,8 @@
 import json
 import os
+import resource
+import subprocess
+import sys
 
 import pytest
 
@@ -89,3 +92,27 @@ def test_saving_keeps_the_mode_and_every_link(tmp_path):
         "third",
     )
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize(("room", "size"), [(4096, 4110), (2000, 4110), (2000, 4080)])
+def test_a_save_that_runs_out_of_room_changes_nothing(tmp_path, linked, room, size):
+    path, old = tmp_path / "routes.yaml", b"o" * 4090
+    path.write_bytes(old)
+    if linked:
+        os.link(path, tmp_path / "link")
+    saving = f"save(Path({str(path)!r}), b'n' * {size})"
+    program = f"from pathlib import Path; from proxy.config.saving import save; {saving}"
+    result = subprocess.run(
+        [sys.executable, "-B", "-c", program],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+    )
+    assert b"File too large" in result.stderr
+    assert (path.read_bytes(), len(list(tmp_path.iterdir()))) == (old, 1 + linked)
+
+
+def test_every_backend_that_inherits_keeps_its_value():
+    heirs = "".join(f"  b{n}: &b{n} {{<<: *{f'b{n - 1}' if n else 'a'}}}\n" for n in range(5))
+    edited = with_enabled(f"backends:\n  a: &a {{url: x}}\n{heirs}".encode(), "a", False)
+    assert [b.enabled for b in parse_config(edited, "").backends.values()] == [False] + [True] * 5

@@ -292,3 +292,32 @@ async def test_many_refusals_still_end_in_the_standard_error(lab):
         server.next_replies += [failing(400, "Your input exceeds the context window")] * 2
     proxy = await lab.proxy(*servers, model={})
     assert (await proxy.chat(max_tokens=100)).error["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/chat/completions"])
+async def test_an_overflow_of_unknown_size_has_the_engines_words_and_no_numbers(lab, path):
+    server, proxy = await lab.pair("openai")
+    server.next_replies.append(failing(400, "the input length exceeds the context length"))
+    error = (await proxy.post(path, proxy.body(input="Hi"))).error
+    assert error["code"] == "context_length_exceeded"
+    assert error["message"] == (
+        "prompt is too long. Your input exceeds the context window: "
+        "the input length exceeds the context length"
+    )
+
+
+async def test_an_embeddings_overflow_has_the_engines_numbers(lab):
+    server, proxy = await lab.pair()
+    server.next_replies.append((recording := Recording("llamacpp/overflow")).app())
+    told = recording.response().json()["error"]
+    message = (await proxy.post("/v1/embeddings", {"input": "Hi"})).error["message"]
+    assert f"{told['n_prompt_tokens']} tokens > {told['n_ctx']} maximum" in message
+
+
+@pytest.mark.parametrize("hidden", [["show"], ["show", "ps", "generate", "chat"], ["chat"]])
+async def test_an_ollama_behind_a_gateway_that_hides_its_own_routes_still_chats(lab, hidden):
+    server = await lab.server("ollama", window=4000)
+    server.replaced_routes |= {f"/api/{name}": raw(b"Not Found", status=404) for name in hidden}
+    proxy = await lab.proxy(server, model={"context": 4000})
+    assert [(await proxy.chat(p)).content for p in ("Hi", words(1500))] == ["Paris."] * 2
+    assert sum(request.path == "/api/show" for request in server.side_requests) == 1

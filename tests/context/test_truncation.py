@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.config.schema import ContextSettings
-from proxy.context.truncation import cuts
+from proxy.context.truncation import cuts, shortened
 from tests.support.client import assistant, user, words
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -34,16 +34,17 @@ def test_every_cut_keeps_what_must_stay_and_parts_no_call_from_its_result(plan):
             "system": [SYSTEM],
         }[kind]
     latest = max(n for n, message in enumerate(messages) if message["role"] == "user")
-    previous = frozenset()
+    previous = set(map(id, messages))
     for dropped in cuts(messages, 2000, ContextSettings()):
-        kept = [message for n, message in enumerate(messages) if n not in dropped]
-        assert dropped > previous
-        assert not {latest, len(messages) - 1} & dropped
+        kept = shortened(messages, dropped)
+        assert len(kept) == len(messages) - dropped
+        assert set(map(id, kept)) < previous
+        previous = set(map(id, kept))
+        assert {id(messages[latest]), id(messages[-1])} <= previous
         assert kept.count(SYSTEM) == messages.count(SYSTEM)
         assert next(m for m in kept if m != SYSTEM)["role"] == "user"
         calls = [call["id"] for message in kept for call in message.get("tool_calls", ())]
         assert calls == [message["tool_call_id"] for message in kept if message["role"] == "tool"]
-        previous = dropped
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "ollama"])

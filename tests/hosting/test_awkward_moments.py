@@ -13,7 +13,7 @@ from proxy.fleet.probing import Prober
 from proxy.gpus.cards import Card
 from proxy.hosting import launcher, process
 from proxy.hosting.ledger import Ledger, Site
-from proxy.routing.dispatcher import Option, Ticket
+from proxy.scheduling.waiter import Claim, Need
 from tests.support.cards import GIB
 from tests.support.waiting import until
 
@@ -29,18 +29,18 @@ def short_turns(monkeypatch):
 @contextlib.asynccontextmanager
 async def always_busy(proxy, models, priority=0):
     """Each of these models has a request running, until the block ends. Repeats overlap."""
-    dispatcher, ended = proxy.services.dispatcher, False
+    scheduler, ended = proxy.scheduler, False
 
     async def agent(position, model):
         await asyncio.sleep(0.2 * position)
-        route = proxy.services.fleet.catalog.routes[model]
+        claim = Claim(proxy.fleet.catalog.models[model], lambda target: Need(), "agent", priority)
         while not ended:
-            granted = asyncio.get_running_loop().create_future()
-            options = [Option(target) for target in route.targets]
-            dispatcher.submit(Ticket(route, options, "agent", priority, None, granted.set_result))
-            lease = await granted
+            waiter, granted = scheduler.submit(claim), asyncio.Event()
+            waiter.on_settled = granted.set
+            if not waiter.is_settled:
+                await granted.wait()
             await asyncio.sleep(0.2 * len(models))
-            dispatcher.release(lease)
+            scheduler.release(waiter.lease)
 
     agents = asyncio.gather(*(agent(*pair) for pair in enumerate(models)))
     await until(lambda: all(proxy.backend(m).in_flight == models.count(m) for m in models))
@@ -100,7 +100,7 @@ async def test_a_draining_server_is_not_evicted_with_its_namesake(box):
     await proxy.save(backends={"a": box.backend("a2", 10, **LEFT), "b": b})
     await proxy.chat(model="a")
     other = asyncio.create_task(proxy.chat(model="b"))
-    await until(lambda: other.done() or proxy.services.dispatcher.queued)
+    await until(lambda: other.done() or proxy.scheduler.queued)
     paused.unlink()
     assert ((await reply).content, (await other).content) == ("I am a", "I am b")
 
@@ -129,14 +129,13 @@ async def test_queued_requests_outlast_a_crash(box):
     os.kill(box.starts[0]["pid"], signal.SIGKILL)
     paused.unlink()
     await first
-    # The first of them may reach the dying process before its socket closes.
-    assert [reply.status for reply in await asyncio.gather(*queued)].count(200) >= 2
+    assert [reply.status for reply in await asyncio.gather(*queued)] == [200, 200, 200]
 
 
 async def test_a_killed_keeper_does_not_wedge_its_backend(box):
     proxy = await box.proxy({"sim": box.backend("sim", 0, "--detach", on=[])})
     await proxy.chat()
-    (started,) = proxy.turnout._supervisor._launchers.values()
+    (started,) = proxy.turnout._host._launchers.values()
     try:
         os.kill(started.process._keeper.pid, signal.SIGKILL)
         await proxy.until_metric("backend_stops_total", 1, reason="exited")

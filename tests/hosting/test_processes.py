@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -173,3 +174,37 @@ async def test_no_process_outlives_the_proxy(box, ending):
         program.process.send_signal(ending)
         assert await program.exit_status() == (0 if ending == signal.SIGTERM else -9)
         await until(lambda: not any(map(is_alive, pids)))
+
+
+async def test_a_server_gets_no_callers_key_that_it_does_not_use_and_shows_none(
+    box, monkeypatch, caplog
+):
+    caplog.set_level("DEBUG", "turnout")
+    variables = ("ADMIN", "ANN", "BO", "CY", "COPY", "TURNOUT_ADMIN_KEY", "OTHER")
+    for name in variables:
+        monkeypatch.setenv(name, "literal-key" if name == "COPY" else f"value-of-{name}")
+    seen = box.lab.folder / "environment"
+    script = f"env > {seen}; echo error {'x' * 285} $CY; echo error $CY literal-key; exit 1"
+    backend = {"command": ["sh", "-c", script, "{port}"], "api_key": "${BO}"}
+    clients = {"ann": "sk-${ANN}", "bo": {"api_key": "${BO}"}, "cy": "${CY}", "di": "literal-key"}
+    proxy = await box.proxy({"sim": backend}, admin_key="${ADMIN}", clients=clients)
+    message = (await proxy.chat(headers={"x-api-key": "literal-key"})).error["message"]
+    inherited = {line.partition("=")[0] for line in seen.read_text().splitlines()}
+    assert inherited & {*variables, "PATH"} == {"BO", "CY", "OTHER", "PATH"}
+    assert message.endswith("x [key] | error [key] [key]))")
+    status = await proxy.http.get("/admin/status", headers={"x-api-key": "value-of-ADMIN"})
+    assert not re.search("value-|literal-key", message + status.text + caplog.text)
+
+
+async def test_a_running_server_keeps_its_card_and_its_process_through_edits(box):
+    backend = box.backend("sim", 8, on=["left"])
+    proxy = await box.proxy({"old": backend}, models={"sim": "old"})
+    await proxy.chat()
+    first = (await proxy.http.get("/admin/status")).json()["recent"][0]
+    (attempt,), waits = first["attempts"], (first["loading_seconds"], first["waiting_seconds"])
+    assert waits[0] > 0 and sum(waits) <= attempt["began"] + 0.002
+    gpus = {"left": {"pci": "04:00.0", "reserve": "1GiB"}}
+    await proxy.save(gpus=gpus, backends={"new": backend}, models={"sim": "new"})
+    (shown,) = (await proxy.http.get("/admin/status")).json()["backends"]
+    assert (shown["name"], shown["state"], shown["gpus"]) == ("new", "up", ["left"])
+    assert ((await proxy.chat()).backend, len(box.starts)) == ("new", 1)

@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from proxy.relay import transport
+from proxy.upstream import pool
 
 
 @pytest.fixture(params=["plain", "httpx"])
@@ -9,4 +9,4 @@ def either_transport(request, monkeypatch):
     """httpx's own connections, which carry HTTPS, must behave as Turnout's plain ones do."""
     if request.param == "httpx":
         url = httpx.URL("http://any")
-        monkeypatch.setattr(transport, "PlainConnection", lambda: transport.httpx_connection(url))
+        monkeypatch.setattr(pool, "PlainConnection", lambda: pool.httpx_connection(url))

@@ -10,9 +10,9 @@ import ssl
 
 import pytest
 
-from proxy.relay import transport
-from proxy.server import HttpServer, bind
 from proxy.simulator.server import SimulatedServer
+from proxy.upstream import pool
+from proxy.web.server import HttpServer, bind
 from tests.support.certificates import make_certificate
 from tests.support.client import CHAT
 from tests.support.wire import HANG, STOP, chunk
@@ -159,7 +159,7 @@ async def test_a_backend_over_https(lab, monkeypatch, trusted):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(cert, key)
     trust = ssl.create_default_context(cafile=cert if trusted else None)
-    monkeypatch.setattr(transport, "_tls_context", lambda: trust)
+    monkeypatch.setattr(pool, "_tls_context", lambda: trust)
     server = HttpServer(SimulatedServer(), bind("127.0.0.1", 0), context)
     async with server.running():
         proxy = await lab.proxy(server, model={}, poll="1h")

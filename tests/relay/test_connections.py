@@ -1,12 +1,14 @@
 import asyncio
+import itertools
 import json
 
 import pytest
 
 from proxy.simulator.model import Script
+from proxy.upstream import pool
 from tests.support.client import CHAT
 from tests.support.waiting import until
-from tests.support.wire import HANG, STOP, chunk, failing, raw, whole
+from tests.support.wire import HANG, STOP, chunk, failing, frame, raw, whole
 
 pytestmark = pytest.mark.usefixtures("either_transport")
 
@@ -59,7 +61,8 @@ async def test_a_client_that_leaves_while_its_prompt_is_counted(lab):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_socket_that_is_closed_as_it_is_reused_is_invisible(lab, stream):
+async def test_a_socket_that_is_closed_as_it_is_reused_is_invisible(lab, stream, monkeypatch):
+    monkeypatch.setattr(pool, "_STALE_WITHIN", 60)  # however busy this machine is
     server, proxy = await lab.pair()
     await proxy.chat(stream=stream)
     server.next_replies.append(lambda scope, receive, send: server.cut_connection(scope))
@@ -169,3 +172,36 @@ async def test_a_client_that_never_reads_a_whole_reply_is_dropped(lab):
     await until(lambda: server.requests)
     await until(lambda: not proxy.turnout.server.server_state.connections)
     writer.close()
+
+
+async def test_a_reused_socket_that_fails_late_is_a_failure_and_is_not_repeated(lab, monkeypatch):
+    monkeypatch.setattr(pool, "_STALE_WITHIN", 0)
+    server, proxy = await lab.pair()
+    await proxy.chat()
+    server.next_replies.append(lambda scope, receive, send: server.cut_connection(scope))
+    assert ((await proxy.chat()).status, len(server.requests)) == (502, 2)
+
+
+@pytest.mark.parametrize(
+    ("path", "first", "filler"),
+    [
+        (CHAT, chunk(content="Hi"), b": ping\n\n"),
+        (CHAT, chunk(content="Hi"), chunk(content="")),
+        (CHAT, chunk(content="Hi"), chunk(tool_calls=[{"function": {"arguments": ""}}])),
+        ("/v1/completions", frame({"choices": [{"text": "Hi"}]}), frame({"choices": [{}]})),
+        ("/v1/completions", frame({"choices": [{}]}), frame({"choices": [{}]})),
+    ],
+)
+async def test_a_stream_of_nothing_but_signs_of_life_is_given_up(lab, path, first, filler):
+    server, proxy = await lab.pair(config={"timeouts": {"first_token": "300ms"}})
+
+    async def endless(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        for piece in itertools.chain([first], itertools.repeat(filler)):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0.02)
+
+    server.next_replies.append(endless)
+    reply = await proxy.post(path, proxy.body(stream=True) | {"prompt": "Hi"})
+    assert "came within 0.3 s" in reply.error["message"]
+    await until(lambda: not server.active)

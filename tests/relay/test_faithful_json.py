@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.jsonio import MAX_DEPTH
+from proxy.core.jsonio import MAX_DEPTH
 from tests.support.client import CHAT
 from tests.support.wire import DONE, raw
 

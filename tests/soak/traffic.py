@@ -6,8 +6,8 @@ import re
 
 import httpx
 
-from proxy.relay.transport import Pool
 from proxy.simulator.model import Script
+from proxy.upstream.pool import Pool
 from tests.support.client import CHAT, user, words
 
 WINDOW = 4000

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import json
 
-from proxy.app import Startup, Turnout
-from proxy.server import HttpServer, bind
+from proxy.app import Turnout
+from proxy.config.loading import Startup
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
+from proxy.web.server import HttpServer, bind
 from tests.support.client import Client
 from tests.support.waiting import until
 
@@ -23,10 +24,10 @@ class Proxy(Client):
         self.turnout = turnout
         self.path = path
         self.config = config
-        self.services = turnout.services
+        self.fleet, self.scheduler = turnout.fleet, turnout.scheduler
 
     def backend(self, name="a"):
-        return self.services.fleet.backends[name]
+        return self.fleet.backends[name]
 
     async def save(self, **changes):
         """Write the file, and wait until it has been read."""
@@ -36,7 +37,7 @@ class Proxy(Client):
         await self.until_metric("config_reloads_total", before + 1)
 
     async def until_queued(self, count):
-        await until(lambda: self.services.dispatcher.queued == count)
+        await until(lambda: self.scheduler.queued == count)
 
 
 class Lab:
@@ -79,7 +80,7 @@ class Lab:
         path.write_text(config_text(config))
         turnout = Turnout(Startup.from_file(path), bind("127.0.0.1", 0), gpu_readers=gpu_readers)
         await self._enter(turnout.running())
-        await turnout.services.fleet.wait_for_first_probes(15)
+        await turnout.fleet.wait_for_first_probes(15)
         proxy = Proxy(turnout, path, config)
         self._closers.insert(0, proxy.aclose)
         self._proxies.append(proxy)
@@ -90,6 +91,6 @@ class Lab:
         return server, await self.proxy(server, model=model, **(config or {}))
 
     async def assert_nothing_leaked(self):
-        backends = [b for proxy in self._proxies for b in proxy.services.fleet.backends.values()]
-        await until(lambda: not any(b.in_flight or b.tokens_in_flight for b in backends))
-        assert not any(proxy.services.dispatcher.queued for proxy in self._proxies)
+        backends = [b for proxy in self._proxies for b in proxy.fleet.backends.values()]
+        await until(lambda: not any(b.in_flight or b.pool.taken for b in backends))
+        assert not any(proxy.scheduler.queued for proxy in self._proxies)

@@ -1,0 +1,145 @@
+"""Putting a saved config file into force, or saying why not."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from proxy.config.changes import describe_changes
+from proxy.config.loading import Startup, parse_config, read_file
+from proxy.config.problems import ConfigError, Problem
+from proxy.config.saving import save
+from proxy.config.schema import Config
+from proxy.config.tls import tls_context
+from proxy.config.toggling import NotEditable, with_enabled
+from proxy.config.values import did_you_mean
+from proxy.config.watching import saves
+from proxy.core.descriptors import SHORTAGE, is_shortage
+from proxy.core.errors import ApiError
+from proxy.core.log import logger
+from proxy.fleet.fleet import Fleet
+from proxy.gpus.listing import list_cards, names_an_index
+from proxy.telemetry.metrics import Metrics
+
+_NEEDS_RESTART = ("listen", "tls")
+
+
+class Reloader:
+    """Reading YAML is slow, so the file is handled on a thread, for one caller at a time."""
+
+    def __init__(
+        self, startup: Startup, fleet: Fleet, metrics: Metrics, apply: Callable[[Config], None]
+    ) -> None:
+        assert startup.path is not None
+        self.path = startup.path
+        self.problems: list[str] = []  # of the saved file, while it is rejected
+        self._fleet = fleet
+        self._metrics = metrics
+        self._apply = apply
+        self._started_with = startup.config
+        self._last_read: bytes | None = startup.content
+        self._turn = asyncio.Lock()
+
+    async def watch(self) -> None:
+        async for _ in saves(self.path, lambda: self._last_read):
+            if not self._turn.locked():  # else this may be the toggle that is being applied
+                await self.reload_if_possible()
+
+    def awaiting_restart(self) -> list[str]:
+        now, then = self._fleet.config, self._started_with
+        changed = (key for key in _NEEDS_RESTART if getattr(now, key) != getattr(then, key))
+        return [f"`{key}` has changed in the file, which needs a restart" for key in changed]
+
+    async def reload_if_possible(self) -> None:
+        with contextlib.suppress(ApiError):  # the watcher tries again if the file has changed
+            await self.reload()
+
+    async def reload(self) -> list[str]:
+        """Returns what changed. A rejected file changes nothing, and fills `problems`."""
+        async with self._turn:
+            content = None
+            try:
+                content = await asyncio.to_thread(read_file, self.path)
+                config = await asyncio.to_thread(self._parsed, content)
+            except ConfigError as error:
+                _refuse_if_short_of_descriptors(error)
+                self._last_read = content
+                self._reject(error)
+                return []
+            return await self._put_in_force(content, config)
+
+    async def set_enabled(self, name: str, enabled: bool) -> list[str]:
+        """Edit the file, which stays the only state, and apply it. Raises ApiError."""
+        async with self._turn:
+            try:
+                content, config = await asyncio.to_thread(self._toggled, name, enabled)
+            except ConfigError as error:
+                _refuse_if_short_of_descriptors(error)
+                raise ApiError(409, "config_invalid", f"fix the file first: {error}") from None
+            except (NotEditable, OSError) as error:
+                reason = error.strerror if isinstance(error, OSError) else error
+                message = (
+                    f"{self.path} was not changed: {reason}. "
+                    f"Set `enabled: {str(enabled).lower()}` on backend {name} yourself"
+                )
+                raise ApiError(409, "config_read_only", message) from None
+            return await self._put_in_force(content, config)
+
+    def _parsed(self, content: bytes) -> Config:
+        try:
+            config = parse_config(content, str(self.path))
+            tls_context(config, str(self.path))  # or the next start would fail
+        except ConfigError:
+            raise
+        except Exception as error:  # or the same file would be tried again and again
+            logger.exception("reading %s met a fault in Turnout", self.path)
+            problem = Problem("Turnout failed to read it; its log has the details")
+            raise ConfigError(str(self.path), [problem]) from error
+        return config
+
+    def _toggled(self, name: str, enabled: bool) -> tuple[bytes, Config]:
+        content = read_file(self.path)
+        config = self._parsed(content)
+        if name not in config.backends:
+            message = f"no backend is named `{name}`; {did_you_mean(name, config.backends)}"
+            raise ApiError(404, "backend_not_found", message)
+        edited, config = with_enabled(content, config, name, enabled)
+        if read_file(self.path) != content:
+            raise NotEditable("someone else saved it at the same moment")
+        if edited != content:
+            save(self.path, edited)
+        return edited, config
+
+    async def _put_in_force(self, content: bytes, config: Config) -> list[str]:
+        before = self._fleet.config
+        changes = [
+            f"{change} (this needs a restart)" if change.startswith(_NEEDS_RESTART) else change
+            for change in await asyncio.to_thread(describe_changes, before, config)
+        ]
+        self._last_read = content
+        self._apply(config)
+        self._record([])
+        logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
+        if config.is_open_to_anyone and not before.is_open_to_anyone:
+            logger.warning(
+                "no key is required any more: anyone who can reach this port can use your models. "
+                "To close it, put a client with a key under `clients`, and none without"
+            )
+        return changes
+
+    def _reject(self, error: ConfigError) -> None:
+        cards = [card for _, card in self._fleet.gpus.cards()]
+        self._record(error.lines + (list_cards(cards) if names_an_index(error) else []))
+        for line in self.problems:
+            logger.error("%s", line)
+        logger.error("%s was not applied; the previous config keeps serving", self.path)
+
+    def _record(self, problems: list[str]) -> None:
+        self.problems = problems
+        self._metrics.config_valid.set(not problems)
+        self._metrics.config_reloads.labels("rejected" if problems else "ok").inc()
+
+
+def _refuse_if_short_of_descriptors(error: ConfigError) -> None:
+    """That says nothing about the file."""
+    if is_shortage(error):
+        raise ApiError(503, "out_of_descriptors", SHORTAGE, retry_after=1) from None

@@ -1,0 +1,85 @@
+"""Everything that `turnout status` and the status page show. It holds no key and no prompt."""
+
+import time
+
+from proxy.admin.reloading import Reloader
+from proxy.core.jsonio import Json
+from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.catalog import Model
+from proxy.fleet.fleet import Fleet, unknown_limits
+from proxy.fleet.health import State
+from proxy.gpus.listing import card_as_json
+from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.waiter import Waiter
+from proxy.telemetry.reporter import Reporter
+
+_MOST_WAITERS_SHOWN = 100
+
+
+def _state(backend: Backend) -> str:
+    if not backend.enabled:
+        has_process = backend.settings.command and backend.phase not in (
+            Phase.STOPPED,
+            Phase.FAILED,
+        )
+        return "draining" if backend.in_flight or has_process else "disabled"
+    return backend.phase if backend.phase in (Phase.STARTING, Phase.STOPPING) else backend.state
+
+
+def _backend(backend: Backend, reporter: Reporter) -> Json:
+    is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
+    return {
+        "name": backend.name,
+        "url": None if is_idle_command else backend.peer.url,
+        "engine": backend.engine.name if backend.facts.models else None,
+        "enabled": backend.enabled,
+        "state": _state(backend),
+        "reason": backend.state_reason
+        if backend.state is State.DOWN
+        else backend.start_failure or None,
+        "in_flight": backend.in_flight,
+        "slots": backend.slots,
+        "tokens_per_second": reporter.tokens_per_second(backend),
+        "gpus": list(backend.placed_on) or backend.settings.gpus,
+    }
+
+
+def _model(model: Model) -> Json:
+    return {
+        "name": model.name,
+        "aliases": model.settings.aliases,
+        "backends": [target.backend.name for target in model.targets],
+        "cap": model.cap,
+    }
+
+
+def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
+    return {
+        "model": waiter.model.name,
+        "client": waiter.claim.client,
+        "priority": waiter.claim.priority,
+        "seconds": round(time.monotonic() - waiter.arrived, 1),
+        "reasons": scheduler.why_waiting(waiter),
+    }
+
+
+def status(
+    fleet: Fleet, scheduler: Scheduler, reporter: Reporter, reloader: Reloader | None
+) -> Json:
+    backends, waiting = fleet.backends.values(), scheduler.waiting()
+    unknown = [warning for backend in backends for warning in unknown_limits(backend)]
+    return {
+        "config": {
+            "path": reloader and str(reloader.path),
+            "problems": reloader.problems if reloader else [],
+        },
+        "warnings": fleet.gpus.warnings(patient=True)
+        + unknown
+        + (reloader.awaiting_restart() if reloader else []),
+        "gpus": [card_as_json(name, card) for name, card in fleet.gpus.cards()],
+        "backends": [_backend(backend, reporter) for backend in backends],
+        "models": [_model(model) for model in fleet.catalog.models.values()],
+        "queued": len(waiting),
+        "queue": [_waiter(waiter, scheduler) for waiter in waiting[:_MOST_WAITERS_SHOWN]],
+        "recent": reporter.recent_requests(),
+    }

@@ -1,1 +1,0 @@
-"""What clients speak: routes, keys, request readers and reply writers."""

@@ -1,0 +1,163 @@
+"""Anthropic's Messages API, read as a chat request."""
+
+from proxy.apis.anthropic.writer import MessagesWriter, error_body
+from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
+from proxy.apis.fields import Fields, given
+from proxy.apis.reading import Api, Reading, Upload, required_objects
+from proxy.chat.wishes import Thinking
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object
+
+# Claude Code puts this first, and changes it between conversations.
+_BILLING_LINE = "x-anthropic-billing-header:"
+_TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_OWN_FIELDS = frozenset(
+    (
+        *("system", "stop_sequences", "thinking", "output_config", "output_format"),
+        *("metadata", "cache_control", "context_management", "container", "mcp_servers"),
+        *("service_tier", "speed", "inference_geo", "diagnostics"),
+    )
+)
+
+
+class _Reader:
+    def __init__(self, upload: Upload) -> None:
+        self._request, self._chat = Fields(upload.json()), ChatRequest()
+        self._limits = upload.limits
+
+    def read(self) -> Reading:
+        request, chat, limits = self._request, self._chat, self._limits
+        required_objects(request.values, "messages", limits.messages)
+        request.optional("max_tokens", int)
+        self._read_system(request, "system")
+        for message in request.each("messages"):
+            self._read_message(message)
+        messages = chat.messages()
+        if not messages:
+            raise request.complaint("messages", "has no content")
+        output = request.section("output_config")
+        wanted = (
+            output.section("format")
+            if "format" in output.values
+            else request.section("output_format")
+        )
+        fields = given(
+            messages=messages,
+            stop=request.optional("stop_sequences", list) or None,
+            response_format=schema_format(wanted.required("schema", dict))
+            if wanted.values
+            else None,
+        )
+        fields |= self._tool_fields() | self._thinking_fields(output)
+        translated = chat.as_request(request, _OWN_FIELDS, fields)
+        call_ids = chat.call_ids
+        return (
+            translated._replace(expects_thinking=self._asks_for_thinking),
+            lambda model, _: MessagesWriter(model, call_ids),
+        )
+
+    def _read_system(self, holder: Fields, name: str) -> None:
+        self._chat.add_system(
+            [_without_billing_line(self._part(block)) for block in holder.parts(name)]
+        )
+
+    def _read_message(self, message: Fields) -> None:
+        chat, role = self._chat, message.one_of("role", "user", "assistant", "system")
+        if role == "system":
+            self._read_system(message, "content")
+            return
+        for block in message.parts("content"):
+            kind = block.required("type", str)
+            if kind == "thinking":
+                chat.add_reasoning(block.required("thinking", str))
+            elif kind == "tool_use":
+                arguments = jsonio.dumps(block.optional("input", dict) or {}).decode()
+                chat.add_call(block.required("id", str), block.required("name", str), arguments)
+            elif kind == "tool_result":
+                parts = [self._part(part) for part in block.parts("content")]
+                failed = ["The tool failed."] if block.optional("is_error", bool) else []
+                chat.add_result(block.required("tool_use_id", str), [*failed, *parts])
+            elif role == "user" or kind == "text":
+                chat.add(role, [self._part(block)])
+            else:  # such as redacted thinking, or the work of a hosted tool
+                chat.leave_out(kind)
+
+    def _part(self, block: Fields) -> Part:
+        kind = block.required("type", str)
+        if kind == "text":
+            return block.required("text", str)
+        if kind == "tool_reference":
+            return f"The tool {block.required('tool_name', str)} is available."
+        if kind == "search_result":
+            return self._labelled(block, self._texts(block, "content"), "title", "source")
+        source = block.section("source") if kind in ("image", "document") else Fields({})
+        form = source.required("type", str) if kind == "image" else source.optional("type", str)
+        if kind == "image" and form == "base64":
+            return Image(
+                f"data:{source.required('media_type', str)};base64,{source.required('data', str)}"
+            )
+        if kind == "image" and form == "url":
+            return Image(source.required("url", str))
+        if kind == "document" and form in ("text", "content"):
+            return self._labelled(
+                block,
+                self._texts(source, "data" if form == "text" else "content"),
+                "title",
+                "context",
+            )
+        return self._chat.placeholder_for(kind)
+
+    @staticmethod
+    def _labelled(block: Fields, texts: list[str], *labels: str) -> str:
+        return "\n".join(filter(None, [*(block.optional(name, str) for name in labels), *texts]))
+
+    def _texts(self, holder: Fields, name: str) -> list[str]:
+        return [
+            part.optional("text", str) or self._chat.placeholder_for(part.required("type", str))
+            for part in holder.parts(name)
+            if part.values.get("text") != ""
+        ]
+
+    def _tool_fields(self) -> Json:
+        chat, choice = self._chat, self._request.section("tool_choice")
+        for tool in self._request.each("tools"):
+            kind = tool.optional("type", str) or "custom"
+            if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
+                about, schema = (
+                    tool.optional("description", str),
+                    tool.required("input_schema", dict),
+                )
+                chat.add_tool(
+                    tool.required("name", str), about, schema, tool.optional("strict", bool)
+                )
+            else:
+                chat.leave_out(kind)
+        kind = choice.one_of("type", *_TOOL_CHOICES) if choice.values else "auto"
+        only = [choice.required("name", str)] if kind == "tool" else None
+        if only and not chat.has_tool(only[0]):
+            raise choice.complaint("name", "must name a tool that has an `input_schema`")
+        parallel = not choice.optional("disable_parallel_tool_use", bool)
+        return chat.tool_fields(_TOOL_CHOICES[kind], only, parallel)
+
+    def _thinking_fields(self, output: Fields) -> Json:
+        thinking = self._request.section("thinking")
+        kind = thinking.required("type", str) if thinking.values else None
+        self._asks_for_thinking = kind not in (None, "disabled")
+        if kind == "disabled":
+            template = as_object(self._request.values.get("chat_template_kwargs"))
+            return {"chat_template_kwargs": {**template, "enable_thinking": False}}
+        effort = Thinking(effort=output.optional("effort", str)).common_effort
+        return given(
+            thinking_budget_tokens=thinking.optional("budget_tokens", int),
+            reasoning_effort=effort if self._asks_for_thinking else None,
+        )
+
+
+def _without_billing_line(part: Part) -> Part:
+    if isinstance(part, str) and part.startswith(_BILLING_LINE):
+        return part.partition("\n")[2]
+    return part
+
+
+MESSAGES = Api(lambda upload: _Reader(upload).read(), error_body)
+COUNT_TOKENS = MESSAGES._replace(write_count=lambda count: jsonio.dumps({"input_tokens": count}))

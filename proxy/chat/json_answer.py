@@ -1,0 +1,77 @@
+"""Keeping `content` to the JSON when a request asks for JSON."""
+
+import json
+import re
+
+_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+_VALUE_START = re.compile(r"[{\[]")
+_MAX_FALSE_STARTS = 200
+_DECODER = json.JSONDecoder()
+
+
+def only_json(text: str) -> str | None:
+    """The text without its code fence, if it is one JSON value and nothing else."""
+    text = re.sub(r"^```(?:json)?|```$", "", text.strip()).strip()
+    try:
+        _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return None
+    return text
+
+
+def json_within(text: str) -> str | None:
+    """The longest object or array among other words."""
+    found: list[str] = []
+    at = false_starts = 0
+    while (start := _VALUE_START.search(text, at)) and false_starts < _MAX_FALSE_STARTS:
+        try:
+            _, at = _DECODER.raw_decode(text, start.start())
+            found.append(text[start.start() : at])
+        except json.JSONDecodeError as error:
+            if error.pos >= len(text.rstrip()) or "Unterminated" in error.msg:
+                return None  # cut short: its inner values are not the answer
+            at, false_starts = max(error.pos, start.end()), false_starts + 1
+        except (ValueError, RecursionError):
+            return None
+    return max(reversed(found), key=len, default=None)
+
+
+class JsonFilter:
+    """An answer that starts as an object streams until that closes. Any other is held whole."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._streaming = False
+        self._depth = 0
+        self._in_string = False
+        self._escape_open = False
+
+    def feed(self, text: str) -> str:
+        if self._streaming:
+            return self._up_to_close(text) if self._depth else ""
+        if not self._held:
+            text = text.lstrip()
+            if text.startswith("{"):
+                self._streaming = True
+                return self._up_to_close(text)
+        if text:
+            self._held.append(text)
+        return ""
+
+    def end(self) -> str:
+        """An answer with no JSON in it is passed on, so that the client can see what went wrong."""
+        text, self._held = "".join(self._held), []
+        return only_json(text) or json_within(text) or text
+
+    def _up_to_close(self, text: str) -> str:
+        start, self._escape_open = int(self._escape_open), False
+        for mark in _STRUCTURE.finditer(text, start):
+            if mark[0] == "\\":
+                self._escape_open = True
+            elif mark[0] == '"':
+                self._in_string = not self._in_string
+            elif mark[0] in "{}" and not self._in_string:
+                self._depth += 1 if mark[0] == "{" else -1
+                if self._depth == 0:
+                    return text[: mark.end()]
+        return text

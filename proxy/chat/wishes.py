@@ -1,0 +1,107 @@
+"""What a request wants of its reply, however it spells that: thinking, a format, and tools."""
+
+from dataclasses import dataclass
+
+from proxy.config.schema import ReasoningSettings
+from proxy.core.jsonio import Json, as_object, objects_in
+
+# A budget this small breaks the closing marker in two, so it is taken as "off".
+_SMALLEST_BUDGET = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    off: bool = False
+    effort: str | None = None
+    budget: int | None = None
+
+    @property
+    def common_effort(self) -> str | None:
+        """The nearest of low, medium and high, which every engine with levels accepts."""
+        return {"minimal": "low", "xhigh": "high", "max": "high"}.get(
+            self.effort or "", self.effort
+        )
+
+
+OFF = Thinking(off=True)
+AS_IT_LIKES = Thinking()
+_JSON_FIELDS = frozenset(("response_format", "structured_outputs", "json_schema", "guided_json"))
+_THINKING_FIELDS = frozenset(
+    (
+        *("chat_template_kwargs", "reasoning", "thinking", "reasoning_effort", "enable_thinking"),
+        *("think", "thinking_budget_tokens", "thinking_token_budget"),
+    )
+)
+
+
+def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
+    """The least thinking that the request or the settings ask for."""
+    if _THINKING_FIELDS.isdisjoint(body) and settings.budget is None:
+        return OFF if settings.thinking == "off" else AS_IT_LIKES
+    template = as_object(body.get("chat_template_kwargs"))
+    reasoning = as_object(body.get("reasoning"))
+    thinking = as_object(body.get("thinking"))
+    effort = body.get("reasoning_effort") or reasoning.get("effort")
+    switches = (
+        *(template.get("enable_thinking"), template.get("thinking")),
+        *(body.get("enable_thinking"), body.get("think"), reasoning.get("enabled")),
+    )
+    budgets = (
+        *(settings.budget, body.get("thinking_budget_tokens"), body.get("thinking_token_budget")),
+        *(reasoning.get("max_tokens"), thinking.get("budget_tokens")),
+    )
+    budget = min((b for b in budgets if type(b) is int and b >= 0), default=None)
+    if (
+        settings.thinking == "off"
+        or effort == "none"
+        or thinking.get("type") == "disabled"
+        or any(switch is False or switch == "false" for switch in switches)
+        or (budget is not None and budget < _SMALLEST_BUDGET)
+    ):
+        return OFF
+    effort = effort if isinstance(effort, str) else None
+    return Thinking(effort=effort, budget=budget) if effort or budget else AS_IT_LIKES
+
+
+def asks_for_json(body: Json) -> bool:
+    if _JSON_FIELDS.isdisjoint(body):
+        return False
+    structured = as_object(body.get("structured_outputs"))
+    return as_object(body.get("response_format")).get("type") in (
+        "json_object",
+        "json_schema",
+    ) or any(
+        value not in (None, False)
+        for value in (
+            *(body.get("json_schema"), body.get("guided_json")),
+            *(structured.get("json"), structured.get("json_object")),
+        )
+    )
+
+
+def forces_format(body: Json) -> bool:
+    """Whether a grammar applies, which a continuation would start from its beginning."""
+    keys = ("grammar", "structured_outputs", "regex", "ebnf")
+    guided = ("guided_regex", "guided_choice", "guided_grammar")
+    kind = as_object(body.get("response_format")).get("type", "text")
+    return kind != "text" or asks_for_json(body) or any(body.get(key) for key in keys + guided)
+
+
+def declared_tools(body: Json) -> dict[str, Json]:
+    """The parameter schema of each tool that the model may call."""
+    if "tools" not in body:
+        return {}
+    choice = body.get("tool_choice")
+    only = as_object(as_object(choice).get("function")).get("name")
+    functions = (as_object(tool.get("function")) for tool in objects_in(body.get("tools")))
+    return {
+        function["name"]: as_object(function.get("parameters"))
+        for function in functions
+        if isinstance(function.get("name"), str)
+        and choice != "none"
+        and only in (None, function["name"])
+    }
+
+
+def forces_tool_call(body: Json) -> bool:
+    return body.get("tool_choice") not in (None, "auto", "none")

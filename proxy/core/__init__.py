@@ -1,0 +1,1 @@
+"""What every other package uses: errors, JSON, the log and background tasks."""

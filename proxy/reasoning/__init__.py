@@ -1,1 +1,0 @@
-"""Telling thinking from answer, and presenting both. No I/O."""

@@ -1,0 +1,65 @@
+"""The one loop that carries a request through its attempts."""
+
+from dataclasses import dataclass
+
+from proxy.chat.request import Request
+from proxy.context.counter import TokenCounter
+from proxy.core.errors import ApiError
+from proxy.fleet.catalog import Model, Target
+from proxy.fleet.health import State
+from proxy.relay.draft import Draft
+from proxy.relay.placing import Placer, error_for
+from proxy.relay.record import Action, Record, Step
+from proxy.relay.reply import Reply
+from proxy.relay.sending import Sender
+from proxy.relay.steps import BEGIN, next_step
+from proxy.scheduling.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class Relay:
+    """One for all requests. What it knows of one is in that request's Reply and Record."""
+
+    scheduler: Scheduler
+    counter: TokenCounter
+    placer: Placer
+    sender: Sender
+
+    async def answer(self, request: Request, model: Model, reply: Reply, record: Record) -> None:
+        """Leaves the end of the reply on its outlet, or raises ApiError."""
+        step = BEGIN
+        try:
+            while step.action is not Action.FINISH:
+                if step.action is Action.FAIL:
+                    raise error_for(record.attempts[-1])
+                draft, lease = await self.placer.place(request, model, step, record)
+                try:
+                    step = await self._attempt(draft, lease.target, reply, record)
+                    while step.action is Action.FOLLOW_UP:
+                        target = record.attempts[-1].target
+                        step = await self._attempt(draft.at(step), target, reply, record)
+                finally:
+                    self.scheduler.release(lease)
+        except ApiError:
+            reply.abandon()
+            raise
+        record.ending = reply.finish()
+
+    async def _attempt(self, draft: Draft, target: Target, reply: Reply, record: Record) -> Step:
+        await self.sender.send(draft, target, reply, record)
+        return next_step(draft, reply, record.attempts)
+
+    async def count(self, request: Request, model: Model) -> int:
+        """The prompt's tokens, by a backend that is awake or else by the estimate, with no slot."""
+        if not model.targets:
+            raise ApiError(503, "no_backend", f"no backend lists model {model.name}")
+        target = max(
+            model.targets,
+            key=lambda t: (
+                t.backend.enabled and t.backend.state is State.UP and t.facts.loaded,
+                t.engine.counts_tokens,
+            ),
+        )
+        sizing = Draft(request, model, BEGIN).sizing_on(target)
+        assert sizing is not None
+        return (await self.counter.count(sizing.prompt, target, None)).tokens

@@ -1,0 +1,153 @@
+"""Getting a request a slot on a backend that can hold it, or the reason why there is none."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from proxy.chat.request import Request
+from proxy.context.counter import TokenCounter
+from proxy.core.descriptors import SHORTAGE
+from proxy.core.errors import ApiError
+from proxy.core.tasks import wait_at_most
+from proxy.engines.failures import Cause
+from proxy.fleet.catalog import Model
+from proxy.fleet.fleet import Fleet
+from proxy.relay import fitting
+from proxy.relay.draft import Draft
+from proxy.relay.record import Action, Attempt, Record, Step
+from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.waiter import Claim, Lease, Waiter
+
+_RETRY_AFTER = 5
+
+
+def error_for(attempt: Attempt) -> ApiError:
+    backend, failure = attempt.target.backend.name, attempt.failure
+    assert failure is not None
+    if failure.cause is Cause.NO_DESCRIPTORS:
+        return ApiError(503, "out_of_descriptors", SHORTAGE, retry_after=_RETRY_AFTER)
+    if failure.cause is Cause.TIMEOUT:
+        return ApiError(504, "backend_timeout", f"backend {backend} timed out: {failure.message}")
+    status = failure.status or 502
+    if status < 500:
+        message = f"backend {backend} refused the request: {failure.message}"
+        wait = _RETRY_AFTER if status == 429 else None
+        return ApiError(status, "backend_refused", message, retry_after=wait)
+    return ApiError(502, "backend_failed", f"backend {backend} failed: {failure.message}")
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {why}" for name, why in reasons.items())
+
+
+@dataclass(frozen=True)
+class Placer:
+    fleet: Fleet
+    scheduler: Scheduler
+    counter: TokenCounter
+
+    async def place(
+        self, request: Request, model: Model, step: Step, record: Record
+    ) -> tuple[Draft, Lease]:
+        """The caller must release the lease. Raises ApiError."""
+        try:
+            while True:
+                if placed := await self._place(self._drafts(request, model, step, record), record):
+                    return placed
+                await self.fleet.wait_for_first_probes()  # of the backends that a reload added
+        except ApiError:
+            if step.action is Action.RESUME:  # why it broke matters more than why it cannot go on
+                raise error_for(record.attempts[-1]) from None
+            raise
+
+    def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
+        """One for the model and each fallback, cut as far as its earlier attempts were."""
+        if step.action is Action.RESUME:  # another model cannot go on with this one's reply
+            last = record.attempts[-1]
+            return [Draft(request, last.model, step, last.dropped)]
+        model = self.fleet.catalog.latest(model)
+        cut = {attempt.model.name: attempt.dropped for attempt in record.attempts}
+        return [Draft(request, m, step, cut.get(m.name, 0)) for m in (model, *model.fallbacks)]
+
+    async def _place(self, drafts: list[Draft], record: Record) -> tuple[Draft, Lease] | None:
+        """None if the config was reloaded meanwhile, which calls for a fresh look."""
+        config, best_count = self.fleet.config, False
+        while True:
+            refused = []
+            for draft in drafts:
+                await fitting.count_for_targets(draft, self.counter, best=best_count)
+                waiter = await self._claim(draft, record, is_fallback=draft is not drafts[0])
+                if waiter.lease:
+                    return draft, waiter.lease
+                if self.fleet.config is not config:
+                    return None
+                refused.append(waiter)
+            too_small = [need.too_small for waiter in refused for need in waiter.needs.values()]
+            # If one that is away would fit, this is no overflow: agents would compact for good.
+            fits_nowhere = any(too_small) and all(too_small)
+            if fits_nowhere and (shorter := await self._truncated(drafts, record)):
+                drafts = shorter
+            elif any(too_small) and not best_count:
+                best_count = True  # a refusal must rest on the real numbers
+            elif failed := list(filter(fitting.rules_out_its_target, record.attempts)):
+                raise error_for(failed[-1])
+            elif fits_nowhere:
+                raise fitting.overflow_error(drafts, record.attempts, self.counter)
+            else:
+                reasons = "; ".join(filter(None, (_listed(waiter.reasons) for waiter in refused)))
+                message = f"no backend can serve model {drafts[0].model.name} now "
+                message += f"({reasons or 'none of them lists it'})"
+                raise ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
+
+    async def _claim(self, draft: Draft, record: Record, *, is_fallback: bool) -> Waiter:
+        request, need = draft.request, partial(fitting.need_on, draft, record.attempts)
+        claim = Claim(
+            draft.model, need, request.client, request.priority, request.conversation, is_fallback
+        )
+        waiter = self.scheduler.submit(claim)
+        if not waiter.is_settled:
+            try:
+                await self._wait(waiter, record)
+            except BaseException:
+                self.scheduler.withdraw(waiter)
+                raise
+        record.passed_over |= waiter.reasons
+        if waiter.lease:
+            record.passed_over.pop(waiter.lease.target.backend.name, None)
+        return waiter
+
+    async def _wait(self, waiter: Waiter, record: Record) -> None:
+        config, settled = self.fleet.config, asyncio.Event()
+        waiter.on_settled = settled.set
+
+        def seconds_queued() -> float:
+            """A start has its own timeout, so this clock stands still for it."""
+            return time.monotonic() - waiter.arrived - waiter.seconds_starting
+
+        try:
+            if self.scheduler.queued > config.limits.max_queued and not record.attempts:
+                raise self._busy("the queue is full", waiter)
+            patience = config.timeouts.queue
+            while not waiter.is_settled:
+                if (left := patience - record.queued - seconds_queued()) <= 0:
+                    raise self._busy(f"no slot came free within {patience:g} s", waiter)
+                await wait_at_most(max(left, 0.05), settled.wait())
+        finally:
+            record.queued += seconds_queued()
+            record.starting += waiter.seconds_starting
+
+    def _busy(self, problem: str, waiter: Waiter) -> ApiError:
+        reasons = _listed(self.scheduler.why_waiting(waiter))
+        message = f"{problem} for model {waiter.model.name} ({reasons}). Try again shortly"
+        return ApiError(429, "queue_full", message, retry_after=_RETRY_AFTER)
+
+    async def _truncated(self, drafts: list[Draft], record: Record) -> list[Draft] | None:
+        for draft in drafts:
+            may_cut = draft.model.settings.context.overflow == "truncate"
+            usable = list(filter(self.scheduler.is_available, draft.model.targets))
+            if may_cut and usable and draft.step.action is Action.BEGIN:
+                largest = max(usable, key=lambda target: target.cap or 0)
+                if cut := await fitting.truncated(draft, largest, record.attempts, self.counter):
+                    return [cut if each is draft else each for each in drafts]
+        return None

@@ -1,0 +1,107 @@
+"""Replies that are passed on with only the model's name changed."""
+
+import time
+
+import httpx
+
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object, objects_in
+from proxy.engines.failures import Failed, failure_from_payload
+from proxy.relay.draft import Draft
+from proxy.relay.record import Attempt, Ending
+from proxy.relay.reply import Outlet, Reply, is_error, payload_of
+from proxy.upstream.sse import DONE, Frame
+
+
+class PlainReply(Reply):
+    """Of embeddings, rerank, audio and images."""
+
+    def read_whole(self, data: bytes) -> None:
+        is_list = data.lstrip().startswith(b"[")  # as SGLang answers a rerank
+        self.outlet.put(data if is_list else self._renamed(payload_of(data)))
+
+    def read_frame(self, frame: Frame) -> bool:
+        self.outlet.stream_events(self.heartbeat)
+        payload = jsonio.object_or_none(frame.data)
+        if payload and is_error(payload, frame.event):
+            raise Failed(failure_from_payload(payload))
+        self.delivered = self._attempt.has_output = True
+        self.outlet.put((Frame(self._renamed(payload), frame.event) if payload else frame).encode())
+        return True
+
+    def read_bytes(self, data: bytes, headers: httpx.Headers) -> None:
+        if not self.delivered:
+            self.delivered = self._attempt.has_output = True
+            self.outlet.headers["content-type"] = "application/octet-stream"
+            for name in ("content-type", "content-disposition"):
+                if name in headers:
+                    self.outlet.headers[name] = headers[name]
+        self.outlet.put(data)
+
+    def _renamed(self, payload: Json) -> bytes:
+        self._attempt.note_usage(payload.get("usage"))
+        self._attempt.timings = payload.get("timings") or self._attempt.timings
+        if "model" in payload:
+            payload["model"] = self._draft.request.model
+        return jsonio.dumps(payload)
+
+
+class CompletionReply(PlainReply):
+    def __init__(self, outlet: Outlet, request_id: str) -> None:
+        super().__init__(outlet)
+        self._request_id = request_id
+
+    def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
+        super().begin_attempt(draft, attempt)
+        self._finish_reasons: dict[str, object] = {}  # by choice
+
+    def heartbeat(self) -> bytes:
+        chunk = {
+            "id": f"cmpl-{self._request_id}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": self._draft.request.model,
+            "choices": [{"index": 0, "text": "", "finish_reason": None}],
+        }
+        return Frame(jsonio.dumps(chunk)).encode()
+
+    def read_whole(self, data: bytes) -> None:
+        reply = payload_of(data)
+        self._note_finishes(reply)
+        self.outlet.put(self._renamed(reply))
+
+    def read_frame(self, frame: Frame) -> bool:
+        if frame.data == DONE:
+            return False
+        chunk, attempt = payload_of(frame.data, frame.event), self._attempt
+        if choices := self._note_finishes(chunk):
+            self.delivered = attempt.has_output = True
+        if pieces := sum(1 for choice in choices if choice.get("text")):
+            attempt.add_pieces(pieces, thinking=False)
+        option = "include_usage" if not choices or self.may_end else "continuous_usage_stats"
+        if not as_object(self._draft.body.get("stream_options")).get(option):
+            attempt.note_usage(chunk.pop("usage", None))
+        if choices or chunk.get("usage"):
+            self.outlet.put(Frame(self._renamed(chunk)).encode())
+        return pieces > 0
+
+    def _note_finishes(self, payload: Json) -> list[Json]:
+        choices = objects_in(payload.get("choices"))
+        self._finish_reasons |= {str(c.get("index")): c.get("finish_reason") for c in choices}
+        return choices
+
+    @property
+    def may_end(self) -> bool:
+        return self.delivered and all(self._finish_reasons.values())
+
+    @property
+    def is_complete(self) -> bool:
+        prompt = self._draft.body.get("prompt")
+        is_batch = isinstance(prompt, list) and not all(type(item) is int for item in prompt)
+        prompts = len(prompt) if isinstance(prompt, list) and is_batch else 1
+        return self.may_end and len(self._finish_reasons) >= prompts * self._draft.choices_asked
+
+    def finish(self) -> Ending:
+        if self._draft.request.streamed:
+            self.outlet.put(Frame(DONE).encode())
+        return Ending(next((str(each) for each in self._finish_reasons.values() if each), None))

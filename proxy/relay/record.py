@@ -1,0 +1,119 @@
+"""What happened to one request. It grows while the request runs, and is reported once."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from time import monotonic
+from typing import NamedTuple
+
+from proxy.chat.events import Usage
+from proxy.config.schema import ANONYMOUS
+from proxy.core.errors import ApiError
+from proxy.core.jsonio import Json
+from proxy.engines.base import Partial
+from proxy.engines.failures import Failure
+from proxy.fleet.catalog import Model, Target
+
+UNKNOWN_MODEL = "unknown"
+
+
+class Action(Enum):
+    BEGIN = auto()  # for the first time or again, wherever there is a slot
+    FOLLOW_UP = auto()  # ask for a missing answer, on the same lease
+    RESUME = auto()  # go on from what the client has, wherever there is a slot
+    FINISH = auto()
+    FAIL = auto()
+
+
+class Step(NamedTuple):
+    """What to do next."""
+
+    action: Action
+    rescued: int | None = None  # the choice whose answer is being asked for
+    thinks: bool = True  # false to ask for that answer afresh, with thinking off
+    partial: Partial | None = None  # the text to go on from
+    spent: int = 0  # output tokens of the attempts that broke off
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """One body sent to one target, and what came of it. Times are on the monotonic clock."""
+
+    step: Step
+    model: Model
+    target: Target
+    dropped: int  # messages that were cut
+    began: float = field(default_factory=monotonic)
+    ended: float = 0.0
+    waking: float = 0.0  # seconds that a server which loads by itself took to do so
+    requested_limit: int | None = None
+    limit: int | None = None
+    prompt: int = 0  # tokens, as an engine counted them
+    cached: int = 0
+    guessed_prompt: int = 0
+    usage: Usage | None = None  # as the engine reported it
+    timings: object = None  # likewise
+    has_output: bool = False
+    output: int = 0  # tokens, reasoning included
+    reasoning: int = 0
+    first_token: float = 0.0
+    first_answer: float = 0.0
+    last_token: float = 0.0
+    failure: Failure | None = None
+    backend_returns: bool = False  # it failed because it is loading or being started again
+
+    @property
+    def is_clamped(self) -> bool:
+        return self.step.action is Action.BEGIN and self.limit not in (None, self.requested_limit)
+
+    def add_pieces(self, count: int, *, thinking: bool) -> None:
+        """Streamed pieces count as one token each, until the engine says otherwise."""
+        self.last_token = now = monotonic()
+        if not self.first_answer:
+            self.first_token = self.first_token or now
+            self.first_answer = 0.0 if thinking else now
+        self.output += count
+        self.reasoning += count * thinking
+
+    def note_usage(self, reported: object, *, thinking: bool = False) -> None:
+        if isinstance(reported, dict) and reported:
+            usage = Usage.read(reported)
+            if self.usage and self.target.engine.usage_per_choice:
+                usage = self.usage.plus_output(usage.completion, usage.reasoning)
+            self.usage, self.output = usage, max(self.output, usage.completion)
+            self.reasoning = max(self.reasoning, usage.completion if thinking else usage.reasoning)
+
+
+class Ending(NamedTuple):
+    """How a reply that was finished turned out."""
+
+    finish_reason: str | None = None
+    rescues: tuple[str, ...] = ()  # what was done about each choice that was empty
+    hint: str | None = None  # for the operator
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    id: str
+    path: str
+    began: float = field(default_factory=monotonic)
+    ended: float = 0.0
+    client: str = ANONYMOUS
+    model: str = UNKNOWN_MODEL  # the one that was asked for
+    body: Json | None = None  # to know what must stay out of the log
+    omitted: str = ""
+    queued: float = 0.0  # seconds waiting for a slot or a card
+    starting: float = 0.0  # seconds waiting for a server that Turnout was starting
+    passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
+    attempts: list[Attempt] = field(default_factory=list)
+    ending: Ending = field(default_factory=Ending)
+    error: ApiError | None = None
+
+    def counted_prompt(self) -> tuple[Attempt | None, int, int]:
+        """Where the prompt counts, its tokens and the cached ones: once, however many attempts."""
+        for attempt in self.attempts:
+            if attempt.prompt:
+                return attempt, attempt.prompt, attempt.cached
+        for attempt in reversed(self.attempts):
+            if attempt.guessed_prompt:
+                return attempt, attempt.guessed_prompt, 0
+        return None, 0, 0

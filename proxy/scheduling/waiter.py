@@ -1,0 +1,112 @@
+"""What a request asks of the scheduler, its place in line, and what it gets."""
+
+import heapq
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from proxy.chat.request import Conversation
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Model, Target
+
+
+class Need(NamedTuple):
+    """What a request would need on one target."""
+
+    unsuitable: str | None = None  # why it cannot go there
+    roomy: bool = True
+    tokens: int = 0
+    too_small: bool = False
+
+
+class Claim(NamedTuple):
+    model: Model
+    need_on: Callable[[Target], Need]  # it is asked again when the model's targets change
+    client: str
+    priority: int = 0
+    conversation: Conversation | None = None
+    is_fallback: bool = False
+
+
+class Lease(NamedTuple):
+    """The right to use a target: one slot, and these tokens of its pool."""
+
+    target: Target
+    tokens: int
+
+
+class Waiter:
+    """A claim in the scheduler's hands. It is settled with a lease, or without if none can come."""
+
+    def __init__(self, claim: Claim, number: int) -> None:
+        self.claim = claim
+        self.number = number  # in order of arrival
+        self.arrived = time.monotonic()
+        self.model = claim.model
+        self.needs: dict[Target, Need] = {}
+        self.no_room: dict[object, str] = {}  # why not, by the key of each target
+        self.room_was_made = False  # a server was stopped for it
+        self.starting_before: dict[Backend, float] = {}
+        self.on_settled: Callable[[], None] | None = None
+        self.is_settled = False
+        self.lease: Lease | None = None
+        self.reasons: dict[str, str] = {}  # for each backend that it did not get
+
+    @property
+    def backends(self) -> set[Backend]:
+        return {target.backend for target, need in self.needs.items() if not need.unsuitable}
+
+    @property
+    def seconds_starting(self) -> float:
+        """How much of its wait went on starting a server."""
+        spans = (backend.seconds_starting - then for backend, then in self.starting_before.items())
+        return max(spans, default=0.0)
+
+
+_Lane = tuple[int, str, str]  # priority, client and model
+_Rank = tuple[int, int, int]
+
+
+class Line:
+    """Who waits for one backend: by priority, then the client served longest ago, then by age."""
+
+    def __init__(self, last_served: dict[str, int]) -> None:
+        self._last_served = last_served
+        self._lanes: dict[_Lane, OrderedDict[Waiter, None]] = {}
+        # A lane only ever falls back, so its entry is corrected when it comes to the top.
+        self._heap: list[tuple[_Rank, _Lane]] = []
+
+    def add(self, waiter: Waiter) -> None:
+        lane = _lane_of(waiter)
+        if lane not in self._lanes:
+            self._lanes[lane] = OrderedDict()
+            heapq.heappush(self._heap, (self._rank(waiter), lane))
+        self._lanes[lane][waiter] = None
+
+    def remove(self, waiter: Waiter) -> None:
+        del self._lanes[_lane_of(waiter)][waiter]
+
+    def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
+        heap, passed_over, found = self._heap, [], None
+        while heap and not found:
+            rank, lane = heap[0]
+            if (head := next(iter(self._lanes[lane]), None)) is None:
+                del self._lanes[heapq.heappop(heap)[1]]
+            elif self._rank(head) != rank:
+                heapq.heapreplace(heap, (self._rank(head), lane))
+            elif could_start(head):
+                found = head
+            else:
+                passed_over.append(heapq.heappop(heap))
+        for entry in passed_over:
+            heapq.heappush(heap, entry)
+        return found
+
+    def _rank(self, waiter: Waiter) -> _Rank:
+        claim = waiter.claim
+        return -claim.priority, self._last_served.get(claim.client, 0), waiter.number
+
+
+def _lane_of(waiter: Waiter) -> _Lane:
+    return waiter.claim.priority, waiter.claim.client, waiter.model.name

@@ -1,0 +1,1 @@
+"""Counts that requests take and give back."""

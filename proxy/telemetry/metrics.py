@@ -1,0 +1,217 @@
+"""Every metric. Label values come only from configured or discovered names."""
+
+import asyncio
+from collections import Counter as Tally
+from collections.abc import Container, Iterator, Mapping
+from typing import Generic, TypeVar
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from proxy.config.schema import ANONYMOUS, ClientSettings
+from proxy.core import log
+from proxy.fleet.catalog import Catalog
+from proxy.fleet.fleet import Fleet
+from proxy.fleet.health import State
+from proxy.relay.record import UNKNOWN_MODEL
+from proxy.scheduling.scheduler import Scheduler
+
+NO_BACKEND = "none"
+
+# OpenTelemetry's GenAI buckets, extended for cold loads and long prompts.
+_DURATIONS = (*(0.01 * 2**n for n in range(16)), 600, 1800)
+_SHORT = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_WAITS = (*_SHORT, 20, 40, 80, 160, 320, 600)
+_PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+_RATIOS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 1)
+_LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
+_PAIR, _CALLER = ("model", "backend"), ("model", "backend", "client")
+
+M = TypeVar("M", Counter, Histogram)
+
+
+class Family(Generic[M]):
+    """A metric that knows its series, so that those of a name that is gone can be removed."""
+
+    def __init__(self, metric: M, labels: tuple[str, ...]) -> None:
+        self._metric: M = metric
+        self._labels = labels
+        self._series: dict[tuple[str, ...], M] = {}
+
+    def labels(self, *values: str) -> M:
+        """Looking one up starts it at zero."""
+        if (series := self._series.get(values)) is None:
+            series = self._series[values] = self._metric.labels(*values)
+        return series
+
+    def keep_only(self, names: Mapping[str, Container[str]]) -> None:
+        checks = [(n, names[label]) for n, label in enumerate(self._labels) if label in names]
+        for values in list(self._series):
+            if not all(values[n] in known for n, known in checks):
+                self._metric.remove(*values)
+                del self._series[values]
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._registry = CollectorRegistry()
+        self._families: list[Family[Counter] | Family[Histogram]] = []
+        self._rendering = asyncio.Lock()
+        self._live: list[Metric] = []
+        self.clients_seen: set[str] = set()
+        counter, histogram = self._counter, self._histogram
+        self.requests = counter("requests", "Requests that have ended.", *_CALLER, "outcome")
+        self.prompt = counter("prompt_tokens", "Prompt tokens, cached ones included.", *_CALLER)
+        self.cached = counter("cached_tokens", "Prompt tokens that were cached.", *_CALLER)
+        self.output = counter("completion_tokens", "Output tokens, reasoning included.", *_CALLER)
+        self.reasoning = counter("reasoning_tokens", "Output tokens spent on thinking.", *_CALLER)
+        self.duration = histogram("request_duration_seconds", "Arrival to end.", _DURATIONS)
+        self.queue_wait = histogram("queue_wait_seconds", "Time waiting for a slot.", _WAITS)
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "Arrival to a stream's first token.", _WAITS
+        )
+        self.first_answer = histogram(
+            "time_to_first_answer_seconds", "Arrival to a stream's first answer token.", _WAITS
+        )
+        self.per_token = histogram(
+            "time_per_output_token_seconds", "A stream's time per later token.", _PER_TOKEN
+        )
+        self.context_used = histogram("context_used_ratio", "Tokens over the cap.", _RATIOS)
+        self.empty_replies = counter(
+            "empty_replies", "Replies with only reasoning, by what was done.", "model", "action"
+        )
+        self.context_actions = counter(
+            "context_actions", "Requests changed or refused for their size.", "model", "action"
+        )
+        self.retries = counter("retries", "Failed attempts that had a next.", "backend", "reason")
+        self.config_reloads = counter("config_reloads", "Reloads of the config file.", "result")
+        self.starts = counter("backend_starts", "Starts of its command.", "backend", "result")
+        self.stops = counter("backend_stops", "Ends of its process.", "backend", "reason")
+        self.evictions = counter("backend_evictions", "Stops that made room.", "backend")
+        self.comfyui_frees = counter("comfyui_frees", "Times ComfyUI was asked to unload.", "gpu")
+        self.load_time = histogram(
+            "backend_load_seconds", "From its start until it is ready.", _LOADS, ("backend",)
+        )
+        self.config_valid = Gauge(
+            "turnout_config_valid", "0 while the saved file is rejected.", registry=self._registry
+        )
+        self.config_valid.set(1)
+        self._registry.register(self)
+        ProcessCollector(namespace="turnout", registry=self._registry)
+
+    def _counter(self, name: str, about: str, *labels: str) -> Family[Counter]:
+        family = Family(Counter(f"turnout_{name}", about, labels, registry=self._registry), labels)
+        self._families.append(family)
+        return family
+
+    def _histogram(
+        self, name: str, about: str, buckets: tuple[float, ...], labels: tuple[str, ...] = _PAIR
+    ) -> Family[Histogram]:
+        metric = Histogram(
+            f"turnout_{name}", about, labels, registry=self._registry, buckets=buckets
+        )
+        family = Family(metric, labels)
+        self._families.append(family)
+        return family
+
+    def collect(self) -> list[Metric]:
+        return self._live
+
+    async def render(self) -> bytes:
+        """Only the live state is read on the event loop."""
+        async with self._rendering:
+            self._live = list(self._read_live_state())
+            return await asyncio.to_thread(self._page, self._fleet.catalog, {*self.clients_seen})
+
+    def _page(self, catalog: Catalog, clients_seen: set[str]) -> bytes:
+        config = catalog.config
+        names = {
+            "model": {UNKNOWN_MODEL, *catalog.models},
+            "backend": {NO_BACKEND, *config.backends},
+            "client": {ANONYMOUS, *config.clients},
+            "gpu": set(config.cards()),
+        }
+        for family in self._families:
+            family.keep_only(names)
+        # Series start at zero, or `rate()` would miss their first increase.
+        self._declare_shared(catalog)
+        callers = {name: client for name, client in config.clients.items() if name in clients_seen}
+        for name, client in (callers if config.clients else {ANONYMOUS: ClientSettings()}).items():
+            self._declare_client(catalog, name, client)
+        return generate_latest(self._registry)
+
+    def _declare_shared(self, catalog: Catalog) -> None:
+        for result in ("ok", "rejected"):
+            self.config_reloads.labels(result)
+        for name in (name for name, each in catalog.config.backends.items() if each.command):
+            self.load_time.labels(name)
+            self.evictions.labels(name)
+            for result in ("ok", "failed"):
+                self.starts.labels(name, result)
+            for reason in ("idle", "evicted", "config", "exited", "unresponsive"):
+                self.stops.labels(name, reason)
+        timings = (self.duration, self.queue_wait, self.first_token, self.first_answer)
+        for name, model in catalog.models.items():
+            for action in ("follow_up", "promote", "tool_call", "keep"):
+                self.empty_replies.labels(name, action)
+            for action in ("clamp", "truncate", "reroute", "reject"):
+                self.context_actions.labels(name, action)
+            for target in model.targets:
+                for histogram in (*timings, self.per_token, self.context_used):
+                    histogram.labels(name, target.entry.backend)
+
+    def _declare_client(self, catalog: Catalog, name: str, client: ClientSettings) -> None:
+        allowed = (model for model in catalog.models.values() if model.is_open_to(client))
+        for model in {each for own in allowed for each in (own, *own.fallbacks)}:
+            for outcome in ("unavailable", "busy", "overflow"):
+                self.requests.labels(model.name, NO_BACKEND, name, outcome)
+            for target in model.targets:
+                for outcome in ("ok", "error", "timeout"):
+                    self.requests.labels(model.name, target.entry.backend, name, outcome)
+                for tokens in (self.prompt, self.cached, self.output, self.reasoning):
+                    tokens.labels(model.name, target.entry.backend, name)
+
+    def _read_live_state(self) -> Iterator[Metric]:
+        fleet, waiting = self._fleet, self._scheduler.waiting()
+        backends = fleet.backends.items()
+        cards = {name or card.identity: card for name, card in fleet.gpus.cards()}.items()
+        depths = dict.fromkeys(fleet.catalog.models, 0) | Tally(w.model.name for w in waiting)
+        by_client = dict.fromkeys(fleet.config.clients or (ANONYMOUS,), 0)
+        by_client |= Tally(waiter.claim.client for waiter in waiting)
+        on_demand = {name: bool(backend.settings.command) for name, backend in backends}
+        in_flight = {name: backend.in_flight for name, backend in backends}
+        up = {name: backend.state is State.UP for name, backend in backends}
+        enabled = {name: backend.enabled for name, backend in backends}
+        free = {name: card.free for name, card in cards}
+        total = {name: card.total for name, card in cards}
+        yield _gauge("requests_in_flight", "Requests that hold a slot.", "backend", in_flight)
+        yield _gauge("queue_depth", "Requests waiting for a slot.", "model", depths)
+        yield _gauge("client_queue_depth", "Requests waiting for a slot.", "client", by_client)
+        yield _gauge("backend_on_demand", "1 if Turnout starts it.", "backend", on_demand)
+        yield _gauge("backend_up", "1 while it can take requests.", "backend", up)
+        yield _gauge("backend_enabled", "1 unless the config disables it.", "backend", enabled)
+        yield _gauge("gpu_memory_free_bytes", "Free VRAM; absent when unknown.", "gpu", free)
+        yield _gauge("gpu_memory_total_bytes", "All of a card's VRAM.", "gpu", total)
+        about = "Lines that could not be written to the log."
+        yield CounterMetricFamily("turnout_log_lines_dropped", about, log.output.dropped)
+
+
+def _gauge(
+    name: str, about: str, label: str, values: Mapping[str, int | None]
+) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"turnout_{name}", about, labels=[label])
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric([key], value)
+    return family

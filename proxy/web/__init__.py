@@ -1,0 +1,1 @@
+"""The server's edge: connections, keys, origins, bodies and the table of routes."""

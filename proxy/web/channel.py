@@ -1,0 +1,150 @@
+"""One request's connection to its client. The status is held until there is something to send."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from urllib.parse import quote
+
+from starlette.types import Message, Receive, Send
+
+from proxy.config.schema import Config
+from proxy.config.values import format_size
+from proxy.core.errors import ApiError
+from proxy.core.jsonio import JSON
+from proxy.core.tasks import spawn
+from proxy.upstream.sse import EVENT_STREAM, data_frame
+
+# A reply that is over by then has no need of a task to watch it.
+_UNWATCHED_SECONDS = 0.1
+_STREAM_HEADERS = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+_ErrorWriter = Callable[[ApiError], bytes]
+
+
+def client_left() -> ApiError:
+    return ApiError(499, "client_left", "the client went away")
+
+
+def _header_value(text: str) -> bytes:
+    plain = text.isascii() and text.isprintable()
+    return (text if plain else quote(text, safe=' ;=,/:"', errors="replace")).encode()
+
+
+class Channel:
+    def __init__(self, receive: Receive, send: Send, request_id: str) -> None:
+        """Made by the task that handles the request."""
+        handler = asyncio.current_task()
+        assert handler is not None
+        self.handler: asyncio.Task[object] = handler
+        self._receive = receive
+        self._send = send
+        self._parts: list[bytes] = []
+        self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._last_sent = 0.0
+        self._heartbeat: Callable[[], bytes] | None = None
+        self._status = 200
+        self._started = False
+        self.headers: dict[str, str] = {"content-type": JSON, "x-request-id": request_id}
+        self.error_frame: _ErrorWriter | None = None  # where a stream has its own kind
+        self.sending = False
+        self.client_left = False
+
+    async def body(self, headers: Mapping[str, str], config: Config) -> bytes:
+        limit, patience = config.limits.body, config.timeouts.upload
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
+        declared, size, parts = int(headers.get("content-length", 0)), 0, []
+        try:
+            async with asyncio.timeout(patience):
+                while max(declared, size) <= limit:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise client_left()
+                    parts.append(message.get("body", b""))
+                    size += len(parts[-1])
+                    if not message.get("more_body") and size <= limit:
+                        return b"".join(parts)
+        except TimeoutError:
+            problem = f"the body did not arrive within {patience:g} s (timeouts.upload)"
+            raise ApiError(408, "request_timeout", problem) from None
+        problem = f"the body is over {format_size(limit)} (limits.body)"
+        raise ApiError(413, "request_too_large", problem)
+
+    def stream_events(self, heartbeat: Callable[[], bytes]) -> None:
+        """The reply is a stream, and from now on its silences are filled."""
+        self.headers["content-type"] = EVENT_STREAM
+        if self._heartbeat is None:
+            self._last_sent = time.monotonic()
+        self._heartbeat = heartbeat
+
+    def put(self, data: bytes) -> None:
+        if data:
+            self._parts.append(data)
+
+    async def flush(self, *, last: bool = False) -> None:
+        """Waits while the client is slow to read, which in turn slows the backend."""
+        if not self._parts and not last:
+            return
+        self.sending = True
+        # The heartbeat sends too. The server lets waiting senders go on in order.
+        if not self._started:
+            self._started = True
+            await self._send(self._head(complete=last))
+        body, self._parts = b"".join(self._parts), []
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        self._last_sent = time.monotonic()
+        self.sending = False
+
+    async def end(self, error: ApiError | None, error_body: _ErrorWriter) -> None:
+        if error and not self._started:
+            self._status, self._parts = error.status, [error_body(error)]
+            self.headers["content-type"] = JSON
+            self.headers.pop("content-disposition", None)
+            if error.retry_after:
+                self.headers["retry-after"] = str(error.retry_after)
+            if error.status in (408, 413):  # the rest of the body is still on its way
+                self.headers["connection"] = "close"
+        elif error and self.headers["content-type"] == EVENT_STREAM:
+            self.put(self.error_frame(error) if self.error_frame else data_frame(error_body(error)))
+        elif error:
+            return  # it has no way to tell of one, and the server cuts a reply left unfinished
+        if not error or error.status != 499:
+            await self.flush(last=True)
+
+    def _head(self, *, complete: bool) -> Message:
+        headers = [(name.encode(), _header_value(value)) for name, value in self.headers.items()]
+        if self.headers["content-type"] == EVENT_STREAM:
+            headers += _STREAM_HEADERS
+        elif complete:
+            headers.append((b"content-length", b"%d" % sum(map(len, self._parts))))
+        return {"type": "http.response.start", "status": self._status, "headers": headers}
+
+    def start_watching(self, heartbeat: float) -> None:
+        """Cancel the handler when the client leaves, and send the heartbeats."""
+        later = self.handler.get_loop().call_later
+        self._watcher = later(_UNWATCHED_SECONDS, self._start_watcher, heartbeat)
+
+    def stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        # They refer back to the reply, which would then wait for the collector.
+        self._watcher = self._heartbeat = None
+
+    def _start_watcher(self, heartbeat: float) -> None:
+        self._watcher = spawn("watching a client", self._watch(heartbeat))
+
+    async def _watch(self, heartbeat: float) -> None:
+        while True:
+            due = self._last_sent + heartbeat - time.monotonic() if self._heartbeat else heartbeat
+            if due <= 0 < heartbeat and self._heartbeat and not self.sending:
+                self.put(self._heartbeat())
+                await self.flush()
+                continue
+            try:
+                async with asyncio.timeout((due if due > 0 else heartbeat) if heartbeat else None):
+                    message = await self._receive()
+            except TimeoutError:
+                continue
+            if message["type"] == "http.disconnect":
+                self.client_left = True
+                self.handler.cancel()
+                return

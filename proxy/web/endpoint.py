@@ -1,0 +1,142 @@
+"""The path of every request that goes to a backend, and its one exit."""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from pydantic import ValidationError
+from starlette.types import Receive, Scope, Send
+
+from proxy.apis.reading import Api, Upload
+from proxy.chat.request import Kind, Request, conversation_of
+from proxy.config.schema import MODES, ClientSettings, ReasoningSettings
+from proxy.core.errors import ApiError, bad_request
+from proxy.core.jsonio import Json
+from proxy.core.log import logger
+from proxy.fleet.catalog import Model
+from proxy.fleet.fleet import Fleet
+from proxy.relay.chat_reply import ChatReply
+from proxy.relay.loop import Relay
+from proxy.relay.plain_replies import CompletionReply, PlainReply
+from proxy.relay.record import Record
+from proxy.relay.reply import Reply
+from proxy.telemetry.reporter import Reporter
+from proxy.web.access import Gate
+from proxy.web.channel import Channel, client_left
+from proxy.web.models import find_model, not_allowed
+
+_USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    given = headers.get("x-request-id", "")
+    return given if _USABLE_REQUEST_ID.fullmatch(given) else f"{random.getrandbits(64):016x}"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A plain ASGI app for one API: the reply is written straight to the server, as it is made."""
+
+    api: Api
+    gate: Gate
+    fleet: Fleet
+    relay: Relay
+    reporter: Reporter
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        record = Record(request_id(headers), scope["path"])
+        channel = Channel(receive, send, record.id)
+        self.reporter.admit(record)
+        try:
+            record.client, client = self.gate.identify(scope, headers)
+            if self.api.write_count:
+                async with self.gate.turn_to_count(record.client, client):
+                    await self._answer(headers, client, channel, record)
+            else:
+                slots = self.gate.take_slot(record.client, client)
+                try:
+                    await self._answer(headers, client, channel, record)
+                finally:
+                    slots.give_back()
+        except (Exception, asyncio.CancelledError) as raised:
+            record.error = _as_api_error(raised, channel, record)
+        channel.stop_watching()
+        record.ended = time.monotonic()
+        self.reporter.settle(record)
+        await channel.end(record.error, self.api.error_body)
+
+    async def _answer(
+        self, headers: dict[str, str], client: ClientSettings, channel: Channel, record: Record
+    ) -> None:
+        config = self.fleet.config
+        upload = Upload(record.path, headers, await channel.body(headers, config), config.limits)
+        request, make_writer = self.api.read(upload)
+        del upload  # or every open stream would hold its body twice
+        record.body, record.omitted = request.body, request.omitted
+        if request.omitted:
+            channel.headers["x-turnout-omitted"] = request.omitted
+        model = await self._model(request.body, client)
+        record.model = model.name
+        if not model.is_open_to(client):
+            raise not_allowed(model)
+        request = _as_sent_by(request, model, record.client, client, headers)
+        channel.start_watching(config.heartbeat)
+        if self.api.write_count:
+            channel.put(self.api.write_count(await self.relay.count(request, model)))
+            return
+        reply: Reply
+        if make_writer:
+            writer = make_writer(request.model, request.reasoning_on(model.settings).field)
+            reply, channel.error_frame = ChatReply(channel, writer), writer.fail
+        elif request.kind is Kind.COMPLETION:
+            reply = CompletionReply(channel, record.id)
+        else:
+            reply = PlainReply(channel)
+        await self.relay.answer(request, model, reply, record)
+
+    async def _model(self, body: Json, client: ClientSettings) -> Model:
+        name = body.get("model")
+        if name and (model := self.fleet.catalog.find(name)) and model.targets:
+            return model
+        await self.fleet.wait_for_first_probes()
+        return find_model(self.fleet, name, client)
+
+
+def _as_sent_by(
+    request: Request, model: Model, name: str, client: ClientSettings, headers: dict[str, str]
+) -> Request:
+    asked = headers.get("x-turnout-reasoning")
+    return request._replace(
+        model=request.body.get("model") or model.name,
+        client=name,
+        priority=client.priority,
+        reasoning=_reasoning_from(asked).over(client.reasoning) if asked else client.reasoning,
+        conversation=conversation_of(headers, request.body) if len(model.targets) > 1 else None,
+    )
+
+
+@lru_cache(maxsize=64)
+def _reasoning_from(header: str) -> ReasoningSettings:
+    try:
+        return ReasoningSettings.model_validate(header)
+    except ValidationError:
+        choices = ", ".join((*MODES, "off"))
+        raise bad_request(f"the header x-turnout-reasoning must be one of: {choices}") from None
+
+
+def _as_api_error(raised: BaseException, channel: Channel, record: Record) -> ApiError:
+    if isinstance(raised, ApiError):
+        raised.__context__ = None  # its frames would keep the request in memory
+        return raised.with_traceback(None)
+    if isinstance(raised, asyncio.CancelledError):
+        channel.handler.uncancel()
+        if channel.client_left:
+            return client_left()
+        return ApiError(503, "shutting_down", "Turnout is shutting down", retry_after=5)
+    logger.error("request %s met a fault in Turnout", record.id, exc_info=raised)
+    return ApiError(500, "internal_error", "Turnout failed; its log has the details")

@@ -1,0 +1,55 @@
+"""Finding the model that a client names, and the list of those that it may use."""
+
+import time
+
+from proxy.config.schema import ClientSettings
+from proxy.core.errors import ApiError, bad_request
+from proxy.core.jsonio import Json
+from proxy.fleet.catalog import Catalog, Model
+from proxy.fleet.fleet import Fleet
+from proxy.fleet.health import State
+
+_STARTED = int(time.time())
+_MOST_NAMES_SHOWN = 50
+
+
+def visible_names(catalog: Catalog, client: ClientSettings) -> dict[str, Model]:
+    return {name: model for name, model in catalog.names.items() if model.is_open_to(client)}
+
+
+def find_model(fleet: Fleet, name: str | None, client: ClientSettings) -> Model:
+    """An error names only the models that this client may use."""
+    catalog = fleet.catalog
+    if model := catalog.find(name) if name else None:
+        return model
+    names = visible_names(catalog, client)
+    known = ", ".join(list(names)[:_MOST_NAMES_SHOWN]) or "none"
+    if not name:
+        if len(models := set(names.values())) == 1:
+            return models.pop()
+        raise bad_request(f"`model` is required; the models are: {known}", "model")
+    shown = fleet.secrets.hide(name[:10_000])[:200]
+    message = f"the model `{shown}` does not exist; the models are: {known}"
+    silent = [
+        backend.name
+        for backend in fleet.backends.values()
+        if backend.state is not State.UP
+        and not backend.facts.models
+        and not backend.settings.command
+    ]
+    if silent:
+        message += f". These backends have not listed theirs yet: {', '.join(silent)}"
+    raise ApiError(404, "model_not_found", message, param="model")
+
+
+def not_allowed(model: Model) -> ApiError:
+    return ApiError(403, "model_not_allowed", f"this key may not use model {model.name}")
+
+
+def model_entry(name: str, model: Model) -> Json:
+    """Hermes reads the first window key that it meets, and distrusts `owned_by: llamacpp`."""
+    entry: Json = {"id": name, "object": "model", "created": _STARTED, "owned_by": "turnout"}
+    entry |= {"type": "model", "display_name": name}  # as Anthropic's clients read it
+    if cap := model.cap:
+        entry |= {"context_length": cap, "max_model_len": cap}
+    return entry

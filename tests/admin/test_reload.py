@@ -1,0 +1,226 @@
+import asyncio
+
+import pytest
+
+from proxy.admin import reloading
+from proxy.config import watching
+from proxy.simulator.model import Script
+from tests.support.lab import config_text
+from tests.support.waiting import until
+from tests.support.wire import raw
+
+
+def in_place(path, text):
+    path.write_text(text)
+
+
+def by_rename(path, text):
+    path.with_suffix(".new").write_text(text)
+    path.with_suffix(".new").replace(path)
+
+
+def by_swapped_link(path, text):
+    path.with_suffix(".v2").write_text(text)
+    path.with_suffix(".link").symlink_to(path.with_suffix(".v2"))
+    path.with_suffix(".link").replace(path)
+
+
+@pytest.mark.parametrize("save", [in_place, by_rename, by_swapped_link])
+async def test_disabling_a_backend_moves_new_requests_and_lets_running_ones_finish(
+    lab, save, caplog
+):
+    first = await lab.server(script=Script(answer="one two three", pause_at=1))
+    second = await lab.server()
+    proxy = await lab.proxy(first, second, model={"strategy": "ordered"})
+    running = asyncio.create_task(proxy.chat(stream=True))
+    await until(lambda: first.active)
+
+    backends = {"a": {"url": first, "enabled": False}, "b": second}
+    save(proxy.path, config_text(proxy.config | {"backends": backends}))
+    await proxy.until_metric("backend_enabled", 0, backend="a")
+
+    assert (await proxy.chat()).backend == "b"
+    first.gate.set()
+    assert (await running).content == "one two three"
+    assert "backends.a.enabled is now false" in caplog.text
+
+
+async def test_a_stream_outlives_the_removal_of_its_backend_and_a_broken_file(lab, caplog):
+    old = await lab.server(script=Script(answer="one two three", pause_at=1))
+    new = await lab.server()
+    proxy = await lab.proxy(old)
+    running = asyncio.create_task(proxy.chat(stream=True))
+    await until(lambda: old.active)
+
+    await proxy.save(backends={"new": new})
+    proxy.path.write_text("backends:\n  new:\n    urll: x\n")
+    await proxy.until_metric("config_valid", 0)
+
+    assert ":3: backends.new.urll: unknown key" in caplog.text
+    assert (await proxy.chat()).backend == "new"
+    old.gate.set()
+    assert (await running).content == "one two three"
+    await proxy.save()
+    assert await proxy.metric("config_valid") == 1
+    assert await proxy.metric("config_reloads_total", result="rejected") == 1
+
+
+async def test_a_deleted_file_keeps_the_old_config(lab):
+    _, proxy = await lab.pair()
+    proxy.path.unlink()
+    await proxy.until_metric("config_valid", 0)
+    assert (await proxy.chat()).content == "Paris."
+
+
+async def test_a_waiting_request_never_starts_on_a_backend_that_was_disabled(lab):
+    server, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    running = asyncio.create_task(proxy.chat())
+    await until(lambda: server.active)
+    waiting = asyncio.create_task(proxy.chat())
+    await proxy.until_queued(1)
+
+    await proxy.save(backends={"a": {"url": server, "enabled": False}})
+
+    assert "a: disabled" in (await waiting).error["message"]
+    server.gate.set()
+    assert (await running).status == 200
+    assert len(server.requests) == 1
+
+
+async def test_a_change_of_address_is_said_to_need_a_restart(lab, caplog):
+    _, proxy = await lab.pair()
+    await proxy.save(listen="127.0.0.1:1")
+    assert "listen changed (this needs a restart)" in caplog.text
+    await proxy.save(poll="1s")
+    (warning,) = (await proxy.http.get("/admin/status")).json()["warnings"]
+    assert "`listen` has changed" in warning
+    await proxy.save(tls={"cert": "nowhere.pem"})
+    assert await proxy.metric("config_valid") == 0
+
+
+async def test_a_file_that_is_restored_right_after_a_toggle_applies(lab):
+    _, proxy = await lab.pair()
+    original = proxy.path.read_bytes()
+    await proxy.http.post("/admin/backends/a/disable")
+    proxy.path.write_bytes(original)
+    await until(lambda: proxy.backend().enabled)
+
+
+async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
+    contents = [b"", b"backends:", b"backends: whole", b"backends: whole"]
+    monkeypatch.setattr(watching, "_INTERVAL", 0)
+    monkeypatch.setattr(watching, "_content", lambda path: contents.pop(0))
+    await anext(watching.saves(tmp_path, lambda: b"old"))
+    assert contents == []
+
+
+@pytest.mark.parametrize("models", [{}, {"sim": {}}, {"sim": "new"}])
+async def test_requests_follow_their_model_to_another_backend(lab, models):
+    old, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    new, listing = await lab.server(), asyncio.Event()
+    new.replaced_routes["/props"] = raw(listing, b"{}")
+    await proxy.save(backends={"new": new}, models=models)
+    requests.append(asyncio.create_task(proxy.chat()))
+    await proxy.http.get("/health")
+    listing.set()
+    old.gate.set()
+    assert sorted(reply.backend for reply in await asyncio.gather(*requests)) == ["a", "new", "new"]
+
+
+async def test_a_waiting_request_is_not_moved_to_a_model_that_took_its_name_as_an_alias(lab):
+    old, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    models = {"big": {"backends": "new", "aliases": "sim"}}
+    await proxy.save(backends={"new": await lab.server()}, models=models)
+    old.gate.set()
+    assert sorted(reply.status for reply in await asyncio.gather(*requests)) == [200, 503]
+
+
+@pytest.mark.parametrize("cert", ["~certs/a.pem", "a\0b", "x" * 5000])
+async def test_the_file_is_still_watched_after_a_path_that_cannot_be_opened(lab, cert):
+    _, proxy = await lab.pair()
+    await proxy.save(tls={"cert": cert})
+    assert await proxy.metric("config_valid") == 0
+    await proxy.save(tls=None)
+    assert await proxy.metric("config_valid") == 1
+
+
+async def test_a_fault_in_reading_the_file_rejects_it_and_is_logged(lab, monkeypatch, caplog):
+    _, proxy = await lab.pair()
+    with monkeypatch.context() as patch:
+        patch.setattr(reloading, "tls_context", lambda *_: 1 / 0)
+        await proxy.save(poll="60ms")
+    assert (await proxy.metric("config_valid"), "ZeroDivisionError" in caplog.text) == (0, True)
+    caplog.clear()
+    await proxy.save(poll="70ms")
+    assert await proxy.metric("config_valid") == 1
+
+
+async def test_toggles_at_the_same_moment_all_apply(lab):
+    server = await lab.server()
+    proxy = await lab.proxy(*[server] * 4)
+    await asyncio.gather(*(proxy.http.post(f"/admin/backends/{n}/disable") for n in "abc"))
+    assert [proxy.backend(name).enabled for name in "abcd"] == [False, False, False, True]
+    assert proxy.path.read_text().count('"enabled": false') == 3
+
+
+@pytest.mark.parametrize("clients", [{}, {"me": "my-key", "anonymous": {}}])
+async def test_a_reload_that_opens_the_proxy_warns_every_time(lab, caplog, clients):
+    _, proxy = await lab.pair(config={"clients": {"me": "my-key"}})
+    for each in (clients, {"me": "my-key"}, clients):
+        await proxy.save(clients=each)
+    warnings = [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
+    assert sum("no key is required any more" in warning for warning in warnings) == 2
+
+
+@pytest.mark.parametrize("models", [{}, {"sim": {}}, {"sim": {"backends": ["a", "b"]}}])
+async def test_waiting_requests_take_a_backend_that_a_reload_adds_in_their_order(lab, models):
+    busy, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    running, waiting = asyncio.create_task(proxy.chat()), []
+    await until(lambda: busy.active)
+    for prompt in "123":
+        waiting.append(asyncio.create_task(proxy.chat(prompt)))
+        await proxy.until_queued(len(waiting))
+    new = await lab.server("vllm", models=["sim"])
+    await proxy.save(backends={"a": busy, "b": {"url": new, "slots": 1}}, models=models)
+    assert [reply.backend for reply in await asyncio.gather(*waiting)] == ["b"] * 3
+    assert [request.body["messages"][0]["content"] for request in new.requests] == list("123")
+    busy.gate.set()
+    await running
+
+
+async def test_a_request_that_waits_for_a_fallback_returns_to_its_own_model(lab):
+    own, spare = await lab.server(), await lab.server(script=Script(pause_at=0), slots=1)
+    models = {"sim": {"backends": "a", "fallback": "spare"}, "spare": "b"}
+    proxy = await lab.proxy(
+        backends={"a": {"url": own, "enabled": False}, "b": spare}, models=models
+    )
+    running = asyncio.create_task(proxy.chat())
+    await until(lambda: spare.active)
+    waiting = asyncio.create_task(proxy.chat())
+    await proxy.until_queued(1)
+    await proxy.save(backends={"a": own, "b": spare})
+    assert (await waiting).backend == "a"
+    spare.gate.set()
+    await running
+
+
+@pytest.mark.parametrize("way", ["renamed", "swapped", "removed and put back"])
+async def test_a_server_keeps_its_running_requests_under_any_name(lab, way):
+    server, other = await lab.server(script=Script(pause_at=0), slots=1), await lab.server()
+    proxy = await lab.proxy(server, other, models={"sim": "a"})
+    requests = [asyncio.create_task(proxy.chat())]
+    await until(lambda: server.active)
+    if way == "removed and put back":
+        await proxy.save(backends={"b": other}, models={"sim": "b"})
+    backends = {"b": server, "a" if way == "swapped" else "c": other}
+    await proxy.save(backends=backends, models={"sim": "b"})
+    requests.append(asyncio.create_task(proxy.chat()))
+    await proxy.until_queued(1)
+    assert await proxy.metric("requests_in_flight", backend="b") == 1
+    server.gate.set()
+    assert [reply.backend for reply in await asyncio.gather(*requests)] == ["a", "b"]
+    assert server.most_active == 1
