@@ -23,7 +23,7 @@ from proxy.relay.sending import Sender
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
-from proxy.upstream.pool import Pool
+from proxy.upstream.client import Pool
 from proxy.web.access import Gate, is_loopback
 from proxy.web.endpoint import Endpoint
 from proxy.web.routes import http_app
@@ -83,8 +83,8 @@ class Turnout:
             for chore in chores:
                 chore.cancel()
             await self.fleet.close()
-            await self._http.aclose()
-            await self._side_calls.aclose()
+            self._http.close()
+            self._side_calls.close()
 
     def apply(self, config: Config) -> None:
         self._on_config(config)

@@ -1,6 +1,7 @@
 """What the commands share: options, reading the config, and tables."""
 
 import asyncio
+import contextlib
 import json
 import sys
 from collections.abc import Coroutine, Iterable
@@ -19,7 +20,7 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.probing import Prober
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.gpus.monitor import GpuMonitor
-from proxy.upstream.pool import Pool
+from proxy.upstream.client import Pool
 
 DEFAULT_CONFIG = Path("routes.yaml")
 _GPU_PATIENCE = 6.0
@@ -91,7 +92,7 @@ def read_gpus(config: Config) -> GpuMonitor:
 
 async def probed(sections: dict[str, BackendSettings]) -> list[Backend]:
     """One look at each, and a short one, since a person is waiting."""
-    async with Pool() as http:
+    with contextlib.closing(Pool()) as http:
         backends = [Backend(name, settings, http) for name, settings in sections.items()]
         await asyncio.gather(*(Prober(backend).probe(patience=3) for backend in backends))
     return backends

@@ -18,7 +18,6 @@ from proxy.config.schema import Config
 from proxy.config.values import file_path, parse_url
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
-from proxy.upstream.pool import describe_connection_error
 from proxy.web.server import base_url
 
 _url_option = click.option(
@@ -89,7 +88,8 @@ class RunningProxy:
                 verify=self._trust or ssl.create_default_context(),
             )
         except httpx.HTTPError as error:
-            problem = f"no Turnout answers at {self.url} ({describe_connection_error(error)})"
+            reason = "connection refused" if "refused" in str(error) else error
+            problem = f"no Turnout answers at {self.url} ({reason})"
             fix = "Start it, or give the address that it was started with as --url"
             if "CERTIFICATE" in str(error):
                 fix = "Use -c FILE without --url, which trusts the certificate in the config"

@@ -59,7 +59,7 @@ class _QueuedOutput(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
+        self._lines: queue.SimpleQueue[logging.LogRecord | threading.Event] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._keep_writing, name="log", daemon=True)
         self._overflowed = self._unwritten = 0  # each is counted by one thread
 
@@ -73,7 +73,7 @@ class _QueuedOutput(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._lines.qsize() < _MOST_WAITING_LINES:
-            self._lines.put(self.format(record))
+            self._lines.put(record)
         else:
             self._overflowed += 1
 
@@ -82,13 +82,19 @@ class _QueuedOutput(logging.Handler):
             self._lines.put(written := threading.Event())
             written.wait(_PATIENCE_AT_EXIT)
 
+    def _line(self, record: logging.LogRecord) -> str:
+        try:
+            return self.format(record) + "\n"
+        except Exception as error:  # which must not end this thread
+            return f"a line of the log could not be formatted: {error!r}\n"
+
     def _keep_writing(self) -> None:
         reported = 0
         while True:
             batch = [self._lines.get()]
             batch += [self._lines.get() for _ in range(self._lines.qsize())]
-            lines = [line for line in batch if isinstance(line, str)]
-            if not _write("".join(f"{line}\n" for line in lines)):
+            lines = [self._line(each) for each in batch if isinstance(each, logging.LogRecord)]
+            if not _write("".join(lines)):
                 self._unwritten += len(lines)
             elif (dropped := self.dropped) > reported:
                 logger.warning("%d lines of this log could not be written", dropped - reported)

@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
-import httpx
-
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.upstream.client import OutOfDescriptors, Unreachable, Unreadable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
-from proxy.upstream.pool import OutOfDescriptors, describe_connection_error
 
 
 class Cause(StrEnum):
@@ -100,13 +98,9 @@ def failure_from(error: Exception, otherwise: str) -> Failure:
         return failure_from_response(error.status, error.body)
     if isinstance(error, OutOfDescriptors):
         return Failure(Cause.NO_DESCRIPTORS, str(error))
-    if isinstance(error, httpx.ConnectTimeout):
-        return Failure(Cause.UNREACHABLE, "it does not accept connections")
-    if isinstance(error, httpx.ConnectError):
-        return Failure(Cause.UNREACHABLE, describe_connection_error(error))
-    return Failure(
-        Cause.BROKEN, str(error) if isinstance(error, httpx.DecodingError) else otherwise
-    )
+    if isinstance(error, Unreachable):
+        return Failure(Cause.UNREACHABLE, str(error))
+    return Failure(Cause.BROKEN, str(error) if isinstance(error, Unreadable) else otherwise)
 
 
 @contextmanager

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
 
-import httpx
-
 from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.health import Health, State
 from proxy.store.slots import Slots
+from proxy.upstream.client import Pool
 from proxy.upstream.peer import Peer
 
 _UNKNOWN_MODEL = ModelFacts()
@@ -42,7 +41,7 @@ class Backend:
         self,
         name: str,
         settings: BackendSettings,
-        http: httpx.AsyncBaseTransport,
+        http: Pool,
         on_discovery: Callable[[], None] = lambda: None,
     ) -> None:
         self._http = http

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import httpx
-
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.secrets import Secrets
 from proxy.core.log import Hints, logger
@@ -16,10 +14,11 @@ from proxy.fleet.catalog import Catalog, resolve
 from proxy.fleet.health import State
 from proxy.fleet.probing import PROBE_TIMEOUT, Prober
 from proxy.gpus.monitor import GpuMonitor
+from proxy.upstream.client import Pool
 
 
 class Fleet:
-    def __init__(self, http: httpx.AsyncBaseTransport, gpus: GpuMonitor, hints: Hints) -> None:
+    def __init__(self, http: Pool, gpus: GpuMonitor, hints: Hints) -> None:
         self._http = http
         self.hints = hints
         self.gpus = gpus

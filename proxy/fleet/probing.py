@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Callable
 
-import httpx
-
 from proxy.core.log import logger
 from proxy.core.tasks import wait_at_most
 from proxy.engines.base import Load, ServerFacts
@@ -12,8 +10,8 @@ from proxy.engines.detection import detect, list_models, owners
 from proxy.engines.failures import Cause, failure_from_response
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.health import State
+from proxy.upstream.client import OutOfDescriptors, Unreachable, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
-from proxy.upstream.pool import OutOfDescriptors, describe_connection_error
 
 PROBE_TIMEOUT = 10.0
 _LOAD_TIMEOUT = 2.0
@@ -58,8 +56,8 @@ class Prober:
             health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
         except OutOfDescriptors as error:
             logger.warning("backend %s could not be probed: %s", backend.name, error)
-        except httpx.ConnectError as error:
-            health.unreachable(describe_connection_error(error))
+        except Unreachable as error:
+            health.unreachable(str(error))
         except PEER_ERRORS as error:
             if health.signs_of_life == signs_before:
                 self._note_bad_answer(error)
@@ -72,7 +70,7 @@ class Prober:
     def _note_bad_answer(self, error: Exception) -> None:
         health = self._backend.health
         if not isinstance(error, BadAnswer):
-            health.unreachable(describe_connection_error(error))
+            health.unreachable(str(error))
         elif failure_from_response(error.status, error.body).cause is Cause.LOADING:
             health.loading()
         elif error.status == 429:
@@ -108,7 +106,7 @@ class Prober:
                     load = await engine.read_load(backend.peer)
             except BadAnswer:
                 self._has_metrics = False
-            except (TimeoutError, httpx.HTTPError):
+            except (TimeoutError, UpstreamError):
                 return
         others = max(load.running + load.waiting - max(ours, backend.in_flight), 0)
         waiting = min(load.waiting, others)

@@ -3,16 +3,15 @@
 import asyncio
 import time
 
-import httpx
-
 from proxy.core.jsonio import as_object, objects_in, positive_int
+from proxy.upstream.client import Pool, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
 
 
 class ComfyUi:
-    def __init__(self, http: httpx.AsyncBaseTransport, url: str) -> None:
+    def __init__(self, http: Pool, url: str) -> None:
         self._peer = Peer(http, url, None)
         self.working = False
         self.idle_since: float | None = None  # None while it works or does not answer
@@ -45,6 +44,6 @@ class ComfyUi:
                 await self._peer.post("/free", {"unload_models": True, "free_memory": True})
         except BadAnswer as answer:
             return answer.status == 200  # with an empty body
-        except (TimeoutError, httpx.HTTPError):
+        except (TimeoutError, UpstreamError):
             return False
         return True

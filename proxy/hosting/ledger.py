@@ -4,8 +4,6 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-import httpx
-
 from proxy.config.schema import GpuSettings
 from proxy.config.values import format_size
 from proxy.gpus.cards import Card
@@ -13,6 +11,7 @@ from proxy.gpus.comfyui import ComfyUi
 from proxy.gpus.listing import describe_holders
 from proxy.gpus.monitor import GpuMonitor
 from proxy.hosting.planning import MARGIN, Room
+from proxy.upstream.client import Pool
 
 # How long a reading may lag behind. dcgm-exporter samples every 30 s.
 _LOCAL_LAG = 10.0
@@ -46,7 +45,7 @@ class _Return:
 
 
 class Ledger:
-    def __init__(self, gpus: GpuMonitor, http: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, gpus: GpuMonitor, http: Pool) -> None:
         self._gpus = gpus
         self._http = http
         self._cards: dict[str, GpuSettings] = {}

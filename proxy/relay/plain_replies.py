@@ -2,8 +2,6 @@
 
 import time
 
-import httpx
-
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.failures import Failed, failure_from_payload
@@ -29,13 +27,13 @@ class PlainReply(Reply):
         self.outlet.put((Frame(self._renamed(payload), frame.event) if payload else frame).encode())
         return True
 
-    def read_bytes(self, data: bytes, headers: httpx.Headers) -> None:
+    def read_bytes(self, data: bytes, headers: dict[bytes, bytes]) -> None:
         if not self.delivered:
             self.delivered = self._attempt.has_output = True
             self.outlet.headers["content-type"] = "application/octet-stream"
             for name in ("content-type", "content-disposition"):
-                if name in headers:
-                    self.outlet.headers[name] = headers[name]
+                if value := headers.get(name.encode()):
+                    self.outlet.headers[name] = value.decode(errors="replace")
         self.outlet.put(data)
 
     def _renamed(self, payload: Json) -> bytes:

@@ -1,10 +1,7 @@
 """Reading one backend's answer into the reply, within the timeouts and the limits."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import cast
-
-import httpx
+from collections.abc import Awaitable
 
 from proxy.chat.request import Kind, Request
 from proxy.config.schema import Limits
@@ -20,13 +17,12 @@ from proxy.engines.failures import (
 )
 from proxy.relay.record import Attempt
 from proxy.relay.reply import Reply
-from proxy.upstream.pool import body_of, collect
+from proxy.upstream.client import Connection, UpstreamError
 from proxy.upstream.sse import DONE, EVENT_STREAM, FrameParser
 
 _LONGEST_ERROR_BODY = 1 << 20
 # After [DONE], how long to wait for the end of the body that lets the socket be used again.
 _LINGER = 0.25
-_MOST_IN_ONE_TURN = 1 << 15  # bytes of a stream, before other requests get the event loop
 _SLACK = 0.01  # of a timeout, so that its timer need not move at every token
 
 
@@ -48,16 +44,13 @@ class Receiver:
         self._done = False
         self._size = 0
 
-    async def run(self, transport: httpx.AsyncBaseTransport, request: httpx.Request) -> None:
+    async def run(self, answering: Awaitable[Connection]) -> None:
         """Raises Failed, unless the reply was complete by then."""
         try:
             async with self._timer:
-                response = await transport.handle_async_request(request)
-                try:
-                    await self._read(response)
-                finally:
-                    await cast(httpx.AsyncByteStream, response.stream).aclose()
-        except (Failed, TimeoutError, httpx.RequestError) as error:
+                with await answering as answer:
+                    await self._read(answer)
+        except (Failed, TimeoutError, UpstreamError) as error:
             if isinstance(error, TimeoutError) and self._reply.outlet.sending:
                 raise ApiError(499, "client_stalled", "the client stopped reading") from None
             if not self._done and not self._reply.is_complete:
@@ -70,42 +63,38 @@ class Receiver:
             return Failure(Cause.TIMEOUT, message, while_serving_others=is_busy)
         return failure_from(error, "the connection broke before the reply was finished")
 
-    async def _read(self, response: httpx.Response) -> None:
-        reply, status = self._reply, response.status_code
-        headers = {name.lower(): value for name, value in response.headers.raw}
-        kind = headers.get(b"content-type", b"").decode("latin-1").partition(";")[0].strip().lower()
+    async def _read(self, answer: Connection) -> None:
+        reply, status, is_media = self._reply, answer.status, self._request.kind is Kind.MEDIA
+        kind = answer.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+        is_stream = kind == EVENT_STREAM.encode()
         if 300 <= status < 400:
             raise broken(f"it redirects (HTTP {status}); put the final address in its `url`")
-        body = body_of(response, headers.get(b"content-encoding"))
         if status >= 400:
-            raise Failed(failure_from_response(status, await collect(body, _LONGEST_ERROR_BODY)))
-        if kind == "text/html":
+            raise Failed(failure_from_response(status, await answer.read_all(_LONGEST_ERROR_BODY)))
+        if kind == b"text/html":
             raise broken("it sent an HTML page in place of JSON")
-        is_media = self._request.kind is Kind.MEDIA
-        if self._request.streamed or (is_media and kind == EVENT_STREAM):
-            await self._read_frames(body)
-        elif is_media and not kind.endswith("json"):
-            async for data in body:
-                reply.read_bytes(data, response.headers)
+        if self._request.streamed or (is_media and is_stream):
+            await self._read_frames(answer)
+        elif is_media and not kind.endswith(b"json"):
+            while data := await answer.read():
+                reply.read_bytes(data, answer.headers)
                 self._note_read(len(data), has_output=True)
                 await reply.outlet.flush()
-        elif kind == EVENT_STREAM:
+        elif is_stream:
             raise broken("it sent a stream in place of a whole reply")
         else:
-            reply.read_whole(await collect(body, self._limits.reply))
+            reply.read_whole(await answer.read_all(self._limits.reply))
 
-    async def _read_frames(self, body: AsyncIterator[bytes]) -> None:
+    async def _read_frames(self, answer: Connection) -> None:
         parser = FrameParser()
-        async for data in body:
-            while data and not self._done:
-                saw_done = self._take(parser, data[:_MOST_IN_ONE_TURN])
-                data = data[_MOST_IN_ONE_TURN:]
+        while data := await answer.read():
+            if not self._done:
+                saw_done = self._take(parser, data)
+                del data  # or every waiting stream would hold on to its last read
                 await self._reply.outlet.flush()
                 if saw_done:
                     self._end_stream()
                     self._wait_for(_LINGER)
-                elif data:
-                    await asyncio.sleep(0)
         if not self._done:
             for frame in parser.end():
                 # A line cut short by the end is a break, and says nothing about the JSON.

@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
-import httpx
-
 from proxy.chat.choice import Choice
 from proxy.chat.events import Usage
 from proxy.core import jsonio
@@ -68,7 +66,7 @@ class Reply(ABC):
     @abstractmethod
     def read_whole(self, data: bytes) -> None: ...
 
-    def read_bytes(self, data: bytes, headers: httpx.Headers) -> None:
+    def read_bytes(self, data: bytes, headers: dict[bytes, bytes]) -> None:
         raise NotImplementedError
 
     @property

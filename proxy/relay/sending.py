@@ -2,11 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
-import httpx
-
 from proxy.chat.events import Usage
+from proxy.chat.request import Request
 from proxy.context.budget import with_limit
 from proxy.context.counter import TokenCounter
 from proxy.core import jsonio
@@ -20,6 +20,7 @@ from proxy.relay.fitting import output_limit
 from proxy.relay.receiving import Receiver
 from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
+from proxy.upstream.client import Connection, Pool
 
 _LONGEST_MESSAGE = 2000
 
@@ -28,28 +29,27 @@ _LONGEST_MESSAGE = 2000
 class Sender:
     fleet: Fleet
     counter: TokenCounter
-    transport: httpx.AsyncBaseTransport
+    http: Pool
 
     async def send(self, draft: Draft, target: Target, reply: Reply, record: Record) -> None:
         """Adds an attempt to the record, and what the backend wrote to the reply."""
         attempt = Attempt(draft.step, draft.model, target, draft.dropped)
         record.attempts.append(attempt)
         reply.begin_attempt(draft, attempt)
-        is_with_the_backend = False
+        was_abandoned = False
         try:
             body = await self._prepare(draft, reply, record.attempts)
-            request = _http_request(draft, body, attempt.target, record.id)
             receiver = Receiver(draft.request, reply, attempt, self.fleet.config.limits)
-            is_with_the_backend = True
-            await receiver.run(self.transport, request)
-            is_with_the_backend = False
+            was_abandoned = True  # unless it returns or fails
+            await receiver.run(_sent(self.http, draft.request, body, attempt.target, record.id))
+            was_abandoned = False
         except Failed as failed:
-            is_with_the_backend = False
+            was_abandoned = False
             message = self.fleet.secrets.hide(failed.failure.message)[:_LONGEST_MESSAGE]
             attempt.failure = replace(failed.failure, message=message)
         finally:
             attempt.ended = time.monotonic()
-            self._note_prompt(draft, attempt, was_abandoned=is_with_the_backend)
+            self._note_prompt(draft, attempt, was_abandoned=was_abandoned)
         reply.end_attempt()
         if attempt.failure:
             await self._note_failure(attempt, attempt.failure)
@@ -135,12 +135,13 @@ def _tell_of_changes(attempt: Attempt, headers: dict[str, str]) -> None:
         headers["x-turnout-context"] = "; ".join(changes)
 
 
-def _http_request(draft: Draft, body: Json, target: Target, request_id: str) -> httpx.Request:
+def _sent(
+    http: Pool, request: Request, body: Json, target: Target, request_id: str
+) -> Awaitable[Connection]:
     """None of the client's headers is forwarded: not its key, and not its Host."""
-    request = draft.request
     if request.encode_form:
         content = request.encode_form(body)
     else:
         content = jsonio.dumps(body, mend_text=target.engine.needs_well_formed_text)
-    own = ((b"content-type", request.content_type.encode()), (b"x-request-id", request_id.encode()))
-    return target.backend.peer.request("POST", request.path, content, own, target.timeouts.connect)
+    headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
+    return target.backend.peer.send(http, request.path, content, headers, target.timeouts.connect)

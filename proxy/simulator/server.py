@@ -69,7 +69,7 @@ class SimulatedServer:
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return self._server.url
 
     async def start(self) -> None:
         """After a stop, it comes back on the same port."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
-from dataclasses import replace
 from itertools import pairwise
 
 from proxy.core.errors import OVERFLOW_CODE
@@ -35,6 +34,10 @@ class Reporter:
         self._running[record] = {}
 
     def settle(self, record: Record) -> None:
+        """In the event loop's next turn, so that the end of the reply goes out first."""
+        asyncio.get_running_loop().call_soon(self._report, record)
+
+    def _report(self, record: Record) -> None:
         self._count_output(record, self._running.pop(record))
         fields = _log_fields(record)
         self._count(record, fields)
@@ -43,7 +46,8 @@ class Reporter:
         if record.ending.hint:
             self._hints.give(record.ending.hint)
         if record.attempts or record.error:  # a client can count tokens dozens of times in a row
-            self._recent.appendleft((time.time(), fields, replace(record, body=None)))
+            record.body = None
+            self._recent.appendleft((time.time(), fields, record))
 
     def recent_requests(self) -> list[Json]:
         return [{"ended": at, **fields, **_details(record)} for at, fields, record in self._recent]

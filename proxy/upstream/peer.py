@@ -1,19 +1,16 @@
 """One server: its address and key, and the side calls that probe it and count prompts."""
 
-from urllib.parse import urlsplit
-
-import httpx
+from collections.abc import Awaitable
+from functools import cached_property
+from urllib.parse import quote, urlsplit
 
 from proxy.config.secrets import basic_login
 from proxy.core import jsonio
-from proxy.core.jsonio import Json
-from proxy.upstream.pool import body_of, collect
+from proxy.core.jsonio import JSON, Json
+from proxy.upstream.client import Connection, Origin, Pool, UpstreamError
 
 _LONGEST_ANSWER = 64 << 20
-_REMEMBERED_PATHS = 32
 _CONNECT_TIMEOUT = 5
-_JSON = ((b"content-type", b"application/json"),)
-_Headers = tuple[tuple[bytes, bytes], ...]
 
 
 class BadAnswer(Exception):
@@ -26,57 +23,54 @@ class BadAnswer(Exception):
         self.body = body
 
 
-PEER_ERRORS = (BadAnswer, httpx.HTTPError)
+PEER_ERRORS = (BadAnswer, UpstreamError)
 
 
 class Peer:
     """Callers set their own deadlines."""
 
-    def __init__(self, http: httpx.AsyncBaseTransport, url: str, api_key: str | None) -> None:
-        parts = urlsplit(url)
+    def __init__(self, http: Pool, url: str, api_key: str | None) -> None:
         self._http = http
-        self._addresses: dict[str, tuple[httpx.URL, _Headers]] = {}
-        self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        self._headers = {"accept-encoding": "identity", "user-agent": "turnout"}
+        self._parts = parts = urlsplit(url)
+        self._address = parts.netloc.rpartition("@")[2]
+        self.url = parts._replace(netloc=self._address).geturl()
+        self._root = quote(parts.path, safe="/%:@!$&'()*+,;=")
+        host = self._address if self._address.isascii() else self._address.encode("idna").decode()
+        self._headers = f"host: {host}\r\naccept-encoding: identity\r\nuser-agent: turnout\r\n"
         if api_key or (login := basic_login(url)):
-            self._headers["authorization"] = f"Bearer {api_key}" if api_key else f"Basic {login}"
+            credentials = f"Bearer {api_key}" if api_key else f"Basic {login}"
+            self._headers += f"authorization: {credentials}\r\n"
 
-    def request(
-        self, method: str, path: str, content: bytes, own: _Headers, connect_timeout: float
-    ) -> httpx.Request:
-        if (found := self._addresses.get(path)) is None:
-            url = httpx.URL(self.url + path)
-            usual = {"host": url.netloc.decode(), **self._headers}
-            found = url, tuple((name.encode(), value.encode()) for name, value in usual.items())
-            if len(self._addresses) < _REMEMBERED_PATHS:
-                self._addresses[path] = found
-        url, headers = found
-        if content:
-            headers = (*headers, *own, (b"content-length", b"%d" % len(content)))
-        stream = httpx.ByteStream(content)  # as `content`, httpx would work out the headers again
-        extensions = {"timeout": {"connect": connect_timeout}}
-        return httpx.Request(method, url, headers=headers, stream=stream, extensions=extensions)
+    @cached_property
+    def _origin(self) -> Origin:
+        """Not before it is needed: until a server is started, its port is a placeholder."""
+        parts, uses_tls = self._parts, self._parts.scheme == "https"
+        return Origin(parts.hostname or "", parts.port or (443 if uses_tls else 80), uses_tls)
+
+    def send(
+        self, http: Pool, path: str, content: bytes, headers: str, patience: float
+    ) -> Awaitable[Connection]:
+        """A POST if there is content, else a GET. `headers` are whole lines."""
+        length = f"content-length: {len(content)}\r\n" if content else ""
+        line = f"{'POST' if content else 'GET'} {self._root}{path} HTTP/1.1\r\n"
+        head = f"{line}{self._headers}{headers}{length}\r\n"
+        return http.send(self._origin, head.encode(), content, patience)
 
     async def get_text(self, path: str) -> str:
-        return (await self._call("GET", path, b"")).decode(errors="replace")
+        return (await self._call(path)).decode(errors="replace")
 
     async def get(self, path: str) -> Json:
-        return _parsed(path, await self._call("GET", path, b""))
+        return _parsed(path, await self._call(path))
 
     async def post(self, path: str, body: Json) -> Json:
-        return _parsed(path, await self._call("POST", path, jsonio.dumps(body, mend_text=True)))
+        return _parsed(path, await self._call(path, jsonio.dumps(body, mend_text=True)))
 
-    async def _call(self, method: str, path: str, body: bytes) -> bytes:
-        """Not through a client, whose replies keep their request alive until a collection."""
-        request = self.request(method, path, body, _JSON, _CONNECT_TIMEOUT)
-        response = await self._http.handle_async_request(request)
-        try:
-            encoding = response.headers.get("content-encoding", "").encode()
-            content = await collect(body_of(response, encoding), _LONGEST_ANSWER)
-        finally:
-            await response.aclose()
-        if response.status_code != 200:
-            raise BadAnswer(path, response.status_code, content)
+    async def _call(self, path: str, body: bytes = b"") -> bytes:
+        headers = f"content-type: {JSON}\r\n" if body else ""
+        with await self.send(self._http, path, body, headers, _CONNECT_TIMEOUT) as answer:
+            content = await answer.read_all(_LONGEST_ANSWER)
+        if answer.status != 200:
+            raise BadAnswer(path, answer.status, content)
         return content
 
 

@@ -36,9 +36,17 @@ async def test_the_lines_of_a_good_and_a_bad_request(lab, style):
         good, bad = (json.loads(line.replace(": S", ": 0")) for line in (good, bad))
         assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:]{8}\.\d{3}\+00:00", good.pop("time"))
         assert good == {
-            "level": "info", "message": "request", "outcome": "ok", "status": 200,
-            "path": "/v1/chat/completions", "model": "sim", "backend": "a",
-            "client": "anonymous", "seconds": 0, "prompt_tokens": 6, "completion_tokens": 2,
+            "level": "info",
+            "message": "request",
+            "outcome": "ok",
+            "status": 200,
+            "path": "/v1/chat/completions",
+            "model": "sim",
+            "backend": "a",
+            "client": "anonymous",
+            "seconds": 0,
+            "prompt_tokens": 6,
+            "completion_tokens": 2,
             "id": "good",
         }
         assert (bad["outcome"], bad["status"], bad["error"]) == ("rejected", 404, error)

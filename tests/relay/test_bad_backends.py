@@ -1,4 +1,4 @@
-"""Backends that break the rules, down to the bytes on the socket, over both transports."""
+"""Backends that break the rules, down to the bytes on the socket, over HTTP and HTTPS."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import ssl
 import pytest
 
 from proxy.simulator.server import SimulatedServer
-from proxy.upstream import pool
+from proxy.upstream import client
 from proxy.web.server import HttpServer, bind
 from tests.support.certificates import make_certificate
 from tests.support.client import CHAT
@@ -57,8 +57,8 @@ async def backend_that_sends(lab, pieces, **config):
                 await writer.drain()
                 await asyncio.sleep(0)
 
-    async with await asyncio.start_server(answer, "127.0.0.1") as server:
-        url = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    async with await asyncio.start_server(answer, "127.0.0.1", ssl=lab.tls) as server:
+        url = f"{'https' if lab.tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         yield await lab.proxy(backends={"odd": url}, poll="1h", **config)
 
 
@@ -159,7 +159,7 @@ async def test_a_backend_over_https(lab, monkeypatch, trusted):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(cert, key)
     trust = ssl.create_default_context(cafile=cert if trusted else None)
-    monkeypatch.setattr(pool, "_tls_context", lambda: trust)
+    monkeypatch.setattr(client, "_tls_context", lambda: trust)
     server = HttpServer(SimulatedServer(), bind("127.0.0.1", 0), context)
     async with server.running():
         proxy = await lab.proxy(server, model={}, poll="1h")
@@ -175,5 +175,5 @@ async def test_a_name_whose_first_address_is_silent_is_reached_by_its_second(lab
         found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", address) for address in addresses]
         with socket.create_connection(addresses[0]):  # which fills its backlog
             monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
-            proxy = await lab.proxy(f"box.invalid:{server.port}", poll="1h")
+            proxy = await lab.proxy(server.url.replace("127.0.0.1", "box.invalid"), poll="1h")
             assert proxy.backend().state == "up"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from proxy.simulator.model import Script
-from proxy.upstream import pool
+from proxy.upstream import client
 from tests.support.client import CHAT
 from tests.support.waiting import until
 from tests.support.wire import HANG, STOP, chunk, failing, frame, raw, whole
@@ -62,7 +62,7 @@ async def test_a_client_that_leaves_while_its_prompt_is_counted(lab):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_socket_that_is_closed_as_it_is_reused_is_invisible(lab, stream, monkeypatch):
-    monkeypatch.setattr(pool, "_STALE_WITHIN", 60)  # however busy this machine is
+    monkeypatch.setattr(client, "_STALE_WITHIN", 60)  # however busy this machine is
     server, proxy = await lab.pair()
     await proxy.chat(stream=stream)
     server.next_replies.append(lambda scope, receive, send: server.cut_connection(scope))
@@ -175,7 +175,7 @@ async def test_a_client_that_never_reads_a_whole_reply_is_dropped(lab):
 
 
 async def test_a_reused_socket_that_fails_late_is_a_failure_and_is_not_repeated(lab, monkeypatch):
-    monkeypatch.setattr(pool, "_STALE_WITHIN", 0)
+    monkeypatch.setattr(client, "_STALE_WITHIN", 0)
     server, proxy = await lab.pair()
     await proxy.chat()
     server.next_replies.append(lambda scope, receive, send: server.cut_connection(scope))

@@ -126,7 +126,7 @@ class Day:
                     self.report.megabytes.append(proxy.megabytes())
 
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
-        await traffic.aclose()
+        traffic.close()
 
 
 async def long_day(lab, requests):

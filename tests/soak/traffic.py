@@ -4,10 +4,9 @@ import asyncio
 import json
 import re
 
-import httpx
-
 from proxy.simulator.model import Script
-from proxy.upstream.pool import Pool
+from proxy.upstream.client import Pool
+from proxy.upstream.peer import Peer
 from tests.support.client import CHAT, user, words
 
 WINDOW = 4000
@@ -76,21 +75,18 @@ def _error_in(status, text):
 
 class Traffic:
     def __init__(self, url, chance):
-        self._url, self._chance, self._pool = url, chance, Pool()
+        self._chance, self._pool = chance, Pool()
+        self._proxy = Peer(self._pool, url, None)
 
-    async def aclose(self):
-        await self._pool.aclose()
+    def close(self):
+        self._pool.close()
 
     def _pick(self, weights):
         return self._chance.choices(list(weights), list(weights.values()))[0]
 
     async def _post(self, path, body):
-        request = httpx.Request("POST", self._url + path, json=body)
-        response = await self._pool.handle_async_request(request)
-        try:
-            return response.status_code, (await response.aread()).decode()
-        finally:
-            await response.aclose()
+        with await self._proxy.send(self._pool, path, json.dumps(body).encode(), "", 5) as answer:
+            return answer.status, (await answer.read_all(1 << 20)).decode()
 
     async def one(self, mark):
         """Returns the outcome, or raises if the reply is wrong. Only `shaky` may ever fail."""

@@ -43,6 +43,7 @@ class Proxy(Client):
 class Lab:
     def __init__(self, folder):
         self.folder = folder
+        self.tls = None  # for servers that a test makes by itself
         self._proxies = []
         self._closers = []
 
