@@ -48,7 +48,7 @@ class Turnout:
         self._http, self._side_calls = Pool(), Pool()  # probes and counting have their own
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
         self.fleet = fleet = Fleet(self._side_calls, gpus, hints)
-        self.scheduler = scheduler = Scheduler(lambda: fleet.catalog, gpus)
+        self.scheduler = scheduler = Scheduler(fleet)
         self._counter = counter = TokenCounter(hints)
         self._gate = gate = Gate()
         metrics = Metrics(fleet, scheduler)

@@ -3,10 +3,10 @@
 from functools import partial
 
 from proxy.config.schema import ANONYMOUS
-from proxy.context.budget import Count, budget_for
+from proxy.context.prompt import Count, budget_for
 from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model, Target
-from proxy.relay.fitting import need_with
+from proxy.relay.draft import need_with
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.waiter import Claim, Need
 

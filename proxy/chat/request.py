@@ -1,17 +1,20 @@
-"""What a client asked, in the form that engines take, and who asked it."""
+"""What a client asked and who asked it, and what that means however it is spelt."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
 from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
-from proxy.core.jsonio import JSON, Json, objects_in
+from proxy.core.jsonio import JSON, Json, as_object, objects_in
 
 _SESSION_HEADERS = (
     *("x-session-affinity", "x-session-id", "x-opencode-session-id", "x-openwebui-chat-id"),
     *("x-claude-code-session-id", "session-id", "thread-id"),
 )
 _HIDDEN = ReasoningSettings(mode="hide")
+# A budget this small breaks the closing marker in two, so it is taken as "off".
+_SMALLEST_BUDGET = 2
 
 
 class Kind(Enum):
@@ -40,7 +43,7 @@ class Request(NamedTuple):
     model: str = ""  # as the client spelt it
     client: str = ANONYMOUS
     priority: int = 0
-    reasoning: ReasoningSettings = ReasoningSettings()  # from the header and the client's entry
+    reasoning: ReasoningSettings | None = None  # from the header and the client's entry
     conversation: Conversation | None = None
 
     @property
@@ -49,8 +52,9 @@ class Request(NamedTuple):
         return self.kind is not Kind.MEDIA and self.body.get("stream") in (True, "true", "True")
 
     def reasoning_on(self, model: ModelSettings) -> ReasoningSettings:
-        settings = self.reasoning.over(model.reasoning)
-        if self.expects_thinking or "mode" in self.reasoning.model_fields_set:
+        own = self.reasoning
+        settings = own.over(model.reasoning) if own else model.reasoning
+        if self.expects_thinking or (own and "mode" in own.model_fields_set):
             return settings
         # A program that asked for no thinking takes the first block to be the answer.
         return _HIDDEN.over(settings) if settings.mode == "separate" else settings
@@ -73,3 +77,101 @@ def conversation_of(headers: Mapping[str, str], body: Json) -> Conversation | No
         else:
             opening += [str(part.get("text")) for part in objects_in(content)]
     return Conversation(hash(tuple(opening)), is_new=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    off: bool = False
+    effort: str | None = None
+    budget: int | None = None
+
+    @property
+    def common_effort(self) -> str | None:
+        """The nearest of low, medium and high, which every engine with levels accepts."""
+        return {"minimal": "low", "xhigh": "high", "max": "high"}.get(
+            self.effort or "", self.effort
+        )
+
+
+OFF = Thinking(off=True)
+AS_IT_LIKES = Thinking()
+_JSON_FIELDS = frozenset(("response_format", "structured_outputs", "json_schema", "guided_json"))
+_THINKING_FIELDS = frozenset(
+    (
+        *("chat_template_kwargs", "reasoning", "thinking", "reasoning_effort", "enable_thinking"),
+        *("think", "thinking_budget_tokens", "thinking_token_budget"),
+    )
+)
+
+
+def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
+    """The least thinking that the request or the settings ask for."""
+    if _THINKING_FIELDS.isdisjoint(body) and settings.budget is None:
+        return OFF if settings.thinking == "off" else AS_IT_LIKES
+    template = as_object(body.get("chat_template_kwargs"))
+    reasoning = as_object(body.get("reasoning"))
+    thinking = as_object(body.get("thinking"))
+    effort = body.get("reasoning_effort") or reasoning.get("effort")
+    switches = (
+        *(template.get("enable_thinking"), template.get("thinking")),
+        *(body.get("enable_thinking"), body.get("think"), reasoning.get("enabled")),
+    )
+    budgets = (
+        *(settings.budget, body.get("thinking_budget_tokens"), body.get("thinking_token_budget")),
+        *(reasoning.get("max_tokens"), thinking.get("budget_tokens")),
+    )
+    budget = min((b for b in budgets if type(b) is int and b >= 0), default=None)
+    if (
+        settings.thinking == "off"
+        or effort == "none"
+        or thinking.get("type") == "disabled"
+        or any(switch is False or switch == "false" for switch in switches)
+        or (budget is not None and budget < _SMALLEST_BUDGET)
+    ):
+        return OFF
+    effort = effort if isinstance(effort, str) else None
+    return Thinking(effort=effort, budget=budget) if effort or budget else AS_IT_LIKES
+
+
+def asks_for_json(body: Json) -> bool:
+    if _JSON_FIELDS.isdisjoint(body):
+        return False
+    structured = as_object(body.get("structured_outputs"))
+    return as_object(body.get("response_format")).get("type") in (
+        "json_object",
+        "json_schema",
+    ) or any(
+        value not in (None, False)
+        for value in (
+            *(body.get("json_schema"), body.get("guided_json")),
+            *(structured.get("json"), structured.get("json_object")),
+        )
+    )
+
+
+def forces_format(body: Json) -> bool:
+    """Whether a grammar applies, which a continuation would start from its beginning."""
+    keys = ("grammar", "structured_outputs", "regex", "ebnf")
+    guided = ("guided_regex", "guided_choice", "guided_grammar")
+    kind = as_object(body.get("response_format")).get("type", "text")
+    return kind != "text" or asks_for_json(body) or any(body.get(key) for key in keys + guided)
+
+
+def declared_tools(body: Json) -> dict[str, Json]:
+    """The parameter schema of each tool that the model may call."""
+    if "tools" not in body:
+        return {}
+    choice = body.get("tool_choice")
+    only = as_object(as_object(choice).get("function")).get("name")
+    functions = (as_object(tool.get("function")) for tool in objects_in(body.get("tools")))
+    return {
+        function["name"]: as_object(function.get("parameters"))
+        for function in functions
+        if isinstance(function.get("name"), str)
+        and choice != "none"
+        and only in (None, function["name"])
+    }
+
+
+def forces_tool_call(body: Json) -> bool:
+    return body.get("tool_choice") not in (None, "auto", "none")

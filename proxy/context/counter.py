@@ -8,10 +8,9 @@ import asyncio
 import time
 from collections import defaultdict
 
-from proxy.context.budget import Budget, Count
 from proxy.context.estimate import Estimator, measure
 from proxy.context.local_tokenizers import LocalTokenizers
-from proxy.context.prompt import MESSAGE_ALLOWANCE, Prompt
+from proxy.context.prompt import MESSAGE_ALLOWANCE, Budget, Count, Prompt
 from proxy.core.log import Hints, logger
 from proxy.core.recent import Recent
 from proxy.engines.failures import failures_of_side_call
@@ -82,7 +81,7 @@ class TokenCounter:
     def learn(self, prompt: Prompt, target: Target, tokens: int) -> None:
         """An engine has said how large this prompt really was."""
         vocabulary = target.vocabulary
-        if prompt.is_chat and prompt.was_looked_up:  # else too small to matter
+        if prompt.is_chat:
             self._known.put((vocabulary, prompt.prefix_hashes[-1]), tokens)
             count = prompt.counts.get(vocabulary)
             if count and count.estimated and not prompt.media_tokens():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from proxy.chat.wishes import Thinking
+from proxy.chat.request import Thinking
 from proxy.core import promtext
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.upstream.peer import BadAnswer, Peer

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from proxy.chat.wishes import Thinking
+from proxy.chat.request import Thinking
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
 from proxy.upstream.peer import BadAnswer, Peer

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from dataclasses import replace
 
-from proxy.chat.wishes import Thinking
+from proxy.chat.request import Thinking
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, ServerFacts

@@ -1,22 +1,35 @@
-"""A request as one model takes it at one step: the body for each target, and the room it has."""
+"""A request as one model takes it at one step: the body for each target, and whether it fits.
+
+What a target has refused is read from the request's earlier attempts.
+"""
 
 from typing import NamedTuple
 
 from proxy.chat.choice import Treatment
 from proxy.chat.history import is_continuation, rewrite_history, without_empty_tail
-from proxy.chat.request import Kind, Request
-from proxy.chat.wishes import AS_IT_LIKES, OFF, asks_for_json, declared_tools, wanted_thinking
+from proxy.chat.request import (
+    AS_IT_LIKES,
+    OFF,
+    Kind,
+    Request,
+    asks_for_json,
+    declared_tools,
+    wanted_thinking,
+)
 from proxy.config.schema import ModelSettings, merged
 from proxy.config.values import LIMIT_FIELDS
-from proxy.context.budget import Budget, budget_for, requested_limit, with_limit
-from proxy.context.prompt import Prompt
+from proxy.context.counter import TokenCounter
+from proxy.context.prompt import Budget, Count, Prompt, budget_for, requested_limit, with_limit
 from proxy.context.truncation import shortened
 from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.engines.failures import Cause, Failed, Failure
 from proxy.fleet.catalog import Model, Target
-from proxy.relay.record import Action, Step
+from proxy.relay.record import Action, Attempt, Step
+from proxy.scheduling.waiter import Need
 
 # What Turnout checks or sets. Go's servers would take `Model` for `model`, and the last one wins.
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
+_MORE_THAN_ANY_POOL = 1 << 40
 
 
 class Sizing(NamedTuple):
@@ -53,7 +66,7 @@ class Draft:
         return positive_int(self.body.get("n")) or 1
 
     @property
-    def output_limit(self) -> int | None:
+    def highest_limit(self) -> int | None:
         limits = (requested_limit(self.body), self.model.settings.context.max_output)
         return min((limit for limit in limits if limit is not None), default=None)
 
@@ -64,7 +77,7 @@ class Draft:
             settings.mode, settings.markers, opened, declared_tools(body), asks_for_json(body)
         )
 
-    def can_go_to(self, target: Target) -> bool:
+    def _can_go_to(self, target: Target) -> bool:
         if self.step.action is not Action.RESUME or self.step.partial is None:
             return True
         engine, wish = target.engine, self.model.settings.resume
@@ -87,7 +100,7 @@ class Draft:
         if step.rescued is not None:
             body.pop("n", None)
         if step.action is Action.RESUME:
-            limit = self.output_limit
+            limit = self.highest_limit
             body = with_limit(body, None if limit is None else max(limit - step.spent, 1), None)
         return engine.continuation(body, step.partial) if step.partial else body
 
@@ -107,6 +120,90 @@ class Draft:
             is_ample = not target.cap or budget.is_ample_for(prompt.bounds)
             sizing = self._sizings[target.shape] = Sizing(prompt, requested, budget, is_ample)
         return sizing
+
+    async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
+        """Count as far as it takes to tell which targets hold it, or else as well as can be."""
+        if any(map(self._needs_counting, self.model.unlike_targets)):
+            # Those that can count go first, so that the others can share the result.
+            targets = filter(self._needs_counting, self.model.targets)
+            for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
+                prompt, _, budget, _ = self._sizings[target.shape]
+                await counter.count(prompt, target, None if best else budget)
+
+    def _needs_counting(self, target: Target) -> bool:
+        sizing = self.sizing_on(target) if self._can_go_to(target) else None
+        return sizing is not None and not sizing.is_ample
+
+    def need_on(self, attempts: list[Attempt], target: Target) -> Need:
+        """By the counts made so far."""
+        if attempts:
+            if any(a.target.key == target.key and a.rules_out_its_target for a in attempts):
+                return Need("it failed this request")
+            if not self._can_go_to(target):
+                return Need("it cannot continue this reply")
+            if self.refusal_by(target, attempts):
+                return Need("it found the prompt too large", too_small=True)
+        if (sizing := self.sizing_on(target)) is None:
+            return Need()
+        prompt = sizing.prompt
+        count = prompt.bounds if sizing.is_ample else prompt.best_count(target.vocabulary)
+        need = need_with(target, sizing.budget, count) if target.cap else Need(tokens=count.high)
+        if attempts and any(a.failure and a.failure.cause is Cause.POOL_FULL for a in attempts):
+            return need._replace(tokens=_MORE_THAN_ANY_POOL)
+        return need
+
+    def refusal_by(self, target: Target, attempts: list[Attempt]) -> Failure | None:
+        """The target's own overflow error, unless the output limit may be all that it refused."""
+        if not (overflows := self._overflows(target, attempts)):
+            return None
+        failure, had_a_limit = overflows[-1].failure, overflows[0].limit is not None
+        if len(overflows) == 1 and had_a_limit and target.engine.refuses_long_output:
+            budget, tokens = self.budget_as_told(target, failure), failure and failure.prompt_tokens
+            if not tokens or not budget or budget.may_fit(Count.exactly(tokens)):
+                return None
+        return failure
+
+    def budget_as_told(self, target: Target, refusal: Failure | None) -> Budget | None:
+        """An engine's refusal can name a window that is smaller than the known one."""
+        cap = min(filter(None, (target.cap, refusal.window if refusal else None)), default=0)
+        sizing = self.sizing_on(target)
+        return sizing.budget.with_cap(cap) if sizing and cap else None
+
+    def _overflows(self, target: Target, attempts: list[Attempt]) -> list[Attempt]:
+        same = (a for a in attempts if a.target.key == target.key and a.dropped == self.dropped)
+        return [attempt for attempt in same if attempt.overflowed]
+
+    async def limit_on(
+        self, target: Target, attempts: list[Attempt], counter: TokenCounter
+    ) -> int | None:
+        """For the target that was picked, which may now be woken to count. Raises Failed."""
+        prompt, _, budget, is_ample = self._sizings[target.shape]
+        if len(attempts) > 1 and (overflows := self._overflows(target, attempts)):
+            # The real room is less than the limit that it refused, so a chat needs none. But
+            # a completion with no limit gets only 16 tokens.
+            failure, refused = overflows[0].failure, overflows[0].limit or 0
+            told, tokens = self.budget_as_told(target, failure), failure and failure.prompt_tokens
+            room = told.cap - tokens if told and tokens else refused // 2
+            return None if prompt.is_chat else max(min(room, refused), 1)
+        if is_ample:
+            return budget.output_limit(prompt.bounds) if target.cap else budget.wanted
+        count = await counter.count(prompt, target, budget, picked=True)
+        if target.engine.cuts_long_prompts and not counter.is_proven_to_fit(prompt, target, budget):
+            count = await counter.rehearse(prompt, target) or count
+        if not budget.may_fit(count):
+            count = await counter.count(prompt, target, None, picked=True)
+            tokens = count.tokens if count.is_exact else None
+            raise Failed(Failure(Cause.OVERFLOW, "the prompt does not fit", 400, tokens))
+        return budget.output_limit(count)
+
+
+def need_with(target: Target, budget: Budget, count: Count) -> Need:
+    # The window of an unloaded Ollama model is only the one that it had last time.
+    may_grow = target.engine.window_needs_loading and not target.facts.loaded
+    if budget.may_fit(count) or (may_grow and budget.cap != target.configured_cap):
+        return Need(None, budget.is_roomy(count), count.high + budget.likely_output)
+    size = f"{count.tokens} tokens and {budget.least_room} for the reply"
+    return Need(f"{size} do not fit its cap of {budget.cap}", too_small=True)
 
 
 def _with_parameters(body: Json, settings: ModelSettings) -> Json:

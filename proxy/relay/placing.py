@@ -13,8 +13,8 @@ from proxy.core.tasks import wait_at_most
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
-from proxy.relay import fitting
 from proxy.relay.draft import Draft
+from proxy.relay.overflow import overflow_error, truncated
 from proxy.relay.record import Action, Attempt, Record, Step
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.waiter import Claim, Lease, Waiter
@@ -76,7 +76,7 @@ class Placer:
         while True:
             refused = []
             for draft in drafts:
-                await fitting.count_for_targets(draft, self.counter, best=best_count)
+                await draft.count_for_targets(self.counter, best=best_count)
                 waiter = await self._claim(draft, record, is_fallback=draft is not drafts[0])
                 if waiter.lease:
                     return draft, waiter.lease
@@ -90,10 +90,10 @@ class Placer:
                 drafts = shorter
             elif any(too_small) and not best_count:
                 best_count = True  # a refusal must rest on the real numbers
-            elif failed := list(filter(fitting.rules_out_its_target, record.attempts)):
+            elif failed := [each for each in record.attempts if each.rules_out_its_target]:
                 raise error_for(failed[-1])
             elif fits_nowhere:
-                raise fitting.overflow_error(drafts, record.attempts, self.counter)
+                raise overflow_error(drafts, record.attempts, self.counter)
             else:
                 reasons = "; ".join(filter(None, (_listed(waiter.reasons) for waiter in refused)))
                 message = f"no backend can serve model {drafts[0].model.name} now "
@@ -101,7 +101,7 @@ class Placer:
                 raise ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
 
     async def _claim(self, draft: Draft, record: Record, *, is_fallback: bool) -> Waiter:
-        request, need = draft.request, partial(fitting.need_on, draft, record.attempts)
+        request, need = draft.request, partial(draft.need_on, record.attempts)
         claim = Claim(
             draft.model, need, request.client, request.priority, request.conversation, is_fallback
         )
@@ -148,6 +148,6 @@ class Placer:
             usable = list(filter(self.scheduler.is_available, draft.model.targets))
             if may_cut and usable and draft.step.action is Action.BEGIN:
                 largest = max(usable, key=lambda target: target.cap or 0)
-                if cut := await fitting.truncated(draft, largest, record.attempts, self.counter):
+                if cut := await truncated(draft, largest, record.attempts, self.counter):
                     return [cut if each is draft else each for each in drafts]
         return None

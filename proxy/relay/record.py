@@ -10,7 +10,7 @@ from proxy.config.schema import ANONYMOUS
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json
 from proxy.engines.base import Partial
-from proxy.engines.failures import Failure
+from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
 
 UNKNOWN_MODEL = "unknown"
@@ -64,6 +64,18 @@ class Attempt:
     @property
     def is_clamped(self) -> bool:
         return self.step.action is Action.BEGIN and self.limit not in (None, self.requested_limit)
+
+    @property
+    def overflowed(self) -> bool:
+        """In mid-reply, an overflow is a break like any other."""
+        is_refusal = self.step.action is Action.BEGIN and not self.has_output
+        return is_refusal and self.failure is not None and self.failure.cause is Cause.OVERFLOW
+
+    @property
+    def rules_out_its_target(self) -> bool:
+        if self.failure is None or self.backend_returns or self.overflowed:
+            return False
+        return self.failure.cause is not Cause.POOL_FULL
 
     def add_pieces(self, count: int, *, thinking: bool) -> None:
         """Streamed pieces count as one token each, until the engine says otherwise."""

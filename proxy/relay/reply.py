@@ -1,17 +1,35 @@
-"""What the client has been sent so far. Each kind of request has its own way to read a backend."""
+"""What the client has been sent so far, across every attempt that adds to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
 from proxy.chat.choice import Choice
-from proxy.chat.events import Usage
+from proxy.chat.events import (
+    ChatReader,
+    Event,
+    Extra,
+    Finish,
+    Reasoning,
+    Text,
+    ToolCall,
+    Usage,
+    Writer,
+)
+from proxy.chat.history import remove_repeated_prefill
+from proxy.chat.splitter import stray_closer
 from proxy.core import jsonio
-from proxy.core.jsonio import Json
+from proxy.core.jsonio import Json, objects_in
 from proxy.engines.failures import Failed, broken, failure_from_payload
 from proxy.relay.draft import Draft
-from proxy.relay.record import Attempt, Ending
-from proxy.upstream.sse import Frame
+from proxy.relay.record import Action, Attempt, Ending
+from proxy.upstream.sse import DONE, Frame
+
+_USUAL_KEYS = frozenset(
+    ("id", "object", "created", "model", "system_fingerprint", "usage", "service_tier")
+)
+# Other ways for a message to answer.
+_ANSWER_FIELDS = ("function_call", "refusal", "audio", "content")
 
 
 class Outlet(Protocol):
@@ -89,3 +107,178 @@ class Reply(ABC):
     def abandon(self) -> None:
         """The reply ends in an error: hand over any text that was still held back."""
         return
+
+
+class ChatReply(Reply):
+    """An engine's completion is read into events, and an API's writer turns those into bytes."""
+
+    def __init__(self, outlet: Outlet, writer: Writer) -> None:
+        super().__init__(outlet)
+        self._writer = writer
+
+    def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
+        super().begin_attempt(draft, attempt)
+        step = draft.step
+        if step.action is Action.BEGIN:
+            self.choices, self.usage = {}, None
+            self._treatment = draft.treatment()
+            self._held: list[Event] = []  # a whole reply's events, until all attempts are done
+            self._envelope: Json = {}
+        elif step.action is Action.FOLLOW_UP and step.rescued is not None:
+            self.choices[step.rescued].start_follow_up()
+        self._reader = ChatReader(raw=self._treatment.mode == "raw", as_choice=step.rescued)
+
+    def heartbeat(self) -> bytes:
+        return self._writer.heartbeat()
+
+    def read_frame(self, frame: Frame) -> bool:
+        if frame.data == DONE:
+            return False
+        chunk, attempt = payload_of(frame.data, frame.event), self._attempt
+        choices = objects_in(chunk.pop("choices", None))
+        if choices and "message" in choices[0] and "delta" not in choices[0]:
+            raise broken("it sent a whole reply in place of a stream")
+        out: list[Event] = []
+        advanced = self._add(self._reader.read(choices, whole=False), out)
+        thinking = bool(advanced) and not advanced[-1].has_answer
+        if advanced:
+            attempt.has_output = True
+            attempt.add_pieces(len(advanced), thinking=thinking)
+        if "usage" in chunk:
+            attempt.note_usage(chunk["usage"], thinking=thinking)
+        if "timings" in chunk:
+            attempt.timings = chunk["timings"]
+        self._envelope = chunk
+        if out and (type(out[-1]) is not Extra or _says_something(out)):
+            self.delivered = True
+            self.outlet.put(self._writer.write(out, chunk))
+        elif not advanced and not self.may_end and _has_news(chunk):
+            self.outlet.put(self._writer.write([], chunk))
+        return bool(advanced)
+
+    def read_whole(self, data: bytes) -> None:
+        reply, attempt = payload_of(data), self._attempt
+        choices = objects_in(reply.pop("choices", None))
+        if not choices:
+            raise broken("its reply has no choices")
+        if attempt.target.engine.repeats_prefill and self._treatment.mode != "raw":
+            remove_repeated_prefill(choices, self._draft.messages)
+        self._add(self._reader.read(choices, whole=True), self._held)
+        self._envelope = self._envelope or reply
+        attempt.note_usage(reply.get("usage"))
+        attempt.timings = reply.get("timings")
+        if not attempt.reasoning and attempt.step.action is Action.BEGIN:
+            attempt.reasoning = round(attempt.output * self._share_of_thinking())
+
+    def _share_of_thinking(self) -> float:
+        """Most engines do not say how many tokens were thinking, so go by the text."""
+        reasoning = sum([len(c.reasoning) for c in self.choices.values() if c.has_reasoning])
+        answers = sum(len(choice.answer) for choice in self.choices.values()) if reasoning else 1
+        return reasoning / (reasoning + answers)
+
+    def _add(self, events: list[Event], out: list[Event]) -> list[Choice]:
+        """Append to `out` what the client should get. Returns the choices that got output."""
+        advanced: list[Choice] = []
+        for event in events:
+            choice = self.choices.get(event.choice)
+            if choice is None:
+                choice = self.choices[event.choice] = Choice(event.choice, self._treatment)
+            if type(event) is Text:
+                choice.add_content(event.text, out)
+            elif type(event) is Extra:
+                out.append(event)
+                if not event.of_message or not any(map(event.of_message.get, _ANSWER_FIELDS)):
+                    continue
+                choice.has_calls = True
+            elif type(event) is Reasoning:
+                choice.add_reasoning(event.text, out)
+            elif type(event) is ToolCall:
+                choice.add_call(event.position, event.fragment, out)
+                if event.says_nothing:
+                    continue
+            elif type(event) is Finish:
+                choice.finish = event
+                continue
+            if not advanced or advanced[-1] is not choice:
+                advanced.append(choice)
+        return advanced
+
+    @property
+    def may_end(self) -> bool:
+        return bool(self.choices) and all(choice.finish for choice in self.choices.values())
+
+    @property
+    def is_complete(self) -> bool:
+        return self.may_end and len(self.choices) >= self._draft.choices_asked
+
+    def end_attempt(self) -> None:
+        attempt, out = self._attempt, list[Event]()
+        if attempt.failure is None:
+            self._add_usage(attempt.usage)
+            for choice in self.choices.values():
+                choice.end_attempt(out)
+            self._send(out)
+        elif attempt.has_output:
+            self._add_usage(Usage.of(0, attempt.output))
+        if attempt.step.rescued is not None:
+            self.choices[attempt.step.rescued].end_follow_up()
+
+    def _add_usage(self, usage: Usage | None) -> None:
+        """The first attempt brings the prompt; later ones add only their output."""
+        if usage:
+            more = (usage.completion, usage.reasoning)
+            self.usage = self.usage.plus_output(*more) if self.usage else usage
+
+    def _send(self, events: list[Event]) -> None:
+        if events and self._draft.request.streamed:
+            self.delivered = True
+            self.outlet.put(self._writer.write(events, {}))
+        else:
+            self._held += events
+
+    def finish(self) -> Ending:
+        out: list[Event] = []
+        choices = [choice for _, choice in sorted(self.choices.items())]
+        rescues = [choice.settle(self._draft.reasoning.on_empty, out) for choice in choices]
+        for choice in choices:
+            choice.close(out)
+            out.append(choice.finish or Finish(choice.index, None))
+        if self._draft.request.streamed:
+            self.outlet.put(self._writer.end(out, self._envelope, self.usage))
+        else:
+            self.outlet.put(self._writer.whole(self._held + out, self._envelope, self.usage))
+        return Ending(
+            choices[0].finish_reason, tuple(filter(None, rescues)), self._hint(choices[0])
+        )
+
+    def _hint(self, choice: Choice) -> str | None:
+        draft, target = self._draft, self._attempt.target
+        if draft.thinking.budget and not target.engine.has_budget:
+            return (
+                f"backend {target.backend.name} ({target.engine.name}) has no thinking budget, "
+                "so `budget` does nothing there; `thinking: off` does work"
+            )
+        settings = draft.reasoning
+        if choice.has_reasoning or settings.opened or settings.mode == "raw" or draft.thinking.off:
+            return None
+        closer = stray_closer(choice.answer, settings.markers)
+        return closer and (
+            f"model {draft.model.name} wrote {closer} with no opening marker. If its "
+            "template opens the block, set `reasoning: {opened: true}` on the model"
+        )
+
+    def abandon(self) -> None:
+        if self.delivered:
+            out: list[Event] = []
+            for choice in self.choices.values():
+                choice.break_off(out)
+            self._send(out)
+
+
+def _says_something(events: list[Event]) -> bool:
+    return any(not isinstance(event, Extra) or not event.says_nothing for event in events)
+
+
+def _has_news(envelope: Json) -> bool:
+    """Whether a chunk with no output still says something, as llama.cpp's progress reports do."""
+    return any(envelope[key] is not None for key in envelope.keys() - _USUAL_KEYS)

@@ -2,8 +2,8 @@
 
 from proxy.chat.choice import CLOSING_THOUGHT, Choice
 from proxy.chat.history import is_continuation
-from proxy.chat.wishes import forces_format, forces_tool_call
-from proxy.context.budget import requested_limit
+from proxy.chat.request import forces_format, forces_tool_call
+from proxy.context.prompt import requested_limit
 from proxy.engines.base import Engine, Partial
 from proxy.engines.failures import Cause
 from proxy.relay.draft import Draft
@@ -68,7 +68,7 @@ def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
     if len(reply.choices) != 1 or draft.choices_asked != 1 or not _is_free_text(draft):
         return _FAIL
     (choice,) = reply.choices.values()
-    step, limit, spent = last.step, draft.output_limit, last.step.spent + last.output
+    step, limit, spent = last.step, draft.highest_limit, last.step.spent + last.output
     is_inside_markers = choice.uses_markers and not choice.has_answer
     if choice.has_calls or is_inside_markers or (limit is not None and spent >= limit):
         return _FAIL

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from proxy.core.recent import Recent
 from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Catalog, Model, Target
+from proxy.fleet.catalog import Model, Target
+from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
-from proxy.gpus.monitor import GpuMonitor
 from proxy.scheduling.choice import Candidate, Decision, choose, why_excluded
 from proxy.scheduling.shortlist import MOST_WEIGHED, Shortlist
 from proxy.scheduling.waiter import Claim, Lease, Line, Need, Waiter
@@ -28,10 +28,9 @@ class Demand(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, catalog: Callable[[], Catalog], gpus: GpuMonitor) -> None:
-        self._current_catalog = catalog
-        self._catalog = catalog()  # the one that the waiters' targets come from
-        self._gpus = gpus
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._catalog = fleet.catalog  # the one that the waiters' targets come from
         self.on_demand: Callable[[], None] = lambda: None
         self._waiting: dict[Waiter, None] = {}  # in order of arrival
         self._lines: dict[Backend, Line] = {}
@@ -53,8 +52,7 @@ class Scheduler:
     def submit(self, claim: Claim) -> Waiter:
         """It is settled at once, or else put in line."""
         self._follow_catalog()
-        waiter = Waiter(claim, next(self._numbers))
-        waiter.model = self._catalog.latest(claim.model)
+        waiter = Waiter(claim, self._catalog.latest(claim.model), next(self._numbers))
         if len(waiter.model.targets) > MOST_WEIGHED and self._try_shortlist(waiter):
             return waiter
         self._weigh(waiter, waiter.model.targets)
@@ -90,7 +88,7 @@ class Scheduler:
 
     def preview(self, claim: Claim) -> Decision:
         """What would happen to this claim now. Nothing is reserved."""
-        waiter = Waiter(claim, 0)
+        waiter = Waiter(claim, claim.model, 0)
         self._weigh(waiter, claim.model.targets)
         return self._decide(waiter)
 
@@ -138,7 +136,7 @@ class Scheduler:
 
     def _follow_catalog(self) -> None:
         """Waiters keep their places, and go to the targets that their models have now."""
-        if (catalog := self._current_catalog()) is self._catalog:
+        if (catalog := self._fleet.catalog) is self._catalog:
             return
         was_reloaded, self._catalog = catalog.config is not self._catalog.config, catalog
         self._shortlists, self._lines = {}, {}
@@ -207,7 +205,7 @@ class Scheduler:
         """A slot now, unless some target that was not weighed could be better."""
         model = waiter.model
         if model not in self._shortlists:
-            self._shortlists[model] = Shortlist(model, self._gpus)
+            self._shortlists[model] = Shortlist(model, self._fleet.gpus)
         self._weigh(waiter, self._shortlists[model].draw(self._home(waiter)))
         decision = self._decide(waiter)
         if decision.pick is not None and list(waiter.needs.values())[decision.pick].roomy:
@@ -272,7 +270,7 @@ class Scheduler:
             has_turn=not (waiter and self._waiting) or self._next_for(backend) in (waiter, None),
             others_requests=others.running + others.waiting,
             kv_used=others.kv_used,
-            free_vram=self._gpus.free_on_tightest(cards) if cards else None,
+            free_vram=self._fleet.gpus.free_on_tightest(cards) if cards else None,
             min_free_vram=target.min_free_vram,
             holds_prefix=backend is home,
             last_picked=self._last_picked.get(backend, 0),

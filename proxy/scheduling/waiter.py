@@ -4,6 +4,7 @@ import heapq
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxy.chat.request import Conversation
@@ -36,22 +37,22 @@ class Lease(NamedTuple):
     tokens: int
 
 
+@dataclass(eq=False, slots=True)
 class Waiter:
     """A claim in the scheduler's hands. It is settled with a lease, or without if none can come."""
 
-    def __init__(self, claim: Claim, number: int) -> None:
-        self.claim = claim
-        self.number = number  # in order of arrival
-        self.arrived = time.monotonic()
-        self.model = claim.model
-        self.needs: dict[Target, Need] = {}
-        self.no_room: dict[object, str] = {}  # why not, by the key of each target
-        self.room_was_made = False  # a server was stopped for it
-        self.starting_before: dict[Backend, float] = {}
-        self.on_settled: Callable[[], None] | None = None
-        self.is_settled = False
-        self.lease: Lease | None = None
-        self.reasons: dict[str, str] = {}  # for each backend that it did not get
+    claim: Claim
+    model: Model  # as the catalog has it now
+    number: int  # in order of arrival
+    arrived: float = field(default_factory=time.monotonic)
+    needs: dict[Target, Need] = field(default_factory=dict)
+    no_room: dict[object, str] = field(default_factory=dict)  # why not, by each target's key
+    room_was_made: bool = False  # a server was stopped for it
+    starting_before: dict[Backend, float] = field(default_factory=dict)
+    on_settled: Callable[[], None] | None = None
+    is_settled: bool = False
+    lease: Lease | None = None
+    reasons: dict[str, str] = field(default_factory=dict)  # for each backend that it did not get
 
     @property
     def backends(self) -> set[Backend]:

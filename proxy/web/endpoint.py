@@ -19,11 +19,10 @@ from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
-from proxy.relay.chat_reply import ChatReply
 from proxy.relay.loop import Relay
 from proxy.relay.plain_replies import CompletionReply, PlainReply
 from proxy.relay.record import Record
-from proxy.relay.reply import Reply
+from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
 from proxy.web.access import Gate
 from proxy.web.channel import Channel, client_left
@@ -110,12 +109,14 @@ class Endpoint:
 def _as_sent_by(
     request: Request, model: Model, name: str, client: ClientSettings, headers: dict[str, str]
 ) -> Request:
-    asked = headers.get("x-turnout-reasoning")
+    reasoning = client.reasoning
+    if asked := headers.get("x-turnout-reasoning"):
+        reasoning = _reasoning_from(asked).over(reasoning)
     return request._replace(
         model=request.body.get("model") or model.name,
         client=name,
         priority=client.priority,
-        reasoning=_reasoning_from(asked).over(client.reasoning) if asked else client.reasoning,
+        reasoning=reasoning if reasoning.model_fields_set else None,
         conversation=conversation_of(headers, request.body) if len(model.targets) > 1 else None,
     )
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from proxy.chat.choice import Choice, Treatment
 from proxy.chat.events import Reasoning, Text, ToolCall
+from proxy.chat.request import declared_tools
 from proxy.chat.splitter import Piece, Splitter
 from proxy.chat.trapped_calls import CallTrap
-from proxy.chat.wishes import declared_tools
 from proxy.config.marker_families import FAMILIES
 from proxy.config.schema import MODES, ReasoningSettings
 from tests.support.client import tool

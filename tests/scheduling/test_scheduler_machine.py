@@ -36,7 +36,8 @@ class Machine(RuleBasedStateMachine):
         for backend in self.backends.values():
             backend.health.probe_succeeded()
         self.resolve()
-        self.scheduler = Scheduler(lambda: self.catalog, GpuMonitor(list))
+        self.gpus = GpuMonitor(list)
+        self.scheduler = Scheduler(self)  # the machine stands in for the fleet
         self.waiting, self.leases = [], []
         self.overtaken = Counter()
 

@@ -4,7 +4,7 @@ from proxy.apis.anthropic.writer import MessagesWriter, error_body
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.reading import Api, Reading, Upload, required_objects
-from proxy.chat.wishes import Thinking
+from proxy.chat.request import Thinking
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 
