@@ -41,15 +41,11 @@ class Request(NamedTuple):
     expects_thinking: bool = True
     # The endpoint adds these.
     model: str = ""  # as the client spelt it
+    streamed: bool = False
     client: str = ANONYMOUS
     priority: int = 0
     reasoning: ReasoningSettings | None = None  # from the header and the client's entry
     conversation: Conversation | None = None
-
-    @property
-    def streamed(self) -> bool:
-        """For media `stream: true` may mean raw audio, so there the reply's type decides."""
-        return self.kind is not Kind.MEDIA and self.body.get("stream") in (True, "true", "True")
 
     def reasoning_on(self, model: ModelSettings) -> ReasoningSettings:
         own = self.reasoning

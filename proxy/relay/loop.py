@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from proxy.chat.request import Request
 from proxy.context.counter import TokenCounter
 from proxy.core.errors import ApiError
-from proxy.fleet.catalog import Model, Target
+from proxy.fleet.catalog import Model
 from proxy.fleet.health import State
 from proxy.relay.draft import Draft
 from proxy.relay.placing import Placer, error_for
-from proxy.relay.record import Action, Record, Step
+from proxy.relay.record import Action, Record
 from proxy.relay.reply import Reply
 from proxy.relay.sending import Sender
 from proxy.relay.steps import BEGIN, next_step
@@ -33,21 +33,20 @@ class Relay:
                 if step.action is Action.FAIL:
                     raise error_for(record.attempts[-1])
                 draft, lease = await self.placer.place(request, model, step, record)
+                target = lease.target
                 try:
-                    step = await self._attempt(draft, lease.target, reply, record)
-                    while step.action is Action.FOLLOW_UP:
-                        target = record.attempts[-1].target
-                        step = await self._attempt(draft.at(step), target, reply, record)
+                    while True:
+                        await self.sender.send(draft, target, reply, record)
+                        step = next_step(draft, reply, record.attempts)
+                        if step.action is not Action.FOLLOW_UP:  # which keeps the lease
+                            break
+                        draft, target = draft.at(step), record.attempts[-1].target
                 finally:
                     self.scheduler.release(lease)
         except ApiError:
             reply.abandon()
             raise
-        record.ending = reply.finish()
-
-    async def _attempt(self, draft: Draft, target: Target, reply: Reply, record: Record) -> Step:
-        await self.sender.send(draft, target, reply, record)
-        return next_step(draft, reply, record.attempts)
+        record.ending = reply.finish(record.usage())
 
     async def count(self, request: Request, model: Model) -> int:
         """The prompt's tokens, by a backend that is awake or else by the estimate, with no slot."""

@@ -2,6 +2,7 @@
 
 import time
 
+from proxy.chat.events import Usage
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.failures import Failed, failure_from_payload
@@ -23,13 +24,15 @@ class PlainReply(Reply):
         payload = jsonio.object_or_none(frame.data)
         if payload and is_error(payload, frame.event):
             raise Failed(failure_from_payload(payload))
-        self.delivered = self._attempt.has_output = True
+        self.delivered = True
+        self._attempt.add_output(0)
         self.outlet.put((Frame(self._renamed(payload), frame.event) if payload else frame).encode())
         return True
 
     def read_bytes(self, data: bytes, headers: dict[bytes, bytes]) -> None:
         if not self.delivered:
-            self.delivered = self._attempt.has_output = True
+            self.delivered = True
+            self._attempt.add_output(0)
             self.outlet.headers["content-type"] = "application/octet-stream"
             for name in ("content-type", "content-disposition"):
                 if value := headers.get(name.encode()):
@@ -37,8 +40,7 @@ class PlainReply(Reply):
         self.outlet.put(data)
 
     def _renamed(self, payload: Json) -> bytes:
-        self._attempt.note_usage(payload.get("usage"))
-        self._attempt.timings = payload.get("timings") or self._attempt.timings
+        self._attempt.add_figures(payload)
         if "model" in payload:
             payload["model"] = self._draft.request.model
         return jsonio.dumps(payload)
@@ -72,13 +74,14 @@ class CompletionReply(PlainReply):
         if frame.data == DONE:
             return False
         chunk, attempt = payload_of(frame.data, frame.event), self._attempt
-        if choices := self._note_finishes(chunk):
-            self.delivered = attempt.has_output = True
-        if pieces := sum(1 for choice in choices if choice.get("text")):
-            attempt.add_pieces(pieces, thinking=False)
+        choices = self._note_finishes(chunk)
+        pieces = sum(1 for choice in choices if choice.get("text"))
+        if choices:
+            self.delivered = True
+            attempt.add_output(pieces)
         option = "include_usage" if not choices or self.may_end else "continuous_usage_stats"
         if not as_object(self._draft.body.get("stream_options")).get(option):
-            attempt.note_usage(chunk.pop("usage", None))
+            attempt.add_figures({"usage": chunk.pop("usage", None)})
         if choices or chunk.get("usage"):
             self.outlet.put(Frame(self._renamed(chunk)).encode())
         return pieces > 0
@@ -99,7 +102,7 @@ class CompletionReply(PlainReply):
         prompts = len(prompt) if isinstance(prompt, list) and is_batch else 1
         return self.may_end and len(self._finish_reasons) >= prompts * self._draft.choices_asked
 
-    def finish(self) -> Ending:
+    def finish(self, usage: Usage | None) -> Ending:
         if self._draft.request.streamed:
             self.outlet.put(Frame(DONE).encode())
         return Ending(next((str(each) for each in self._finish_reasons.values() if each), None))

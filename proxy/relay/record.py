@@ -77,22 +77,27 @@ class Attempt:
             return False
         return self.failure.cause is not Cause.POOL_FULL
 
-    def add_pieces(self, count: int, *, thinking: bool) -> None:
-        """Streamed pieces count as one token each, until the engine says otherwise."""
-        self.last_token = now = monotonic()
-        if not self.first_answer:
-            self.first_token = self.first_token or now
-            self.first_answer = 0.0 if thinking else now
-        self.output += count
-        self.reasoning += count * thinking
+    def add_output(self, pieces: int, *, thinking: bool = False) -> None:
+        """Streamed pieces of text count as one token each, until the engine says otherwise."""
+        self.has_output = True
+        if pieces:
+            self.last_token = now = monotonic()
+            if not self.first_answer:
+                self.first_token = self.first_token or now
+                self.first_answer = 0.0 if thinking else now
+            self.output += pieces
+            self.reasoning += pieces * thinking
 
-    def note_usage(self, reported: object, *, thinking: bool = False) -> None:
-        if isinstance(reported, dict) and reported:
+    def add_figures(self, payload: Json, share_of_thinking: float = 0) -> None:
+        """The engine's own. Most do not say how much was thinking, so the caller may."""
+        self.timings = payload.get("timings") or self.timings
+        if (reported := payload.get("usage")) and isinstance(reported, dict):
             usage = Usage.read(reported)
             if self.usage and self.target.engine.usage_per_choice:
                 usage = self.usage.plus_output(usage.completion, usage.reasoning)
             self.usage, self.output = usage, max(self.output, usage.completion)
-            self.reasoning = max(self.reasoning, usage.completion if thinking else usage.reasoning)
+            thinking = usage.reasoning or round(usage.completion * share_of_thinking)
+            self.reasoning = max(self.reasoning, thinking)
 
 
 class Ending(NamedTuple):
@@ -119,6 +124,21 @@ class Record:
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)
     error: ApiError | None = None
+
+    def usage(self) -> Usage | None:
+        """As the client is told: the prompt once, and the output of every attempt that it got."""
+        total = None
+        for attempt in self.attempts:
+            step, own = attempt.step, attempt.usage
+            if step.action is Action.BEGIN:
+                total = None
+            elif step.action is Action.RESUME and step.rescued is None:
+                total = Usage.of(attempt.prompt, step.spent)
+            if attempt.failure:
+                own = Usage.of(0, attempt.output) if attempt.has_output else None
+            if own:
+                total = total.plus_output(own.completion, own.reasoning) if total else own
+        return total
 
     def counted_prompt(self) -> tuple[Attempt | None, int, int]:
         """Where the prompt counts, its tokens and the cached ones: once, however many attempts."""

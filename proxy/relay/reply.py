@@ -66,7 +66,6 @@ class Reply(ABC):
         self.outlet = outlet
         self.delivered = False  # the client has output, which cannot be taken back
         self.choices: dict[int, Choice] = {}  # of a chat
-        self.usage: Usage | None = None  # of a chat, over all of its attempts
 
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
         self._draft, self._attempt = draft, attempt
@@ -100,7 +99,7 @@ class Reply(ABC):
     def end_attempt(self) -> None:
         return
 
-    def finish(self) -> Ending:
+    def finish(self, usage: Usage | None) -> Ending:
         """Put the end of the reply on the outlet."""
         return Ending()
 
@@ -120,7 +119,7 @@ class ChatReply(Reply):
         super().begin_attempt(draft, attempt)
         step = draft.step
         if step.action is Action.BEGIN:
-            self.choices, self.usage = {}, None
+            self.choices = {}
             self._treatment = draft.treatment()
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
@@ -142,12 +141,8 @@ class ChatReply(Reply):
         advanced = self._add(self._reader.read(choices, whole=False), out)
         thinking = bool(advanced) and not advanced[-1].has_answer
         if advanced:
-            attempt.has_output = True
-            attempt.add_pieces(len(advanced), thinking=thinking)
-        if "usage" in chunk:
-            attempt.note_usage(chunk["usage"], thinking=thinking)
-        if "timings" in chunk:
-            attempt.timings = chunk["timings"]
+            attempt.add_output(len(advanced), thinking=thinking)
+        attempt.add_figures(chunk, thinking)
         self._envelope = chunk
         if out and (type(out[-1]) is not Extra or _says_something(out)):
             self.delivered = True
@@ -165,16 +160,14 @@ class ChatReply(Reply):
             remove_repeated_prefill(choices, self._draft.messages)
         self._add(self._reader.read(choices, whole=True), self._held)
         self._envelope = self._envelope or reply
-        attempt.note_usage(reply.get("usage"))
-        attempt.timings = reply.get("timings")
-        if not attempt.reasoning and attempt.step.action is Action.BEGIN:
-            attempt.reasoning = round(attempt.output * self._share_of_thinking())
+        attempt.add_figures(reply, self._share_of_thinking())
 
     def _share_of_thinking(self) -> float:
-        """Most engines do not say how many tokens were thinking, so go by the text."""
-        reasoning = sum([len(c.reasoning) for c in self.choices.values() if c.has_reasoning])
-        answers = sum(len(choice.answer) for choice in self.choices.values()) if reasoning else 1
-        return reasoning / (reasoning + answers)
+        """By the length of the text. A follow-up's thinking is dropped."""
+        reasoning = answers = 0
+        for choice in self.choices.values() if self._attempt.step.rescued is None else ():
+            reasoning, answers = reasoning + len(choice.reasoning), answers + len(choice.answer)
+        return reasoning and reasoning / (reasoning + answers)
 
     def _add(self, events: list[Event], out: list[Event]) -> list[Choice]:
         """Append to `out` what the client should get. Returns the choices that got output."""
@@ -214,20 +207,11 @@ class ChatReply(Reply):
     def end_attempt(self) -> None:
         attempt, out = self._attempt, list[Event]()
         if attempt.failure is None:
-            self._add_usage(attempt.usage)
             for choice in self.choices.values():
                 choice.end_attempt(out)
             self._send(out)
-        elif attempt.has_output:
-            self._add_usage(Usage.of(0, attempt.output))
         if attempt.step.rescued is not None:
             self.choices[attempt.step.rescued].end_follow_up()
-
-    def _add_usage(self, usage: Usage | None) -> None:
-        """The first attempt brings the prompt; later ones add only their output."""
-        if usage:
-            more = (usage.completion, usage.reasoning)
-            self.usage = self.usage.plus_output(*more) if self.usage else usage
 
     def _send(self, events: list[Event]) -> None:
         if events and self._draft.request.streamed:
@@ -236,7 +220,7 @@ class ChatReply(Reply):
         else:
             self._held += events
 
-    def finish(self) -> Ending:
+    def finish(self, usage: Usage | None) -> Ending:
         out: list[Event] = []
         choices = [choice for _, choice in sorted(self.choices.items())]
         rescues = [choice.settle(self._draft.reasoning.on_empty, out) for choice in choices]
@@ -244,9 +228,9 @@ class ChatReply(Reply):
             choice.close(out)
             out.append(choice.finish or Finish(choice.index, None))
         if self._draft.request.streamed:
-            self.outlet.put(self._writer.end(out, self._envelope, self.usage))
+            self.outlet.put(self._writer.end(out, self._envelope, usage))
         else:
-            self.outlet.put(self._writer.whole(self._held + out, self._envelope, self.usage))
+            self.outlet.put(self._writer.whole(self._held + out, self._envelope, usage))
         return Ending(
             choices[0].finish_reason, tuple(filter(None, rescues)), self._hint(choices[0])
         )

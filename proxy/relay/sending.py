@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
-from proxy.chat.events import Usage
 from proxy.chat.request import Kind, Request
 from proxy.config.schema import Limits
 from proxy.config.values import format_size
@@ -78,7 +77,7 @@ class Sender:
         if draft.step.action is Action.RESUME and draft.step.rescued is None:
             attempt.prompt, spent = await self._count_before_break(draft, target)
             attempt.step = draft.step._replace(spent=spent)
-            draft, reply.usage = draft.at(attempt.step), Usage.of(attempt.prompt, spent)
+            draft = draft.at(attempt.step)
         if (sizing := draft.sizing_on(target)) is None:
             return draft.body_for(target)
         attempt.limit = await draft.limit_on(target, attempts, self.counter)

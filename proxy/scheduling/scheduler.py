@@ -126,8 +126,8 @@ class Scheduler:
     def note_no_room(self, waiter: Waiter, reasons: dict[Target, str]) -> None:
         if waiter in self._waiting:
             before = waiter.backends
-            waiter.no_room |= {target.key: reason for target, reason in reasons.items()}
-            waiter.needs = {t: _with_room(waiter, t, need) for t, need in waiter.needs.items()}
+            waiter.no_room |= {target.key: Need(reason) for target, reason in reasons.items()}
+            waiter.needs = {t: waiter.no_room.get(t.key, need) for t, need in waiter.needs.items()}
             for backend in before - waiter.backends:
                 self._lines[backend].remove(waiter)
             self._settle_all([waiter])
@@ -153,7 +153,7 @@ class Scheduler:
 
     def _weigh(self, waiter: Waiter, targets: Iterable[Target]) -> None:
         need_on = waiter.claim.need_on
-        waiter.needs = {target: _with_room(waiter, target, need_on(target)) for target in targets}
+        waiter.needs = {t: waiter.no_room.get(t.key) or need_on(t) for t in targets}
 
     def _join(self, waiter: Waiter) -> None:
         self._waiting[waiter] = None
@@ -281,11 +281,6 @@ def _may_be_excluded(backend: Backend) -> bool:
     return (
         not backend.enabled or backend.state is State.DOWN or bool(backend.settings.min_free_vram)
     )
-
-
-def _with_room(waiter: Waiter, target: Target, need: Need) -> Need:
-    reason = waiter.no_room and waiter.no_room.get(target.key)
-    return Need(reason) if reason else need
 
 
 def _by_backend(waiter: Waiter, decision: Decision) -> dict[str, str]:

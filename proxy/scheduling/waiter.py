@@ -46,7 +46,7 @@ class Waiter:
     number: int  # in order of arrival
     arrived: float = field(default_factory=time.monotonic)
     needs: dict[Target, Need] = field(default_factory=dict)
-    no_room: dict[object, str] = field(default_factory=dict)  # why not, by each target's key
+    no_room: dict[object, Need] = field(default_factory=dict)  # by each target's key
     room_was_made: bool = False  # a server was stopped for it
     starting_before: dict[Backend, float] = field(default_factory=dict)
     on_settled: Callable[[], None] | None = None

@@ -15,7 +15,6 @@ from proxy.apis.reading import Api, Upload
 from proxy.chat.request import Kind, Request, conversation_of
 from proxy.config.schema import MODES, ClientSettings, ReasoningSettings
 from proxy.core.errors import ApiError, bad_request
-from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
@@ -79,7 +78,10 @@ class Endpoint:
         record.body, record.omitted = request.body, request.omitted
         if request.omitted:
             channel.headers["x-turnout-omitted"] = request.omitted
-        model = await self._model(request.body, client)
+        name = request.body.get("model")
+        if not (name and (model := self.fleet.catalog.find(name)) and model.targets):
+            await self.fleet.wait_for_first_probes()
+            model = find_model(self.fleet, name, client)
         record.model = model.name
         if not model.is_open_to(client):
             raise not_allowed(model)
@@ -98,13 +100,6 @@ class Endpoint:
             reply = PlainReply(channel)
         await self.relay.answer(request, model, reply, record)
 
-    async def _model(self, body: Json, client: ClientSettings) -> Model:
-        name = body.get("model")
-        if name and (model := self.fleet.catalog.find(name)) and model.targets:
-            return model
-        await self.fleet.wait_for_first_probes()
-        return find_model(self.fleet, name, client)
-
 
 def _as_sent_by(
     request: Request, model: Model, name: str, client: ClientSettings, headers: dict[str, str]
@@ -114,6 +109,8 @@ def _as_sent_by(
         reasoning = _reasoning_from(asked).over(reasoning)
     return request._replace(
         model=request.body.get("model") or model.name,
+        # For media `stream: true` may mean raw audio, so there the reply's type decides.
+        streamed=request.kind is not Kind.MEDIA and request.body.get("stream") is True,
         client=name,
         priority=client.priority,
         reasoning=reasoning if reasoning.model_fields_set else None,
