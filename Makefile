@@ -32,6 +32,7 @@ fuzz: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak.long_day
 	$(BIN)/python -m tests.soak.tenfold
+	$(BIN)/python -m tests.soak.neighbours
 
 engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 

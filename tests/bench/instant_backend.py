@@ -2,10 +2,12 @@
 
 A stream's first token comes at once, and the rest at 50 a second up to `max_tokens`.
 With `slow: true` they come at 5 a second.
-If the request begins with the field `opening`, that text and all the tokens come at once.
+If the request begins with the field `opening`, that text and all the tokens come at once,
+and with `packed: true` they come gzipped.
 """
 
 import asyncio
+import gzip
 import re
 import sys
 
@@ -69,7 +71,6 @@ CHOICE = {
 REPLIES = {
     b"/health": whole({}),
     b"/v1/models": whole({"object": "list", "data": [MODEL]}),
-    b"/tokenize": whole({"count": 50_000}),
     b"/v1/chat/completions": whole(
         {**envelope("chat.completion"), "choices": [CHOICE], **usage(24)}
     ),
@@ -96,8 +97,10 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self):
         body = b"".join(self.parts)
         if (opening := _OPENING.match(body)) and self.path.endswith(b"/completions"):
-            self.transport.write(_STREAM_HEAD + chunk({"content": orjson.loads(opening[1])}))
-            self.transport.write(TOKEN * int(_LIMIT.search(body)[1]) + ending(1))
+            self.send_at_once(orjson.loads(opening[1]), body)
+            return
+        if self.path == b"/tokenize":
+            self.transport.write(whole({"count": len(body) // 4}))
             return
         if len(body) > 10_000 or not _STREAM.search(body):
             self.transport.write(REPLIES.get(self.path, NOT_FOUND))
@@ -106,6 +109,16 @@ class Connection(asyncio.Protocol):
         self.transport.write(_STREAM_HEAD + chunk({"role": "assistant", "content": ""}))
         self.pause = SECONDS_PER_TOKEN * (10 if b'"slow":true' in body else 1)
         self.send_token(0)
+
+    def send_at_once(self, opening, body):
+        pieces = (chunk({"content": opening[at : at + 20]}) for at in range(0, len(opening), 20))
+        stream = b"".join(pieces) + TOKEN * int(_LIMIT.search(body)[1]) + ending(1)
+        if b'"packed":true' not in body:
+            self.transport.write(_STREAM_HEAD + stream)
+            return
+        packed = gzip.compress(b"".join(stream.split(b"\r\n")[1::2]), 1)
+        head = _STREAM_HEAD[:-2] + b"content-encoding: gzip\r\n\r\n"
+        self.transport.write(head + b"%x\r\n%b\r\n0\r\n\r\n" % (len(packed), packed))
 
     def send_token(self, number):
         if self.transport.is_closing():
