@@ -1,8 +1,12 @@
+import asyncio
 import logging
+from types import SimpleNamespace
 
 import pytest
+import uvicorn.server
 from hypothesis import settings
 
+from proxy.core.tasks import wait_at_most
 from tests.support.lab import Lab
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -11,11 +15,26 @@ settings.load_profile("quick")
 
 
 @pytest.fixture
-async def lab(tmp_path, caplog):
+def test_is_over(monkeypatch):
+    """uvicorn naps for 0.1 s twice on its way out, which is longer than most tests take."""
+    is_over = asyncio.Event()
+
+    def nap(seconds):
+        return asyncio.sleep(0.002) if is_over.is_set() else wait_at_most(seconds, is_over.wait())
+
+    monkeypatch.setattr(
+        uvicorn.server, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": nap})
+    )
+    return is_over
+
+
+@pytest.fixture
+async def lab(tmp_path, caplog, test_is_over):
     """Simulated servers and a real proxy. No test may leak a slot or log a traceback."""
     caplog.set_level(logging.INFO, "turnout")
     async with Lab(tmp_path) as lab:
         yield lab
         await lab.assert_nothing_leaked()
+        test_is_over.set()
     crashes = [r for r in caplog.get_records("call") if r.exc_info]
     assert not crashes, [logging.Formatter().format(record) for record in crashes]
