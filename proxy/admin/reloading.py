@@ -38,6 +38,7 @@ class Reloader:
         self._started_with = startup.config
         self._last_read: bytes | None = startup.content
         self._turn = asyncio.Lock()
+        metrics.config_valid.set_function(lambda: not self.problems)
 
     async def watch(self) -> None:
         async for _ in saves(self.path, lambda: self._last_read):
@@ -135,7 +136,6 @@ class Reloader:
 
     def _record(self, problems: list[str]) -> None:
         self.problems = problems
-        self._metrics.config_valid.set(not problems)
         self._metrics.config_reloads.labels("rejected" if problems else "ok").inc()
 
 

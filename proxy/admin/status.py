@@ -55,7 +55,7 @@ def _model(model: Model) -> Json:
 
 def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
     return {
-        "model": waiter.model.name,
+        "model": waiter.claim.model.name,
         "client": waiter.claim.client,
         "priority": waiter.claim.priority,
         "seconds": round(time.monotonic() - waiter.arrived, 1),

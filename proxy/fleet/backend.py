@@ -66,8 +66,7 @@ class Backend:
         self.configure(name, settings)
 
     def configure(self, name: str, settings: BackendSettings) -> None:
-        self.name, self.settings = name, settings
-        self.removed, self.enabled = False, settings.enabled
+        self.name, self.settings, self.removed = name, settings, False
         self.connect_to(self._url)
         self.learn(self.facts, ENGINES.get(settings.engine))
 
@@ -93,7 +92,11 @@ class Backend:
         self._on_discovery()
 
     def remove(self) -> None:
-        self.removed, self.enabled = True, False
+        self.removed = True
+
+    @property
+    def enabled(self) -> bool:
+        return self.settings.enabled and not self.removed
 
     @property
     def in_flight(self) -> int:

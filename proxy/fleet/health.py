@@ -60,6 +60,10 @@ class Health:
         if not self.is_unreachable:
             self.unreachable(reason)
 
+    def reply_flowed(self) -> int:
+        self.signs_of_life += 1
+        return self.signs_of_life
+
     def request_succeeded(self) -> None:
         self.signs_of_life += 1
         self._strikes = self._ejections = self._slow_probes = 0

@@ -121,11 +121,16 @@ class Draft:
             sizing = self._sizings[target.shape] = Sizing(prompt, requested, budget, is_ample)
         return sizing
 
-    async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
+    async def count_for_targets(
+        self, attempts: list[Attempt], counter: TokenCounter, *, best: bool
+    ) -> None:
         """Count as far as it takes to tell which targets hold it, or else as well as can be."""
         if any(map(self._needs_counting, self.model.unlike_targets)):
             # Those that can count go first, so that the others can share the result.
-            targets = filter(self._needs_counting, self.model.targets)
+            failed = {attempt.target.key for attempt in attempts if attempt.rules_out_its_target}
+            targets = (
+                t for t in self.model.targets if t.key not in failed and self._needs_counting(t)
+            )
             for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
                 prompt, _, budget, _ = self._sizings[target.shape]
                 await counter.count(prompt, target, None if best else budget)

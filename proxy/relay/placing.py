@@ -63,24 +63,27 @@ class Placer:
 
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """One for the model and each fallback, cut as far as its earlier attempts were."""
-        if step.action is Action.RESUME:  # another model cannot go on with this one's reply
-            last = record.attempts[-1]
-            return [Draft(request, last.model, step, last.dropped)]
-        model = self.fleet.catalog.latest(model)
+        latest = self.fleet.catalog.latest
         cut = {attempt.model.name: attempt.dropped for attempt in record.attempts}
-        return [Draft(request, m, step, cut.get(m.name, 0)) for m in (model, *model.fallbacks)]
+        if step.action is Action.RESUME:  # another model cannot go on with this one's reply
+            models = [record.attempts[-1].model]
+        else:
+            models = [model, *latest(model).fallbacks]
+        return [Draft(request, latest(each), step, cut.get(each.name, 0)) for each in models]
 
     async def _place(self, drafts: list[Draft], record: Record) -> tuple[Draft, Lease] | None:
-        """None if the config was reloaded meanwhile, which calls for a fresh look."""
-        config, best_count = self.fleet.config, False
+        """None if the catalog changed before it was refused, which calls for a fresh look."""
+        catalog, best_count = self.fleet.catalog, False
         while True:
-            refused = []
+            refused: list[Waiter] = []
             for draft in drafts:
-                await draft.count_for_targets(self.counter, best=best_count)
-                waiter = await self._claim(draft, record, is_fallback=draft is not drafts[0])
+                await draft.count_for_targets(record.attempts, self.counter, best=best_count)
+                waiter = await self._claim(draft, record, refused)
                 if waiter.lease:
+                    if (model := waiter.claim.model) is not draft.model:
+                        draft = Draft(draft.request, model, draft.step, draft.dropped)
                     return draft, waiter.lease
-                if self.fleet.config is not config:
+                if self.fleet.catalog is not catalog:
                     return None
                 refused.append(waiter)
             too_small = [need.too_small for waiter in refused for need in waiter.needs.values()]
@@ -100,10 +103,10 @@ class Placer:
                 message += f"({reasons or 'none of them lists it'})"
                 raise ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
 
-    async def _claim(self, draft: Draft, record: Record, *, is_fallback: bool) -> Waiter:
+    async def _claim(self, draft: Draft, record: Record, refused: list[Waiter]) -> Waiter:
         request, need = draft.request, partial(draft.need_on, record.attempts)
         claim = Claim(
-            draft.model, need, request.client, request.priority, request.conversation, is_fallback
+            draft.model, need, request.client, request.priority, request.conversation, (*refused,)
         )
         waiter = self.scheduler.submit(claim)
         if not waiter.is_settled:
@@ -119,7 +122,7 @@ class Placer:
 
     async def _wait(self, waiter: Waiter, record: Record) -> None:
         config, settled = self.fleet.config, asyncio.Event()
-        waiter.on_settled = settled.set
+        self.scheduler.when_settled(waiter, settled.set)
 
         def seconds_queued() -> float:
             """A start has its own timeout, so this clock stands still for it."""
@@ -139,7 +142,7 @@ class Placer:
 
     def _busy(self, problem: str, waiter: Waiter) -> ApiError:
         reasons = _listed(self.scheduler.why_waiting(waiter))
-        message = f"{problem} for model {waiter.model.name} ({reasons}). Try again shortly"
+        message = f"{problem} for model {waiter.claim.model.name} ({reasons}). Try again shortly"
         return ApiError(429, "queue_full", message, retry_after=_RETRY_AFTER)
 
     async def _truncated(self, drafts: list[Draft], record: Record) -> list[Draft] | None:

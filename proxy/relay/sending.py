@@ -260,7 +260,7 @@ class _Receiver:
         self._size += size
         if self._size > self._limits.reply:
             raise broken(f"its reply is over {format_size(self._limits.reply)}")
-        self._signs_seen = self._health.signs_of_life = self._health.signs_of_life + 1
+        self._signs_seen = self._health.reply_flowed()
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         if has_output:
             self._last_output, self._awaited = self._now(), "further output"

@@ -52,10 +52,10 @@ class Scheduler:
     def submit(self, claim: Claim) -> Waiter:
         """It is settled at once, or else put in line."""
         self._follow_catalog()
-        waiter = Waiter(claim, self._catalog.latest(claim.model), next(self._numbers))
-        if len(waiter.model.targets) > MOST_WEIGHED and self._try_shortlist(waiter):
+        waiter = Waiter(self._up_to_date(claim), next(self._numbers))
+        if len(waiter.claim.model.targets) > MOST_WEIGHED and self._try_shortlist(waiter):
             return waiter
-        self._weigh(waiter, waiter.model.targets)
+        self._weigh(waiter, waiter.claim.model.targets)
         if self._waiting or not self._try_to_settle(waiter):
             self._join(waiter)
             if self._try_to_settle(waiter):
@@ -64,6 +64,9 @@ class Scheduler:
             elif any(self._lines[b].first(lambda _: True) is waiter for b in waiter.backends):
                 self.on_demand()
         return waiter
+
+    def when_settled(self, waiter: Waiter, call: Callable[[], None]) -> None:
+        waiter.on_settled = call
 
     def withdraw(self, waiter: Waiter) -> None:
         """For a request that gives up, perhaps in the moment when its lease came."""
@@ -88,7 +91,7 @@ class Scheduler:
 
     def preview(self, claim: Claim) -> Decision:
         """What would happen to this claim now. Nothing is reserved."""
-        waiter = Waiter(claim, claim.model, 0)
+        waiter = Waiter(claim, 0)
         self._weigh(waiter, claim.model.targets)
         return self._decide(waiter)
 
@@ -138,18 +141,25 @@ class Scheduler:
         """Waiters keep their places, and go to the targets that their models have now."""
         if (catalog := self._fleet.catalog) is self._catalog:
             return
-        was_reloaded, self._catalog = catalog.config is not self._catalog.config, catalog
-        self._shortlists, self._lines = {}, {}
+        self._catalog, self._shortlists, self._lines = catalog, {}, {}
         for backend in [backend for backend in self._last_served if backend.removed]:
             del self._last_served[backend]
             self._last_picked.pop(backend, None)
         for waiter in self.waiting():
-            waiter.model = catalog.latest(waiter.model)
-            self._weigh(waiter, waiter.model.targets)
+            waiter.claim = self._up_to_date(waiter.claim)
+            self._weigh(waiter, waiter.claim.model.targets)
             self._join(waiter)
-            if was_reloaded and waiter.claim.is_fallback:  # its own model may have a backend now
+            if any(map(self._could_be_served_now, waiter.claim.refused)):
                 self._settle(waiter, None)
         self._settle_all(self.waiting())
+
+    def _up_to_date(self, claim: Claim) -> Claim:
+        model = self._catalog.latest(claim.model)
+        return claim if model is claim.model else claim._replace(model=model)
+
+    def _could_be_served_now(self, refused: Waiter) -> bool:
+        self._weigh(refused, self._catalog.latest(refused.claim.model).targets)
+        return any(self.is_available(t) for t, need in refused.needs.items() if not need.unsuitable)
 
     def _weigh(self, waiter: Waiter, targets: Iterable[Target]) -> None:
         need_on = waiter.claim.need_on
@@ -203,7 +213,7 @@ class Scheduler:
 
     def _try_shortlist(self, waiter: Waiter) -> bool:
         """A slot now, unless some target that was not weighed could be better."""
-        model = waiter.model
+        model = waiter.claim.model
         if model not in self._shortlists:
             self._shortlists[model] = Shortlist(model, self._fleet.gpus)
         self._weigh(waiter, self._shortlists[model].draw(self._home(waiter)))
@@ -234,11 +244,13 @@ class Scheduler:
         backend.pool.take(need.tokens)
         self._last_picked[backend] = self._last_served[backend][claim.client] = next(self._numbers)
         if claim.conversation:
-            self._homes.put((claim.client, waiter.model.name, claim.conversation.key), backend)
+            self._homes.put(
+                (claim.client, waiter.claim.model.name, claim.conversation.key), backend
+            )
         return Lease(target, need.tokens)
 
     def _home(self, waiter: Waiter) -> Backend | None:
-        conversation, model = waiter.claim.conversation, waiter.model
+        conversation, model = waiter.claim.conversation, waiter.claim.model
         if conversation and not conversation.is_new and model.settings.affinity:
             return self._homes.get((waiter.claim.client, model.name, conversation.key))
         return None
@@ -246,7 +258,7 @@ class Scheduler:
     def _decide(self, waiter: Waiter) -> Decision:
         home = self._home(waiter)
         candidates = [self._snapshot(t, need, waiter, home) for t, need in waiter.needs.items()]
-        return choose(candidates, waiter.model.settings.strategy)
+        return choose(candidates, waiter.claim.model.settings.strategy)
 
     def _snapshot(
         self, target: Target, need: Need, waiter: Waiter | None, home: Backend | None

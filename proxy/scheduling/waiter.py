@@ -27,7 +27,7 @@ class Claim(NamedTuple):
     client: str
     priority: int = 0
     conversation: Conversation | None = None
-    is_fallback: bool = False
+    refused: tuple["Waiter", ...] = ()  # for a fallback, the claims on the models before it
 
 
 class Lease(NamedTuple):
@@ -42,7 +42,6 @@ class Waiter:
     """A claim in the scheduler's hands. It is settled with a lease, or without if none can come."""
 
     claim: Claim
-    model: Model  # as the catalog has it now
     number: int  # in order of arrival
     arrived: float = field(default_factory=time.monotonic)
     needs: dict[Target, Need] = field(default_factory=dict)
@@ -110,4 +109,4 @@ class Line:
 
 
 def _lane_of(waiter: Waiter) -> _Lane:
-    return waiter.claim.priority, waiter.claim.client, waiter.model.name
+    return waiter.claim.priority, waiter.claim.client, waiter.claim.model.name

@@ -186,7 +186,7 @@ class Metrics:
         fleet, waiting = self._fleet, self._scheduler.waiting()
         backends = fleet.backends.items()
         cards = {name or card.identity: card for name, card in fleet.gpus.cards()}.items()
-        depths = dict.fromkeys(fleet.catalog.models, 0) | Tally(w.model.name for w in waiting)
+        depths = dict.fromkeys(fleet.catalog.models, 0) | Tally(w.claim.model.name for w in waiting)
         by_client = dict.fromkeys(fleet.config.clients or (ANONYMOUS,), 0)
         by_client |= Tally(waiter.claim.client for waiter in waiting)
         on_demand = {name: bool(backend.settings.command) for name, backend in backends}

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from hashlib import sha256
@@ -32,6 +33,7 @@ def _presented_keys(headers: _Headers) -> list[bytes]:
 class Gate:
     def __init__(self) -> None:
         self._running: dict[str, Slots] = defaultdict(Slots)
+        self._counting: dict[tuple[str, int], asyncio.Semaphore] = {}
         self.configure(Config())
 
     def configure(self, config: Config) -> None:
@@ -40,7 +42,6 @@ class Gate:
         self._holders = {
             _digest(client.api_key): name for name, client in clients if client.api_key
         }
-        self._counting: dict[str, asyncio.Semaphore] = {}
 
     def identify(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
         clients = self._config.clients
@@ -73,7 +74,8 @@ class Gate:
 
     def turn_to_count(self, name: str, client: ClientSettings) -> asyncio.Semaphore:
         """Agents count dozens of prompts at once, so those wait their turn and are not refused."""
-        return self._counting.setdefault(name, asyncio.Semaphore(client.max_concurrent or 1 << 30))
+        limit = client.max_concurrent or sys.maxsize
+        return self._counting.setdefault((name, limit), asyncio.Semaphore(limit))
 
     def require_admin(self, scope: Scope, headers: _Headers) -> None:
         if self._config.admin_key is None:

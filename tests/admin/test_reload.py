@@ -5,6 +5,7 @@ import pytest
 from proxy.admin import reloading
 from proxy.config import watching
 from proxy.simulator.model import Script
+from tests.support.client import words
 from tests.support.lab import config_text
 from tests.support.waiting import until
 from tests.support.wire import raw
@@ -224,3 +225,45 @@ async def test_a_server_keeps_its_running_requests_under_any_name(lab, way):
     server.gate.set()
     assert [reply.backend for reply in await asyncio.gather(*requests)] == ["a", "b"]
     assert server.most_active == 1
+
+
+async def test_a_waiting_request_takes_the_settings_that_came_with_its_new_backend(lab):
+    old, proxy = await lab.pair(
+        script=Script(pause_at=0), slots=1, model={"overrides": {"seed": 1}}
+    )
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    new = await lab.server()
+    await proxy.save(
+        backends={"b": new}, models={"sim": {"backends": "b", "overrides": {"seed": 2}}}
+    )
+    old.gate.set()
+    await asyncio.gather(*requests)
+    assert [server.requests[-1].body["seed"] for server in (old, new)] == [1, 2]
+
+
+async def test_a_window_that_shrinks_during_the_wait_is_the_one_in_the_error(lab):
+    server, proxy = await lab.pair(script=Script(pause_at=0), slots=1, window=8000)
+    running = asyncio.create_task(proxy.chat())
+    await until(lambda: server.active)
+    waiting = asyncio.create_task(proxy.chat(words(5000)))
+    await proxy.until_queued(1)
+    server.window = 2000
+    assert "5005 tokens > 2000 maximum" in (await waiting).error["message"]
+    server.gate.set()
+    await running
+
+
+async def test_a_reload_leaves_those_who_wait_for_a_fallback_in_their_order(lab):
+    own, spare = await lab.server(window=1000), await lab.server(script=Script(pause_at=0), slots=1)
+    models = {"sim": {"backends": "a", "fallback": "spare"}, "spare": "b"}
+    proxy = await lab.proxy(own, spare, models=models)
+    requests = [asyncio.create_task(proxy.chat(model="spare", seed=0))]
+    await until(lambda: spare.active)
+    for seed, model in enumerate(("sim", "spare", "spare"), 1):
+        requests.append(asyncio.create_task(proxy.chat(words(2000), model=model, seed=seed)))
+        await proxy.until_queued(seed)
+    await proxy.save(heartbeat="1s")
+    spare.gate.set()
+    await asyncio.gather(*requests)
+    assert [request.body["seed"] for request in spare.requests] == [0, 1, 2, 3]

@@ -47,13 +47,13 @@ class Machine(RuleBasedStateMachine):
 
     @staticmethod
     def can_use(waiter, backend):
-        return backend.name in MODELS[waiter.model.name]
+        return backend.name in MODELS[waiter.claim.model.name]
 
     def settle(self, waiter):
         lease = waiter.lease
         earlier = self.waiting[: self.waiting.index(waiter)]
         self.waiting.remove(waiter)
-        backends = [self.backends[name] for name in MODELS[waiter.model.name]]
+        backends = [self.backends[name] for name in MODELS[waiter.claim.model.name]]
         if lease is None:
             assert not any(b.enabled and b.health.state is State.UP for b in backends)
             return
