@@ -75,7 +75,8 @@ class Reloader:
                 content, config = await asyncio.to_thread(self._toggled, name, enabled)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
-                raise ApiError(409, "config_invalid", f"fix the file first: {error}") from None
+                message = f"fix the file first: {self._fleet.secrets.hide(str(error))}"
+                raise ApiError(409, "config_invalid", message) from None
             except (NotEditable, OSError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error
                 message = (
@@ -129,7 +130,8 @@ class Reloader:
 
     def _reject(self, error: ConfigError) -> None:
         cards = [card for _, card in self._fleet.gpus.cards()]
-        self._record(error.lines + (list_cards(cards) if names_an_index(error) else []))
+        lines = [self._fleet.secrets.hide(line) for line in error.lines]
+        self._record(lines + (list_cards(cards) if names_an_index(error) else []))
         for line in self.problems:
             logger.error("%s", line)
         logger.error("%s was not applied; the previous config keeps serving", self.path)

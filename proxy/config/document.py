@@ -103,6 +103,8 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
         fix = "YAML does not allow a tab here; use spaces"
     elif "${" in lines[at] and re.search(r"[\[{].*(?<!\")\$\{", lines[at]):
         fix = 'inside { } or [ ], put a variable in quotes: "${NAME}"'
+    elif joined := re.search(r"(?:^|[{,]) *([a-z_]+):[^\s/]", lines[at]):
+        fix = missing_space(joined[1])
     elif unclosed:
         fix = "look for a missing colon, bracket or quote"
     else:

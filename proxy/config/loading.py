@@ -1,6 +1,7 @@
 """Reading routes.yaml into a Config, or into every problem that it has."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +58,7 @@ def parse_config(content: bytes, source: str) -> Config:
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
-        problems = list(_explain(error.errors()))
+        problems = list(_explain(error.errors(), document.lines))
     else:
         problems = list(check_references(config))
         if not problems:
@@ -73,19 +74,22 @@ def config_for_urls(urls: Iterable[str], source: str = "--backend") -> Config:
         try:
             backend = BackendSettings(url=url)
         except ValidationError as error:
-            problems = [Problem(problem.message) for problem in _explain(error.errors())]
+            problems = [Problem(problem.message) for problem in _explain(error.errors(), {})]
             raise ConfigError(source, problems) from None
         parts = urlsplit(backend.url)
         backends[parts.netloc.rpartition("@")[2] + parts.path] = backend
     return Config(backends=backends)
 
 
-def _explain(errors: list[ErrorDetails]) -> Iterator[Problem]:
+def _explain(errors: list[ErrorDetails], lines: dict[KeyPath, int]) -> Iterator[Problem]:
     misspelt_in = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     for error in errors:
         key, kind = error["loc"], error["type"]
         if kind == "extra_forbidden":
-            yield Problem(f"unknown key; {did_you_mean(str(key[-1]), _keys_at(key[:-1]))}", key)
+            # Anything but words may be a secret that lost its colon, so only its line is named.
+            shown = key if re.fullmatch(r"[^\W\d]+([- ][^\W\d]{1,8})*", str(key[-1])) else key[:-1]
+            fix = did_you_mean(str(key[-1]), _keys_at(key[:-1]))
+            yield Problem(f"unknown key; {fix}", shown, lines.get(key))
         elif kind == "missing":
             if key[:-1] not in misspelt_in:
                 yield Problem(f"`{key[-1]}` is missing; add it", key)

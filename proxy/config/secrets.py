@@ -63,8 +63,9 @@ class Secrets:
         words = (*(settings.command or ()), *(settings.stop_command or ()), *settings.env.values())
         used = config.variables_in("backends", backend).union(re.findall(r"\w+", " ".join(words)))
 
-        def holds_a_key(name: str, value: str) -> bool:
-            is_a_key = len(value) >= _DISTINCTIVE_LENGTH and value.strip() in self._callers_keys
-            return is_a_key or name in self._key_variables
-
-        return {k: v for k, v in inherited.items() if k in used or not holds_a_key(k, v)}
+        keys = [key for key in self._callers_keys if len(key) >= _DISTINCTIVE_LENGTH]
+        return {
+            name: value
+            for name, value in inherited.items()
+            if name in used or not (name in self._key_variables or any(k in value for k in keys))
+        }

@@ -63,6 +63,9 @@ class Gate:
         message = f"{problem}; send one as `Authorization: Bearer KEY`"
         raise ApiError(401, "invalid_api_key", message)
 
+    def is_a_key(self, text: str) -> bool:
+        return _digest(text) in self._holders or self._has_admin_key({"x-api-key": text})
+
     def take_slot(self, name: str, client: ClientSettings) -> Slots:
         """Before the body is read, so that `max_concurrent` also bounds a client's uploads."""
         slots = self._running[name]

@@ -27,6 +27,7 @@ from proxy.web.access import Gate
 from proxy.web.channel import Channel, client_left
 from proxy.web.models import find_model, not_allowed
 
+_LARGE_BODY = 1 << 20  # reading one could hold up other requests
 _USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -47,6 +48,8 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
+            del headers["x-request-id"]  # which would go into the log
         record = Record(request_id(headers), scope["path"])
         channel = Channel(receive, send, record.id)
         self.reporter.admit(record)
@@ -73,7 +76,8 @@ class Endpoint:
     ) -> None:
         config = self.fleet.config
         upload = Upload(record.path, headers, await channel.body(headers, config), config.limits)
-        request, make_writer = self.api.read(upload)
+        read, is_large = self.api.read, len(upload.content) > _LARGE_BODY
+        request, make_writer = await asyncio.to_thread(read, upload) if is_large else read(upload)
         del upload  # or every open stream would hold its body twice
         record.body, record.omitted = request.body, request.omitted
         if request.omitted:

@@ -208,6 +208,10 @@ def test_backend_flags_are_named_after_their_address():
         (BACKENDS + "clients: {c:hunter2}", "write `c: …`"),
         (BACKENDS + "models:\n  m: {defaults: {top_k:5}}", "write `top_k: …`"),
         (BACKENDS + "models:\n  m:\n    stratgy:", ":5: models.m.stratgy: unknown key; did you"),
+        (BACKENDS + "clients:\n  c: {api_key=hunter2}", ":4: clients.c: unknown key; "),
+        (BACKENDS + "clients:\n  c: {api_key: k, hunter2}", ":4: clients.c: unknown key; "),
+        (BACKENDS + "clients:\n  c: {api_key: k, models:[x]}", "write `models: …`"),
+        (BACKENDS + "admin_key:hunter2\npoll: 1s", "write `admin_key: …`"),
         (BACKENDS + "admin_ky:", ":3: admin_ky: unknown key"),
     ],
 )

@@ -182,7 +182,7 @@ async def test_a_server_gets_no_callers_key_that_it_does_not_use_and_shows_none(
     caplog.set_level("DEBUG", "turnout")
     variables = ("ADMIN", "ANN", "BO", "CY", "COPY", "TURNOUT_ADMIN_KEY", "OTHER")
     for name in variables:
-        monkeypatch.setenv(name, "literal-key" if name == "COPY" else f"value-of-{name}")
+        monkeypatch.setenv(name, "Bearer literal-key" if name == "COPY" else f"value-of-{name}")
     seen = box.lab.folder / "environment"
     script = f"env > {seen}; echo error {'x' * 285} $CY; echo error $CY literal-key; exit 1"
     backend = {"command": ["sh", "-c", script, "{port}"], "api_key": "${BO}"}

@@ -85,8 +85,9 @@ async def log(scene, size):
 )
 async def truncate(scene, size):
     turn = [user("Some words of a question. " * 8), assistant("Some words of an answer. " * 8)]
-    request = post({"model": "sim", "messages": [*turn * (size // 2), user("Go on.")]})
-    assert await scene.status_of(request) == 200
+    body = {"model": "sim", "messages": [*turn * (size // 2), user("Go on.")]}
+    for path in (CHAT, "/v1/messages"):
+        assert await scene.status_of(post(body, path=path)) == 200
 
 
 @case("Complete `<tool_call>` blocks in the reasoning", 100)

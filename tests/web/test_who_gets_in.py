@@ -106,7 +106,7 @@ async def test_no_configured_key_comes_back_from_a_backend(lab, caplog):
     login = other.side_requests[-1].headers["authorization"].split()[1]
     secrets = ["admin-key", "my-key", 'your"key', 'your\\"key', "pass@word", login]
     server.next_replies.append(failing(400, " ".join(secrets) + " " * 1945 + "admin-key"))
-    headers = {"x-api-key": "my-key"}
+    headers = {"x-api-key": "my-key", "x-request-id": "my-key"}
     errors = [(await proxy.chat(headers=headers, model=m)).error for m in ("sim", "admin-key")]
     status = await proxy.http.get("/admin/status", headers={"x-api-key": "admin-key"})
     assert errors[0]["message"].count("[key]") == len(secrets) + 1
