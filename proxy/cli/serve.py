@@ -78,8 +78,13 @@ def _allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
+def _new_config(config: Config) -> None:
+    configure_log(config)
+    gc.collect(1)  # reading YAML leaves cycles behind; a full collection could stall replies
+
+
 async def _serve(startup: Startup, listener: socket.socket) -> None:
-    turnout = Turnout(startup, listener, on_config=configure_log)
+    turnout = Turnout(startup, listener, on_config=_new_config)
     stopping = stop_on_signals(turnout)
     async with turnout.running():
         _favour_the_event_loop()

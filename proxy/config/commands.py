@@ -7,11 +7,14 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 _SHELL_OPERATOR = re.compile(r"&&?|\|\|?|;|\d?>>?|\d?>&\d|<")
+_ODD_SPACE_BY_A_FLAG = re.compile(r"[\xa0\u3000]-|\s-[\w-]+[\xa0\u3000]")  # as web pages have
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*")
 
 
 def _words(value: object) -> object:
     if isinstance(value, str):
+        if _ODD_SPACE_BY_A_FLAG.search(value):
+            raise ValueError("this has a no-break or wide space; replace it with ordinary spaces")
         try:
             value = shlex.split(value.replace("\\\n", " "))
         except ValueError:

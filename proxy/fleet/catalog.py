@@ -5,7 +5,7 @@ All of it is values. When either of those changes, `resolve` gives a new catalog
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -117,32 +117,44 @@ class Catalog:
 
 def resolve(config: Config, backends: Mapping[str, Backend]) -> Catalog:
     """A pure function of the config and of each backend's engine and facts."""
-    models: dict[str, Model] = {}
-
-    def build(name: str, entries: list[ModelBackend]) -> Model:
-        settings = config.settings_for(name)
-        limit = settings.context.limit
-        targets = (Target(config, name, limit, each, backends[each.backend]) for each in entries)
-        chain = (m for each in map(configured, settings.fallback) for m in (each, *each.fallbacks))
-        return Model(name, settings, tuple(targets), tuple(dict.fromkeys(chain)))
-
-    def configured(name: str) -> Model:
-        if name not in models:
-            entries = list(config.models[name].backends) if name in config.models else []
-            own = [name] if name in backends and config.backends[name].command else []
-            found = (n for n, backend in backends.items() if n in own or backend.lists(name))
-            models[name] = build(name, entries or [ModelBackend(backend=n) for n in found])
-        return models[name]
-
     # A server that is not running lists nothing, so it is served under its own name.
     used = {entry.backend for model in config.models.values() for entry in model.backends}
     used |= {alias for model in config.models.values() for alias in model.aliases}
     started = [name for name, each in config.backends.items() if each.command and name not in used]
-    named = {name: configured(name) for name in (*config.models, *started)}
+    built: dict[str, Model] = {}
+    named = {name: _model(config, backends, name, built) for name in (*config.models, *started)}
     aliases = {a: model for model in named.values() for a in model.settings.aliases if "*" not in a}
     unused = _unused_listings(config, backends, named | aliases)
-    discovered = {name: build(name, entries) for name, entries in unused.items()}
+    discovered = {
+        name: _model(config, backends, name, built, each) for name, each in unused.items()
+    }
     return Catalog(config, named | discovered, named | aliases | discovered)
+
+
+def _model(
+    config: Config,
+    backends: Mapping[str, Backend],
+    name: str,
+    built: dict[str, Model],
+    found_on: Sequence[ModelBackend] = (),
+) -> Model:
+    if name not in built:
+        settings = config.settings_for(name)
+        entries = (
+            found_on
+            or settings.backends
+            or [
+                ModelBackend(backend=each)
+                for each, backend in backends.items()
+                if backend.lists(name) or (each == name and config.backends[each].command)
+            ]
+        )
+        limit = settings.context.limit
+        targets = (Target(config, name, limit, each, backends[each.backend]) for each in entries)
+        fallbacks = (_model(config, backends, each, built) for each in settings.fallback)
+        chain = dict.fromkeys(model for each in fallbacks for model in (each, *each.fallbacks))
+        built[name] = Model(name, settings, tuple(targets), tuple(chain))
+    return built[name]
 
 
 def _unused_listings(

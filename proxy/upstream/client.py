@@ -9,6 +9,7 @@ import ssl
 import time
 import zlib
 from collections import defaultdict
+from copy import copy
 from functools import cache
 from socket import SOCK_STREAM
 from typing import NamedTuple
@@ -145,7 +146,7 @@ class Connection(asyncio.Protocol):
 
     def _news(self) -> asyncio.Future[None]:
         if self._error:
-            raise self._error
+            raise copy(self._error)  # whose traceback refers back to this object
         self._waiter = self._loop.create_future()
         return self._waiter
 

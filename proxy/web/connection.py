@@ -26,7 +26,7 @@ class _Outlet:
 
     def __init__(self, socket: asyncio.Transport, close_later: Callable[[], None]) -> None:
         self._socket = socket
-        self._close_later = close_later
+        self.close_later = close_later
         self.is_closing = socket.is_closing
         self.expects_head = True
         self.held = b""
@@ -50,7 +50,7 @@ class _Outlet:
                 self.write(b"")
             self._socket.close()
             if self._socket.get_write_buffer_size():  # it would wait for the client for ever
-                self._close_later()
+                self.close_later()
 
 
 class ClientConnection(HttpToolsProtocol):
@@ -73,6 +73,8 @@ class ClientConnection(HttpToolsProtocol):
         self._stay_open()
         if self._stall_timer:
             self._stall_timer.cancel()
+        # Both refer back to this object, which would then wait for a full collection.
+        self.cycle = self._outlet.close_later = None  # type: ignore[assignment]
 
     def pause_writing(self) -> None:
         super().pause_writing()

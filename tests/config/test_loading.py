@@ -220,6 +220,11 @@ def test_a_key_with_no_value_must_still_be_known(text, expected):
     assert "hunter2" not in problems(text)
 
 
+@pytest.mark.parametrize("command", ["run\xa0--port {port}", "run --port\u3000{port}"])
+def test_a_command_that_was_copied_with_odd_spaces_is_refused(command):
+    assert "no-break or wide space" in problems(f"backends:\n  a:\n    command: {command}")
+
+
 def test_known_keys_x_keys_and_models_need_no_value():
     text = "x-a:\nx-b: {c:d}\nclients:\nbackends:\n  a: {url: x, slots: , x-note: }\n"
     config = parse(text + "models: {qwen3:8b, m: {overrides: {seed: }}}")
