@@ -63,7 +63,9 @@ class Attempt:
 
     @property
     def is_clamped(self) -> bool:
-        return self.step.action is Action.BEGIN and self.limit not in (None, self.requested_limit)
+        """Whether it got a lower limit than one that the client gave."""
+        has_own_limit = self.step.action is Action.BEGIN and self.requested_limit is not None
+        return has_own_limit and self.limit not in (None, self.requested_limit)
 
     @property
     def overflowed(self) -> bool:

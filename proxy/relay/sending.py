@@ -49,20 +49,20 @@ class Sender:
         attempt = Attempt(draft.step, draft.model, target, draft.dropped)
         record.attempts.append(attempt)
         reply.begin_attempt(draft, attempt)
-        was_abandoned = False
         try:
             body = await self._prepare(draft, reply, record.attempts)
             receiver = _Receiver(draft.request, reply, attempt, self.fleet.config.limits)
-            was_abandoned = True  # unless it returns or fails
-            await receiver.run(_sent(self.http, draft.request, body, attempt.target, record.id))
-            was_abandoned = False
+            try:
+                await receiver.run(_sent(self.http, draft.request, body, attempt.target, record.id))
+            except asyncio.CancelledError:  # the backend has the prompt, and will never report it
+                self._guess_prompt(draft, attempt)
+                raise
         except Failed as failed:
-            was_abandoned = False
             message = self.fleet.secrets.hide(failed.failure.message)[:_LONGEST_MESSAGE]
             attempt.failure = replace(failed.failure, message=message)
         finally:
             attempt.ended = time.monotonic()
-            self._note_prompt(draft, attempt, was_abandoned=was_abandoned)
+            self._note_prompt(draft, attempt)
         reply.end_attempt()
         if attempt.failure:
             await self._note_failure(attempt, attempt.failure)
@@ -105,16 +105,19 @@ class Sender:
         written = continued.tokens - opening.tokens if continued.is_exact else 0
         return opening.tokens, max(draft.step.spent, written)
 
-    def _note_prompt(self, draft: Draft, attempt: Attempt, *, was_abandoned: bool) -> None:
-        target, usage, failure = attempt.target, attempt.usage, attempt.failure
+    def _note_prompt(self, draft: Draft, attempt: Attempt) -> None:
+        usage, failure, sizing = attempt.usage, attempt.failure, draft.sizing_on(attempt.target)
         if usage and not attempt.prompt:
             attempt.prompt, attempt.cached = usage.prompt, usage.cached
-        if sizing := draft.sizing_on(target):
-            if tokens := (usage and usage.prompt) or (failure and failure.prompt_tokens):
-                if sizing.prompt.was_looked_up:  # else it is too small to matter
-                    self.counter.learn(sizing.prompt, target, tokens)
-            elif attempt.has_output or was_abandoned:
-                attempt.guessed_prompt = self.counter.best_guess(sizing.prompt, target)
+        tokens = (usage and usage.prompt) or (failure and failure.prompt_tokens)
+        if tokens and sizing and sizing.prompt.was_looked_up:  # else it is too small to matter
+            self.counter.learn(sizing.prompt, attempt.target, tokens)
+        elif not tokens and attempt.has_output:
+            self._guess_prompt(draft, attempt)
+
+    def _guess_prompt(self, draft: Draft, attempt: Attempt) -> None:
+        if not attempt.guessed_prompt and (sizing := draft.sizing_on(attempt.target)):
+            attempt.guessed_prompt = self.counter.best_guess(sizing.prompt, attempt.target)
 
     def _note_success(self, attempts: list[Attempt]) -> None:
         *earlier, last = attempts
@@ -139,7 +142,7 @@ class Sender:
 
 def _tell_of_changes(attempt: Attempt, headers: dict[str, str]) -> None:
     changes = []
-    if attempt.is_clamped:
+    if attempt.limit not in (None, attempt.requested_limit):
         requested = "none" if attempt.requested_limit is None else attempt.requested_limit
         changes.append(f"max_tokens={attempt.limit}; requested={requested}")
     if attempt.dropped:

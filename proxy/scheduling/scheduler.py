@@ -74,6 +74,7 @@ class Scheduler:
             self.release(waiter.lease)
         elif not waiter.is_settled:
             self._leave(waiter)
+            self._follow_catalog()
             self._hand_out(waiter.backends)
 
     def release(self, lease: Lease) -> None:

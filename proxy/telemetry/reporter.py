@@ -133,7 +133,7 @@ def _context_actions(record: Record) -> dict[str, str]:
     """Each counts once for a request, under the model that it first applied to."""
     actions: dict[str, str] = {}
     for attempt in record.attempts:
-        if attempt.requested_limit is not None and attempt.is_clamped:
+        if attempt.is_clamped:
             actions.setdefault("clamp", attempt.model.name)
         if attempt.dropped:
             actions.setdefault("truncate", attempt.model.name)
@@ -163,7 +163,7 @@ def _log_fields(record: Record) -> Json:
     for attempt in attempts:
         output, reasoning = output + attempt.output, reasoning + attempt.reasoning
         dropped = attempt.dropped or dropped
-        if attempt.requested_limit is not None and attempt.is_clamped:
+        if attempt.is_clamped:
             clamped_to = attempt.limit
         if attempt.step.rescued is not None:
             rescue = "follow_up"  # even if it was never finished

@@ -7,6 +7,7 @@ import pytest
 from proxy.simulator.model import Script
 from proxy.upstream import client
 from tests.support.client import CHAT
+from tests.support.processes import serving
 from tests.support.waiting import until
 from tests.support.wire import HANG, STOP, chunk, failing, frame, raw, whole
 
@@ -205,3 +206,19 @@ async def test_a_stream_of_nothing_but_signs_of_life_is_given_up(lab, path, firs
     reply = await proxy.post(path, proxy.body(stream=True) | {"prompt": "Hi"})
     assert "came within 0.3 s" in reply.error["message"]
     await until(lambda: not server.active)
+
+
+async def test_the_real_command_relays_large_replies_and_reuses_its_socket(lab, certificate):
+    """It runs on uvloop, whose sockets and TLS are its own."""
+    server, text = await lab.server(), "x" * 3_000_000
+    trust = {"SSL_CERT_FILE": str(certificate[0])}
+    async with serving(lab.folder, "--backend", server.url, env=trust) as (_, url):
+        proxy, sockets = await lab.client(url), set()
+
+        def noting(app):
+            return lambda scope, *rest: sockets.add(scope["client"]) or app(scope, *rest)
+
+        closing = raw(chunk(content=text), STOP, headers=[("connection", "close")])
+        server.next_replies += map(noting, (whole(content=text), closing))
+        assert (await proxy.chat()).content == (await proxy.chat(stream=True)).content == text
+        assert ((await proxy.chat()).content, len(sockets)) == ("Paris.", 1)
