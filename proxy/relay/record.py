@@ -50,6 +50,7 @@ class Attempt:
     prompt: int = 0  # tokens, as an engine counted them
     cached: int = 0
     guessed_prompt: int = 0
+    resumed_after: int = 0  # tokens of the text that it goes on from, where an engine counted them
     usage: Usage | None = None  # as the engine reported it
     timings: object = None  # likewise
     has_output: bool = False
@@ -60,6 +61,10 @@ class Attempt:
     last_token: float = 0.0
     failure: Failure | None = None
     backend_returns: bool = False  # it failed because it is loading or being started again
+
+    @property
+    def spent_before(self) -> int:
+        return max(self.step.spent, self.resumed_after)
 
     @property
     def is_clamped(self) -> bool:
@@ -135,7 +140,7 @@ class Record:
             if step.action is Action.BEGIN:
                 total = None
             elif step.action is Action.RESUME and step.rescued is None:
-                total = Usage.of(attempt.prompt, step.spent)
+                total = Usage.of(attempt.prompt, attempt.spent_before)
             if attempt.failure:
                 own = Usage.of(0, attempt.output) if attempt.has_output else None
             if own:

@@ -75,9 +75,8 @@ class Sender:
             await self._wake(attempt)
         target = attempt.target
         if draft.step.action is Action.RESUME and draft.step.rescued is None:
-            attempt.prompt, spent = await self._count_before_break(draft, target)
-            attempt.step = draft.step._replace(spent=spent)
-            draft = draft.at(attempt.step)
+            attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
+            draft = draft.at(draft.step._replace(spent=attempt.spent_before))
         if (sizing := draft.sizing_on(target)) is None:
             return draft.body_for(target)
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
@@ -102,8 +101,7 @@ class Sender:
             assert sizing is not None
             counts.append(await self.counter.count(sizing.prompt, target, None, picked=True))
         opening, continued = counts
-        written = continued.tokens - opening.tokens if continued.is_exact else 0
-        return opening.tokens, max(draft.step.spent, written)
+        return opening.tokens, continued.tokens - opening.tokens if continued.is_exact else 0
 
     def _note_prompt(self, draft: Draft, attempt: Attempt) -> None:
         usage, failure, sizing = attempt.usage, attempt.failure, draft.sizing_on(attempt.target)

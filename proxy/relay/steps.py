@@ -68,7 +68,7 @@ def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
     if len(reply.choices) != 1 or draft.choices_asked != 1 or not _is_free_text(draft):
         return _FAIL
     (choice,) = reply.choices.values()
-    step, limit, spent = last.step, draft.highest_limit, last.step.spent + last.output
+    step, limit, spent = last.step, draft.highest_limit, last.spent_before + last.output
     is_inside_markers = choice.uses_markers and not choice.has_answer
     if choice.has_calls or is_inside_markers or (limit is not None and spent >= limit):
         return _FAIL
