@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from proxy.config.schema import ANONYMOUS
 from proxy.context.prompt import Count, budget_for
 from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model, Target
@@ -20,7 +19,7 @@ def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
     rows = []
     verdict, picked = "refuse", None
     for model in (asked, *asked.fallbacks):
-        decision = scheduler.preview(Claim(model, partial(_need, model, tokens), ANONYMOUS))
+        decision = scheduler.preview(Claim(model, partial(_need, model, tokens), lambda _: None))
         for position, target in enumerate(model.targets):
             reason = decision.reasons.get(position)
             if reason is None and verdict != "refuse":

@@ -6,7 +6,7 @@ All of it is values. When either of those changes, `resolve` gives a new catalog
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
@@ -112,7 +112,15 @@ class Catalog:
 
     def latest(self, model: Model) -> Model:
         """Never by an alias: that is another model, which a client may not be allowed."""
-        return self.models.get(model.name, model)
+        if model.name in self.models:
+            return self.models[model.name]
+        # It is gone, and a server that lists other models now would answer with one of those.
+        kept = [
+            t
+            for t in model.targets
+            if not t.backend.facts.models or t.backend.lists(t.upstream_name)
+        ]
+        return model if len(kept) == len(model.targets) else replace(model, targets=tuple(kept))
 
 
 def resolve(config: Config, backends: Mapping[str, Backend]) -> Catalog:

@@ -3,6 +3,7 @@
 What a target has refused is read from the request's earlier attempts.
 """
 
+from copy import copy
 from typing import NamedTuple
 
 from proxy.chat.choice import Treatment
@@ -57,6 +58,16 @@ class Draft:
 
     def at(self, step: Step) -> "Draft":
         return Draft(self.request, self.model, step, self.dropped)
+
+    def on(self, model: Model) -> "Draft":
+        """For the same model in a newer catalog."""
+        if model is self.model:
+            return self
+        if model.settings != self.model.settings:
+            return Draft(self.request, model, self.step, self.dropped)
+        twin = copy(self)  # which keeps the counts
+        twin.model = model
+        return twin
 
     def without(self, dropped: int) -> "Draft":
         return Draft(self.request, self.model, self.step, dropped)

@@ -11,7 +11,7 @@ from proxy.core.descriptors import SHORTAGE
 from proxy.core.errors import ApiError
 from proxy.core.tasks import wait_at_most
 from proxy.engines.failures import Cause
-from proxy.fleet.catalog import Model
+from proxy.fleet.catalog import Catalog, Model
 from proxy.fleet.fleet import Fleet
 from proxy.relay.draft import Draft
 from proxy.relay.overflow import overflow_error, truncated
@@ -41,6 +41,23 @@ def _listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{name}: {why}" for name, why in reasons.items())
 
 
+def _claim(
+    draft: Draft, asked: Model, catalog: Catalog, record: Record, refused: tuple[Waiter, ...]
+) -> Claim:
+    def renewed(newer: Catalog) -> Claim | None:
+        model = newer.latest(draft.model)
+        is_on_offer = not refused or any(
+            f.name == model.name for f in newer.latest(asked).fallbacks
+        )
+        if not is_on_offer or (draft.dropped and newer.config is not catalog.config):
+            return None
+        return _claim(draft.on(model), asked, newer, record, refused)
+
+    request, need_on = draft.request, partial(draft.need_on, record.attempts)
+    who = (request.client, request.priority, record.began, request.conversation)
+    return Claim(draft.model, need_on, renewed, *who, refused)
+
+
 @dataclass(frozen=True)
 class Placer:
     fleet: Fleet
@@ -53,7 +70,8 @@ class Placer:
         """The caller must release the lease. Raises ApiError."""
         try:
             while True:
-                if placed := await self._place(self._drafts(request, model, step, record), record):
+                drafts = self._drafts(request, model, step, record)
+                if placed := await self._place(drafts, record):
                     return placed
                 await self.fleet.wait_for_first_probes()  # of the backends that a reload added
         except ApiError:
@@ -72,18 +90,21 @@ class Placer:
         return [Draft(request, latest(each), step, cut.get(each.name, 0)) for each in models]
 
     async def _place(self, drafts: list[Draft], record: Record) -> tuple[Draft, Lease] | None:
-        """None if the catalog changed before it was refused, which calls for a fresh look."""
+        """None if things changed before it had a slot, which calls for a fresh look."""
         catalog, best_count = self.fleet.catalog, False
         while True:
             refused: list[Waiter] = []
             for draft in drafts:
                 await draft.count_for_targets(record.attempts, self.counter, best=best_count)
-                waiter = await self._claim(draft, record, refused)
+                claim: Claim | None = _claim(draft, drafts[0].model, catalog, record, (*refused,))
+                if claim and self.fleet.catalog is not catalog:
+                    claim = claim.renewed(self.fleet.catalog)
+                if claim is None:
+                    return None
+                waiter = await self._submit(claim, record)
                 if waiter.lease:
-                    if (model := waiter.claim.model) is not draft.model:
-                        draft = Draft(draft.request, model, draft.step, draft.dropped)
-                    return draft, waiter.lease
-                if self.fleet.catalog is not catalog:
+                    return draft.on(waiter.claim.model), waiter.lease
+                if waiter.must_look_afresh or self.fleet.catalog is not catalog:
                     return None
                 refused.append(waiter)
             too_small = [need.too_small for waiter in refused for need in waiter.needs.values()]
@@ -103,11 +124,7 @@ class Placer:
                 message += f"({reasons or 'none of them lists it'})"
                 raise ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
 
-    async def _claim(self, draft: Draft, record: Record, refused: list[Waiter]) -> Waiter:
-        request, need = draft.request, partial(draft.need_on, record.attempts)
-        claim = Claim(
-            draft.model, need, request.client, request.priority, request.conversation, (*refused,)
-        )
+    async def _submit(self, claim: Claim, record: Record) -> Waiter:
         waiter = self.scheduler.submit(claim)
         if not waiter.is_settled:
             try:

@@ -50,9 +50,9 @@ class Scheduler:
     # For requests
 
     def submit(self, claim: Claim) -> Waiter:
-        """It is settled at once, or else put in line."""
+        """It is settled at once, or else put in line. It must be of the catalog in force."""
         self._follow_catalog()
-        waiter = Waiter(self._up_to_date(claim), next(self._numbers))
+        waiter = Waiter(claim, next(self._numbers))
         if len(waiter.claim.model.targets) > MOST_WEIGHED and self._try_shortlist(waiter):
             return waiter
         self._weigh(waiter, waiter.claim.model.targets)
@@ -105,6 +105,10 @@ class Scheduler:
         """Their health, settings or memory moved: some waiters may start, and some never will."""
         if self._waiting:
             self._follow_catalog()
+            for waiter in [each for each in self._waiting if each.claim.refused]:
+                if any(map(self._could_be_served_now, waiter.claim.refused)):
+                    self._settle(waiter, None)
+                    backends = {*backends, *waiter.backends}
             if any(map(_may_be_excluded, backends)):
                 self._settle_all(w for w in self.waiting() if not w.backends.isdisjoint(backends))
             self._hand_out(backends)
@@ -146,21 +150,24 @@ class Scheduler:
         for backend in [backend for backend in self._last_served if backend.removed]:
             del self._last_served[backend]
             self._last_picked.pop(backend, None)
-        for waiter in self.waiting():
-            waiter.claim = self._up_to_date(waiter.claim)
-            self._weigh(waiter, waiter.claim.model.targets)
-            self._join(waiter)
-            if any(map(self._could_be_served_now, waiter.claim.refused)):
+        waiting, self._waiting = self._waiting, {}
+        for waiter in waiting:
+            if claim := waiter.claim.renewed(catalog):
+                waiter.claim = claim
+                self._weigh(waiter, claim.model.targets)
+            if claim and not any(map(self._could_be_served_now, claim.refused)):
+                self._join(waiter)
+            else:
                 self._settle(waiter, None)
         self._settle_all(self.waiting())
 
-    def _up_to_date(self, claim: Claim) -> Claim:
-        model = self._catalog.latest(claim.model)
-        return claim if model is claim.model else claim._replace(model=model)
-
     def _could_be_served_now(self, refused: Waiter) -> bool:
-        self._weigh(refused, self._catalog.latest(refused.claim.model).targets)
-        return any(self.is_available(t) for t, need in refused.needs.items() if not need.unsuitable)
+        if claim := refused.claim.renewed(self._catalog):
+            needs = (
+                (t, refused.no_room.get(t.key) or claim.need_on(t)) for t in claim.model.targets
+            )
+            return any(not need.unsuitable and self.is_available(t) for t, need in needs)
+        return True
 
     def _weigh(self, waiter: Waiter, targets: Iterable[Target]) -> None:
         need_on = waiter.claim.need_on
@@ -205,8 +212,8 @@ class Scheduler:
         return line.first(partial(self._could_start, backend))
 
     def _could_start(self, backend: Backend, waiter: Waiter) -> bool:
-        targets = (target for target in waiter.needs if target.backend is backend)
-        return waiter.arrived <= backend.closed_since and any(
+        targets = (t for t, n in waiter.needs.items() if t.backend is backend and not n.unsuitable)
+        return waiter.claim.since <= backend.closed_since and any(
             not t.needs_room and (not t.min_free_vram or self.is_available(t)) for t in targets
         )
 
@@ -231,7 +238,7 @@ class Scheduler:
 
     def _settle(self, waiter: Waiter, decision: Decision | None) -> None:
         self._leave(waiter)
-        waiter.is_settled = True
+        waiter.is_settled, waiter.must_look_afresh = True, decision is None
         if decision:
             waiter.reasons = _by_backend(waiter, decision)
             if decision.pick is not None:
@@ -279,7 +286,7 @@ class Scheduler:
             or not backend.requests.taken
             or backend.pool.has_room(target.window, need.tokens),
             needs_room=target.needs_room,
-            closed=waiter is not None and waiter.arrived > backend.closed_since,
+            closed=waiter is not None and waiter.claim.since > backend.closed_since,
             has_turn=not (waiter and self._waiting) or self._next_for(backend) in (waiter, None),
             others_requests=others.running + others.waiting,
             kv_used=others.kv_used,

@@ -1,15 +1,17 @@
 """What a request asks of the scheduler, its place in line, and what it gets."""
 
+import bisect
 import heapq
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from proxy.chat.request import Conversation
+from proxy.config.schema import ANONYMOUS
 from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Model, Target
+from proxy.fleet.catalog import Catalog, Model, Target
 
 
 class Need(NamedTuple):
@@ -23,9 +25,11 @@ class Need(NamedTuple):
 
 class Claim(NamedTuple):
     model: Model
-    need_on: Callable[[Target], Need]  # it is asked again when the model's targets change
-    client: str
+    need_on: Callable[[Target], Need]
+    renewed: Callable[[Catalog], "Claim | None"]  # None if the request must look afresh
+    client: str = ANONYMOUS
     priority: int = 0
+    since: float = 0.0  # when its request came, so that it keeps its place through every claim
     conversation: Conversation | None = None
     refused: tuple["Waiter", ...] = ()  # for a fallback, the claims on the models before it
 
@@ -50,6 +54,7 @@ class Waiter:
     starting_before: dict[Backend, float] = field(default_factory=dict)
     on_settled: Callable[[], None] | None = None
     is_settled: bool = False
+    must_look_afresh: bool = False
     lease: Lease | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # for each backend that it did not get
 
@@ -65,7 +70,8 @@ class Waiter:
 
 
 _Lane = tuple[int, str, str]  # priority, client and model
-_Rank = tuple[int, int, int]
+_Rank = tuple[int, int, float, int]
+_AGE = attrgetter("claim.since", "number")
 
 
 class Line:
@@ -73,19 +79,23 @@ class Line:
 
     def __init__(self, last_served: dict[str, int]) -> None:
         self._last_served = last_served
-        self._lanes: dict[_Lane, OrderedDict[Waiter, None]] = {}
-        # A lane only ever falls back, so its entry is corrected when it comes to the top.
+        self._lanes: dict[_Lane, list[Waiter]] = {}
+        # A lane that falls back has its entry corrected when that comes to the top.
         self._heap: list[tuple[_Rank, _Lane]] = []
 
     def add(self, waiter: Waiter) -> None:
         lane = _lane_of(waiter)
         if lane not in self._lanes:
-            self._lanes[lane] = OrderedDict()
+            self._lanes[lane] = []
             heapq.heappush(self._heap, (self._rank(waiter), lane))
-        self._lanes[lane][waiter] = None
+        elif self._lanes[lane] and _AGE(waiter) < _AGE(self._lanes[lane][0]):
+            self._heap = [(self._rank(waiter) if e[1] == lane else e[0], e[1]) for e in self._heap]
+            heapq.heapify(self._heap)
+        bisect.insort(self._lanes[lane], waiter, key=_AGE)
 
     def remove(self, waiter: Waiter) -> None:
-        del self._lanes[_lane_of(waiter)][waiter]
+        lane = self._lanes[_lane_of(waiter)]
+        del lane[bisect.bisect_left(lane, _AGE(waiter), key=_AGE)]
 
     def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
         heap, passed_over, found = self._heap, [], None
@@ -105,7 +115,7 @@ class Line:
 
     def _rank(self, waiter: Waiter) -> _Rank:
         claim = waiter.claim
-        return -claim.priority, self._last_served.get(claim.client, 0), waiter.number
+        return -claim.priority, self._last_served.get(claim.client, 0), claim.since, waiter.number
 
 
 def _lane_of(waiter: Waiter) -> _Lane:

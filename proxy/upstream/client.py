@@ -12,7 +12,7 @@ from collections import defaultdict
 from copy import copy
 from functools import cache
 from socket import SOCK_STREAM
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import httptools
 from aiohappyeyeballs import start_connection
@@ -27,6 +27,7 @@ _STALE_WITHIN = 0.25
 _MOST_BUFFERED = 1 << 18
 _LONGEST_HEAD = 1 << 17
 _LARGEST_PIECE = 1 << 15  # of a body, before other requests get the event loop
+_GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
 
 class UpstreamError(Exception):
@@ -92,9 +93,7 @@ class Connection(asyncio.Protocol):
         except BaseException:
             self.socket.abort()
             raise
-        self._inflater = (
-            None if encoding == b"identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
-        )
+        self._inflater = None if encoding == b"identity" else zlib.decompressobj(_GZIP_OR_DEFLATE)
         return self
 
     async def read(self) -> bytes:
@@ -104,10 +103,14 @@ class Connection(asyncio.Protocol):
         while True:
             was_full = len(self._arrived) > _MOST_BUFFERED
             piece = self._next_piece()
-            if was_full and len(self._arrived) <= _MOST_BUFFERED and not self.socket.is_closing():
-                self.socket.resume_reading()
+            if was_full and len(self._arrived) <= _MOST_BUFFERED and not self._wire.is_closing():
+                self._wire.resume_reading()
             self._has_more = len(piece) == _LARGEST_PIECE
-            if piece or (self._ended and not self._arrived):
+            if piece:
+                return piece
+            if self._ended and not self._arrived:
+                if self._inflater and not self._inflater.eof:
+                    raise Unreadable("its gzip ends too soon")
                 return piece
             if not self._arrived:
                 await self._news()
@@ -133,14 +136,14 @@ class Connection(asyncio.Protocol):
     def _next_piece(self) -> bytes:
         piece = bytes(self._arrived[:_LARGEST_PIECE])
         used = len(piece)
-        if self._inflater and not self._inflater.eof:
+        if self._inflater and piece:
+            if self._inflater.eof:  # gzip may come in several parts
+                self._inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
             try:
                 piece = self._inflater.decompress(piece, _LARGEST_PIECE)
             except zlib.error:
                 raise Unreadable("it sent gzip that cannot be unpacked") from None
-            used -= len(self._inflater.unconsumed_tail)
-        elif self._inflater:
-            piece = b""
+            used -= len(self._inflater.unused_data or self._inflater.unconsumed_tail)
         del self._arrived[:used]
         return piece
 
@@ -161,7 +164,8 @@ class Connection(asyncio.Protocol):
     # What the event loop calls
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.socket = transport
+        # Reading pauses beneath any TLS, which drops what it holds if the server closes meanwhile.
+        self.socket = self._wire = transport
 
     def data_received(self, data: bytes) -> None:
         self._has_begun = True
@@ -172,8 +176,8 @@ class Connection(asyncio.Protocol):
             self._fail("its answer is not HTTP")
         if self._since_body > _LONGEST_HEAD:
             self._fail("its headers have no end")
-        elif len(self._arrived) > _MOST_BUFFERED and not self.socket.is_closing():
-            self.socket.pause_reading()  # a slow reader holds the server back
+        elif len(self._arrived) > _MOST_BUFFERED and not self._wire.is_closing():
+            self._wire.pause_reading()  # a slow reader holds the server back
         self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -253,13 +257,12 @@ async def _connect(origin: Origin, idle: list[Connection], patience: float) -> C
     try:
         async with asyncio.timeout(patience):
             addresses = await loop.getaddrinfo(host, port, type=SOCK_STREAM)
-            _, connection = await loop.create_connection(
-                lambda: Connection(idle),
-                # A name's first address may be dead, as a stale IPv6 one is.
-                sock=await start_connection(addresses, happy_eyeballs_delay=0.25),
-                ssl=_tls_context() if uses_tls else None,
-                server_hostname=host if uses_tls else None,
-            )
+            # A name's first address may be dead, as a stale IPv6 one is.
+            opened = await start_connection(addresses, happy_eyeballs_delay=0.25)
+            wire, connection = await loop.create_connection(lambda: Connection(idle), sock=opened)
+            if uses_tls:
+                tls = await loop.start_tls(wire, connection, _tls_context(), server_hostname=host)
+                connection.socket = cast(asyncio.Transport, tls)
     except TimeoutError:
         raise Unreachable("it does not accept connections") from None
     except OSError as error:

@@ -5,7 +5,7 @@ import pytest
 from proxy.admin import reloading
 from proxy.config import watching
 from proxy.simulator.model import Script
-from tests.support.client import words
+from tests.support.client import assistant, user, words
 from tests.support.lab import config_text
 from tests.support.waiting import until
 from tests.support.wire import raw
@@ -267,3 +267,72 @@ async def test_a_reload_leaves_those_who_wait_for_a_fallback_in_their_order(lab)
     spare.gate.set()
     await asyncio.gather(*requests)
     assert [request.body["seed"] for request in spare.requests] == [0, 1, 2, 3]
+
+
+async def test_a_request_that_waits_for_a_fallback_returns_when_its_own_server_does(lab):
+    own, spare = await lab.server(), await lab.server(script=Script(pause_at=0), slots=1)
+    proxy = await lab.proxy(
+        own, spare, models={"sim": {"backends": "a", "fallback": "x"}, "x": "b"}
+    )
+    await own.stop()
+    await proxy.until_metric("backend_up", 0, backend="a")
+    running, waiting = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    await own.start()
+    await until(lambda: own.requests)
+    spare.gate.set()
+    assert {(await running).backend, (await waiting).backend} == {"a", "b"}
+
+
+async def test_a_waiting_request_is_not_served_by_a_fallback_that_was_removed(lab):
+    own, spare = await lab.server(), await lab.server(script=Script(pause_at=0), slots=1)
+    backends = {"a": {"url": own, "enabled": False}, "b": spare}
+    models = {"sim": {"backends": "a", "fallback": "x"}, "x": "b"}
+    proxy = await lab.proxy(backends=backends, models=models)
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    await proxy.save(models={"sim": "a", "x": "b"})
+    spare.gate.set()
+    assert sorted(reply.status for reply in await asyncio.gather(*requests)) == [200, 503]
+
+
+async def test_a_waiting_request_is_not_answered_by_the_model_that_took_its_place(lab):
+    server, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
+    requests = [asyncio.create_task(proxy.chat()) for _ in range(2)]
+    await proxy.until_queued(1)
+    server.models = ["other"]
+    await proxy.until_queued(0)
+    server.gate.set()
+    assert sorted(reply.status for reply in await asyncio.gather(*requests)) == [200, 503]
+
+
+async def test_a_waiting_request_is_no_longer_cut_once_its_limit_is_lifted(lab):
+    context = {"limit": 1000, "overflow": "truncate"}
+    server, proxy = await lab.pair(script=Script(pause_at=0), slots=1, model={"context": context})
+    running = asyncio.create_task(proxy.chat())
+    await until(lambda: server.active)
+    history = [user(words(2000)), assistant("Yes."), user("Go on.")]
+    waiting = asyncio.create_task(proxy.chat(history))
+    await proxy.until_queued(1)
+    await proxy.save(models={"sim": "a"})
+    server.gate.set()
+    await asyncio.gather(running, waiting)
+    assert server.requests[-1].body["messages"] == history
+
+
+async def test_a_new_backend_that_proves_too_small_costs_nobody_their_place(lab):
+    config = {"models": {"sim": "a", "only-a": "a"}}
+    large, proxy = await lab.pair(script=Script(pause_at=0), slots=1, config=config)
+    requests = [asyncio.create_task(proxy.chat(seed=0))]
+    await until(lambda: large.active)
+    for seed, model in enumerate(("sim", "only-a", "only-a"), 1):
+        asking = proxy.chat(words(2000), model=model, seed=seed, max_tokens=9)
+        requests.append(asyncio.create_task(asking))
+        await proxy.until_queued(seed)
+    small = await lab.server(window=1000)
+    await proxy.save(backends={"a": large, "b": small}, models={"sim": ["a", "b"], "only-a": "a"})
+    await until(lambda: any(r.path == "/tokenize" for r in small.side_requests))
+    await until(lambda: proxy.scheduler.queued == 3 and not proxy.backend("b").in_flight)
+    large.gate.set()
+    await asyncio.gather(*requests)
+    assert [request.body["seed"] for request in large.requests] == [0, 1, 2, 3]

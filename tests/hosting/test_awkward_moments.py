@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -31,10 +33,14 @@ async def always_busy(proxy, models, priority=0):
     """Each of these models has a request running, until the block ends. Repeats overlap."""
     scheduler, ended = proxy.scheduler, False
 
+    def claim_on(model, since, catalog):
+        renewed = partial(claim_on, model, since)
+        return Claim(catalog.models[model], lambda _: Need(), renewed, "agent", priority, since)
+
     async def agent(position, model):
         await asyncio.sleep(0.2 * position)
-        claim = Claim(proxy.fleet.catalog.models[model], lambda target: Need(), "agent", priority)
         while not ended:
+            claim = claim_on(model, time.monotonic(), proxy.fleet.catalog)
             waiter, granted = scheduler.submit(claim), asyncio.Event()
             waiter.on_settled = granted.set
             if not waiter.is_settled:

@@ -15,7 +15,7 @@ from proxy.upstream import client
 from proxy.web.server import HttpServer, bind
 from tests.support.certificates import make_certificate
 from tests.support.client import CHAT
-from tests.support.wire import HANG, STOP, chunk
+from tests.support.wire import HANG, STOP, chunk, cut
 
 pytestmark = pytest.mark.usefixtures("either_transport")
 
@@ -67,7 +67,9 @@ def chunked(data):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("framing", ["close", "length", "chunked", "gzip", "continue", "bytewise"])
+@pytest.mark.parametrize(
+    "framing", ["close", "length", "chunked", "gzip", "parts", "continue", "bytewise"]
+)
 async def test_every_way_to_frame_a_reply_gives_the_same_text(lab, stream, framing):
     body, kind = (STREAM, "text/event-stream") if stream else (REPLY, "application/json")
     packed = gzip.compress(body)
@@ -77,6 +79,10 @@ async def test_every_way_to_frame_a_reply_gives_the_same_text(lab, stream, frami
         "length": [plain],
         "chunked": [head(kind=kind, transfer_encoding="chunked"), chunked(body)],
         "gzip": [head(kind=kind, content_encoding="gzip", content_length=len(packed)), packed],
+        "parts": [
+            head(kind=kind, content_encoding="gzip"),
+            b"".join(map(gzip.compress, cut(body, [9, 40]))),
+        ],
         "continue": [b"HTTP/1.1 100 Continue\r\n\r\n", plain],
         "bytewise": [bytes([byte]) for byte in plain],
     }[framing]
@@ -103,6 +109,11 @@ FAULTS = {
     "empty": (False, lambda: [head()], "something unreadable"),
     "no choices": (False, lambda: [head(), b"{}"], "has no choices"),
     "bad gzip": (False, lambda: [head(content_encoding="gzip"), REPLY], "cannot be unpacked"),
+    "cut gzip": (
+        False,
+        lambda: [head(content_encoding="gzip"), gzip.compress(REPLY)[:-4]],
+        "too soon",
+    ),
     "brotli": (False, lambda: [head(content_encoding="br"), REPLY], "the encoding br"),
     "redirect": (True, lambda: [head("307 Moved", location="/elsewhere")], "it redirects"),
     "not http": (False, lambda: [b"SSH-2.0-OpenSSH\r\n\r\n"], "connection broke|not HTTP"),

@@ -1,8 +1,11 @@
 import asyncio
 import itertools
 import json
+import socket
+import threading
 
 import pytest
+import uvloop
 
 from proxy.simulator.model import Script
 from proxy.upstream import client
@@ -222,3 +225,31 @@ async def test_the_real_command_relays_large_replies_and_reuses_its_socket(lab, 
         server.next_replies += map(noting, (whole(content=text), closing))
         assert (await proxy.chat()).content == (await proxy.chat(stream=True)).content == text
         assert ((await proxy.chat()).content, len(sockets)) == ("Paris.", 1)
+
+
+def test_a_reply_that_is_read_late_keeps_its_end(either_transport, lab):
+    """Under uvloop, as in the real command, and with the server long gone."""
+    is_paused = threading.Event()
+
+    def answer(listener):
+        accepted = listener.accept()[0]
+        with lab.tls.wrap_socket(accepted, server_side=True) if lab.tls else accepted as wire:
+            wire.recv(999)
+            wire.sendall(b"HTTP/1.1 200 OK\r\n\r\n" + b"x" * 270_000)
+            is_paused.wait(15)
+            wire.sendall(b"x" * 30_000)
+
+    async def read_late(listener):
+        answering, pool = asyncio.create_task(asyncio.to_thread(answer, listener)), client.Pool()
+        origin = client.Origin(*listener.getsockname(), bool(lab.tls))
+        with await pool.send(origin, b"GET / HTTP/1.1\r\n\r\n", b"", 15) as connection:
+            await until(lambda: len(connection._arrived) > client._MOST_BUFFERED)
+            is_paused.set()
+            await answering
+            for _ in range(50):  # turns of the loop, in which the close can be noticed
+                await asyncio.sleep(0)
+            pool.close()
+            return len(await connection.read_all(1 << 20))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert uvloop.run(read_late(listener)) == 300_000

@@ -45,6 +45,10 @@ class Machine(RuleBasedStateMachine):
         sections = {name: backend.settings for name, backend in self.backends.items()}
         self.catalog = resolve(Config(backends=sections, models=MODELS), self.backends)
 
+    def claim(self, model, client, need, catalog):
+        renewed = partial(self.claim, model, client, need)
+        return Claim(catalog.models[model], lambda _: need, renewed, client, PRIORITIES[client])
+
     @staticmethod
     def can_use(waiter, backend):
         return backend.name in MODELS[waiter.claim.model.name]
@@ -88,10 +92,7 @@ class Machine(RuleBasedStateMachine):
     )
     def arrive(self, arrivals):
         for model, client, tokens in arrivals:
-            need = Need(tokens=tokens)
-            claim = Claim(
-                self.catalog.models[model], lambda _, n=need: n, client, PRIORITIES[client]
-            )
+            claim = self.claim(model, client, Need(tokens=tokens), self.catalog)
             self.waiting.append(waiter := self.scheduler.submit(claim))
             waiter.on_settled = partial(self.settle, waiter)
             if waiter.is_settled:
