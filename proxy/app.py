@@ -17,6 +17,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
 from proxy.hosting.host import Host
 from proxy.hosting.ledger import Ledger
+from proxy.prediction.forecaster import Forecaster
 from proxy.relay.loop import Relay
 from proxy.relay.placing import Placer
 from proxy.relay.sending import Sender
@@ -48,7 +49,8 @@ class Turnout:
         self._http, self._side_calls = Pool(), Pool()  # probes and counting have their own
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
         self.fleet = fleet = Fleet(self._side_calls, gpus, hints)
-        self.scheduler = scheduler = Scheduler(fleet)
+        self.forecaster = Forecaster(gpus)
+        self.scheduler = scheduler = Scheduler(fleet, self.forecaster)
         self._counter = counter = TokenCounter(hints)
         self._gate = gate = Gate()
         metrics = Metrics(fleet, scheduler)

@@ -1,11 +1,15 @@
 """Where a request would go right now, and why not elsewhere."""
 
+import math
+import time
 from functools import partial
 
+from proxy.chat.prefixes import Prefixes
 from proxy.context.prompt import Count, budget_for
 from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model, Target
 from proxy.relay.draft import need_with
+from proxy.scheduling.balancing import View
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.waiter import Claim, Need
 
@@ -15,11 +19,22 @@ def _need(model: Model, tokens: int, target: Target) -> Need:
     return need_with(target, budget, Count.exactly(tokens)) if target.cap else Need()
 
 
+def _prediction(view: View, position: int) -> Json | None:
+    """None if nothing is known yet of any backend of the model, or if it cannot be waited for."""
+    prediction, profile = view.on(position), view.forecast.profiles[position]
+    if view.forecast.habits.rates is None or sum(prediction) == math.inf:
+        return None
+    parts = {f"{name}_seconds": round(part, 3) for name, part in prediction._asdict().items()}
+    return {"seconds": round(sum(prediction), 3), **parts, "measured": profile.speeds.is_measured}
+
+
 def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
     rows = []
     verdict, picked = "refuse", None
     for model in (asked, *asked.fallbacks):
-        decision = scheduler.preview(Claim(model, partial(_need, model, tokens), lambda _: None))
+        prefixes = Prefixes(round(tokens / scheduler.habits_of(model).tokens_per_byte.value))
+        claim = Claim(model, partial(_need, model, tokens), lambda _: None, prefixes=prefixes)
+        view, decision = scheduler.preview(claim._replace(since=time.monotonic()))
         for position, target in enumerate(model.targets):
             reason = decision.reasons.get(position)
             if reason is None and verdict != "refuse":
@@ -33,6 +48,7 @@ def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
                     "in_flight": target.backend.in_flight,
                     "slots": target.backend.slots,
                     "reason": reason,
+                    "prediction": _prediction(view, position),
                 }
             )
         if verdict == "refuse" and decision.pick is not None:

@@ -3,7 +3,7 @@
 from proxy.chat.splitter import may_begin_with_marker, split
 from proxy.config.marker_families import THINK
 from proxy.config.schema import ReasoningSettings
-from proxy.core.jsonio import Json, as_object
+from proxy.core.jsonio import Json, as_object, objects_in
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 
@@ -12,6 +12,21 @@ def reasoning_in(message: Json) -> str:
     """Some vLLM versions send the same text under both names, so they are never joined."""
     text = message.get("reasoning_content") or message.get("reasoning")
     return text if isinstance(text, str) else ""
+
+
+def texts_of(message: Json) -> list[str]:
+    content = message.get("content")
+    if isinstance(content, str):
+        texts = [content]
+    else:
+        texts = [p["text"] for p in objects_in(content) if isinstance(p.get("text"), str)]
+    if len(message) > 2 or "content" not in message:
+        texts += [reasoning_in(message), str(message.get("name") or "")]
+        for call in objects_in(message.get("tool_calls")):
+            function = as_object(call.get("function"))
+            # A template may give each argument tags of its own.
+            texts += [f"<call>{function.get('name')}</call>", str(function.get("arguments"))]
+    return texts
 
 
 def _is_blank(message: Json) -> bool:

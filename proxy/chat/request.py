@@ -1,17 +1,14 @@
 """What a client asked and who asked it, and what that means however it is spelt."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from proxy.chat.prefixes import Prefixes
 from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
 from proxy.core.jsonio import JSON, Json, as_object, objects_in
 
-_SESSION_HEADERS = (
-    *("x-session-affinity", "x-session-id", "x-opencode-session-id", "x-openwebui-chat-id"),
-    *("x-claude-code-session-id", "session-id", "thread-id"),
-)
 _HIDDEN = ReasoningSettings(mode="hide")
 # A budget this small breaks the closing marker in two, so it is taken as "off".
 _SMALLEST_BUDGET = 2
@@ -22,12 +19,6 @@ class Kind(Enum):
     COMPLETION = auto()
     PLAIN = auto()  # embeddings and rerank
     MEDIA = auto()  # audio and images, whose replies may be sound, text or events
-
-
-class Conversation(NamedTuple):
-    key: int
-    # A first turn has no prefix to return to, even if another conversation opened the same way.
-    is_new: bool = False
 
 
 class Request(NamedTuple):
@@ -45,7 +36,7 @@ class Request(NamedTuple):
     client: str = ANONYMOUS
     priority: int = 0
     reasoning: ReasoningSettings | None = None  # from the header and the client's entry
-    conversation: Conversation | None = None
+    prefixes: Prefixes = Prefixes()
 
     def reasoning_on(self, model: ModelSettings) -> ReasoningSettings:
         own = self.reasoning
@@ -54,25 +45,6 @@ class Request(NamedTuple):
             return settings
         # A program that asked for no thinking takes the first block to be the answer.
         return _HIDDEN.over(settings) if settings.mode == "separate" else settings
-
-
-def conversation_of(headers: Mapping[str, str], body: Json) -> Conversation | None:
-    session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
-    if session := session or body.get("prompt_cache_key"):
-        return Conversation(hash(str(session)))
-    messages = body.get("messages")
-    if not isinstance(messages, list):
-        return None
-    opening: list[object] = []
-    for message in messages:
-        if not isinstance(message, dict) or message.get("role") == "assistant":
-            return Conversation(hash(tuple(opening)))
-        # Not whole messages: clients move their cache marks from turn to turn.
-        if isinstance(content := message.get("content"), str):
-            opening.append(content)
-        else:
-            opening += [str(part.get("text")) for part in objects_in(content)]
-    return Conversation(hash(tuple(opening)), is_new=True)
 
 
 @dataclass(frozen=True, slots=True)

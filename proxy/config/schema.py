@@ -1,5 +1,7 @@
 """Every key of routes.yaml, with its default."""
 
+import hashlib
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -196,6 +198,17 @@ class BackendSettings(Section):
         """Its address, and what any process is started from. A change makes it another server."""
         recipe = (self.command, frozenset(self.env.items()), self.gpus, self.place_on)
         return (self.url, *recipe, self.gpu_count) if self.command else self.url
+
+    @cached_property
+    def server_digest(self) -> str:
+        """Of `server`. It is the same in every process, and gives away no key."""
+        recipe = (self.command, sorted(self.env.items()), self.gpus, self.place_on, self.gpu_count)
+        text = ascii((self.url, *recipe) if self.command else self.url)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def saves_cache(self) -> bool:
+        return any("{cache}" in word for word in (*(self.command or ()), *self.env.values()))
 
 
 def _markers(value: object) -> tuple[Markers, ...]:

@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-from proxy.chat.history import reasoning_in
+from proxy.chat.history import reasoning_in, texts_of
 from proxy.config.schema import ContextSettings
 from proxy.config.values import LIMIT_FIELDS
 from proxy.core import jsonio
@@ -120,21 +120,6 @@ def budget_for(cap: int, requested: int | None, settings: ContextSettings, share
 def byte_size(text: str) -> int:
     """No tokenizer makes more tokens than there are bytes."""
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
-
-
-def texts_of(message: Json) -> list[str]:
-    content = message.get("content")
-    if isinstance(content, str):
-        texts = [content]
-    else:
-        texts = [p["text"] for p in objects_in(content) if isinstance(p.get("text"), str)]
-    if len(message) > 2 or "content" not in message:
-        texts += [reasoning_in(message), str(message.get("name") or "")]
-        for call in objects_in(message.get("tool_calls")):
-            function = as_object(call.get("function"))
-            # A template may give each argument tags of its own.
-            texts += [f"<call>{function.get('name')}</call>", str(function.get("arguments"))]
-    return texts
 
 
 class Prompt:

@@ -59,9 +59,10 @@ class Backend:
         self.placed_on: dict[str, GpuSettings] = {}
         self.may_load: set[str] = set()  # models for which room has been found
         self.last_used = 0.0
+        self.load_seconds = 0.0  # of its latest start
         # It is making way, so requests that arrive after this time wait for its next turn.
         self.closed_since = math.inf
-        self._phase_began = self._seconds_starting = 0.0
+        self.phase_began = self._seconds_starting = 0.0
         self._url = settings.url
         self.configure(name, settings)
 
@@ -81,7 +82,7 @@ class Backend:
 
     def enter(self, phase: Phase) -> None:
         self._seconds_starting = self.seconds_starting
-        self.phase, self._phase_began = phase, time.monotonic()
+        self.phase, self.phase_began = phase, time.monotonic()
 
     def forget_facts(self) -> None:
         self._ran_out_of_shared_context, self.facts = False, ServerFacts()
@@ -113,7 +114,7 @@ class Backend:
     @property
     def seconds_starting(self) -> float:
         """Over its whole life, so that a waiting request can leave this time out."""
-        current = time.monotonic() - self._phase_began if self.phase is Phase.STARTING else 0
+        current = time.monotonic() - self.phase_began if self.phase is Phase.STARTING else 0
         return self._seconds_starting + current
 
     @property

@@ -85,6 +85,10 @@ class Model:
         """One of each shape."""
         return tuple({target.shape: target for target in self.targets}.values())
 
+    @cached_property
+    def positions(self) -> dict[Backend, int]:
+        return {target.backend: position for position, target in enumerate(self.targets)}
+
     @property
     def cap(self) -> int | None:
         """Backends that are down or disabled count, since agents remember a smaller figure."""

@@ -115,6 +115,11 @@ class GpuMonitor:
         ):
             await asyncio.sleep(0.005)
 
+    @property
+    def last_readings(self) -> object:
+        """It changes whenever the figures of a named card may have."""
+        return self._named and [(source.last_try, source.stale) for source in self._sources()]
+
     def find(self, settings: GpuSettings) -> Card | None:
         remote = self._remote.get(settings.exporter or "")
         cards = (

@@ -207,6 +207,8 @@ class Host:
         if demand.may_evict:
             reasons = dict(zip(demand.targets, shortages, strict=True))
             self._scheduler.note_no_room(demand.waiter, reasons)
+        else:
+            self._scheduler.note_no_start(demand.waiter)
 
     def _load_for(self, target: Target) -> _Load:
         backend = target.backend

@@ -119,7 +119,7 @@ class Launcher:
             if problem:
                 await self._fail(f"it failed to start{where}; {problem}", other_sites)
                 return
-            seconds = time.monotonic() - began
+            backend.load_seconds = seconds = time.monotonic() - began
             self._metrics.load_time.labels(backend.name).observe(seconds)
             turn = min(max(_TURN_PER_LOAD * seconds, SHORTEST_TURN), _LONGEST_TURN)
             backend.last_used = time.monotonic()

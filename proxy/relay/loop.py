@@ -33,7 +33,8 @@ class Relay:
                 if step.action is Action.FAIL:
                     raise error_for(record.attempts[-1])
                 draft, lease = await self.placer.place(request, model, step, record)
-                target = lease.target
+                target, first = lease.target, len(record.attempts)
+                record.predicted = lease.visit.predicted
                 try:
                     while True:
                         await self.sender.send(draft, target, reply, record)
@@ -42,7 +43,7 @@ class Relay:
                             break
                         draft, target = draft.at(step), record.attempts[-1].target
                 finally:
-                    self.scheduler.release(lease)
+                    self.scheduler.release(lease, record.attempts[first].outcome())
         except ApiError:
             reply.abandon()
             raise

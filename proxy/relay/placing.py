@@ -54,8 +54,8 @@ def _claim(
         return _claim(draft.on(model), asked, newer, record, refused)
 
     request, need_on = draft.request, partial(draft.need_on, record.attempts)
-    who = (request.client, request.priority, record.began, request.conversation)
-    return Claim(draft.model, need_on, renewed, *who, refused)
+    who, what = (request.client, request.priority), (request.prefixes, draft.highest_limit)
+    return Claim(draft.model, need_on, renewed, *who, record.began, *what, refused)
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ class Placer:
         return waiter
 
     async def _wait(self, waiter: Waiter, record: Record) -> None:
-        config, settled = self.fleet.config, asyncio.Event()
-        self.scheduler.when_settled(waiter, settled.set)
+        config, changed = self.fleet.config, asyncio.Event()
+        self.scheduler.when_changed(waiter, changed.set)
 
         def seconds_queued() -> float:
             """A start has its own timeout, so this clock stands still for it."""
@@ -152,7 +152,11 @@ class Placer:
             while not waiter.is_settled:
                 if (left := patience - record.queued - seconds_queued()) <= 0:
                     raise self._busy(f"no slot came free within {patience:g} s", waiter)
-                await wait_at_most(max(left, 0.05), settled.wait())
+                changed.clear()
+                if (holding_out := waiter.holds_out_until - time.monotonic()) > 0:
+                    await wait_at_most(min(max(left, 0.05), holding_out), changed.wait())
+                else:
+                    self.scheduler.reconsider(waiter)
         finally:
             record.queued += seconds_queued()
             record.starting += waiter.seconds_starting

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from proxy.chat.events import Usage
 from proxy.config.schema import ANONYMOUS
 from proxy.core.errors import ApiError
-from proxy.core.jsonio import Json
+from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
+from proxy.prediction.profile import Outcome
 
 UNKNOWN_MODEL = "unknown"
 
@@ -59,6 +60,7 @@ class Attempt:
     first_token: float = 0.0
     first_answer: float = 0.0
     last_token: float = 0.0
+    is_complete: bool = False  # it neither failed nor was cancelled
     failure: Failure | None = None
     backend_returns: bool = False  # it failed because it is loading or being started again
 
@@ -106,6 +108,25 @@ class Attempt:
             thinking = usage.reasoning or round(usage.completion * share_of_thinking)
             self.reasoning = max(self.reasoning, thinking)
 
+    def outcome(self) -> Outcome | None:
+        """What it showed of its backend's speed and cache. None if that never began the work."""
+        if self.failure and not self.has_output:
+            return None
+        timings, seconds = as_object(self.timings), self.ended - self.began
+        decoding = None
+        if isinstance(stated := timings.get("predicted_ms"), (int, float)):
+            decoding = stated / 1000
+        elif self.last_token > self.first_token and self.output > 1:
+            decoding = (self.last_token - self.first_token) * self.output / (self.output - 1)
+        return Outcome(
+            seconds,
+            self.is_complete,
+            self.prompt,
+            self.cached or positive_int(timings.get("cache_n")),
+            self.output,
+            min(decoding, seconds) if decoding and decoding > 0 and self.output else None,
+        )
+
 
 class Ending(NamedTuple):
     """How a reply that was finished turned out."""
@@ -127,6 +148,7 @@ class Record:
     omitted: str = ""
     queued: float = 0.0  # seconds waiting for a slot or a card
     starting: float = 0.0  # seconds waiting for a server that Turnout was starting
+    predicted: float = 0.0  # seconds that its last lease was expected to take
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)

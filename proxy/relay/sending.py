@@ -67,6 +67,7 @@ class Sender:
         if attempt.failure:
             await self._note_failure(attempt, attempt.failure)
         else:
+            attempt.is_complete = True
             self._note_success(record.attempts)
 
     async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json:

@@ -1,15 +1,14 @@
-"""Filter, rank, pick: which backend gets a request, and why each other one does not."""
+"""Which target gets a request, which one it would rather wait for, and why not the others."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter, ne
 
-from proxy.config.schema import Strategy
 from proxy.config.values import format_size
 from proxy.fleet.health import State
+from proxy.scheduling.ranking import is_a_tie
 
-# Stands in for the slots of a server that reports none, only to compare loads.
-_NOMINAL_SLOTS = 4
+_NO_TIME = 0.001
 
 
 @dataclass(slots=True)
@@ -28,25 +27,19 @@ class Candidate:
     has_turn: bool = True
     needs_room: bool = False
     closed: bool = False
-    others_requests: int = 0
-    kv_used: float = 0.0
     free_vram: int | None = None
     min_free_vram: int | None = None
-    holds_prefix: bool = False
-    last_picked: int = 0
-    load: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.load = (self.in_flight + self.others_requests) / (self.slots or _NOMINAL_SLOTS)
-        if self.kv_used:
-            self.load = max(self.load, round(self.kv_used, 1))
+    cost: float = 0.0  # predicted seconds
+    wait: float = 0.0  # the part of them that would pass in line
 
 
 @dataclass(slots=True)
 class Decision:
-    pick: int | None  # a position among the candidates
-    can_wait: bool
-    reasons: dict[int, str]  # for every position but the pick
+    pick: int | None = None  # a position among the targets
+    can_wait: bool = False
+    awaited: int | None = None  # the best, if it is busy
+    patience: float = 0.0  # how much longer it may turn a free one down for that
+    reasons: dict[int, str] = field(default_factory=dict)  # for those that it could not take
 
 
 def why_excluded(candidate: Candidate) -> str | None:
@@ -65,7 +58,7 @@ def why_excluded(candidate: Candidate) -> str | None:
     return None
 
 
-def _why_not_yet(candidate: Candidate) -> str | None:
+def why_not_yet(candidate: Candidate) -> str | None:
     if candidate.state is State.UNPROBED:
         return "it has not answered a probe yet"
     if candidate.state is State.LOADING:
@@ -83,52 +76,44 @@ def _why_not_yet(candidate: Candidate) -> str | None:
     return None if candidate.has_turn else "other requests are waiting for it"
 
 
-_LOAD = attrgetter("load")
-_Rank = tuple[float, ...]
-_FIRST_CRITERIA = ("its model is not loaded", "it leaves less room for the reply")
-_CRITERIA: dict[Strategy, tuple[str, ...]] = {
-    "ordered": (*_FIRST_CRITERIA, "it is listed later"),
-    "free_vram": (*_FIRST_CRITERIA, "it has less free VRAM", "it is busier", "it is not its turn"),
-    "balanced": (
-        *_FIRST_CRITERIA,
-        *("another holds this conversation", "it is busier"),
-        *("it has less free VRAM", "it is not its turn"),
-    ),
-}
+def choose(
+    ranked: Iterable[int],
+    look_at: Callable[[int], Candidate],
+    *,
+    some_are_roomy: bool = True,
+    held_out: float = math.inf,
+) -> Decision:
+    """Looks only as far down the ranking as it must.
 
-
-def _rank(c: Candidate, position: int, strategy: Strategy, lightest_load: float) -> _Rank:
-    """Lower is better, in the order of `_CRITERIA`."""
-    first = (not c.loaded, not c.roomy)
-    if strategy == "ordered":
-        return (*first, position)
-    vram = 1 if c.free_vram is None else -c.free_vram  # unknown ranks after every reading
-    if strategy == "free_vram":
-        return (*first, vram, c.load, c.last_picked)
-    # A server with no slot limit is never full, so its warm cache must not attract without end.
-    warm = c.holds_prefix and c.load - lightest_load <= 1
-    return (*first, not warm, c.load, vram, c.last_picked)
-
-
-def choose(candidates: Sequence[Candidate], strategy: Strategy) -> Decision:
-    reasons: dict[int, str] = {}
-    free: dict[int, Candidate] = {}
-    can_wait = False
-    for position, candidate in enumerate(candidates):
+    `held_out` is for how long the request has turned free slots down already.
+    """
+    decision, busy = Decision(), list[tuple[int, Candidate]]()
+    free: Candidate | None = None
+    for position in ranked:
+        candidate = look_at(position)
         if reason := why_excluded(candidate):
-            reasons[position] = reason
-        elif reason := _why_not_yet(candidate):
-            reasons[position], can_wait = reason, True
-        else:
-            free[position] = candidate
-    if len(free) < 2:
-        return Decision(next(iter(free), None), can_wait, reasons)
-    lightest = min(map(_LOAD, free.values()))
-    ranks = [(_rank(c, position, strategy, lightest), position) for position, c in free.items()]
-    best, pick = min(ranks)
-    criteria = _CRITERIA[strategy]
-    for rank, position in ranks:
-        if position != pick:
-            lost_on = list(map(ne, rank, best))
-            reasons[position] = criteria[lost_on.index(True) if rank != best else -1]
-    return Decision(pick, can_wait, reasons)
+            decision.reasons[position] = reason
+        elif reason := why_not_yet(candidate):
+            decision.reasons[position], decision.can_wait = reason, True
+            if not candidate.closed and candidate.cost < math.inf:
+                busy.append((position, candidate))
+        elif free is None or (candidate.roomy and candidate.loaded >= free.loaded):
+            if decision.pick is not None:
+                decision.reasons[decision.pick] = "it leaves less room for the reply"
+            decision.pick, free = position, candidate
+            if free.roomy or not some_are_roomy:
+                break
+    for position, best in busy:
+        if free is None:
+            decision.awaited = position
+            break
+        if (
+            best.roomy >= free.roomy
+            and best.cost < free.cost
+            and not is_a_tie(best.cost, free.cost)
+        ):
+            # A prediction can be wrong, so the wait may cost no more than it would save.
+            if (patience := free.cost - (best.cost - best.wait) - held_out) > _NO_TIME:
+                decision.pick, decision.awaited, decision.patience = None, position, patience
+            break
+    return decision

@@ -1,22 +1,25 @@
 """Slots and the one queue. Picking and reserving happen in one step, with no await between."""
 
 import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from proxy.core.recent import Recent
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
-from proxy.scheduling.choice import Candidate, Decision, choose, why_excluded
-from proxy.scheduling.shortlist import MOST_WEIGHED, Shortlist
+from proxy.prediction.forecaster import Forecaster
+from proxy.prediction.habits import Habits
+from proxy.prediction.profile import Outcome
+from proxy.scheduling.balancing import Balancer, View
+from proxy.scheduling.choice import Candidate, Decision, choose, why_excluded, why_not_yet
 from proxy.scheduling.waiter import Claim, Lease, Line, Need, Waiter
 
-_REMEMBERED_CONVERSATIONS = 20_000
+_RUNNERS_UP_EXPLAINED = 7
 
 
 class Demand(NamedTuple):
@@ -28,17 +31,19 @@ class Demand(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(
+        self, fleet: Fleet, forecaster: Forecaster, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._now = clock
+        self._forecaster = forecaster
+        self._balancer = Balancer()
         self._fleet = fleet
         self._catalog = fleet.catalog  # the one that the waiters' targets come from
         self.on_demand: Callable[[], None] = lambda: None
         self._waiting: dict[Waiter, None] = {}  # in order of arrival
         self._lines: dict[Backend, Line] = {}
-        self._shortlists: dict[Model, Shortlist] = {}
         self._numbers = itertools.count(1)
-        self._last_picked: dict[Backend, int] = {}
         self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)  # by client
-        self._homes: Recent[tuple[str, str, int], Backend] = Recent(_REMEMBERED_CONVERSATIONS)
 
     @property
     def queued(self) -> int:
@@ -52,21 +57,32 @@ class Scheduler:
     def submit(self, claim: Claim) -> Waiter:
         """It is settled at once, or else put in line. It must be of the catalog in force."""
         self._follow_catalog()
-        waiter = Waiter(claim, next(self._numbers))
-        if len(waiter.claim.model.targets) > MOST_WEIGHED and self._try_shortlist(waiter):
+        waiter = Waiter(claim, next(self._numbers), self._now())
+        view, decision = self._decide(waiter)
+        # A slot with no line is taken at once, and so is every slot while nobody waits.
+        if decision.pick is not None and not self._has_a_line(view, decision.pick):
+            self._settle(waiter, view, decision)
             return waiter
-        self._weigh(waiter, waiter.claim.model.targets)
-        if self._waiting or not self._try_to_settle(waiter):
-            self._join(waiter)
-            if self._try_to_settle(waiter):
-                self._hand_out(waiter.backends)
-            # While there is a line the host looks at it by itself, so only its first calls.
-            elif any(self._lines[b].first(lambda _: True) is waiter for b in waiter.backends):
-                self.on_demand()
+        self._weigh(waiter)
+        self._join(waiter)
+        backends = waiter.backends
+        if self._try_to_settle(waiter) or waiter.turned_down:
+            self._hand_out(backends)
+        # While there is a line the host looks at it by itself, so only its first calls.
+        if not waiter.is_settled and any(
+            self._lines[b].first(lambda _: True) is waiter for b in waiter.backends
+        ):
+            self.on_demand()
         return waiter
 
-    def when_settled(self, waiter: Waiter, call: Callable[[], None]) -> None:
-        waiter.on_settled = call
+    def when_changed(self, waiter: Waiter, call: Callable[[], None]) -> None:
+        """When it is settled, or begins to hold out."""
+        waiter.on_settled = waiter.on_holding_out = call
+
+    def reconsider(self, waiter: Waiter) -> None:
+        self._follow_catalog()
+        if not waiter.is_settled:
+            self._settle_all([waiter])
 
     def withdraw(self, waiter: Waiter) -> None:
         """For a request that gives up, perhaps in the moment when its lease came."""
@@ -77,40 +93,53 @@ class Scheduler:
             self._follow_catalog()
             self._hand_out(waiter.backends)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease, outcome: Outcome | None = None) -> None:
+        """With no outcome, the backend is taken not to have read the prompt."""
         backend = lease.target.backend
         backend.requests.give_back()
         backend.pool.give_back(lease.tokens)
-        backend.last_used = time.monotonic()
+        backend.last_used = now = self._now()
+        self._forecaster.end(backend, lease.visit, outcome, now)
         if self._waiting:
             self._follow_catalog()
             self._hand_out([backend])
 
     def is_available(self, target: Target) -> bool:
         """Whether it can serve at all, now or after a wait."""
-        return why_excluded(self._snapshot(target, Need(), None, None)) is None
+        return why_excluded(self._snapshot(target, Need(), None)) is None
 
-    def preview(self, claim: Claim) -> Decision:
-        """What would happen to this claim now. Nothing is reserved."""
-        waiter = Waiter(claim, 0)
-        self._weigh(waiter, claim.model.targets)
-        return self._decide(waiter)
+    def preview(self, claim: Claim) -> tuple[View, Decision]:
+        """What would happen to this claim now, with every reason. Nothing is reserved."""
+        self._follow_catalog()
+        waiter = Waiter(claim, next(self._numbers), self._now())
+        view, decision = self._decide(waiter)
+        self._explain(waiter, view, decision, None)
+        return view, decision
+
+    def habits_of(self, model: Model) -> Habits:
+        return self._forecaster.habits[model.name]
 
     def why_waiting(self, waiter: Waiter) -> dict[str, str]:
-        return _by_backend(waiter, self._decide(waiter))
+        view, decision = self._decide(waiter)
+        return self._explain(waiter, view, decision, None)
 
     # For the fleet and the host
 
     def backends_changed(self, backends: Collection[Backend]) -> None:
         """Their health, settings or memory moved: some waiters may start, and some never will."""
+        self._forecaster.backends_changed(backends)
         if self._waiting:
             self._follow_catalog()
             for waiter in [each for each in self._waiting if each.claim.refused]:
                 if any(map(self._could_be_served_now, waiter.claim.refused)):
-                    self._settle(waiter, None)
+                    self._send_back(waiter)
                     backends = {*backends, *waiter.backends}
             if any(map(_may_be_excluded, backends)):
                 self._settle_all(w for w in self.waiting() if not w.backends.isdisjoint(backends))
+            else:
+                self._settle_all(
+                    w for w in self.waiting() if w.turned_down and w.awaited in backends
+                )
             self._hand_out(backends)
 
     def demands(self) -> list[Demand]:
@@ -119,9 +148,11 @@ class Scheduler:
         for waiter in self._waiting:
             if not any(target.needs_room for target in waiter.needs):
                 continue
-            pairs = ((t, self._snapshot(t, need, waiter, None)) for t, need in waiter.needs.items())
+            pairs = ((t, self._snapshot(t, need, waiter)) for t, need in waiter.needs.items())
             usable = [(target, c) for target, c in pairs if why_excluded(c) is None]
             cold = [t for t, c in sorted(usable, key=lambda p: not p[1].roomy) if c.needs_room]
+            if waiter.turned_down:  # it could be served now, so it needs nothing else started
+                cold = [target for target in cold if target.backend is waiter.awaited]
             if cold and not any(c.state is State.LOADING for _, c in usable):
                 loaded_could_serve = any(not c.needs_room and not c.closed for _, c in usable)
                 demands.append(Demand(waiter, cold, may_evict=not loaded_could_serve))
@@ -140,25 +171,31 @@ class Scheduler:
                 self._lines[backend].remove(waiter)
             self._settle_all([waiter])
 
+    def note_no_start(self, waiter: Waiter) -> None:
+        """What it holds out for could start only if something else were stopped."""
+        if waiter.turned_down:
+            waiter.holds_out_since = -math.inf
+            self.reconsider(waiter)
+
     # The queue
 
     def _follow_catalog(self) -> None:
         """Waiters keep their places, and go to the targets that their models have now."""
         if (catalog := self._fleet.catalog) is self._catalog:
             return
-        self._catalog, self._shortlists, self._lines = catalog, {}, {}
+        self._catalog, self._lines = catalog, {}
+        self._forecaster.follow()
         for backend in [backend for backend in self._last_served if backend.removed]:
             del self._last_served[backend]
-            self._last_picked.pop(backend, None)
         waiting, self._waiting = self._waiting, {}
         for waiter in waiting:
             if claim := waiter.claim.renewed(catalog):
-                waiter.claim = claim
-                self._weigh(waiter, claim.model.targets)
+                waiter.claim, waiter.needs, waiter.turned_down = claim, {}, set()
+                self._weigh(waiter)
             if claim and not any(map(self._could_be_served_now, claim.refused)):
                 self._join(waiter)
             else:
-                self._settle(waiter, None)
+                self._send_back(waiter)
         self._settle_all(self.waiting())
 
     def _could_be_served_now(self, refused: Waiter) -> bool:
@@ -169,9 +206,8 @@ class Scheduler:
             return any(not need.unsuitable and self.is_available(t) for t, need in needs)
         return True
 
-    def _weigh(self, waiter: Waiter, targets: Iterable[Target]) -> None:
-        need_on = waiter.claim.need_on
-        waiter.needs = {t: waiter.no_room.get(t.key) or need_on(t) for t in targets}
+    def _weigh(self, waiter: Waiter) -> None:
+        waiter.needs = {target: _need(waiter, target) for target in waiter.claim.model.targets}
 
     def _join(self, waiter: Waiter) -> None:
         self._waiting[waiter] = None
@@ -190,8 +226,8 @@ class Scheduler:
     def _settle_all(self, waiters: Iterable[Waiter]) -> None:
         affected: set[Backend] = set()
         for waiter in waiters:
-            self._try_to_settle(waiter)
             affected |= waiter.backends
+            self._try_to_settle(waiter)
         self._hand_out(affected)
 
     def _hand_out(self, backends: Iterable[Backend]) -> None:
@@ -202,8 +238,10 @@ class Scheduler:
         pending = dict.fromkeys(backends)
         while pending and self._waiting:
             waiter = self._next_for(pending.popitem()[0])
-            if waiter and self._try_to_settle(waiter):
-                pending |= dict.fromkeys(waiter.backends)  # it may have been next at any of them
+            if waiter:
+                before = waiter.backends  # it may have been next at any of them
+                self._try_to_settle(waiter)
+                pending |= dict.fromkeys(before if waiter.is_settled else before - waiter.backends)
 
     def _next_for(self, backend: Backend) -> Waiter | None:
         line = self._lines.get(backend)
@@ -219,60 +257,123 @@ class Scheduler:
 
     # Picking
 
-    def _try_shortlist(self, waiter: Waiter) -> bool:
-        """A slot now, unless some target that was not weighed could be better."""
-        model = waiter.claim.model
-        if model not in self._shortlists:
-            self._shortlists[model] = Shortlist(model, self._fleet.gpus)
-        self._weigh(waiter, self._shortlists[model].draw(self._home(waiter)))
-        decision = self._decide(waiter)
-        if decision.pick is not None and list(waiter.needs.values())[decision.pick].roomy:
-            self._settle(waiter, decision)
-        return waiter.is_settled
+    def _has_a_line(self, view: View, position: int) -> bool:
+        line = self._lines.get(view.forecast.model.targets[position].backend)
+        return line is not None and line.first(lambda _: True) is not None
 
     def _try_to_settle(self, waiter: Waiter) -> bool:
-        decision = self._decide(waiter)
+        view, decision = self._decide(waiter)
         if decision.pick is not None or not decision.can_wait:
-            self._settle(waiter, decision)
+            self._settle(waiter, view, decision)
+        else:
+            self._keep_waiting(waiter, view, decision)
         return waiter.is_settled
 
-    def _settle(self, waiter: Waiter, decision: Decision | None) -> None:
+    def _keep_waiting(self, waiter: Waiter, view: View, decision: Decision) -> None:
+        """While it holds out, it leaves the lines of the free backends to those behind it."""
+        before, now, targets = waiter.backends, view.forecast.now, waiter.claim.model.targets
+        if waiter.awaited in before:
+            self._lines[waiter.awaited].expecting.pop(waiter, None)
+        was_awaited, waiter.awaited = waiter.awaited, None
+        if decision.awaited is not None:
+            waiter.awaited = targets[decision.awaited].backend
+        if decision.patience:
+            waiter.turned_down |= {t.backend for t in targets if _is_free(t)}
+            waiter.turned_down.discard(waiter.awaited)
+            waiter.holds_out_since = waiter.holds_out_since or now
+            latest = waiter.arrived + self._catalog.config.timeouts.queue / 2
+            waiter.holds_out_until = min(now + decision.patience, latest)
+        elif waiter.awaited is not was_awaited or now >= waiter.holds_out_until:
+            waiter.turned_down, waiter.holds_out_until = set(), math.inf
+        after = waiter.backends
+        for backend in before - after:
+            self._lines[backend].remove(waiter)
+        for backend in after - before:
+            self._lines[backend].add(waiter)
+        if decision.awaited is not None and waiter.awaited in after:
+            prediction = view.on(decision.awaited)
+            self._lines[waiter.awaited].expecting[waiter] = prediction.prefill + prediction.decode
+        if decision.patience and waiter.on_holding_out:
+            waiter.on_holding_out()
+
+    def _send_back(self, waiter: Waiter) -> None:
+        waiter.must_look_afresh = True
+        self._let_go(waiter)
+
+    def _settle(self, waiter: Waiter, view: View, decision: Decision) -> None:
+        most = None if decision.pick is None else _RUNNERS_UP_EXPLAINED
+        waiter.reasons = self._explain(waiter, view, decision, most)
+        if decision.pick is not None:
+            waiter.lease = self._reserve(waiter, view, decision.pick)
+        self._let_go(waiter)
+
+    def _let_go(self, waiter: Waiter) -> None:
         self._leave(waiter)
-        waiter.is_settled, waiter.must_look_afresh = True, decision is None
-        if decision:
-            waiter.reasons = _by_backend(waiter, decision)
-            if decision.pick is not None:
-                waiter.lease = self._reserve(waiter, *list(waiter.needs.items())[decision.pick])
+        waiter.is_settled = True
         if waiter.on_settled:
             waiter.on_settled()
 
-    def _reserve(self, waiter: Waiter, target: Target, need: Need) -> Lease:
-        backend, claim = target.backend, waiter.claim
+    def _reserve(self, waiter: Waiter, view: View, pick: int) -> Lease:
+        claim, target = waiter.claim, waiter.claim.model.targets[pick]
+        backend, tokens = target.backend, _need(waiter, target).tokens
+        self._balancer.note_pick(claim, view, pick, view.forecast.now - waiter.arrived)
+        self._last_served[backend][claim.client] = next(self._numbers)
+        visit = self._forecaster.begin(view.forecast, pick, is_trial=pick == view.ranking.trial)
         backend.requests.take()
-        backend.pool.take(need.tokens)
-        self._last_picked[backend] = self._last_served[backend][claim.client] = next(self._numbers)
-        if claim.conversation:
-            self._homes.put(
-                (claim.client, waiter.claim.model.name, claim.conversation.key), backend
-            )
-        return Lease(target, need.tokens)
+        backend.pool.take(tokens)
+        return Lease(target, tokens, visit)
 
-    def _home(self, waiter: Waiter) -> Backend | None:
-        conversation, model = waiter.claim.conversation, waiter.claim.model
-        if conversation and not conversation.is_new and model.settings.affinity:
-            return self._homes.get((waiter.claim.client, model.name, conversation.key))
-        return None
+    def _decide(self, waiter: Waiter) -> tuple[View, Decision]:
+        claim, now = waiter.claim, self._now()
+        model, queues = claim.model, {}
+        for backend, line in self._lines.items() if self._waiting else ():
+            if line.expecting and backend in model.positions:
+                queues[model.positions[backend]] = line.queue_for(waiter, backend.slots or 1)
+        forecast = self._forecaster.forecast(model, claim.prefixes, claim.limit, now)
+        view = self._balancer.view(claim, forecast, queues)
+        needs = (_need(waiter, target) for target in model.unlike_targets)
+        return view, choose(
+            view.ranking,
+            partial(self._candidate, waiter, view),
+            some_are_roomy=len(model.unlike_targets) > 1 and any(need.roomy for need in needs),
+            held_out=self._held_out(waiter, now),
+        )
 
-    def _decide(self, waiter: Waiter) -> Decision:
-        home = self._home(waiter)
-        candidates = [self._snapshot(t, need, waiter, home) for t, need in waiter.needs.items()]
-        return choose(candidates, waiter.claim.model.settings.strategy)
+    def _held_out(self, waiter: Waiter, now: float) -> float:
+        """Holding out must never be what gets a request refused."""
+        config = self._catalog.config
+        others = len(self._waiting) - (waiter in self._waiting)
+        if others >= config.limits.max_queued or now >= waiter.arrived + config.timeouts.queue / 2:
+            return math.inf
+        return now - (waiter.holds_out_since or now)
 
-    def _snapshot(
-        self, target: Target, need: Need, waiter: Waiter | None, home: Backend | None
-    ) -> Candidate:
-        backend, cards = target.backend, target.cards
-        others, state = backend.others_load, backend.state
+    def _explain(
+        self, waiter: Waiter, view: View, decision: Decision, most: int | None
+    ) -> dict[str, str]:
+        """Completes the decision's reasons, and returns them by backend."""
+        targets, reasons = waiter.claim.model.targets, decision.reasons
+        best = decision.awaited if decision.pick is None else decision.pick
+        for position in range(len(targets))[: None if most is None else most + 1]:
+            if position != decision.pick and position not in reasons:
+                candidate = self._candidate(waiter, view, position)
+                reason = why_excluded(candidate) or why_not_yet(candidate)
+                assert best is not None  # else every one was looked at, and has its reason
+                reasons[position] = reason or view.ranking.why_after(position, best)
+        return {targets[position].backend.name: reasons[position] for position in sorted(reasons)}
+
+    def _candidate(self, waiter: Waiter, view: View, position: int) -> Candidate:
+        target = waiter.claim.model.targets[position]
+        candidate = self._snapshot(target, _need(waiter, target), waiter)
+        if cost := view.ranking.costs[position]:
+            candidate.cost = 0 if position == view.ranking.trial else cost
+            if why_not_yet(candidate):
+                prediction = view.on(position)
+                candidate.wait = prediction.wait + prediction.load
+        return candidate
+
+    def _snapshot(self, target: Target, need: Need, waiter: Waiter | None) -> Candidate:
+        backend, state = target.backend, target.backend.state
+        cards = target.min_free_vram and target.cards
         return Candidate(
             enabled=backend.enabled,
             state=state,
@@ -287,13 +388,9 @@ class Scheduler:
             or backend.pool.has_room(target.window, need.tokens),
             needs_room=target.needs_room,
             closed=waiter is not None and waiter.claim.since > backend.closed_since,
-            has_turn=not (waiter and self._waiting) or self._next_for(backend) in (waiter, None),
-            others_requests=others.running + others.waiting,
-            kv_used=others.kv_used,
+            has_turn=waiter not in self._waiting or self._next_for(backend) in (waiter, None),
             free_vram=self._fleet.gpus.free_on_tightest(cards) if cards else None,
             min_free_vram=target.min_free_vram,
-            holds_prefix=backend is home,
-            last_picked=self._last_picked.get(backend, 0),
         )
 
 
@@ -303,6 +400,12 @@ def _may_be_excluded(backend: Backend) -> bool:
     )
 
 
-def _by_backend(waiter: Waiter, decision: Decision) -> dict[str, str]:
-    targets = list(waiter.needs)
-    return {targets[position].backend.name: why for position, why in decision.reasons.items()}
+def _need(waiter: Waiter, target: Target) -> Need:
+    if (need := waiter.needs.get(target)) is None:
+        need = waiter.needs[target] = waiter.no_room.get(target.key) or waiter.claim.need_on(target)
+    return need
+
+
+def _is_free(target: Target) -> bool:
+    backend = target.backend
+    return backend.has_free_slot and backend.state is State.UP and not target.needs_room

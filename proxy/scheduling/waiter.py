@@ -2,16 +2,18 @@
 
 import bisect
 import heapq
-import time
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from proxy.chat.request import Conversation
+from proxy.chat.prefixes import Prefixes
 from proxy.config.schema import ANONYMOUS
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Model, Target
+from proxy.prediction.profile import Visit
 
 
 class Need(NamedTuple):
@@ -30,7 +32,8 @@ class Claim(NamedTuple):
     client: str = ANONYMOUS
     priority: int = 0
     since: float = 0.0  # when its request came, so that it keeps its place through every claim
-    conversation: Conversation | None = None
+    prefixes: Prefixes = Prefixes()
+    limit: int | None = None  # of its output
     refused: tuple["Waiter", ...] = ()  # for a fallback, the claims on the models before it
 
 
@@ -39,6 +42,7 @@ class Lease(NamedTuple):
 
     target: Target
     tokens: int
+    visit: Visit
 
 
 @dataclass(eq=False, slots=True)
@@ -47,11 +51,17 @@ class Waiter:
 
     claim: Claim
     number: int  # in order of arrival
-    arrived: float = field(default_factory=time.monotonic)
+    arrived: float
     needs: dict[Target, Need] = field(default_factory=dict)
     no_room: dict[object, Need] = field(default_factory=dict)  # by each target's key
     room_was_made: bool = False  # a server was stopped for it
     starting_before: dict[Backend, float] = field(default_factory=dict)
+    # It may turn free slots down, to wait for a backend where it would finish sooner.
+    awaited: Backend | None = None
+    turned_down: set[Backend] = field(default_factory=set)
+    holds_out_since: float | None = None
+    holds_out_until: float = math.inf  # then its request must have it reconsidered
+    on_holding_out: Callable[[], None] | None = None
     on_settled: Callable[[], None] | None = None
     is_settled: bool = False
     must_look_afresh: bool = False
@@ -60,7 +70,9 @@ class Waiter:
 
     @property
     def backends(self) -> set[Backend]:
-        return {target.backend for target, need in self.needs.items() if not need.unsuitable}
+        """Those in whose lines it stands."""
+        suitable = {target.backend for target, need in self.needs.items() if not need.unsuitable}
+        return suitable - self.turned_down
 
     @property
     def seconds_starting(self) -> float:
@@ -69,8 +81,16 @@ class Waiter:
         return max(spans, default=0.0)
 
 
+class Queue(NamedTuple):
+    """Those who expect one backend's next slots, as they concern one more request."""
+
+    seconds_ahead: float
+    held_up: float  # how many seconds those behind it lose, for each second that it takes
+
+
 _Lane = tuple[int, str, str]  # priority, client and model
 _Rank = tuple[int, int, float, int]
+_SAMPLED = 16
 _AGE = attrgetter("claim.since", "number")
 
 
@@ -82,6 +102,8 @@ class Line:
         self._lanes: dict[_Lane, list[Waiter]] = {}
         # A lane that falls back has its entry corrected when that comes to the top.
         self._heap: list[tuple[_Rank, _Lane]] = []
+        # Those who expect to be served here and not elsewhere, with the seconds that each takes.
+        self.expecting: dict[Waiter, float] = {}
 
     def add(self, waiter: Waiter) -> None:
         lane = _lane_of(waiter)
@@ -96,6 +118,20 @@ class Line:
     def remove(self, waiter: Waiter) -> None:
         lane = self._lanes[_lane_of(waiter)]
         del lane[bisect.bisect_left(lane, _AGE(waiter), key=_AGE)]
+        self.expecting.pop(waiter, None)
+
+    def queue_for(self, waiter: Waiter, slots: int) -> Queue:
+        """Judged by the first few, so that it takes no longer for a long line."""
+        rank, ahead, behind = self._rank(waiter), 0.0, 0
+        for other, seconds in islice(self.expecting.items(), _SAMPLED):
+            if self._rank(other) < rank:
+                ahead += seconds
+            elif other is not waiter:
+                behind += 1
+        scale = max(len(self.expecting) / _SAMPLED, 1) / slots
+        # A prompt stalls a whole batch: so all in line, and as many who come before that clears.
+        stalled = 2 * len(self.expecting) * (1 - 1 / slots)
+        return Queue(ahead * scale, behind * scale + stalled)
 
     def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
         heap, passed_over, found = self._heap, [], None

@@ -6,13 +6,14 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
 from proxy.apis.reading import Api, Upload
-from proxy.chat.request import Kind, Request, conversation_of
+from proxy.chat.prefixes import Prefixes, prefixes_of
+from proxy.chat.request import Kind, Request
 from proxy.config.schema import MODES, ClientSettings, ReasoningSettings
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
@@ -89,7 +90,11 @@ class Endpoint:
         record.model = model.name
         if not model.is_open_to(client):
             raise not_allowed(model)
-        request = _as_sent_by(request, model, record.client, client, headers)
+        prefixes = Prefixes()
+        if request.kind is not Kind.MEDIA:
+            marking = partial(prefixes_of, request.body, headers)
+            prefixes = await asyncio.to_thread(marking) if is_large else marking()
+        request = _as_sent_by(request, model, record.client, client, headers, prefixes)
         channel.start_watching(config.heartbeat)
         if self.api.write_count:
             channel.put(self.api.write_count(await self.relay.count(request, model)))
@@ -106,7 +111,12 @@ class Endpoint:
 
 
 def _as_sent_by(
-    request: Request, model: Model, name: str, client: ClientSettings, headers: dict[str, str]
+    request: Request,
+    model: Model,
+    name: str,
+    client: ClientSettings,
+    headers: dict[str, str],
+    prefixes: Prefixes,
 ) -> Request:
     reasoning = client.reasoning
     if asked := headers.get("x-turnout-reasoning"):
@@ -118,7 +128,7 @@ def _as_sent_by(
         client=name,
         priority=client.priority,
         reasoning=reasoning if reasoning.model_fields_set else None,
-        conversation=conversation_of(headers, request.body) if len(model.targets) > 1 else None,
+        prefixes=prefixes,
     )
 
 

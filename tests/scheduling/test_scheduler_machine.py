@@ -12,6 +12,7 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import resolve
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
+from proxy.prediction.forecaster import Forecaster
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.waiter import Claim, Need
 
@@ -37,7 +38,9 @@ class Machine(RuleBasedStateMachine):
             backend.health.probe_succeeded()
         self.resolve()
         self.gpus = GpuMonitor(list)
-        self.scheduler = Scheduler(self)  # the machine stands in for the fleet
+        self.scheduler = Scheduler(
+            self, Forecaster(self.gpus)
+        )  # the machine stands in for the fleet
         self.waiting, self.leases = [], []
         self.overtaken = Counter()
 

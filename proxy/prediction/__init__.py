@@ -1,0 +1,1 @@
+"""When a request would finish on each backend, from what earlier replies showed."""

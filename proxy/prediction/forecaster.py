@@ -1,0 +1,259 @@
+"""Keeps a profile of every target, and gives one request's forecast over all of a model's."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from proxy.chat.prefixes import Prefixes
+from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.catalog import Model, Target
+from proxy.fleet.health import State
+from proxy.gpus.monitor import GpuMonitor
+from proxy.prediction.caches import Cache, PrefixIndex, Strand, Stretch, continues, goes_on_from
+from proxy.prediction.habits import Habits
+from proxy.prediction.outlook import Outlook, Prediction, Standing, time_until
+from proxy.prediction.profile import FIRST_RETRIAL, Outcome, Profile, Visit
+from proxy.prediction.speeds import Rates, Work
+from proxy.prediction.workload import Workload
+
+# Stands in for the slots of a server that reports none, only to compare loads.
+_NOMINAL_SLOTS = 4
+_GUESSED_RATES = Rates()
+
+
+@dataclass(slots=True)
+class Forecast:
+    """One request on each of its model's targets, by position, at one moment."""
+
+    model: Model
+    habits: Habits
+    prefixes: Prefixes
+    limit: int | None
+    now: float
+    profiles: list[Profile]
+    outlooks: list[Outlook]
+    matches: dict[Cache, tuple[Stretch, ...]]
+
+    def totals(self) -> list[float]:
+        size, now, matches = self.prefixes.size, self.now, self._heeded_matches()
+        ratio, output = self.habits.tokens_per_byte.value, self.habits.likely_output(self.limit)
+        totals = []
+        for profile, outlook in zip(self.profiles, self.outlooks, strict=True):
+            cache = profile.cache
+            cached = cache.expected_bytes(matches[cache]) if cache in matches else 0
+            totals.append(sum(outlook.predict(size, cached, ratio, output, now)))
+        return totals
+
+    def on(self, position: int, cached: float | None = None) -> Prediction:
+        cached = self.cached_bytes(position) if cached is None else cached
+        ratio, output = self.habits.tokens_per_byte.value, self.habits.likely_output(self.limit)
+        outlook = self.outlooks[position]
+        return Prediction(*outlook.predict(self.prefixes.size, cached, ratio, output, self.now))
+
+    def cached_bytes(self, position: int) -> float:
+        cache = self.profiles[position].cache
+        return cache.expected_bytes(self._heeded_matches().get(cache, ()))
+
+    def own_position(self) -> int | None:
+        """Where the prompt that this one goes on from was sent last, by its text alone."""
+        latest = [found[-1] for found in self.matches.values()]
+        own = [each for each in latest if goes_on_from(self.prefixes, each)]
+        if own:
+            cache = max(own, key=lambda each: (each.end, each.strand.last_used)).strand.cache
+            return next((n for n, each in enumerate(self.profiles) if each.cache is cache), None)
+        return None
+
+    def _heeded_matches(self) -> dict[Cache, tuple[Stretch, ...]]:
+        return self.matches if self.model.settings.affinity else {}
+
+
+class Forecaster:
+    def __init__(self, gpus: GpuMonitor) -> None:
+        self._gpus = gpus
+        self._readings: object = None
+        self._turns = itertools.count(1)
+        self._profiles: dict[Model, list[Profile]] = {}
+        self.index = PrefixIndex()
+        self.habits: dict[str, Habits] = defaultdict(Habits)  # by model
+        self.workloads: dict[Backend, Workload] = defaultdict(Workload)
+
+    def follow(self) -> None:
+        """There is a new catalog."""
+        self._profiles.clear()
+        for backend, workload in list(self.workloads.items()):
+            workload.changed()
+            for key in list(workload.profiles):
+                if backend.removed or key[0] != backend.settings.server_digest:
+                    self.index.keep_latest(workload.profiles.pop(key).cache, 0)
+            if backend.removed and not workload.visits:
+                del self.workloads[backend]
+
+    def backends_changed(self, backends: Iterable[Backend]) -> None:
+        for backend in backends:
+            if (workload := self.workloads.get(backend)) is None:
+                continue
+            workload.changed()
+            for (_, model), profile in workload.profiles.items():
+                if backend.state is State.DOWN:  # it may come back with other settings
+                    profile.retrial = FIRST_RETRIAL
+                if not workload.visits and _has_lost_its_cache(backend, model):
+                    saved = backend.settings.saves_cache and (backend.slots or math.inf)
+                    self.index.keep_latest(
+                        profile.cache, int(min(saved, len(profile.cache.strands)))
+                    )
+
+    def profile(self, backend: Backend, upstream_name: str) -> Profile:
+        profiles, key = (
+            self.workloads[backend].profiles,
+            (backend.settings.server_digest, upstream_name),
+        )
+        return profiles.get(key) or profiles.setdefault(key, Profile())
+
+    def forecast(self, model: Model, prefixes: Prefixes, limit: int | None, now: float) -> Forecast:
+        if (readings := self._gpus.last_readings) != self._readings:
+            self._readings = readings
+            for workload in self.workloads.values():
+                workload.changed()
+        habits, profiles = self.habits[model.name], self._profiles.get(model)
+        if profiles is None:
+            profiles = [self.profile(t.backend, t.upstream_name) for t in model.targets]
+            self._profiles[model] = profiles
+            for target, profile in zip(model.targets, profiles, strict=True):
+                if target.backend.slots:
+                    profile.cache.presume(target.backend.slots)
+        outlooks = [
+            profile.outlook or self._look(target, profile, habits, now)
+            for target, profile in zip(model.targets, profiles, strict=True)
+        ]
+        matches = self.index.find(prefixes)
+        return Forecast(model, habits, prefixes, limit, now, profiles, outlooks, matches)
+
+    def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Visit:
+        target, profile = forecast.model.targets[position], forecast.profiles[position]
+        habits, prefixes, now = forecast.habits, forecast.prefixes, forecast.now
+        workload = self.workloads[target.backend]
+        stretches = forecast.matches.get(profile.cache, ())
+        cached = profile.cache.expected_bytes(stretches)
+        prediction = forecast.on(position, cached)
+        workload.advance(now, _rates(profile, habits).per_prompt_token)
+        uncached = (prefixes.size - cached) * habits.tokens_per_byte.value
+        queue = _others_on(target.backend) * habits.any_output * (habits.rates is not None)
+        visit = Visit(
+            *(profile, habits, prefixes, forecast.limit, stretches),
+            strand=Strand(profile.cache, prefixes.marks, math.inf),
+            began=now,
+            predicted=prediction.load + prediction.prefill + prediction.decode,
+            was_guessed=habits.rates is None,
+            is_trial=is_trial,
+            had_to_load=not target.facts.loaded,
+            work=Work(uncached, habits.likely_output(forecast.limit), workload.backlog, queue),
+        )
+        self._note_return(forecast, profile.cache)
+        self.index.add(visit.strand)
+        workload.begin(visit)
+        workload.last_picked = next(self._turns)
+        profile.trials_left -= profile.trials_left > 0
+        profile.served_elsewhere = habits.seconds_served
+        return visit
+
+    def end(self, backend: Backend, visit: Visit, outcome: Outcome | None, now: float) -> None:
+        workload, strand = self.workloads[backend], visit.strand
+        workload.advance(now, _rates(visit.profile, visit.habits).per_prompt_token)
+        later_prompts, others = workload.end(visit)
+        strand.last_used, strand.returning = now, visit.habits.returning.value
+        strand.wanted_until = now + visit.habits.longest_gap
+        if outcome is None:
+            self.index.remove(strand)
+        else:
+            others += backend.others_load.running + backend.others_load.waiting
+            visit.profile.learn(visit, outcome, later_prompts, others)
+        visit.stretches = ()
+
+    def _note_return(self, forecast: Forecast, picked: Cache) -> None:
+        """A conversation's earlier prompt is replaced where it goes on, and unwanted elsewhere."""
+        habits, prefixes, earlier = forecast.habits, forecast.prefixes, None
+        for cache, (*_, stretch) in forecast.matches.items():
+            if 2 * stretch.end >= stretch.strand.size:
+                earlier = max(earlier or 0, stretch.strand.last_used)
+            if continues(prefixes, stretch):
+                stretch.strand.wanted_until = 0
+                if cache is picked:
+                    self.index.remove(stretch.strand)
+        habits.returning.add(earlier is not None)
+        if earlier is not None and earlier <= forecast.now:
+            habits.gap.add(forecast.now - earlier)
+
+    def _look(self, target: Target, profile: Profile, habits: Habits, now: float) -> Outlook:
+        backend, rates = target.backend, _rates(profile, habits)
+        workload, foreign, slots = self.workloads[backend], backend.others_load, backend.slots
+        is_full, cards = not backend.has_free_slot, target.cards
+        requests = backend.in_flight + foreign.running + foreign.waiting
+        others = _others_on(backend)
+        free = self._gpus.free_on_tightest(cards) if cards else None
+        standing = Standing(
+            is_full,
+            not target.facts.loaded,
+            max(requests / (slots or _NOMINAL_SLOTS), round(foreign.kv_used, 1)),
+            1 if free is None else -free,
+            workload.last_picked,
+            backend.state is not State.UP or not backend.enabled,
+        )
+        per_output_token = rates.per_output_token + rates.per_crowded_token * others
+        outlook = Outlook(
+            standing,
+            _frees_at(workload, now) if is_full else 0,
+            *_loading(target, profile, now),
+            rates.per_request + rates.per_queued_token * others * habits.any_output,
+            rates.per_prompt_token,
+            per_output_token,
+            workload.as_of + workload.backlog * rates.per_prompt_token,
+            rates.per_foreign_token / rates.per_prompt_token,
+            rates.per_foreign_token * others,
+            rates.per_crowded_token * others,
+            *profile.cache.at_stake(now),
+        )
+        if profile.speeds.is_measured:  # else its rates are borrowed, and change without notice
+            profile.outlook = outlook
+        return outlook
+
+
+def _rates(profile: Profile, habits: Habits) -> Rates:
+    return profile.speeds.rates if profile.speeds.is_measured else habits.rates or _GUESSED_RATES
+
+
+def _others_on(backend: Backend) -> int:
+    """How many requests one more would run beside."""
+    ours = min(backend.in_flight, backend.slots - 1) if backend.slots else backend.in_flight
+    return ours + backend.others_load.running + backend.others_load.waiting
+
+
+def _frees_at(workload: Workload, now: float) -> float:
+    """One reply that runs long must not hide another that is about to end."""
+    return min(map(_due, workload.visits), key=lambda due: time_until(due, now), default=now)
+
+
+def _due(visit: Visit) -> float:
+    if visit.was_guessed:  # any reply since then has told more
+        work = visit.work._replace(output=visit.habits.likely_output(visit.limit))
+        return visit.began + sum(_rates(visit.profile, visit.habits).seconds(work))
+    return visit.began + visit.predicted
+
+
+def _has_lost_its_cache(backend: Backend, model: str) -> bool:
+    if backend.state is State.UP:
+        return not backend.facts_of(model).loaded
+    return backend.state is not State.UNPROBED
+
+
+def _loading(target: Target, profile: Profile, now: float) -> tuple[float, float]:
+    """When a start that is under way should end, or else how long a load would take."""
+    backend = target.backend
+    if not backend.enabled:
+        return 0, math.inf
+    if backend.state is State.UP:
+        return 0, 0 if target.facts.loaded else profile.load.value
+    if backend.load_seconds and backend.phase is Phase.STARTING:
+        return backend.phase_began + backend.load_seconds, 0
+    return 0, (backend.state is State.STOPPED and backend.load_seconds) or math.inf

@@ -1,0 +1,42 @@
+"""What one model's requests are usually like, wherever they go."""
+
+from dataclasses import dataclass, field
+
+from proxy.prediction.average import Average
+from proxy.prediction.speeds import Rates
+
+_GUESSED_OUTPUT = 256
+_SHORTEST_LESSON = 400  # bytes; a shorter prompt is mostly its template
+_GAPS_UNTIL_OVER = 4
+
+
+@dataclass
+class Habits:
+    tokens_per_byte: Average = field(default_factory=lambda: Average(0.25))
+    # How many prompts go on from an earlier one, and after how many seconds.
+    returning: Average = field(default_factory=lambda: Average(0.5, 32))
+    gap: Average = field(default_factory=lambda: Average(30.0))
+    # The share of its limit that a reply uses, by the limit's magnitude. With no limit, tokens.
+    outputs: dict[int, Average] = field(default_factory=dict)
+    any_output: float = _GUESSED_OUTPUT
+    rates: Rates | None = None  # the latest of any backend, for those that have none
+    seconds_served: float = 0.0
+
+    def likely_output(self, limit: int | None) -> float:
+        if known := self.outputs.get((limit or 0).bit_length()):
+            return known.value * (limit or 1)
+        return min(self.any_output, limit) if limit else self.any_output
+
+    def note_reply(self, size: int, prompt: int, limit: int | None, output: int) -> None:
+        if prompt and size >= _SHORTEST_LESSON:
+            self.tokens_per_byte.add(prompt / size)
+        magnitude, share = (limit or 0).bit_length(), output / (limit or 1)
+        if magnitude not in self.outputs:
+            self.outputs[magnitude] = Average(share)
+        self.outputs[magnitude].add(share)
+        self.any_output = self.likely_output(limit)
+
+    @property
+    def longest_gap(self) -> float:
+        """After this long, a conversation is taken to be over."""
+        return _GAPS_UNTIL_OVER * self.gap.value

@@ -1,0 +1,66 @@
+"""One target as it stands, in the few numbers from which any request's time there follows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Standing(NamedTuple):
+    """What decides between equals. Less is better, in this order."""
+
+    is_full: bool = False
+    is_unloaded: bool = False
+    load: float = 0.0
+    lack_of_vram: int = 1  # the free bytes, negated, so that no reading ranks after every reading
+    last_picked: int = 0
+    is_away: bool = False  # it is not up, or not enabled
+
+
+class Prediction(NamedTuple):
+    """In seconds."""
+
+    wait: float  # for a slot
+    load: float
+    prefill: float
+    decode: float
+    to_others: float  # by pushing their prompts out of the cache, and by holding them up
+
+
+@dataclass(slots=True)
+class Outlook:
+    standing: Standing
+    frees_at: float  # 0 while it has a free slot
+    loaded_at: float  # 0 unless it is being started
+    load: float  # the seconds of a load that has yet to begin
+    per_request: float
+    per_prompt_token: float
+    per_output_token: float
+    backlog_ends_at: float
+    backlog_share: float  # how much of the time until then it would lose
+    # What its tokens would cost all of the requests beside it.
+    others_per_prompt_token: float
+    others_per_output_token: float
+    strands_at_stake: float
+    bytes_at_stake: float
+
+    def predict(
+        self, size: int, cached: float, tokens_per_byte: float, output: float, now: float
+    ) -> tuple[float, float, float, float, float]:
+        """The fields of a Prediction. `size` and `cached` are in bytes."""
+        uncached, wait, load = tokens_per_byte * (size - cached), 0.0, self.load
+        prefill = self.per_request + self.per_prompt_token * uncached
+        to_others = self.others_per_prompt_token * uncached + self.others_per_output_token * output
+        if self.frees_at:
+            wait = time_until(self.frees_at, now)
+        elif self.backlog_ends_at > now:
+            prefill += self.backlog_share * (self.backlog_ends_at - now)
+        if self.loaded_at:
+            load = time_until(self.loaded_at, now)
+        if self.bytes_at_stake:  # what they share with this prompt stays
+            lost = max(self.bytes_at_stake - self.strands_at_stake * cached, 0)
+            to_others += self.per_prompt_token * tokens_per_byte * lost
+        return wait, load, prefill, self.per_output_token * output, to_others
+
+
+def time_until(due: float, now: float) -> float:
+    """The longer something is overdue, the longer it is likely to go on."""
+    return due - now if due > now else (now - due) / 2

@@ -1,0 +1,109 @@
+"""How long one model takes on one backend: a sum of six terms, fitted to its replies.
+
+Every reply is one equation, or two if it shows where the prompt ended and the output began.
+"""
+
+from operator import mul
+from typing import NamedTuple
+
+from proxy.prediction.fitting import Equations
+
+
+class Work(NamedTuple):
+    """In tokens."""
+
+    uncached: float
+    output: float
+    backlog: float = 0.0  # of earlier prompts, which had yet to be read
+    queue: float = 0.0  # of the likely output of the requests that it found there
+    later_prompts: float = 0.0  # that came while it ran
+    others: float = 0.0  # requests beside it, on average
+
+
+class Rates(NamedTuple):
+    """In seconds. The defaults are only a shape, which the first reply scales."""
+
+    per_request: float = 0.02
+    per_prompt_token: float = 0.001
+    per_output_token: float = 0.025
+    per_foreign_token: float = 0.001  # of another request's prompt
+    per_queued_token: float = 0.0  # it is not 0 where a server has fewer slots than it tells
+    per_crowded_token: float = 0.001  # of output, for each request beside it
+
+    def seconds(self, work: Work) -> tuple[float, float]:
+        """For the prompt, and for the output."""
+        prefill, decode = _terms(work)
+        return sum(map(mul, prefill, self)), sum(map(mul, decode, self))
+
+
+def _terms(work: Work) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    return (
+        (1, work.uncached, 0, work.backlog, work.queue, 0),
+        (0, 0, work.output, work.later_prompts, 0, work.output * work.others),
+    )
+
+
+_NOISE, _JITTER = 0.15, 0.005  # as a share of a time, and in seconds
+_BRIEF = 0.1  # seconds, of which a hiccup could be most
+_REPLIES_PER_FIT, _KEPT_PER_FIT = 8, 0.93
+_KEPT_IN_DOUBT = 0.02
+_SURPRISE_KEPT, _TOO_SURPRISING = 0.75, 0.3
+_LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
+
+
+class Speeds:
+    def __init__(self, rates: Rates | None = None) -> None:
+        self.rates = self.guess = rates or Rates()
+        self.is_measured = self.is_settled = rates is not None
+        self._equations = Equations(len(self.rates))
+        self._replies = 0  # since it was last in doubt
+        self._surprise = 0.0
+
+    def doubt(self) -> None:
+        """What comes next counts for more than all before it."""
+        self._equations = self._equations.times(_KEPT_IN_DOUBT / max(self._replies, 1) ** 0.5)
+        self._replies, self._surprise = 0, 0.0
+        self.guess = self.rates
+
+    def learn(self, work: Work, seconds: float, decoding: float | None) -> None:
+        """`decoding` is the part of `seconds` that went on the output, if that is known."""
+        (prefill, decode), expected = _terms(work), self.rates.seconds(work)
+        if self.is_settled:
+            error = (seconds - sum(expected)) / (seconds + sum(expected) + _BRIEF)
+            self._surprise = _SURPRISE_KEPT * self._surprise + (1 - _SURPRISE_KEPT) * error
+            if abs(self._surprise) > _TOO_SURPRISING:  # errors keep their sign: it has changed
+                self.doubt()
+        elif self.is_measured and seconds < sum(expected):
+            self.doubt()  # a first reply pays for warming up
+        if not self._replies:
+            expected = (0, 0)
+        if decoding is None:
+            self._add(tuple(map(sum, zip(prefill, decode, strict=True))), seconds, sum(expected))
+        else:
+            self._add(prefill, seconds - decoding, expected[0])
+            self._add(decode, decoding, expected[1])
+        self.is_measured, self.is_settled = True, self.is_measured or seconds > _BRIEF
+        self._replies += 1
+        if self._replies % _REPLIES_PER_FIT == 0:
+            self._equations = self._equations.times(_KEPT_PER_FIT)
+        if self._replies % _REPLIES_PER_FIT == 0 or self._replies < 2 * _REPLIES_PER_FIT:
+            self._fit()
+
+    def _add(self, terms: tuple[float, ...], seconds: float, expected: float) -> None:
+        """With the error taken from the greater time, no one reply can pull far."""
+        self._equations.add(terms, seconds, _NOISE * max(seconds, expected) + _JITTER)
+
+    def _fit(self) -> None:
+        """The guess decides only what the replies leave open."""
+        scale = max(self._equations.best_multiple(self.guess), 1e-6)
+        request, prompt, output = (scale * rate for rate in self.guess[:3])
+        equations = self._equations.times(1)
+        equations.add((1, 0, 0, 0, 0, 0), request, request + _JITTER)
+        equations.add((0, 1, 0, 0, 0, 0), prompt, 2 * prompt)
+        equations.add((0, 0, 1, 0, 0, 0), output, output)
+        equations.add((0, -1, 0, 1, 0, 0), 0, 0.2 * prompt)  # one card reads every prompt
+        equations.add((0, 0, 0, 0, 1, 0), 0, 0.05 * output)
+        equations.add((0, 0, -0.04, 0, 0, 1), 0, 0.05 * output)
+        found = equations.solve()
+        floors = (_LEAST_SHARE * rate for rate in (request, prompt, output))
+        self.rates = Rates(*map(max, found, floors), *found[3:])
