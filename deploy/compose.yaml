@@ -11,7 +11,7 @@ services:
       TURNOUT_KEY: ${TURNOUT_KEY:?set the key that clients will send}
       TURNOUT_ADMIN_KEY: ${TURNOUT_ADMIN_KEY:?set the key for the status page}
     ports: ["${TURNOUT_BIND:-127.0.0.1}:4000:4000"]
-    volumes: [./config:/config]
+    volumes: [./config:/config, state:/state]
     extra_hosts: [host.docker.internal:host-gateway]
     cap_drop: [ALL]
     stop_grace_period: 130s  # more than timeouts.drain
@@ -39,3 +39,4 @@ services:
 volumes:
   prometheus:
   grafana:
+  state:

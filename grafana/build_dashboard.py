@@ -55,6 +55,7 @@ def switch(title: str, about: str, legend: str, query: str, off: str, on: str) -
 FREE, TOTAL = (
     f'max by (gpu) (turnout_gpu_memory_{n}_bytes{{gpu=~"$gpu"}})' for n in ("free", "total")
 )
+CACHED, PROMPT = (rate(f"{n}_tokens_total", CALLER, "backend") for n in ("cached", "prompt"))
 ENABLED = f"turnout_backend_enabled{{{BACKEND}}}"
 
 ROWS: dict[str, list[Panel]] = {
@@ -95,6 +96,16 @@ ROWS: dict[str, list[Panel]] = {
         Panel(
             *("Running", "Requests that hold a slot.", "short"),
             {"{{backend}}": f"sum by (backend) (turnout_requests_in_flight{{{BACKEND}}})"},
+        ),
+    ],
+    "Do requests go to the right place?": [
+        Panel(
+            *("Cached share", "Of prompt tokens, where the engine reports it.", "percentunit"),
+            {"{{backend}}": f"{CACHED} / {PROMPT}"},
+        ),
+        Panel(
+            *("Prediction error", "The difference over the greater of the two times."),
+            *("percentunit", percentiles("prediction_error_ratio")),
         ),
     ],
     "How full is each card?": [

@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Callable
 
 from proxy.admin.reloading import Reloader
+from proxy.admin.remembering import Rememberer
 from proxy.admin.routes import Admin
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
@@ -17,11 +18,13 @@ from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
 from proxy.hosting.host import Host
 from proxy.hosting.ledger import Ledger
+from proxy.hosting.saved_caches import SavedCaches
 from proxy.prediction.forecaster import Forecaster
 from proxy.relay.loop import Relay
 from proxy.relay.placing import Placer
 from proxy.relay.sending import Sender
 from proxy.scheduling.scheduler import Scheduler
+from proxy.store.state import StateFolder
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
 from proxy.upstream.client import Pool
@@ -40,6 +43,7 @@ class Turnout:
         startup: Startup,
         listener: socket.socket,
         *,
+        state: StateFolder | None = None,
         gpu_readers: Callable[[], list[Reader]] = local_readers,
         on_config: Callable[[Config], None] = lambda config: None,
     ) -> None:
@@ -55,7 +59,9 @@ class Turnout:
         self._gate = gate = Gate()
         metrics = Metrics(fleet, scheduler)
         self._reporter = reporter = Reporter(metrics, hints)
-        self._host = Host(fleet, scheduler, Ledger(gpus, self._side_calls), metrics)
+        ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
+        self._host = Host(fleet, scheduler, ledger, metrics, caches)
+        self._rememberer = state and Rememberer(state, fleet, self.forecaster)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
         self.reloader = None
         if startup.path:
@@ -78,9 +84,10 @@ class Turnout:
         if self.reloader:
             chores.append(supervise("watching the config file", self.reloader.watch))
         try:
-            await self.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
-            async with self._host.running(), self.server.running():
-                yield
+            async with self._rememberer.running() if self._rememberer else contextlib.nullcontext():
+                await self.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
+                async with self._host.running(), self.server.running():
+                    yield
         finally:
             for chore in chores:
                 chore.cancel()

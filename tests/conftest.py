@@ -15,6 +15,13 @@ settings.register_profile("long", deadline=None, database=None, max_examples=600
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def state_away_from_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def test_is_over(monkeypatch):
     """uvicorn naps for 0.1 s twice on its way out, which is longer than most tests take."""

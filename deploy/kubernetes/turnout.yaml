@@ -24,6 +24,7 @@ spec:
             - secretRef: {name: turnout-keys}
           volumeMounts:
             - {name: config, mountPath: /config}  # a subPath would never be updated
+            - {name: state, mountPath: /state}
           livenessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
@@ -45,6 +46,8 @@ spec:
       volumes:
         - name: config
           configMap: {name: turnout}
+        - name: state
+          emptyDir: {}
 ---
 apiVersion: v1
 kind: Service

@@ -20,7 +20,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.telemetry.metrics import Metrics
 
-_NEEDS_RESTART = ("listen", "tls")
+_NEEDS_RESTART = ("listen", "tls", "state")
 
 
 class Reloader:

@@ -23,7 +23,8 @@ def _state(backend: Backend) -> str:
             Phase.FAILED,
         )
         return "draining" if backend.in_flight or has_process else "disabled"
-    return backend.phase if backend.phase in (Phase.STARTING, Phase.STOPPING) else backend.state
+    is_changing = backend.phase in (Phase.STARTING, Phase.STOPPING, Phase.WAKING)
+    return backend.phase if is_changing else backend.state
 
 
 def _backend(backend: Backend, reporter: Reporter) -> Json:

@@ -97,6 +97,10 @@ async def try_models(config: Config) -> bool:
     """Prints what it finds. False if some model gave no answer."""
     log.configure("error", "text")
     backends = {n: s.model_copy(update={"preload": False}) for n, s in config.backends.items()}
+    for name, settings in config.backends.items():
+        if settings.sleep and not settings.command:  # only the running proxy may wake it
+            backends[name] = settings.model_copy(update={"enabled": False, "sleep": False})
+            click.echo(printable(f"Backend {name} is not tried, because it may be asleep."))
     config = config.model_copy(update={"backends": backends, "clients": {}, "tls": None})
     turnout = Turnout(Startup(config), bind("127.0.0.1", 0))
     plain = config.model_copy(update={"model_defaults": Config().model_defaults})

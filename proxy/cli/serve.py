@@ -20,6 +20,7 @@ from proxy.config.values import Address
 from proxy.core import log
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
+from proxy.store.state import StateFolder
 from proxy.web.server import bind
 
 
@@ -84,7 +85,7 @@ def _new_config(config: Config) -> None:
 
 
 async def _serve(startup: Startup, listener: socket.socket) -> None:
-    turnout = Turnout(startup, listener, on_config=_new_config)
+    turnout = Turnout(startup, listener, state=StateFolder.of(startup), on_config=_new_config)
     stopping = stop_on_signals(turnout)
     async with turnout.running():
         _favour_the_event_loop()

@@ -44,9 +44,13 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
     for key in ("min_free_vram", "vram"):
         if getattr(backend, key) and not backend.card_count:
             yield key, "this needs `gpus` beside it (or `place_on`), to say which cards to read"
+    if backend.sleep and backend.engine not in ("auto", "vllm", "sglang"):
+        yield "sleep", "only vLLM and SGLang can be put to sleep; remove this"
     if backend.command is None:
+        if backend.sleep and backend.gpus and not backend.vram:
+            yield "sleep", "add `vram`: all that it uses on a card while it is awake"
         for key in _COMMAND_KEYS:
-            if getattr(backend, key):
+            if getattr(backend, key) and not (key == "idle_stop" and backend.sleep):
                 yield key, "this applies only to a server that Turnout starts; add a `command`"
         if "{port}" in backend.url:
             yield "url", "{port} is filled in only for a backend with a `command`"

@@ -23,6 +23,7 @@ from proxy.config.values import (
     Address,
     Duration,
     DurationOrOff,
+    FolderOrOff,
     KeyPath,
     Listen,
     Names,
@@ -181,6 +182,7 @@ class BackendSettings(Section):
     preload: bool = False
     pinned: bool = False
     idle_stop: DurationOrOff = 0
+    sleep: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -303,6 +305,7 @@ class Limits(Section):
     event: Size = 32 << 20
     reply: Size = 256 << 20
     max_queued: NonNegativeInt = 1000
+    cache_disk: Size = 20 << 30
 
 
 class LogSettings(Section):
@@ -329,6 +332,7 @@ class Config(Section):
     public_metrics: bool = True
     cors_origins: Annotated[tuple[Origin, ...], OneOrMore] = ()
     tls: TlsSettings | None = None
+    state: FolderOrOff = "auto"
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     heartbeat: DurationOrOff = 15

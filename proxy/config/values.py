@@ -67,6 +67,15 @@ def _duration_or_off(value: object) -> float:
     return 0 if str(value).lower() in ("off", "no", "false", "never") else parse_duration(value)
 
 
+def _folder_or_off(value: object) -> str:
+    text = _text(value, "a folder, or off")
+    if "\0" in text:
+        raise ValueError("a folder's name cannot hold a null character")
+    if text.lower() in ("off", "no", "false", "none"):
+        return "off"
+    return "auto" if text.lower() in ("", "auto", "on", "yes", "true") else text
+
+
 def parse_size(value: object) -> int:
     text = _text(value, "a size such as 4GiB").lower()
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b|i)?|(b))?", text)
@@ -190,6 +199,7 @@ def _written(parse: Callable[[object], object]) -> BeforeValidator:
 OneOrMore = BeforeValidator(_as_list)
 Duration = Annotated[float, _written(_positive_duration)]
 DurationOrOff = Annotated[float, _written(_duration_or_off)]
+FolderOrOff = Annotated[str, BeforeValidator(_folder_or_off, json_schema_input_type=str | bool)]
 Size = Annotated[int, _written(parse_size)]
 Tokens = Annotated[int, _written(parse_tokens)]
 TokensOrZero = Annotated[int, _written(lambda v: 0 if v in (0, "0") else parse_tokens(v))]

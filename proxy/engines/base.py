@@ -1,5 +1,6 @@
 """Any OpenAI-compatible server, and the facts in which the other engines differ from it."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -45,6 +46,10 @@ class Partial:
     still_thinking: bool = False
 
 
+class CannotSleep(Exception):
+    """Its message says what to change."""
+
+
 def with_template_arguments(body: Json, **arguments: object) -> None:
     body["chat_template_kwargs"] = {**as_object(body.get("chat_template_kwargs")), **arguments}
 
@@ -72,6 +77,8 @@ class Engine:
     # The names of its running, waiting and KV use metrics.
     load_metrics: ClassVar[tuple[str, ...]] = ()
     metrics_keep_it_awake: ClassVar[bool] = False
+    saves_slots: ClassVar[bool] = False
+    sleep_flags: ClassVar[str] = ""  # what it must be started with, to be able to sleep
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         """What it serves, given its `/v1/models` entries. This must not wake it."""
@@ -119,4 +126,37 @@ class Engine:
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         """The request that makes it go on from a partial reply."""
+        raise NotImplementedError
+
+    # Keeping its cache over a restart, if it `saves_slots`
+
+    async def describe_slots(self, peer: Peer) -> tuple[str, str]:
+        """All that a saved slot must agree with, and the path of the model's file."""
+        raise NotImplementedError
+
+    async def save_slot(self, peer: Peer, slot: int, filename: str) -> int:
+        """Returns how many tokens it held."""
+        raise NotImplementedError
+
+    async def restore_slot(self, peer: Peer, slot: int, filename: str) -> int:
+        raise NotImplementedError
+
+    # Sleeping
+
+    async def is_busy(self, peer: Peer) -> bool:
+        if self.sleep_flags:
+            with contextlib.suppress(BadAnswer):  # its metrics are off
+                load = await self.read_load(peer)
+                return bool(load.running or load.waiting)
+        return False
+
+    async def sleep(self, peer: Peer) -> str:
+        """Returns the mark for `is_asleep`."""
+        raise CannotSleep("only vLLM and SGLang can; remove its `sleep`")
+
+    async def is_asleep(self, peer: Peer, mark: str | None) -> bool:
+        """`mark` is None unless Turnout has put it to sleep."""
+        return False
+
+    async def wake(self, peer: Peer) -> None:
         raise NotImplementedError

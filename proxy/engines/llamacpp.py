@@ -1,9 +1,10 @@
 """llama.cpp's llama-server."""
 
 from typing import ClassVar
+from zlib import crc32
 
 from proxy.chat.request import Thinking
-from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
 from proxy.upstream.peer import BadAnswer, Peer
 
@@ -24,6 +25,7 @@ class LlamaCpp(Engine):
     usage_per_choice = True
     load_metrics: ClassVar = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
     metrics_keep_it_awake = True
+    saves_slots = True
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         try:
@@ -34,14 +36,14 @@ class LlamaCpp(Engine):
             props = {}
         slot_window = positive_int(as_object(props.get("default_generation_settings")).get("n_ctx"))
         template = str(props.get("chat_template", ""))
-        models = {}
+        models, checksum = {}, crc32(template.encode(errors="replace"))
         for entry in listing:
             meta = as_object(entry.get("meta"))
             status = as_object(entry.get("status")).get("value", "loaded")  # router mode
             models[entry["id"]] = ModelFacts(
                 window=positive_int(meta.get("n_ctx")) or slot_window,
                 loaded=status == "loaded" and not props.get("is_sleeping"),
-                fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{hash(template)}",
+                fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{checksum}",
                 # Only gpt-oss: other templates take any effort level as "start thinking".
                 template_reads_effort="reasoning_effort" in template and "<|channel|>" in template,
             )
@@ -78,3 +80,18 @@ class LlamaCpp(Engine):
             "continue_final_message": True if partial.still_thinking else "content",
             "add_generation_prompt": False,
         }
+
+    async def describe_slots(self, peer: Peer) -> tuple[str, str]:
+        props, listing = await peer.get("/props"), await peer.get("/v1/models")
+        shapes = [entry.get("meta") for entry in objects_in(listing.get("data"))]
+        told = [props.get(key) for key in ("model_path", "build_info", "total_slots")]
+        window = as_object(props.get("default_generation_settings")).get("n_ctx")
+        return repr((shapes, told, window)), str(props.get("model_path"))
+
+    async def save_slot(self, peer: Peer, slot: int, filename: str) -> int:
+        answer = await peer.post(f"/slots/{slot}?action=save", {"filename": filename})
+        return positive_int(answer.get("n_saved")) or 0
+
+    async def restore_slot(self, peer: Peer, slot: int, filename: str) -> int:
+        answer = await peer.post(f"/slots/{slot}?action=restore", {"filename": filename})
+        return positive_int(answer.get("n_restored")) or 0

@@ -1,16 +1,30 @@
 """SGLang. Written from its source; tested against the simulator only."""
 
+import contextlib
 from typing import ClassVar
 
-from proxy.core.jsonio import Json, as_object, positive_int
-from proxy.engines.base import ServerFacts
+from proxy.core.jsonio import Json, as_object, objects_in, positive_int
+from proxy.engines.base import CannotSleep, ServerFacts
 from proxy.engines.vllm import VllmDialect
 from proxy.upstream.peer import BadAnswer, Peer
+
+
+async def _info(peer: Peer) -> Json:
+    for path in ("/server_info", "/get_server_info"):
+        with contextlib.suppress(BadAnswer):
+            return await peer.get(path)
+    return {}
+
+
+def _run_of(info: Json) -> str:
+    """It draws a new seed at each start, unless it is given one."""
+    return str(info.get("random_seed"))
 
 
 class Sglang(VllmDialect):
     name = "sglang"
     history_field = "reasoning_content"
+    sleep_flags = "--enable-memory-saver and --enable-weights-cpu-backup"
     load_metrics: ClassVar = (
         "sglang:num_running_reqs",
         "sglang:num_queue_reqs",
@@ -22,13 +36,33 @@ class Sglang(VllmDialect):
         models = (await super().inspect(peer, listing, previous)).models
         if models == previous.models:
             return previous
-        for path in ("/server_info", "/get_server_info"):
-            try:
-                info = await peer.get(path)
-            except BadAnswer:
-                continue
-            return ServerFacts(models, positive_int(info.get("max_running_requests")))
-        return ServerFacts(models)
+        return ServerFacts(models, positive_int((await _info(peer)).get("max_running_requests")))
 
     def _set_budget(self, body: Json, tokens: int) -> None:
         body["custom_params"] = {**as_object(body.get("custom_params")), "thinking_budget": tokens}
+
+    async def is_busy(self, peer: Peer) -> bool:
+        """It crashes if it is told to sleep while it works, and its metrics can lag."""
+        try:
+            loads = objects_in((await peer.get("/v1/loads?include=core")).get("loads"))
+        except BadAnswer:
+            return await super().is_busy(peer)
+        return any(each.get("num_running_reqs") or each.get("num_waiting_reqs") for each in loads)
+
+    async def sleep(self, peer: Peer) -> str:
+        info = await _info(peer)
+        # With no copy of its weights, it would wake and write nonsense.
+        if False in (info.get("enable_memory_saver"), info.get("enable_weights_cpu_backup")):
+            raise CannotSleep(f"start it with {self.sleep_flags}")
+        await peer.tell("/release_memory_occupation")
+        return _run_of(info)
+
+    async def is_asleep(self, peer: Peer, mark: str | None) -> bool:
+        """It does not tell, and it crashes if it is woken while it is awake."""
+        if mark is None:
+            return False
+        info = await _info(peer)
+        return not info or mark == _run_of(info)
+
+    async def wake(self, peer: Peer) -> None:
+        await peer.tell("/resume_memory_occupation")

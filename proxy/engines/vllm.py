@@ -4,7 +4,14 @@ from typing import ClassVar
 
 from proxy.chat.request import Thinking
 from proxy.core.jsonio import Json
-from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
+from proxy.engines.base import (
+    CannotSleep,
+    Engine,
+    ModelFacts,
+    Partial,
+    ServerFacts,
+    with_template_arguments,
+)
 from proxy.upstream.peer import BadAnswer, Peer
 
 
@@ -51,6 +58,7 @@ class VllmDialect(Engine):
 class Vllm(VllmDialect):
     name = "vllm"
     history_field = "reasoning"
+    sleep_flags = "--enable-sleep-mode, and VLLM_SERVER_DEV_MODE=1 in its environment"
     load_metrics: ClassVar = (
         "vllm:num_requests_running",
         "vllm:num_requests_waiting",
@@ -65,3 +73,21 @@ class Vllm(VllmDialect):
             if error.status >= 500:
                 raise
         return await super().inspect(peer, listing, previous)
+
+    async def sleep(self, peer: Peer) -> str:
+        try:
+            await peer.tell("/sleep?level=1")
+        except BadAnswer as error:
+            raise CannotSleep(f"{error}; start it with {self.sleep_flags}") from None
+        return ""
+
+    async def is_asleep(self, peer: Peer, mark: str | None) -> bool:
+        try:
+            return (await peer.get("/is_sleeping")).get("is_sleeping") is True
+        except BadAnswer as error:
+            if error.status >= 500:
+                raise
+            return False
+
+    async def wake(self, peer: Peer) -> None:
+        await peer.tell("/wake_up")

@@ -19,13 +19,16 @@ _UNKNOWN_MODEL = ModelFacts()
 
 
 class Phase(StrEnum):
-    """Of the process. A server that Turnout did not start is always taken to be running."""
+    """Of the process. A server that Turnout did not start is never taken to be stopped."""
 
     STOPPED = "stopped"
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
     FAILED = "failed"  # and backing off
+    FALLING_ASLEEP = "falling asleep"
+    ASLEEP = "asleep"
+    WAKING = "waking"
 
 
 _STATE_IN_PHASE = {
@@ -33,6 +36,8 @@ _STATE_IN_PHASE = {
     Phase.STARTING: State.LOADING,
     Phase.STOPPING: State.STOPPED,
     Phase.FAILED: State.DOWN,
+    Phase.FALLING_ASLEEP: State.ASLEEP,
+    Phase.WAKING: State.LOADING,
 }
 
 
@@ -52,14 +57,17 @@ class Backend:
         self.others_load = Load()  # what callers other than Turnout put on it
         self.requests = Slots()
         self.pool = Slots()  # of tokens, where its slots share one
-        self._ran_out_of_shared_context = False
+        self.has_run_out_of_shared_context = False
         self.probe_now = asyncio.Event()
         self.phase = Phase.STOPPED if settings.command else Phase.RUNNING
         self.start_failure = ""
         self.placed_on: dict[str, GpuSettings] = {}
         self.may_load: set[str] = set()  # models for which room has been found
         self.last_used = 0.0
-        self.load_seconds = 0.0  # of its latest start
+        self.stamp = ""  # of its command and files, to which what was learned belongs
+        self.load_seconds = self.wake_seconds = 0.0  # the latest
+        self.measured_vram = 0  # if that was more than its config says
+        self.sleep_mark: str | None = None
         # It is making way, so requests that arrive after this time wait for its next turn.
         self.closed_since = math.inf
         self.phase_began = self._seconds_starting = 0.0
@@ -85,11 +93,12 @@ class Backend:
         self.phase, self.phase_began = phase, time.monotonic()
 
     def forget_facts(self) -> None:
-        self._ran_out_of_shared_context, self.facts = False, ServerFacts()
+        self.has_run_out_of_shared_context, self.facts = False, ServerFacts()
+        self.stamp, self.load_seconds, self.wake_seconds, self.measured_vram = "", 0.0, 0.0, 0
         self._on_discovery()
 
     def ran_out_of_shared_context(self) -> None:
-        self._ran_out_of_shared_context = True
+        self.has_run_out_of_shared_context = True
         self._on_discovery()
 
     def remove(self) -> None:
@@ -109,21 +118,22 @@ class Backend:
 
     @property
     def shares_context(self) -> bool:
-        return self.settings.shared_context or self._ran_out_of_shared_context
+        return self.settings.shared_context or self.has_run_out_of_shared_context
 
     @property
     def seconds_starting(self) -> float:
         """Over its whole life, so that a waiting request can leave this time out."""
-        current = time.monotonic() - self.phase_began if self.phase is Phase.STARTING else 0
-        return self._seconds_starting + current
+        is_starting = self.phase in (Phase.STARTING, Phase.WAKING)
+        return self._seconds_starting + (time.monotonic() - self.phase_began if is_starting else 0)
 
     @property
     def state(self) -> State:
-        if self.settings.command is None:
-            return self.health.state
-        if self.phase is Phase.RUNNING and self.health.is_unreachable:
+        phase, health = self.phase, self.health
+        if phase is not Phase.RUNNING and phase is not Phase.ASLEEP:
+            return _STATE_IN_PHASE[phase]
+        if self.settings.command and health.is_unreachable:
             return State.LOADING  # it is about to be started again, so requests may wait
-        return _STATE_IN_PHASE.get(self.phase) or self.health.state
+        return State.ASLEEP if phase is Phase.ASLEEP and health.state is State.UP else health.state
 
     @property
     def state_reason(self) -> str:

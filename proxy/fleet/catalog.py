@@ -13,7 +13,7 @@ from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBacken
 from proxy.fleet.backend import Backend, Phase
 
 Vocabulary = tuple[str, str, str]
-_NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING)
+_NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING, Phase.FALLING_ASLEEP, Phase.ASLEEP)
 
 
 def _smallest(*limits: int | None) -> int | None:

@@ -42,7 +42,7 @@ class Fleet:
     @property
     def ready(self) -> bool:
         return self._has_started and any(
-            backend.enabled and backend.state in (State.UP, State.STOPPED)
+            backend.enabled and backend.state in (State.UP, State.STOPPED, State.ASLEEP)
             for backend in self.backends.values()
         )
 
@@ -151,9 +151,11 @@ def _same_servers(
 
 def _announce(backend: Backend) -> None:
     health = backend.health
-    if backend.phase is not Phase.RUNNING:  # starting and stopping have their own lines
+    if backend.phase not in (Phase.RUNNING, Phase.ASLEEP):  # the others have their own lines
         return
-    if health.state is State.UP:
+    if backend.state is State.ASLEEP:
+        logger.info("backend %s is asleep", backend.name)
+    elif health.state is State.UP:
         models = ", ".join(backend.facts.models) or "no models listed"
         logger.info("backend %s is up: %s with %s", backend.name, backend.engine.name, models)
     elif health.state is State.LOADING:

@@ -11,6 +11,7 @@ _LONGEST_PAUSE_WHEN_FAILING = 30.0
 class State(StrEnum):
     UNPROBED = "unprobed"
     STOPPED = "stopped"  # Turnout starts it when it is needed
+    ASLEEP = "asleep"  # Turnout wakes it when it is needed
     LOADING = "loading"
     UP = "up"
     DOWN = "down"

@@ -27,7 +27,7 @@ class Prober:
         backend = self._backend
         while True:
             backend.probe_now.clear()
-            if backend.phase is Phase.RUNNING:
+            if backend.phase in (Phase.RUNNING, Phase.ASLEEP):
                 await self.probe()
             probed(backend)
             await self._pause(poll)
@@ -52,11 +52,14 @@ class Prober:
         try:
             async with asyncio.timeout(patience):
                 await self._inspect()
+                await self._notice_sleep()
         except TimeoutError:
             health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
         except OutOfDescriptors as error:
             logger.warning("backend %s could not be probed: %s", backend.name, error)
         except Unreachable as error:
+            if error.was_refused:  # whatever answers there next is another process
+                backend.sleep_mark = None
             health.unreachable(str(error))
         except PEER_ERRORS as error:
             if health.signs_of_life == signs_before:
@@ -95,6 +98,15 @@ class Prober:
         is_detected = backend.settings.engine == "auto"
         backend.learn(facts, engine if is_detected else None)
         self._detected_from = owners(listing) if is_detected else None
+
+    async def _notice_sleep(self) -> None:
+        """Someone else may have put it to sleep, woken it or restarted it."""
+        backend, phase, since = self._backend, self._backend.phase, self._backend.phase_began
+        if phase is Phase.ASLEEP or (phase is Phase.RUNNING and backend.settings.sleep):
+            is_asleep = await backend.engine.is_asleep(backend.peer, backend.sleep_mark)
+            if backend.phase_began == since and is_asleep != (phase is Phase.ASLEEP):
+                backend.sleep_mark = None
+                backend.enter(Phase.ASLEEP if is_asleep else Phase.RUNNING)
 
     async def _read_load(self) -> None:
         backend, engine = self._backend, self._backend.engine

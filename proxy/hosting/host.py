@@ -8,9 +8,8 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from proxy.config.schema import Config
 from proxy.core.log import logger
@@ -18,15 +17,16 @@ from proxy.core.tasks import spawn, supervise, wait_at_most
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
-from proxy.fleet.health import State
 from proxy.hosting.launcher import Launcher
 from proxy.hosting.ledger import Ledger, Site
 from proxy.hosting.planning import Plan, Tenant, plan_load
+from proxy.hosting.resident import Resident, Work
+from proxy.hosting.saved_caches import SavedCaches
 from proxy.scheduling.scheduler import Demand, Scheduler
 from proxy.telemetry.metrics import Metrics
 
 _ROUND_SECONDS = 0.25
-_UNRESPONSIVE_SECONDS = 30.0
+_LEAVING = (Phase.STOPPING, Phase.FALLING_ASLEEP)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +46,17 @@ class _Start(_Load):
 
 @dataclass(frozen=True, slots=True)
 class _Wake(_Load):
+    """By waking its server, which sleeps."""
+
+
+@dataclass(frozen=True, slots=True)
+class _SelfLoad(_Load):
     """By letting a server that runs already load it."""
 
     model: str
+
+
+_BEGINS_FROM = {_Start: Phase.STOPPED, _Wake: Phase.ASLEEP}
 
 
 @dataclass(slots=True)
@@ -62,15 +70,22 @@ class _Round:
 
 class Host:
     def __init__(
-        self, fleet: Fleet, scheduler: Scheduler, ledger: Ledger, metrics: Metrics
+        self,
+        fleet: Fleet,
+        scheduler: Scheduler,
+        ledger: Ledger,
+        metrics: Metrics,
+        caches: SavedCaches,
     ) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
         self._ledger = ledger
         self._metrics = metrics
-        self._launchers: dict[Backend, Launcher] = {}
+        self._caches = caches
+        self._residents: dict[Backend, Resident] = {}
+        self._launchers: dict[Backend, Launcher] = {}  # those of them that Turnout starts
         self._tasks: set[asyncio.Task[None]] = set()
-        self._stopping: set[asyncio.Task[None]] = set()
+        self._must_finish: set[asyncio.Task[None]] = set()  # even at shutdown
         self._reclaiming: set[str] = set()
         self._nudged = asyncio.Event()
 
@@ -79,11 +94,6 @@ class Host:
 
     def configure(self, config: Config) -> None:
         self._ledger.configure(config.cards())
-        for backend in self._fleet.backends.values():
-            if backend.settings.command and backend not in self._launchers:
-                self._launchers[backend] = Launcher(
-                    backend, self._fleet, self._ledger, self._metrics
-                )
         self._retire()
         self.nudge()
 
@@ -94,13 +104,14 @@ class Host:
         try:
             yield
         finally:
-            for task in self._tasks - self._stopping:
+            for task in self._tasks - self._must_finish:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             alive = [launcher for launcher in self._launchers.values() if launcher.process]
-            await asyncio.gather(*(launcher.stop("shutdown") for launcher in alive))
+            await asyncio.gather(*(launcher.leave("shutdown") for launcher in alive))
+            self._caches.close()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Work) -> asyncio.Task[None]:
         task = spawn("managing a backend", work)
         self._tasks.add(task)
         task.add_done_callback(self._task_ended)
@@ -108,7 +119,7 @@ class Host:
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        self._stopping.discard(task)
+        self._must_finish.discard(task)
         self.nudge()
 
     async def _watch_cards(self) -> None:
@@ -124,7 +135,7 @@ class Host:
             if self._scheduler.demands() or self._wanted_preloads():
                 await self._fleet.gpus.refresh()
             self._round()
-            busy = self._launchers or self._scheduler.queued
+            busy = self._residents or self._scheduler.queued
             await wait_at_most(_ROUND_SECONDS if busy else None, self._nudged.wait())
 
     def _round(self) -> None:
@@ -142,9 +153,9 @@ class Host:
                     f"backend {launcher.backend.name} was not preloaded: {shortage}"
                 )
         now = time.monotonic()
-        for backend, launcher in self._launchers.items():
+        for backend, resident in self._residents.items():
             before = backend.closed_since
-            if not launcher.is_outdated:
+            if not resident.is_outdated:
                 backend.closed_since = min(before, now) if backend in this.making_way else math.inf
             if backend.closed_since != before:
                 self._scheduler.backends_changed([backend])
@@ -158,39 +169,29 @@ class Host:
         ]
 
     def _retire(self) -> None:
-        """Stop what has ended, is outdated, or is idle; and end back-offs."""
+        """Take in new backends, and let go of what has ended, is outdated, or is idle."""
+        for backend in self._fleet.backends.values():
+            if backend not in self._residents:
+                self._take_in(backend)
         now = time.monotonic()
-        for backend, launcher in list(self._launchers.items()):
-            launcher.notice_new_recipe()
-            if backend.phase is Phase.FAILED and now >= launcher.retry_at:
-                launcher.enter(Phase.STOPPED)
-            if backend.removed and launcher.process is None:
-                del self._launchers[backend]
-            if launcher.is_outdated:
-                backend.closed_since = -math.inf
-            if backend.phase is Phase.RUNNING and (reason := self._why_stop(launcher, now)):
-                self._stop(launcher, reason)
+        for backend, resident in list(self._residents.items()):
+            resident.keep_up(now)
+            launcher = self._launchers.get(backend)
+            if backend.removed and not (launcher and launcher.process):
+                del self._residents[backend]
+                self._launchers.pop(backend, None)
+            elif reason := resident.why_leave(now):
+                self._see_through(resident.leave(reason))
 
-    def _why_stop(self, launcher: Launcher, now: float) -> str | None:
-        backend = launcher.backend
-        settings, rested = backend.settings, now - backend.last_used
-        if launcher.process and launcher.process.has_ended:
-            return "exited"
-        if backend.in_flight:
-            return None
-        if launcher.is_outdated:
-            return "config"
-        if backend.health.state is State.DOWN and rested >= _UNRESPONSIVE_SECONDS:
-            return "unresponsive"
-        return (
-            "idle"
-            if settings.idle_stop and not settings.pinned and rested >= settings.idle_stop
-            else None
-        )
+    def _take_in(self, backend: Backend) -> None:
+        parts = (backend, self._fleet, self._ledger, self._metrics)
+        if backend.settings.command:
+            self._residents[backend] = self._launchers[backend] = Launcher(*parts, self._caches)
+        elif backend.settings.sleep or backend.phase is Phase.ASLEEP:
+            self._residents[backend] = Resident(*parts)
 
-    def _stop(self, launcher: Launcher, reason: str) -> None:
-        launcher.enter(Phase.STOPPING)
-        self._stopping.add(self._spawn(launcher.stop(reason)))
+    def _see_through(self, work: Work) -> None:
+        self._must_finish.add(self._spawn(work))
 
     def _meet(self, demand: Demand, this: _Round) -> None:
         loads = [self._load_for(target) for target in demand.targets]
@@ -213,13 +214,17 @@ class Host:
     def _load_for(self, target: Target) -> _Load:
         backend = target.backend
         launcher = self._launchers.get(backend)
+        if backend.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
+            resident = self._residents[backend]
+            cards = tuple(site.name for site in resident.sites)
+            return _Wake(backend, cards, len(cards), resident.need_to_wake)
         if launcher is None:
             cards, need = backend.settings.gpus, target.vram or 0
         elif backend.phase is Phase.RUNNING:
             cards, need = tuple(site.name for site in launcher.sites), launcher.need(target.vram)
         else:
             return self._start_of(launcher, target.vram)
-        return _Wake(backend, cards, len(cards), need, target.upstream_name)
+        return _SelfLoad(backend, cards, len(cards), need, target.upstream_name)
 
     @staticmethod
     def _start_of(launcher: Launcher, vram: int | None) -> _Start:
@@ -233,7 +238,7 @@ class Host:
         """Take the next step toward this load. Returns why it cannot happen, if so."""
         backend, ledger = load.backend, self._ledger
         launcher = self._launchers.get(backend)
-        if isinstance(load, _Start) and backend.phase is not Phase.STOPPED:
+        if backend.phase is not _BEGINS_FROM.get(type(load), backend.phase):
             return None
         every_site = [site for name in load.cards if (site := ledger.site(name))]
         tried = launcher.failed_sites if launcher else set()
@@ -244,7 +249,7 @@ class Host:
         # Memory that is on its way back may be all that is needed, so nothing more goes meanwhile.
         settling = {site.key for site in sites if self._is_settling(site)}
         tenants = self._tenants(backend) if may_evict else {}
-        credit = backend.evictable_vram // load.count if isinstance(load, _Wake) else 0
+        credit = backend.evictable_vram // load.count if isinstance(load, _SelfLoad) else 0
         rooms = [ledger.room(s, may_reclaim=may_evict, credit=credit) for s in sites]
         unclaimed = [room for room in rooms if room.key not in this.claimed]
         plan = plan_load(load.need, load.count, unclaimed, list(tenants))
@@ -257,6 +262,10 @@ class Host:
             if launcher and tried and may_evict:  # the cards that are left have no room
                 launcher.back_off()
                 return None
+            has_other_cards = len(backend.settings.place_on) > load.count
+            if launcher and may_evict and has_other_cards and isinstance(load, _Wake):
+                self._see_through(launcher.leave("evicted"))  # and it starts on one of those
+                return None
             return ledger.describe_shortage(load.cards, load.need, load.count)
         chosen = [site for site in sites if any(room.key == site.key for room in plan.rooms)]
         if plan.is_ready:
@@ -268,23 +277,22 @@ class Host:
         return None
 
     def _is_settling(self, site: Site) -> bool:
-        leaving = (launcher for b, launcher in self._launchers.items() if b.phase is Phase.STOPPING)
+        leaving = (each for backend, each in self._residents.items() if backend.phase in _LEAVING)
         return (
             site.key in self._reclaiming
             or self._ledger.awaits_memory(site)
-            or any(site.key in launcher.uses for launcher in leaving)
+            or any(site.key in resident.uses for resident in leaving)
         )
 
-    def _tenants(self, newcomer: Backend) -> dict[Tenant, Launcher]:
+    def _tenants(self, newcomer: Backend) -> dict[Tenant, Resident]:
         return {
-            launcher.as_tenant(): launcher
-            for backend, launcher in self._launchers.items()
-            if backend.phase is Phase.RUNNING and backend is not newcomer
-            if launcher.is_outdated or not backend.settings.pinned
+            resident.as_tenant(): resident
+            for backend, resident in self._residents.items()
+            if backend is not newcomer and resident.can_make_way
         }
 
     def _make_room(
-        self, plan: Plan, victims: list[Launcher], sites: list[Site], this: _Round
+        self, plan: Plan, victims: list[Resident], sites: list[Site], this: _Round
     ) -> None:
         if any(map(self._ledger.is_loading, sites)):
             return  # a load in progress counts twice, so the shortage may not be real
@@ -294,7 +302,7 @@ class Host:
             return
         this.evicting = True
         for victim in victims:
-            self._stop(victim, "evicted")
+            self._see_through(victim.leave("evicted"))
         for site in sites:
             if any(room.key == site.key for room in plan.reclaim):
                 self._reclaiming.add(site.key)
@@ -310,7 +318,9 @@ class Host:
             self._reclaiming.discard(site.key)
 
     def _begin(self, load: _Load, sites: list[Site], every_site: list[Site]) -> None:
-        if not isinstance(load, _Wake):
+        if isinstance(load, _Wake):
+            self._see_through(self._residents[load.backend].wake(sites))
+        elif not isinstance(load, _SelfLoad):
             launcher = self._launchers[load.backend]
             launcher.claim(sites, load.need)
             self._spawn(launcher.start({site.key for site in every_site}))
@@ -320,7 +330,7 @@ class Host:
             self._scheduler.backends_changed([load.backend])
             self._spawn(self._hold_promise(load, sites))
 
-    async def _hold_promise(self, load: _Wake, sites: list[Site]) -> None:
+    async def _hold_promise(self, load: _SelfLoad, sites: list[Site]) -> None:
         """Until a server that loads by itself has done so, or its requests have ended."""
         backend, model = load.backend, load.model
         try:

@@ -12,16 +12,16 @@ from proxy.fleet.health import Health, State
 from proxy.fleet.probing import Prober
 from proxy.gpus.cards import Card
 from proxy.hosting.ledger import Ledger, Site
-from proxy.hosting.planning import MARGIN, Tenant
+from proxy.hosting.planning import MARGIN
 from proxy.hosting.process import Process
+from proxy.hosting.resident import Resident, Work
+from proxy.hosting.saved_caches import SavedCaches, Shelf
+from proxy.store.stamps import stamp_of
 from proxy.telemetry.metrics import Metrics
 
 _READY_POLL = 0.05
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
-# A server keeps its card for a turn while it stays in use, so that loading is not all it does.
-SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
-_TURN_PER_LOAD = 3
-_PAUSE_THAT_ENDS_A_TURN = 1.0
+_UNRESPONSIVE_SECONDS = 30.0
 _MEASURING_TOLERANCE = 1.02
 
 
@@ -34,26 +34,22 @@ def _taken_by_one(before: Card, after: Card) -> int:
     return before.free - after.free
 
 
-class Launcher:
-    def __init__(self, backend: Backend, fleet: Fleet, ledger: Ledger, metrics: Metrics) -> None:
-        self.backend = backend
-        self._fleet = fleet
-        self._ledger = ledger
-        self._metrics = metrics
+class Launcher(Resident):
+    def __init__(
+        self, backend: Backend, fleet: Fleet, ledger: Ledger, metrics: Metrics, caches: SavedCaches
+    ) -> None:
+        super().__init__(backend, fleet, ledger, metrics)
+        self._caches = caches
         self.process: Process | None = None
-        self.sites: list[Site] = []
-        self.uses: dict[str, int] = {}  # bytes, by card
         self.failed_sites: set[str] = set()
         self.preloaded = False
-        self.retry_at = 0.0
+        self._shelf: Shelf | None = None
         self._failures = 0
-        self._turn_ends = 0.0
-        self._measured_need = 0
         self._measured_against = backend.settings.vram
         self._recipe = backend.settings.server
 
     def need(self, configured: int | None) -> int:
-        return max(configured or 0, self._measured_need)
+        return max(configured or 0, self.backend.measured_vram)
 
     @property
     def is_outdated(self) -> bool:
@@ -65,34 +61,52 @@ class Launcher:
             or not all(map(self._ledger.still_names, self.sites))
         )
 
-    def as_tenant(self) -> Tenant:
+    @property
+    def can_make_way(self) -> bool:
+        has_a_process = self.backend.phase in (Phase.RUNNING, Phase.ASLEEP)
+        return has_a_process and (self.is_outdated or not self.backend.settings.pinned)
+
+    def keep_up(self, now: float) -> None:
+        self._notice_new_recipe()
+        if self.backend.phase is Phase.FAILED and now >= self.retry_at:
+            self.enter(Phase.STOPPED)
+        if self.is_outdated:
+            self.backend.closed_since = -math.inf
+
+    def why_leave(self, now: float) -> str | None:
         backend = self.backend
-        # One that is making way stays the choice, though each reply that it ends makes it newer.
-        last_used = 0 if backend.closed_since < math.inf else backend.last_used
-        idle = self.turn_is_over(time.monotonic()) and not backend.in_flight
-        return Tenant(backend.name, self.uses, last_used, idle)
+        if backend.phase not in (Phase.RUNNING, Phase.ASLEEP):
+            return None
+        if self.process and self.process.has_ended:
+            return "exited"
+        if backend.in_flight:
+            return None
+        if self.is_outdated:
+            return "config"
+        if backend.health.state is State.DOWN and now - backend.last_used >= _UNRESPONSIVE_SECONDS:
+            return "unresponsive"
+        return "idle" if self._has_idled(now) else None
 
-    def turn_is_over(self, now: float) -> bool:
-        paused = (
-            not self.backend.in_flight and now - self.backend.last_used >= _PAUSE_THAT_ENDS_A_TURN
-        )
-        return self.backend.phase is Phase.RUNNING and (now >= self._turn_ends or paused)
+    def leave(self, reason: str) -> Work:
+        if reason == "evicted" and self.can_sleep and not self.is_outdated:
+            return super().leave(reason)
+        self.enter(Phase.STOPPING)
+        return self._stop(reason)
 
-    def notice_new_recipe(self) -> None:
+    async def _failed_to_wake(self, reason: str) -> None:
+        await self.leave("unresponsive")
+
+    def _notice_new_recipe(self) -> None:
         """What was learnt about the old command says nothing about a new one."""
         if self._measured_against != self.backend.settings.vram:
-            self._measured_against, self._measured_need = self.backend.settings.vram, 0
+            self._measured_against, self.backend.measured_vram = self.backend.settings.vram, 0
         if self.process is None and self._recipe != self.backend.settings.server:
             self._recipe = self.backend.settings.server
-            self._measured_need = self._failures = 0
+            self._failures = 0
             self.retry_at, self.preloaded = 0.0, False
             self.failed_sites.clear()
             self.backend.start_failure = ""
             self.backend.forget_facts()
-
-    def enter(self, phase: Phase) -> None:
-        self.backend.enter(phase)
-        self._fleet.backend_probed(self.backend)
 
     def claim(self, sites: list[Site], need: int) -> None:
         """The part of a start that must happen in the same step as the decision."""
@@ -115,18 +129,19 @@ class Launcher:
         )
         try:
             problem = await self._load()
+            if not problem and not await self._survives_its_cache():
+                await self._end_process()
+                self.enter(Phase.STOPPED)  # and the next start has no cache to restore
+                return
             self._metrics.starts.labels(backend.name, "failed" if problem else "ok").inc()
             if problem:
                 await self._fail(f"it failed to start{where}; {problem}", other_sites)
                 return
             backend.load_seconds = seconds = time.monotonic() - began
             self._metrics.load_time.labels(backend.name).observe(seconds)
-            turn = min(max(_TURN_PER_LOAD * seconds, SHORTEST_TURN), _LONGEST_TURN)
-            backend.last_used = time.monotonic()
-            self._turn_ends, self._failures = backend.last_used + turn, 0
+            self.preloaded, self._failures = True, 0
             self.failed_sites.clear()
-            self.preloaded, backend.start_failure = True, ""
-            self.enter(Phase.RUNNING)
+            self._begin_turn(seconds)
             await self._ledger.until_taken(self, self.sites, max(self.uses.values(), default=0))
             self.measure(by_difference=alone)
         finally:
@@ -136,7 +151,7 @@ class Launcher:
         """Returns what went wrong."""
         backend, process, prober = self.backend, self.process, Prober(self.backend)
         assert process is not None
-        patience = backend.settings.timeouts.over(self._fleet.config.timeouts).start
+        patience = self._patience
 
         async def answers(**limits: float) -> bool:
             await prober.probe(**limits)
@@ -145,6 +160,7 @@ class Launcher:
         if await answers(patience=1):
             return f"another server already answers at {backend.peer.url}"
         try:
+            await self._prepare(process)
             await process.start()
             async with asyncio.timeout(patience):
                 while not process.has_ended:
@@ -159,6 +175,21 @@ class Launcher:
         except (OSError, ValueError) as error:
             return str(error)
         return await process.last_words()
+
+    async def _prepare(self, process: Process) -> None:
+        backend, stamp = self.backend, await asyncio.to_thread(stamp_of, process.settings)
+        if backend.stamp not in ("", stamp):  # its model's file was replaced
+            backend.forget_facts()
+        backend.stamp = stamp
+        if process.settings.saves_cache:
+            self._shelf = await self._caches.shelf_for(backend)
+            process.cache_folder = str(self._shelf.folder)
+
+    async def _survives_its_cache(self) -> bool:
+        if self._shelf is None or await self._caches.restore(self.backend, self._shelf):
+            return True
+        await Prober(self.backend).probe()
+        return self.backend.health.state is State.UP
 
     async def _fail(self, reason: str, other_sites: set[str]) -> None:
         logger.warning("backend %s: %s", self.backend.name, reason)
@@ -205,15 +236,14 @@ class Launcher:
         # It has been seen to fit into that room, so the margin must not bar it from there.
         needed = min(used, (site.card.free or used + MARGIN) - site.settings.reserve - MARGIN)
         if used > planned * _MEASURING_TOLERANCE and needed > planned:
-            self._measured_need = needed
+            self.backend.measured_vram = needed
             logger.warning(
                 "backend %s uses %s on %s, more than the %s planned for it. Turnout plans with "
                 "that from now on; set its `vram` to keep it",
                 *(self.backend.name, format_size(used), site.name, format_size(planned)),
             )
 
-    async def stop(self, reason: str) -> None:
-        """The caller has entered STOPPING, in the same step as it decided."""
+    async def _stop(self, reason: str) -> None:
         assert self.process is not None
         if reason == "exited":
             logger.warning(
@@ -224,17 +254,21 @@ class Launcher:
         self._metrics.stops.labels(self.backend.name, reason).inc()
         if reason == "evicted":
             self._metrics.evictions.labels(self.backend.name).inc()
+        is_the_same_server = self.process.settings.server == self.backend.settings.server
+        if self._shelf and is_the_same_server and reason not in ("exited", "unresponsive"):
+            await self._caches.save(self.backend, self._shelf)
         free_before = [self._ledger.free_now(site) for site in self.sites]
         sites = self.sites
         await self._end_process()
         for site, free in zip(sites, free_before, strict=True):
             # After an exit, a local card has that memory back already.
             if reason != "exited" or site.card.exporter:
-                self._ledger.expect_back(site, self.uses[site.key], free)
+                held = self.uses[site.key] - self._gave_back.get(site.key, 0)
+                self._ledger.expect_back(site, held, free)
         self.preloaded = self.preloaded and self.backend.enabled
         self.enter(Phase.STOPPED)
 
     async def _end_process(self) -> None:
         if self.process:
             await self.process.stop()
-        self.process, self.sites, self.backend.placed_on = None, [], {}
+        self.process, self.sites, self.backend.placed_on, self._shelf = None, [], {}, None

@@ -19,7 +19,7 @@ _EXPORTER_LAG = 40.0
 _ENOUGH_OF_A_CHANGE = 0.8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Site:
     """A card that the config names, with its latest reading."""
 
@@ -37,7 +37,7 @@ class Site:
         return _EXPORTER_LAG if self.card.exporter else _LOCAL_LAG
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Return:
     site: Site
     free_when_back: float
@@ -104,7 +104,9 @@ class Ledger:
         )
 
     def promise(self, owner: object, sites: list[Site], size: int) -> None:
-        self._promises[owner] = {site.key: size for site in sites}
+        self._promises[owner] = sizes = {site.key: size for site in sites}
+        for each in self._returns:  # what is taken again at once may never be seen free
+            each.free_when_back -= sizes.get(each.site.key, 0)
 
     def release(self, owner: object) -> None:
         self._promises.pop(owner, None)
@@ -129,9 +131,19 @@ class Ledger:
                 return
             await asyncio.sleep(0.25)
 
+    async def until_back(self, site: Site, size: int, free_before: int) -> int:
+        """How much of `size` has come back, once the readings have had time to show it."""
+        deadline = time.monotonic() + site.lag
+        while True:
+            await self._gpus.refresh()
+            back = min(max((self.free_now(site) or 0) - free_before, 0), size)
+            if back >= size / 2 or time.monotonic() >= deadline:
+                return back
+            await asyncio.sleep(0.25)
+
     def expect_back(self, site: Site, size: int, free_before: int | None) -> None:
         if free_before is not None and size:
-            goal = free_before + _ENOUGH_OF_A_CHANGE * size
+            goal = free_before + _ENOUGH_OF_A_CHANGE * size - self._promised(site)
             self._returns.append(_Return(site, goal, time.monotonic() + site.lag))
 
     def awaits_memory(self, site: Site) -> bool:

@@ -67,6 +67,7 @@ class Process:
         # A few AMD chips have no UUID, and for those ROCm's own index is all there is.
         self._handles = ",".join(card.uuid or str(card.index) for card in cards)
         self._port = _free_port()
+        self.cache_folder = ""
         self._lines: deque[str] = deque(maxlen=_REMEMBERED_LINES)
         self._keeper: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[None] | None = None
@@ -111,7 +112,8 @@ class Process:
         return self._secrets.hide(line)[:_LONGEST_QUOTE]
 
     def _filled(self, text: str) -> str:
-        return text.replace("{port}", str(self._port)).replace("{gpus}", self._handles)
+        text = text.replace("{port}", str(self._port)).replace("{gpus}", self._handles)
+        return text.replace("{cache}", self.cache_folder)
 
     def _command(self, words: Sequence[str] | None) -> list[str]:
         filled = map(self._filled, words or ())

@@ -111,6 +111,11 @@ class Forecaster:
         )
         return profiles.get(key) or profiles.setdefault(key, Profile())
 
+    def profiles_on(self, backend: Backend) -> dict[str, Profile]:
+        """By upstream name."""
+        profiles, digest = self.workloads[backend].profiles, backend.settings.server_digest
+        return {name: profile for (server, name), profile in profiles.items() if server == digest}
+
     def forecast(self, model: Model, prefixes: Prefixes, limit: int | None, now: float) -> Forecast:
         if (readings := self._gpus.last_readings) != self._readings:
             self._readings = readings
@@ -244,7 +249,7 @@ def _due(visit: Visit) -> float:
 def _has_lost_its_cache(backend: Backend, model: str) -> bool:
     if backend.state is State.UP:
         return not backend.facts_of(model).loaded
-    return backend.state is not State.UNPROBED
+    return backend.state is not State.UNPROBED and backend.phase is not Phase.FALLING_ASLEEP
 
 
 def _loading(target: Target, profile: Profile, now: float) -> tuple[float, float]:
@@ -254,6 +259,8 @@ def _loading(target: Target, profile: Profile, now: float) -> tuple[float, float
         return 0, math.inf
     if backend.state is State.UP:
         return 0, 0 if target.facts.loaded else profile.load.value
-    if backend.load_seconds and backend.phase is Phase.STARTING:
-        return backend.phase_began + backend.load_seconds, 0
-    return 0, (backend.state is State.STOPPED and backend.load_seconds) or math.inf
+    is_a_waking = backend.state is State.ASLEEP or backend.phase is Phase.WAKING
+    seconds = backend.wake_seconds or profile.load.value if is_a_waking else backend.load_seconds
+    if seconds and backend.phase in (Phase.STARTING, Phase.WAKING):
+        return backend.phase_began + seconds, 0
+    return 0, seconds if seconds and backend.state in (State.STOPPED, State.ASLEEP) else math.inf

@@ -34,7 +34,7 @@ class Relay:
                     raise error_for(record.attempts[-1])
                 draft, lease = await self.placer.place(request, model, step, record)
                 target, first = lease.target, len(record.attempts)
-                record.predicted = lease.visit.predicted
+                record.predicted = 0 if lease.visit.was_guessed else lease.visit.predicted
                 try:
                     while True:
                         await self.sender.send(draft, target, reply, record)

@@ -148,7 +148,7 @@ class Record:
     omitted: str = ""
     queued: float = 0.0  # seconds waiting for a slot or a card
     starting: float = 0.0  # seconds waiting for a server that Turnout was starting
-    predicted: float = 0.0  # seconds that its last lease was expected to take
+    predicted: float = 0.0  # seconds that its last lease was expected to take; 0 if unknown
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)

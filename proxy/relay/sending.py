@@ -133,7 +133,7 @@ class Sender:
     async def _note_failure(self, attempt: Attempt, failure: Failure) -> None:
         backend = attempt.target.backend
         self.fleet.request_failed(backend, failure)
-        attempt.backend_returns = backend.state in (State.LOADING, State.STOPPED)
+        attempt.backend_returns = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
             await self.fleet.probe_afresh(backend, patience=1)

@@ -63,6 +63,8 @@ def why_not_yet(candidate: Candidate) -> str | None:
         return "it has not answered a probe yet"
     if candidate.state is State.LOADING:
         return "it is loading its model"
+    if candidate.state is State.ASLEEP:
+        return "it has yet to be woken"
     if candidate.needs_room:
         return (
             "it has yet to be started" if candidate.state is State.STOPPED else "it has yet to load"

@@ -53,6 +53,9 @@ class SimulatedServer:
     kv_used: float = 0.0
     vram: int = 0  # of each model that Ollama has loaded
     unloaded: set[str] = field(default_factory=set)
+    can_sleep: bool = True  # when it is told to, as vLLM or SGLang
+    on_sleep: Callable[[bool], None] | None = None
+    seed: int = 1
     port: int = 0
 
     def __post_init__(self) -> None:
@@ -64,6 +67,7 @@ class SimulatedServer:
         # ASGI apps that answer in its place: the next requests for work, and given paths.
         self.next_replies: deque[ASGIApp] = deque()
         self.replaced_routes: dict[str, ASGIApp] = {}
+        self.misuses: list[str] = []  # what would have crashed or hung the real engine
         self.active = self.most_active = self._pool_used = 0
         self._running: contextlib.AsyncExitStack | None = None
 
@@ -143,6 +147,9 @@ class SimulatedServer:
         return None
 
     async def _work(self, received: Received, scope: Scope, held: contextlib.ExitStack) -> Response:
+        if self.asleep and self.engine in ("vllm", "sglang"):
+            self.misuses.append("it was given work while it slept")
+            return _json(500, self.dialect.error(500, "asleep", "server_error"))
         body, self.asleep = received.body, False
         model = self.models[0] if self.engine == "llamacpp" else body.get("model")
         if body and model not in self.models and f"{model}:latest" not in self.models:

@@ -1,5 +1,6 @@
 """What a simulated server answers besides generation: health, facts, counting and loading."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from proxy.core.jsonio import Json
@@ -20,6 +21,10 @@ class Settings(Protocol):
     kv_used: float
     vram: int
     unloaded: set[str]
+    can_sleep: bool
+    seed: int
+    misuses: list[str]
+    on_sleep: Callable[[bool], None] | None
 
 
 def _metrics(values: dict[str, float]) -> Answer:
@@ -69,14 +74,46 @@ def _ollama(server: Settings, path: str, body: Json) -> Answer | None:
     return None
 
 
+def _set_asleep(server: Settings, asleep: bool) -> Answer:
+    if asleep and (server.active or server.others_waiting):
+        server.misuses.append("it was put to sleep while it worked")
+    if asleep != server.asleep:
+        server.asleep = asleep
+        if server.on_sleep:
+            server.on_sleep(asleep)
+    elif server.dialect.owner == "sglang":
+        server.misuses.append("it was told twice to sleep or to wake")
+    return 200, ""
+
+
+def _vllm(server: Settings, path: str, body: Json) -> Answer | None:
+    if server.can_sleep and path == "/is_sleeping":
+        return 200, {"is_sleeping": server.asleep}
+    if server.can_sleep and path in ("/sleep", "/wake_up"):
+        return _set_asleep(server, path == "/sleep")
+    return _vllm_or_sglang(server, path, body)
+
+
+def _sglang(server: Settings, path: str, body: Json) -> Answer | None:
+    if path == "/server_info":
+        flags = dict.fromkeys(
+            ("enable_memory_saver", "enable_weights_cpu_backup"), server.can_sleep
+        )
+        return 200, {"max_running_requests": server.slots, "random_seed": server.seed, **flags}
+    if path == "/v1/loads":
+        load = {"num_running_reqs": server.active, "num_waiting_reqs": server.others_waiting}
+        return 200, {"loads": [load]}
+    if path in ("/release_memory_occupation", "/resume_memory_occupation"):
+        return _set_asleep(server, path == "/release_memory_occupation")
+    return _vllm_or_sglang(server, path, body)
+
+
 def _vllm_or_sglang(server: Settings, path: str, body: Json) -> Answer | None:
     is_vllm = server.dialect.owner == "vllm"
     if path == "/health":
         return 200, ""
     if path == "/tokenize":
         return 200, {"count": len(tokenize(render(body))), "max_model_len": server.window}
-    if path == "/server_info" and not is_vllm:
-        return 200, {"max_running_requests": server.slots}
     if path == "/metrics":
         names = (
             ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
@@ -91,8 +128,8 @@ def _vllm_or_sglang(server: Settings, path: str, body: Json) -> Answer | None:
 _BY_OWNER = {
     "llamacpp": _llamacpp,
     "library": _ollama,
-    "vllm": _vllm_or_sglang,
-    "sglang": _vllm_or_sglang,
+    "vllm": _vllm,
+    "sglang": _sglang,
 }
 
 

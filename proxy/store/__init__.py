@@ -1,1 +1,1 @@
-"""Counts that requests take and give back."""
+"""What outlasts a request: the counts that requests take and give back, and the state folder."""

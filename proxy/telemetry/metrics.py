@@ -88,6 +88,9 @@ class Metrics:
             "time_per_output_token_seconds", "A stream's time per later token.", _PER_TOKEN
         )
         self.context_used = histogram("context_used_ratio", "Tokens over the cap.", _RATIOS)
+        self.prediction_error = histogram(
+            "prediction_error_ratio", "How far off the predicted time was.", _RATIOS
+        )
         self.empty_replies = counter(
             "empty_replies", "Replies with only reasoning, by what was done.", "model", "action"
         )
@@ -98,7 +101,8 @@ class Metrics:
         self.config_reloads = counter("config_reloads", "Reloads of the config file.", "result")
         self.starts = counter("backend_starts", "Starts of its command.", "backend", "result")
         self.stops = counter("backend_stops", "Ends of its process.", "backend", "reason")
-        self.evictions = counter("backend_evictions", "Stops that made room.", "backend")
+        self.sleeps = counter("backend_sleeps", "Times it was put to sleep.", "backend", "reason")
+        self.evictions = counter("backend_evictions", "Stops and sleeps that made room.", "backend")
         self.comfyui_frees = counter("comfyui_frees", "Times ComfyUI was asked to unload.", "gpu")
         self.load_time = histogram(
             "backend_load_seconds", "From its start until it is ready.", _LOADS, ("backend",)
@@ -161,6 +165,10 @@ class Metrics:
                 self.starts.labels(name, result)
             for reason in ("idle", "evicted", "config", "exited", "unresponsive"):
                 self.stops.labels(name, reason)
+        for name in (name for name, each in catalog.config.backends.items() if each.sleep):
+            self.evictions.labels(name)
+            for reason in ("idle", "evicted"):
+                self.sleeps.labels(name, reason)
         timings = (self.duration, self.queue_wait, self.first_token, self.first_answer)
         for name, model in catalog.models.items():
             for action in ("follow_up", "promote", "tool_call", "keep"):
@@ -168,7 +176,12 @@ class Metrics:
             for action in ("clamp", "truncate", "reroute", "reject"):
                 self.context_actions.labels(name, action)
             for target in model.targets:
-                for histogram in (*timings, self.per_token, self.context_used):
+                for histogram in (
+                    *timings,
+                    self.per_token,
+                    self.context_used,
+                    self.prediction_error,
+                ):
                     histogram.labels(name, target.entry.backend)
 
     def _declare_client(self, catalog: Catalog, name: str, client: ClientSettings) -> None:
@@ -191,7 +204,7 @@ class Metrics:
         by_client |= Tally(waiter.claim.client for waiter in waiting)
         on_demand = {name: bool(backend.settings.command) for name, backend in backends}
         in_flight = {name: backend.in_flight for name, backend in backends}
-        up = {name: backend.state is State.UP for name, backend in backends}
+        up = {name: backend.state in (State.UP, State.ASLEEP) for name, backend in backends}
         enabled = {name: backend.enabled for name, backend in backends}
         free = {name: card.free for name, card in cards}
         total = {name: card.total for name, card in cards}

@@ -104,6 +104,10 @@ class Reporter:
         output = fields.get("completion_tokens", 0)
         if prompt and (cap := record.attempts[-1].target.cap):
             metrics.context_used.labels(*pair).observe(min((prompt + output) / cap, 1))
+        if record.predicted and len(record.attempts) == 1:
+            took = record.attempts[0].ended - record.attempts[0].began
+            error = abs(took - record.predicted) / max(took, record.predicted)
+            metrics.prediction_error.labels(*pair).observe(error)
         if streams := [attempt for attempt in record.attempts if attempt.first_token]:
             first, last = streams[0].first_token, streams[-1].last_token
             answer = next((each.first_answer for each in streams if each.first_answer), last)
@@ -218,6 +222,7 @@ def _details(record: Record) -> Json:
         "passed_over": record.passed_over,
         "waiting_seconds": round(record.queued, 3),
         "loading_seconds": round(record.starting + sum(a.waking for a in record.attempts), 3),
+        "predicted_seconds": round(record.predicted, 3) or None,
         "finish_reason": record.ending.finish_reason,
         "attempts": list(map(described, record.attempts)),
     }

@@ -28,6 +28,7 @@ _MOST_BUFFERED = 1 << 18
 _LONGEST_HEAD = 1 << 17
 _LARGEST_PIECE = 1 << 15  # of a body, before other requests get the event loop
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
+_REFUSED = "connection refused"
 
 
 class UpstreamError(Exception):
@@ -36,6 +37,10 @@ class UpstreamError(Exception):
 
 class Unreachable(UpstreamError):
     """Nothing was sent."""
+
+    @property
+    def was_refused(self) -> bool:
+        return self.args == (_REFUSED,)
 
 
 class OutOfDescriptors(UpstreamError):
@@ -269,6 +274,6 @@ async def _connect(origin: Origin, idle: list[Connection], patience: float) -> C
         if is_shortage(error):
             raise OutOfDescriptors(SHORTAGE) from None
         is_refused = isinstance(error, ConnectionRefusedError) or "Connection refused" in str(error)
-        reason = "connection refused" if is_refused else error.strerror or str(error)
+        reason = _REFUSED if is_refused else error.strerror or str(error)
         raise Unreachable(reason.rstrip(".") or "the connection broke") from None
     return connection

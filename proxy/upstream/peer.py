@@ -65,6 +65,10 @@ class Peer:
     async def post(self, path: str, body: Json) -> Json:
         return _parsed(path, await self._call(path, jsonio.dumps(body, mend_text=True)))
 
+    async def tell(self, path: str) -> None:
+        """A POST whose answer says nothing."""
+        await self._call(path, b"{}")
+
     async def _call(self, path: str, body: bytes = b"") -> bytes:
         headers = f"content-type: {JSON}\r\n" if body else ""
         with await self.send(self._http, path, body, headers, _CONNECT_TIMEOUT) as answer:

@@ -13,7 +13,7 @@ import pytest
 from proxy.config.schema import GpuSettings
 from proxy.fleet.probing import Prober
 from proxy.gpus.cards import Card
-from proxy.hosting import launcher, process
+from proxy.hosting import process, resident
 from proxy.hosting.ledger import Ledger, Site
 from proxy.scheduling.waiter import Claim, Need
 from tests.support.cards import GIB
@@ -24,8 +24,8 @@ LEFT = {"on": ["left"]}
 
 @pytest.fixture
 def short_turns(monkeypatch):
-    monkeypatch.setattr(launcher, "SHORTEST_TURN", 0.5)
-    monkeypatch.setattr(launcher, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(resident, "SHORTEST_TURN", 0.5)
+    monkeypatch.setattr(resident, "_TURN_PER_LOAD", 0)
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.hosting import launcher
+from proxy.hosting import resident
 from proxy.simulator.model import Script
 from tests.support.cards import GIB
 from tests.support.processes import Program, turnout
@@ -136,8 +136,8 @@ async def test_only_the_least_recently_used_unpinned_backend_is_stopped(box):
 
 
 async def test_a_backend_that_is_serving_is_never_stopped(box, monkeypatch):
-    monkeypatch.setattr(launcher, "SHORTEST_TURN", 0)
-    monkeypatch.setattr(launcher, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(resident, "SHORTEST_TURN", 0)
+    monkeypatch.setattr(resident, "_TURN_PER_LOAD", 0)
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     paused = box.flag("a.paused")
     first = asyncio.create_task(proxy.chat(model="a", stream=True))
@@ -153,8 +153,8 @@ async def test_a_backend_that_is_serving_is_never_stopped(box, monkeypatch):
 
 
 async def test_two_busy_models_take_turns_in_batches_and_neither_starves(box, monkeypatch):
-    monkeypatch.setattr(launcher, "SHORTEST_TURN", 1)
-    monkeypatch.setattr(launcher, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(resident, "SHORTEST_TURN", 1)
+    monkeypatch.setattr(resident, "_TURN_PER_LOAD", 0)
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     served = []
 

@@ -1,9 +1,13 @@
 import asyncio
 import contextlib
+import os
 from pathlib import Path
+
+import pytest
 
 from proxy.gpus.amdgpu import AmdReader
 from tests.support.cards import GIB, Sysfs
+from tests.support.client import assistant, user
 from tests.support.engines import llama_command
 from tests.support.waiting import until
 
@@ -64,3 +68,33 @@ async def test_it_is_started_on_demand_swapped_and_stopped_when_idle(lab, monkey
         await until(lambda: not running_servers(lab.folder))
         driver.cancel()
     assert "missing.gguf" in (await proxy.chat(model="broken")).error["message"]
+
+
+@pytest.mark.parametrize("damage", [False, True], ids=["whole", "damaged"])
+async def test_a_conversation_comes_back_from_a_swap_with_its_cache(lab, monkeypatch, damage):
+    monkeypatch.setenv("TURNOUT_SYSFS", str(lab.folder / "sys"))
+    sysfs = Sysfs(lab.folder / "sys")
+    sysfs.add("card1", "0000:04:00.0", "1a2b3c4d5e6f7081")
+    flags = ("-c", 4096, "--slot-save-path", "{cache}", "--log-file", lab.folder / "llama.log")
+    command = list(map(str, llama_command("{port}", *flags)))
+    backend = {"command": command, "place_on": "04:00.0", "vram": "15GiB"}
+    proxy = await lab.proxy(
+        backends={"one": backend, "two": backend},
+        model_defaults={"reasoning": "off"},
+        state="state",
+        gpu_readers=lambda: [AmdReader()],
+    )
+    async with asyncio.TaskGroup() as tasks:
+        driver = tasks.create_task(act_as_the_driver(sysfs, lab.folder))
+        history = [user("The river runs by the old stone bridge. " * 80)]
+        first = await proxy.chat(history, model="one", max_tokens=4)
+        assert (await proxy.chat(model="two", max_tokens=4)).backend == "two"
+        (file,) = lab.folder.glob("state/caches/*/*")
+        if damage:
+            os.truncate(file, file.stat().st_size // 2)
+        history += [assistant(first.content), user("Where does it run?")]
+        usage = (await proxy.chat(history, model="one", max_tokens=4)).usage
+        driver.cancel()
+    share = usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"]
+    print(usage)
+    assert share == 0 if damage else share > 0.9

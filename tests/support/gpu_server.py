@@ -9,9 +9,32 @@ import subprocess
 import sys
 from pathlib import Path
 
+from starlette.responses import JSONResponse
+
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
 from tests.support.cards import GIB, Sysfs
+
+
+def slot_route(options, server, slot):
+    """The first slot holds a token for each request that the server has had, in 1,000 bytes."""
+
+    async def answer(scope, receive, send):
+        file = Path(options.cache, server.side_requests[-1].body["filename"])
+        if options.slots_fail == scope["query_string"].decode().removeprefix("action="):
+            file.write_bytes(b"half")
+            response = JSONResponse({"error": {"message": "no space left"}}, 500)
+        elif scope["query_string"] == b"action=save":
+            tokens = len(server.requests) if slot == 0 else 0
+            file.write_bytes(b"x" * (20 + 1000 * tokens))
+            response = JSONResponse({"n_saved": tokens})
+        elif options.slots_fail == "crash":
+            os._exit(1)
+        else:
+            response = JSONResponse({"n_restored": file.stat().st_size // 1000})
+        await response(scope, receive, send)
+
+    return answer
 
 
 async def main(options):
@@ -36,7 +59,22 @@ async def main(options):
     for card in cards:
         sysfs.hold(card, os.getpid(), size)
     script = Script(answer=f"I am {options.name}", pause_at=1)
-    server = SimulatedServer(script=script, port=options.port, slots=2, loading=True)
+    held = size
+
+    def on_sleep(asleep):
+        nonlocal held
+        change = (GIB if asleep else size) - held
+        held += change
+        for card in cards:
+            sysfs.hold(card, os.getpid(), change)
+
+    server = SimulatedServer(
+        options.engine, script=script, port=options.port, slots=2, loading=True, on_sleep=on_sleep
+    )
+    server.can_sleep = not options.sleepless
+    if options.cache:
+        assert Path(options.cache).is_dir()
+        server.replaced_routes = {f"/slots/{n}": slot_route(options, server, n) for n in (0, 1)}
     async with server.running():
         while not stopping.is_set():  # files steer it
             server.loading = (sysfs.root / f"{options.name}.loading").exists()
@@ -44,7 +82,7 @@ async def main(options):
             server.gate.clear() if paused else server.gate.set()
             await asyncio.sleep(0.01)
         for card in cards:
-            sysfs.hold(card, os.getpid(), -size)
+            sysfs.hold(card, os.getpid(), -held)
         os._exit(0)
 
 
@@ -54,5 +92,9 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--gib", type=float, default=0)
 parser.add_argument("--fail-on")
 parser.add_argument("--note")
+parser.add_argument("--engine", default="llamacpp")
+parser.add_argument("--sleepless", action="store_true")
+parser.add_argument("--cache")
+parser.add_argument("--slots-fail", choices=["save", "restore", "crash"])
 parser.add_argument("--detach", action="store_true")
 asyncio.run(main(parser.parse_args()))

@@ -8,6 +8,7 @@ from proxy.app import Turnout
 from proxy.config.loading import Startup
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
+from proxy.store.state import StateFolder
 from proxy.web.server import HttpServer, bind
 from tests.support.client import Client
 from tests.support.waiting import until
@@ -19,8 +20,9 @@ def config_text(config):
 
 
 class Proxy(Client):
-    def __init__(self, turnout, path, config):
+    def __init__(self, turnout, path, config, stop):
         super().__init__(turnout.server.url)
+        self.stop = stop
         self.turnout = turnout
         self.path = path
         self.config = config
@@ -79,10 +81,13 @@ class Lab:
             config["models"] = {"sim": {"backends": list(config["backends"]), **model}}
         path = self.folder / f"routes-{len(self._proxies)}.yaml"
         path.write_text(config_text(config))
-        turnout = Turnout(Startup.from_file(path), bind("127.0.0.1", 0), gpu_readers=gpu_readers)
+        startup = Startup.from_file(path)
+        state = StateFolder.of(startup) if "state" in config else None
+        turnout = Turnout(startup, bind("127.0.0.1", 0), state=state, gpu_readers=gpu_readers)
         await self._enter(turnout.running())
+        stop = self._closers[-1]
         await turnout.fleet.wait_for_first_probes(15)
-        proxy = Proxy(turnout, path, config)
+        proxy = Proxy(turnout, path, config, stop)
         self._closers.insert(0, proxy.aclose)
         self._proxies.append(proxy)
         return proxy

@@ -1,0 +1,173 @@
+"""Keeps what was learned in the state folder, so that a restart does not begin from nothing."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import TypeVar
+
+from proxy.config.schema import Config
+from proxy.core.tasks import supervise
+from proxy.engines.base import ModelFacts, ServerFacts
+from proxy.engines.detection import ENGINES
+from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.fleet import Fleet
+from proxy.prediction.forecaster import Forecaster
+from proxy.prediction.saving import recall_habits, recall_profile, saved_habits, saved_profile
+from proxy.store import learned
+from proxy.store.learned import FILE, Learned, SavedBackend, SavedModel, SavedRun
+from proxy.store.stamps import stamp_of
+from proxy.store.state import StateFolder
+
+_LOOK_SECONDS, _SAVE_SECONDS = 0.5, 30.0
+_MOST_ABSENT = 200  # names that the config has no more, and may have again
+T = TypeVar("T")
+
+
+class Rememberer:
+    def __init__(self, state: StateFolder, fleet: Fleet, forecaster: Forecaster) -> None:
+        self._state = state
+        self._fleet = fleet
+        self._forecaster = forecaster
+        self._learned = Learned()
+        self._may_write = True
+        self._config: Config | None = None  # the one whose backends have been recalled
+        self._recalled: dict[Backend, str] = {}  # each one's `server_digest` at the time
+        self._writing: asyncio.Future[None] | None = None
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._open()
+        await self._recall_backends()
+        keeping = supervise("saving what was learned", self._keep_up)
+        try:
+            yield
+        finally:
+            keeping.cancel()
+            await self._save()
+
+    async def _open(self) -> None:
+        path = self._state.path / FILE
+        try:
+            if content := await asyncio.to_thread(self._state.read, FILE):
+                self._learned = await asyncio.to_thread(learned.parse, content)
+        except OSError as error:
+            self._warn(error)
+        except ValueError:
+            self._fleet.hints.give(f"{path} is damaged, so Turnout learns afresh and replaces it")
+        except learned.FromALaterRelease:
+            self._may_write = False
+            self._fleet.hints.give(
+                f"{path} is from a later release, so it is neither used nor changed. "
+                "Delete it, or set `state` to another folder"
+            )
+        for name, habits in self._learned.models.items():
+            recall_habits(self._forecaster.habits[name], habits)
+
+    async def _keep_up(self) -> None:
+        """A start or a sleep is saved at once; speeds can wait."""
+        phases, due = dict[Backend, Phase](), time.monotonic() + _SAVE_SECONDS
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if self._fleet.config is not self._config:
+                await self._recall_backends()
+            latest = {backend: backend.phase for backend in self._recalled}
+            if latest != phases or time.monotonic() >= due:
+                phases, due = latest, time.monotonic() + _SAVE_SECONDS
+                await self._save()
+
+    async def _recall_backends(self) -> None:
+        self._config, known = self._fleet.config, self._recalled
+        sections = {backend: backend.settings for backend in self._fleet.backends.values()}
+        new = {b: each for b, each in sections.items() if known.get(b) != each.server_digest}
+        stamps = await asyncio.to_thread(list, map(stamp_of, new.values()))
+        self._recalled = {backend: each.server_digest for backend, each in sections.items()}
+        for (backend, settings), stamp in zip(new.items(), stamps, strict=True):
+            saved = self._learned.backends.get(backend.name)
+            if not backend.stamp and backend.settings.server == settings.server:
+                backend.stamp = stamp
+                if saved and saved.stamp == stamp:
+                    self._recall(backend, saved)
+
+    def _recall(self, backend: Backend, saved: SavedBackend) -> None:
+        for name, each in saved.profiles.items():
+            profile = self._forecaster.profile(backend, name)
+            if not profile.speeds.is_measured:
+                recall_profile(profile, each, self._forecaster.index, time.monotonic())
+        backend.wake_seconds = saved.wake_seconds
+        if saved.run and backend.phase is Phase.STOPPED:
+            _recall_run(backend, saved.run)
+        elif saved.sleep_mark is not None and backend.phase is Phase.RUNNING:
+            backend.sleep_mark = saved.sleep_mark
+            backend.enter(Phase.ASLEEP)  # until a probe shows otherwise
+        self._fleet.health_changed(backend)
+
+    async def _save(self) -> None:
+        if self._writing:  # its caller was cancelled, and it must not land after this one
+            await asyncio.wait([self._writing])
+        before, habits = self._learned, self._forecaster.habits
+        models = {n: saved_habits(habits[n]) for n in self._fleet.catalog.models if n in habits}
+        backends = {b.name: self._saved(b) for b in self._recalled if b.stamp and not b.removed}
+        now = Learned(
+            models=_over(models, before.models), backends=_over(backends, before.backends)
+        )
+        if now == before or not self._may_write:
+            return
+        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, now))
+        try:
+            await asyncio.shield(self._writing)
+            self._learned = now
+        except OSError as error:
+            self._warn(error)
+
+    def _write(self, content: Learned) -> None:
+        self._state.write(FILE, learned.written(content))
+
+    def _saved(self, backend: Backend) -> SavedBackend:
+        profiles = self._forecaster.profiles_on(backend)
+        is_started = backend.settings.command is not None
+        return SavedBackend(
+            stamp=backend.stamp,
+            profiles={name: saved_profile(profile) for name, profile in profiles.items()},
+            run=_saved_run(backend) if is_started and backend.facts.models else None,
+            wake_seconds=backend.wake_seconds,
+            sleep_mark=None if is_started else backend.sleep_mark,
+        )
+
+    def _warn(self, error: OSError) -> None:
+        self._fleet.hints.give(
+            f"the state folder {self._state.path} cannot be used ({error.strerror}), so what "
+            "Turnout learns is lost at a restart. Set `state` to another folder, or to `off`"
+        )
+
+
+def _over(present: dict[str, T], earlier: dict[str, T]) -> dict[str, T]:
+    absent = [(name, value) for name, value in earlier.items() if name not in present]
+    return present | dict(absent[:_MOST_ABSENT])
+
+
+def _saved_run(backend: Backend) -> SavedRun:
+    return SavedRun(
+        engine=backend.engine.name,
+        models={
+            name: SavedModel(m.window, m.fingerprint, m.can_think, m.template_reads_effort)
+            for name, m in backend.facts.models.items()
+        },
+        slots=backend.facts.slots,
+        shares_context=backend.has_run_out_of_shared_context,
+        load_seconds=backend.load_seconds,
+        configured_vram=backend.settings.vram,
+        measured_vram=backend.measured_vram,
+    )
+
+
+def _recall_run(backend: Backend, run: SavedRun) -> None:
+    models = {name: ModelFacts(**asdict(model)) for name, model in run.models.items()}
+    engine = ENGINES.get(run.engine) if backend.settings.engine == "auto" else None
+    backend.learn(ServerFacts(models, run.slots), engine)
+    backend.load_seconds = run.load_seconds
+    if run.configured_vram == backend.settings.vram:
+        backend.measured_vram = run.measured_vram
+    if run.shares_context:
+        backend.ran_out_of_shared_context()

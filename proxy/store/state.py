@@ -1,0 +1,62 @@
+"""The state folder. It is read and written on threads, and only its owner may look into it."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from proxy.config.loading import Startup
+from proxy.config.values import file_path
+
+
+def digest(*values: object) -> str:
+    """The same in every process. It is safe as a file's name, and gives no key away."""
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    """Its methods raise OSError."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, startup: Startup) -> "StateFolder | None":
+        setting, file = startup.config.state, startup.path and startup.path.absolute()
+        if setting == "off":
+            return None
+        if setting != "auto":
+            return cls((file.parent if file else Path.cwd()) / file_path(setting))
+        urls = sorted(backend.url for backend in startup.config.backends.values())
+        name = f"{file.stem}-{digest(os.path.normpath(file))}" if file else digest(urls)
+        return cls(platformdirs.user_state_path("turnout", appauthor=False) / name)
+
+    def folder(self, *names: str) -> Path:
+        """It is made if it is missing."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        path = self.path
+        for name in names:
+            (path := path / name).mkdir(0o700, exist_ok=True)
+            path.chmod(0o700)
+        return path
+
+    def read(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return (self.path / name).read_bytes()
+        return None
+
+    def write(self, name: str, content: bytes) -> None:
+        """Whole or not at all."""
+        descriptor, draft = tempfile.mkstemp(dir=self.folder(), prefix=f".{name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)
+            Path(draft).replace(self.path / name)
+        finally:
+            Path(draft).unlink(missing_ok=True)
