@@ -74,7 +74,7 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
 	touch $@
 
-.PHONY: bench bench-affinity bench-estimate
+.PHONY: bench bench-routing bench-routing-real bench-estimate
 
 PEERS := smg vllm-router litellm
 smg := smg==1.13.0
@@ -107,8 +107,12 @@ bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/
 	$(@D)/bin/$(PIP_INSTALL) -c constraints.txt -e .
 	touch $@
 
-bench-affinity: .venv/.dev engines
-	$(BIN)/python -m tests.bench.affinity
+# With TRACE=FILE, it replays that trace in place of its own workloads.
+bench-routing: .venv/.dev .cache/peer-smg/.done .cache/release-$(RELEASE)/.done
+	$(BIN)/python -m tests.bench.routing $(RELEASE) $(if $(TRACE),"$(TRACE)")
+
+bench-routing-real: .venv/.dev engines .cache/release-$(RELEASE)/.done
+	$(BIN)/python -m tests.bench.real_routing $(RELEASE)
 
 bench-estimate: .venv/.dev
 	$(BIN)/python -m tests.bench.estimate

@@ -151,7 +151,7 @@ async def _until_it_answers(program, port):
 
 
 @contextlib.asynccontextmanager
-async def running(command_for, folder, backends, **options):
+async def running(command_for, folder, backends, until_ready=_until_it_answers, **options):
     """Its start-up time runs until it has relayed a first reply."""
     home, port = folder / f"home-{time.monotonic_ns()}", free_port()
     home.mkdir()
@@ -159,7 +159,7 @@ async def running(command_for, folder, backends, **options):
     quiet = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     began = time.monotonic()
     with Program(command, home / "log", clean_environment(home) | quiet, home) as program:
-        await _until_it_answers(program, port)
+        await until_ready(program, port)
         yield Running(program.process.pid, port, time.monotonic() - began)
 
 

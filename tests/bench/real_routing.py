@@ -1,0 +1,66 @@
+"""More agents than slots, on two real llama-servers: python -m tests.bench.real_routing RELEASE"""
+
+import asyncio
+import random
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from tests.bench import proxies
+from tests.support.client import Client, assistant, user
+from tests.support.engines import installed, llama_server, until_answers
+
+AGENTS, TURNS, OPENING, STEP = 5, 6, 900, 20  # the last two are in words
+WORDS = ("river", "stone", "lamp", "garden", "window", "copper", "bridge", "winter", "orchard")
+# One slot each. A conversation takes about 25 MB, so the first keeps three, and the second all.
+CACHES = {"60 MiB": "60", "8 GiB, the default": "8192"}
+ROUTERS = {
+    "Turnout": proxies.turnout,
+    f"Turnout {sys.argv[1]}": partial(
+        proxies.turnout, python=installed(f"release-{sys.argv[1]}/bin/python")
+    ),
+}
+
+
+async def agent(client, number, seconds):
+    chance, history = random.Random(number), []
+    for turn in range(TURNS):
+        history.append(user(" ".join(chance.choices(WORDS, k=STEP if turn else OPENING))))
+        began = time.monotonic()
+        reply = await client.chat(history, max_tokens=20, ignore_eos=True, temperature=0)
+        assert reply.status == 200, reply.error
+        seconds.append(time.monotonic() - began)
+        history.append(assistant(reply.content))
+        await asyncio.sleep(chance.uniform(0, 1))  # a tool runs
+
+
+async def measure(folder, router, megabytes):
+    flags, seconds = ("-c", "4096", "-np", "1", "--cache-ram", megabytes), []
+    async with llama_server(folder, *flags) as first, llama_server(folder, *flags) as second:
+        ports = [each.url.rpartition(":")[2] for each in (first, second)]
+        async with proxies.running(
+            *(router, folder, ports),
+            lambda program, port: until_answers(program, f"http://127.0.0.1:{port}/ready"),
+            model_defaults={"reasoning": "off"},
+        ) as proxy:
+            client = Client(f"http://127.0.0.1:{proxy.port}")
+            client.http.timeout = 300
+            await asyncio.gather(*(agent(client, n, seconds) for n in range(AGENTS)))
+            cached, total = [await client.metric(f"{n}_tokens_total") for n in ("cached", "prompt")]
+            await client.aclose()
+    return statistics.mean(seconds), cached / total
+
+
+async def main(folder):
+    print(f"| `--cache-ram` | {' | '.join(ROUTERS)} | Ratio |\n{'|---' * 4}|")
+    for name, megabytes in CACHES.items():
+        results = [await measure(folder, router, megabytes) for router in ROUTERS.values()]
+        cells = " | ".join(f"{mean:.2f} s, {cached:.0%}" for mean, cached in results)
+        print(f"| {name} | {cells} | {results[0][0] / results[1][0]:.2f}× |", flush=True)
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    asyncio.run(main(Path(scratch)))

@@ -1,0 +1,117 @@
+"""Routers on timed engines, through sockets: python -m tests.bench.routing RELEASE [TRACE]"""
+
+import contextlib
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import httpx
+import orjson
+import uvloop
+
+from proxy.web.server import HttpServer, bind
+from tests.bench import load, proxies
+from tests.bench.timed_server import TimedServer
+from tests.support import workloads
+from tests.support.engines import installed
+from tests.support.isolation import enter_loopback_only
+from tests.support.waiting import until
+from tests.support.workloads import AGENTS, CHATS, OTHERS, PROGRAMS, Workload
+
+TRACE_SPEED = float(os.environ.get("SPEED", 10))  # of its clock, and of the engines
+HEAD = (
+    b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
+)
+
+
+def smg_with(policy):
+    return lambda *where: [*proxies.smg(*where), "--policy", policy, "--log-level", "warn"]
+
+
+ROUTERS = {
+    "Turnout": proxies.turnout,
+    "smg `cache_aware`": smg_with("cache_aware"),
+    "Rotation": smg_with("round_robin"),
+    f"Turnout {sys.argv[1]}": partial(
+        proxies.turnout, python=installed(f"release-{sys.argv[1]}/bin/python")
+    ),
+}
+
+
+async def until_all_are_up(count, program, port):
+    """With no request, from which a router could learn."""
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
+
+        async def are_up():
+            assert program.process.poll() is None, program.output
+            with contextlib.suppress(httpx.TransportError):
+                if (workers := await http.get("/workers")).status_code == 200:
+                    return sum(each["is_healthy"] for each in workers.json()["workers"]) == count
+                backends = (await http.get("/admin/status")).json()["backends"]
+                return all(each["state"] == "up" for each in backends)
+
+        await until(are_up, 100)
+
+
+async def measure(folder, workload, router):
+    """The mean seconds of a request, and the cached share of all prompts."""
+    engines, seconds = workload.make_engines(), []
+    listeners = [bind("127.0.0.1", 0) for _ in engines]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    async with contextlib.AsyncExitStack() as stack:
+        for engine, listener in zip(engines, listeners, strict=True):
+            await stack.enter_async_context(HttpServer(TimedServer(engine), listener).running())
+        ready = partial(until_all_are_up, len(ports))
+        proxy = await stack.enter_async_context(proxies.running(router, folder, ports, ready))
+
+        async def ask(messages, output):
+            fields = {"model": "sim", "seed": output, "stream": workload.streamed}
+            body, began = orjson.dumps({**fields, "messages": messages}), time.monotonic()
+            (caller,) = await load.callers(proxy.port, 1)
+            await caller.ask(HEAD % len(body) + body)
+            seconds.append(time.monotonic() - began)
+            load.hang_up([caller])
+
+        await workload.traffic(ask)
+    cached = sum(e.cached_tokens for e in engines) / sum(e.prompt_tokens for e in engines)
+    return statistics.mean(seconds), cached
+
+
+async def row(folder, workload, goal, alone=None, scale=1):
+    """Whether Turnout met the goal, which is a ratio to smg or to that one engine alone."""
+    results = [await measure(folder, workload, router) for router in ROUTERS.values()]
+    baseline, against = results[1][0], "smg"
+    if alone is not None:
+        single = Workload("", workload.traffic, [alone])
+        baseline = (await measure(folder, single, proxies.turnout))[0]
+        against = "the fast card"
+    ratio = results[0][0] / baseline
+    cells = [f"{mean * scale:.2f} s, {cached:.0%}" for mean, cached in results]
+    print(f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f}× {against} |", flush=True)
+    return ratio <= goal
+
+
+async def main(folder, trace):
+    print(f"| Workload | {' | '.join(ROUTERS)} | Turnout's ratio |\n{'|---' * 6}|", flush=True)
+    if trace:
+        traffic = partial(workloads.replay, path=trace, speed=TRACE_SPEED)
+        workload = Workload("The trace", traffic, workloads.for_a_trace(TRACE_SPEED))
+        return await row(folder, workload, 0.85, scale=TRACE_SPEED)
+    cases = [(AGENTS, 1.1), (PROGRAMS, 1.2), (CHATS, 1.35, CHATS.engines[1])]
+    cases += [(workload, 1.05) for workload in OTHERS]
+    return all([await row(folder, *case) for case in cases])
+
+
+if __name__ == "__main__":
+    enter_loopback_only()
+    os.sched_setaffinity(0, proxies.OTHER_CORES or [proxies.PROXY_CORE])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with tempfile.TemporaryDirectory() as scratch:
+        if not uvloop.run(main(Path(scratch), "".join(sys.argv[2:]))):
+            sys.exit("Turnout missed a goal")
