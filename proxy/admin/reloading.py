@@ -69,7 +69,7 @@ class Reloader:
             return await self._put_in_force(content, config)
 
     async def set_enabled(self, name: str, enabled: bool) -> list[str]:
-        """Edit the file, which stays the only state, and apply it. Raises ApiError."""
+        """Edit the file, which stays the only configuration, and apply it. Raises ApiError."""
         async with self._turn:
             try:
                 content, config = await asyncio.to_thread(self._toggled, name, enabled)

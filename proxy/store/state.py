@@ -30,7 +30,7 @@ class StateFolder:
         if setting == "off":
             return None
         if setting != "auto":
-            return cls((file.parent if file else Path.cwd()) / file_path(setting))
+            return cls(file_path(setting).absolute())
         urls = sorted(backend.url for backend in startup.config.backends.values())
         name = f"{file.stem}-{digest(os.path.normpath(file))}" if file else digest(urls)
         return cls(platformdirs.user_state_path("turnout", appauthor=False) / name)

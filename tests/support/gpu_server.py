@@ -16,7 +16,7 @@ from proxy.simulator.server import SimulatedServer
 from tests.support.cards import GIB, Sysfs
 
 
-def slot_route(options, server, slot):
+def slot_route(options, server, slot, stopping):
     """The first slot holds a token for each request that the server has had, in 1,000 bytes."""
 
     async def answer(scope, receive, send):
@@ -29,7 +29,8 @@ def slot_route(options, server, slot):
             file.write_bytes(b"x" * (20 + 1000 * tokens))
             response = JSONResponse({"n_saved": tokens})
         elif options.slots_fail == "crash":
-            os._exit(1)
+            stopping.set()
+            await asyncio.Event().wait()
         else:
             response = JSONResponse({"n_restored": file.stat().st_size // 1000})
         await response(scope, receive, send)
@@ -74,7 +75,9 @@ async def main(options):
     server.can_sleep = not options.sleepless
     if options.cache:
         assert Path(options.cache).is_dir()
-        server.replaced_routes = {f"/slots/{n}": slot_route(options, server, n) for n in (0, 1)}
+        server.replaced_routes = {
+            f"/slots/{n}": slot_route(options, server, n, stopping) for n in (0, 1)
+        }
     async with server.running():
         while not stopping.is_set():  # files steer it
             server.loading = (sysfs.root / f"{options.name}.loading").exists()

@@ -79,6 +79,8 @@ class Lab:
         config.setdefault("backends", dict(zip("abcdefgh", servers, strict=False)))
         if model is not None:
             config["models"] = {"sim": {"backends": list(config["backends"]), **model}}
+        if config.get("state", "off") != "off":
+            config["state"] = str(self.folder / config["state"])
         path = self.folder / f"routes-{len(self._proxies)}.yaml"
         path.write_text(config_text(config))
         startup = Startup.from_file(path)
