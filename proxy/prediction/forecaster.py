@@ -142,7 +142,8 @@ class Forecaster:
         stretches = forecast.matches.get(profile.cache, ())
         cached = profile.cache.expected_bytes(stretches)
         prediction = forecast.on(position, cached)
-        workload.advance(now, _rates(profile, habits).per_prompt_token)
+        workload.advance(now)
+        workload.reckon_backlog(_rates(profile, habits).per_prompt_token)
         uncached = (prefixes.size - cached) * habits.tokens_per_byte.value
         queue = _others_on(target.backend) * habits.any_output * (habits.rates is not None)
         visit = Visit(
@@ -165,7 +166,7 @@ class Forecaster:
 
     def end(self, backend: Backend, visit: Visit, outcome: Outcome | None, now: float) -> None:
         workload, strand = self.workloads[backend], visit.strand
-        workload.advance(now, _rates(visit.profile, visit.habits).per_prompt_token)
+        workload.advance(now)
         later_prompts, others = workload.end(visit)
         strand.last_used, strand.returning = now, visit.habits.returning.value
         strand.wanted_until = now + visit.habits.longest_gap
@@ -174,6 +175,7 @@ class Forecaster:
         else:
             others += backend.others_load.running + backend.others_load.waiting
             visit.profile.learn(visit, outcome, later_prompts, others)
+        workload.reckon_backlog(_rates(visit.profile, visit.habits).per_prompt_token, later_prompts)
         visit.stretches = ()
 
     def _note_return(self, forecast: Forecast, picked: Cache) -> None:

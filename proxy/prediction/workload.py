@@ -1,5 +1,7 @@
 """The requests that one backend is running, as far as they delay the next."""
 
+import math
+
 from proxy.prediction.profile import Profile, Visit
 
 
@@ -12,12 +14,20 @@ class Workload:
         self.as_of = 0.0
         self._given = 0.0  # prompt tokens, over its life
         self._occupancy = 0.0  # requests times seconds, likewise
+        # When it was last known how far it had read, and that figure. The rest is worked out
+        # afresh each time, so that a speed which was only guessed leaves no trace.
+        self._known_at = self._read_by_then = 0.0
 
-    def advance(self, now: float, per_prompt_token: float) -> None:
-        seconds, self.as_of = now - self.as_of, now
-        self._occupancy += len(self.visits) * seconds
-        self.backlog = max(self.backlog - seconds / per_prompt_token, 0)
+    def advance(self, now: float) -> None:
+        self._occupancy += len(self.visits) * (now - self.as_of)
+        self.as_of = now
         self.changed()
+
+    def reckon_backlog(self, per_prompt_token: float, at_most: float = math.inf) -> None:
+        read = self._read_by_then + (self.as_of - self._known_at) / per_prompt_token
+        self.backlog = min(max(self._given - read, 0), at_most if self.visits else 0)
+        if self.backlog != self._given - read:
+            self._known_at, self._read_by_then = self.as_of, self._given - self.backlog
 
     def begin(self, visit: Visit) -> None:
         self.visits.add(visit)
@@ -29,7 +39,6 @@ class Workload:
         """The prompt tokens that came after it, and how many requests ran beside it on average."""
         self.visits.remove(visit)
         (given, occupancy), seconds = visit.totals_before, self.as_of - visit.began
-        self.backlog = min(self.backlog, self._given - given) if self.visits else 0
         others = (self._occupancy - occupancy) / seconds - 1 if seconds else 0
         return self._given - given, max(others, 0)
 
