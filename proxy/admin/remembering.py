@@ -67,12 +67,12 @@ class Rememberer:
 
     async def _keep_up(self) -> None:
         """A start or a sleep is saved at once; speeds can wait."""
-        phases, due = dict[Backend, Phase](), time.monotonic() + _SAVE_SECONDS
+        phases, due = dict[Backend, tuple[Phase, str | None]](), time.monotonic() + _SAVE_SECONDS
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             if self._fleet.config is not self._config:
                 await self._recall_backends()
-            latest = {backend: backend.phase for backend in self._recalled}
+            latest = {backend: (backend.phase, backend.sleep_mark) for backend in self._recalled}
             if latest != phases or time.monotonic() >= due:
                 phases, due = latest, time.monotonic() + _SAVE_SECONDS
                 await self._save()
@@ -83,11 +83,13 @@ class Rememberer:
         new = {b: each for b, each in sections.items() if known.get(b) != each.server_digest}
         stamps = await asyncio.to_thread(list, map(stamp_of, new.values()))
         self._recalled = {backend: each.server_digest for backend, each in sections.items()}
+        by_stamp = {each.stamp: each for each in self._learned.backends.values()}
         for (backend, settings), stamp in zip(new.items(), stamps, strict=True):
             saved = self._learned.backends.get(backend.name)
             if not backend.stamp and backend.settings.server == settings.server:
                 backend.stamp = stamp
-                if saved and saved.stamp == stamp:
+                # It may have been renamed.
+                if saved := saved if saved and saved.stamp == stamp else by_stamp.get(stamp):
                     self._recall(backend, saved)
 
     def _recall(self, backend: Backend, saved: SavedBackend) -> None:
@@ -99,7 +101,7 @@ class Rememberer:
         if saved.run and backend.phase is Phase.STOPPED:
             _recall_run(backend, saved.run)
         elif saved.sleep_mark is not None and backend.phase is Phase.RUNNING:
-            backend.sleep_mark = saved.sleep_mark
+            backend.sleep_mark, backend.vram_to_wake = saved.sleep_mark, saved.vram_to_wake
             backend.enter(Phase.ASLEEP)  # until a probe shows otherwise
         self._fleet.health_changed(backend)
 
@@ -109,9 +111,9 @@ class Rememberer:
         before, habits = self._learned, self._forecaster.habits
         models = {n: saved_habits(habits[n]) for n in self._fleet.catalog.models if n in habits}
         backends = {b.name: self._saved(b) for b in self._recalled if b.stamp and not b.removed}
-        now = Learned(
-            models=_over(models, before.models), backends=_over(backends, before.backends)
-        )
+        stamps = {each.stamp for each in backends.values()}
+        others = {name: each for name, each in before.backends.items() if each.stamp not in stamps}
+        now = Learned(models=_over(models, before.models), backends=_over(backends, others))
         if now == before or not self._may_write:
             return
         self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, now))
@@ -133,6 +135,7 @@ class Rememberer:
             run=_saved_run(backend) if is_started and backend.facts.models else None,
             wake_seconds=backend.wake_seconds,
             sleep_mark=None if is_started else backend.sleep_mark,
+            vram_to_wake=backend.vram_to_wake,
         )
 
     def _warn(self, error: OSError) -> None:

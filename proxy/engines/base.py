@@ -150,8 +150,11 @@ class Engine:
                 return bool(load.running or load.waiting)
         return False
 
-    async def sleep(self, peer: Peer) -> str:
+    async def prepare_to_sleep(self, peer: Peer) -> str:
         """Returns the mark for `is_asleep`."""
+        return ""
+
+    async def sleep(self, peer: Peer) -> None:
         raise CannotSleep("only vLLM and SGLang can; remove its `sleep`")
 
     async def is_asleep(self, peer: Peer, mark: str | None) -> bool:

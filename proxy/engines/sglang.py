@@ -49,13 +49,15 @@ class Sglang(VllmDialect):
             return await super().is_busy(peer)
         return any(each.get("num_running_reqs") or each.get("num_waiting_reqs") for each in loads)
 
-    async def sleep(self, peer: Peer) -> str:
+    async def prepare_to_sleep(self, peer: Peer) -> str:
         info = await _info(peer)
         # With no copy of its weights, it would wake and write nonsense.
         if False in (info.get("enable_memory_saver"), info.get("enable_weights_cpu_backup")):
             raise CannotSleep(f"start it with {self.sleep_flags}")
-        await peer.tell("/release_memory_occupation")
         return _run_of(info)
+
+    async def sleep(self, peer: Peer) -> None:
+        await peer.tell("/release_memory_occupation")
 
     async def is_asleep(self, peer: Peer, mark: str | None) -> bool:
         """It does not tell, and it crashes if it is woken while it is awake."""

@@ -74,12 +74,11 @@ class Vllm(VllmDialect):
                 raise
         return await super().inspect(peer, listing, previous)
 
-    async def sleep(self, peer: Peer) -> str:
+    async def sleep(self, peer: Peer) -> None:
         try:
             await peer.tell("/sleep?level=1")
         except BadAnswer as error:
             raise CannotSleep(f"{error}; start it with {self.sleep_flags}") from None
-        return ""
 
     async def is_asleep(self, peer: Peer, mark: str | None) -> bool:
         try:

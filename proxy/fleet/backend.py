@@ -68,6 +68,7 @@ class Backend:
         self.load_seconds = self.wake_seconds = 0.0  # the latest
         self.measured_vram = 0  # if that was more than its config says
         self.sleep_mark: str | None = None
+        self.vram_to_wake: int | None = None  # if it was seen falling asleep
         # It is making way, so requests that arrive after this time wait for its next turn.
         self.closed_since = math.inf
         self.phase_began = self._seconds_starting = 0.0

@@ -105,7 +105,7 @@ class Prober:
         if phase is Phase.ASLEEP or (phase is Phase.RUNNING and backend.settings.sleep):
             is_asleep = await backend.engine.is_asleep(backend.peer, backend.sleep_mark)
             if backend.phase_began == since and is_asleep != (phase is Phase.ASLEEP):
-                backend.sleep_mark = None
+                backend.sleep_mark = backend.vram_to_wake = None
                 backend.enter(Phase.ASLEEP if is_asleep else Phase.RUNNING)
 
     async def _read_load(self) -> None:

@@ -15,15 +15,18 @@ from proxy.fleet.health import State
 from proxy.hosting.ledger import Ledger, Site
 from proxy.hosting.planning import MARGIN, Tenant
 from proxy.telemetry.metrics import Metrics
-from proxy.upstream.peer import PEER_ERRORS
+from proxy.upstream.client import OutOfDescriptors, Unreachable
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 
 # A server keeps its card for a turn while it stays in use, so that loading is not all it does.
 SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
 _TURN_PER_LOAD = 3
 _PAUSE_THAT_ENDS_A_TURN = 1.0
 _PAUSE_AFTER_NO_SLEEP, _PAUSE_AFTER_NO_WAKING = 60.0, 5.0
-_TOO_LITTLE_BACK = 0.25
+_TOO_LITTLE_BACK, _KEPT_AT_MOST = 0.25, 3 << 30
 _FAULTS = (*PEER_ERRORS, CannotSleep, TimeoutError)
+# After any other fault, a call is taken to have worked: SGLang crashes if one is repeated.
+_NOT_DONE = (BadAnswer, CannotSleep, Unreachable, OutOfDescriptors)
 
 Work = Coroutine[Any, Any, None]
 
@@ -42,7 +45,6 @@ class Resident:
         self._turn_ends = 0.0
         self._sleepless_until = 0.0
         self._gave_back: dict[str, int] = {}  # by card, if it was seen falling asleep
-        self._need_to_wake: int | None = None
 
     @property
     def is_outdated(self) -> bool:
@@ -52,7 +54,7 @@ class Resident:
     def can_sleep(self) -> bool:
         backend = self.backend
         is_up = backend.state is State.UP and time.monotonic() >= self._sleepless_until
-        return backend.settings.sleep and is_up
+        return backend.settings.sleep and backend.enabled and is_up
 
     @property
     def can_make_way(self) -> bool:
@@ -61,9 +63,12 @@ class Resident:
     @property
     def need_to_wake(self) -> int:
         """It has run beside what it kept, so it needs what it gave back and no margin on top."""
-        if self._need_to_wake is not None:
-            return self._need_to_wake
-        return max(max(self.uses.values(), default=0) - MARGIN, 0)
+        if self.backend.vram_to_wake is not None:
+            return self.backend.vram_to_wake
+        # What it kept is unknown, so a card that is nearly empty must do.
+        most = (site.card.total - site.settings.reserve for site in self.sites if site.card.total)
+        need = min(max(self.uses.values(), default=0), min(most, default=math.inf) - _KEPT_AT_MOST)
+        return int(max(need - MARGIN, 0))
 
     def as_tenant(self) -> Tenant:
         backend = self.backend
@@ -117,7 +122,7 @@ class Resident:
         turn = min(max(_TURN_PER_LOAD * load_seconds, SHORTEST_TURN), _LONGEST_TURN)
         self.backend.last_used = now = time.monotonic()
         self._turn_ends, self.backend.start_failure = now + turn, ""
-        self._gave_back, self._need_to_wake, self.backend.sleep_mark = {}, None, None
+        self._gave_back, self.backend.vram_to_wake, self.backend.sleep_mark = {}, None, None
         self.enter(Phase.RUNNING)
 
     @property
@@ -133,12 +138,15 @@ class Resident:
                     self._begin_turn(0)
                     return
                 logger.info("putting backend %s to sleep (%s)", backend.name, reason)
-                backend.sleep_mark = await backend.engine.sleep(backend.peer)
+                backend.sleep_mark = await backend.engine.prepare_to_sleep(backend.peer)
+                await backend.engine.sleep(backend.peer)
         except _FAULTS as error:
             self._sleepless_until = time.monotonic() + _PAUSE_AFTER_NO_SLEEP
             why = self._fleet.secrets.hide(str(error)) or "it did not answer in time"
             logger.warning("backend %s could not sleep: %s", backend.name, why)
-            self.enter(Phase.RUNNING)
+            if isinstance(error, _NOT_DONE):
+                backend.sleep_mark = None
+            self.enter(Phase.RUNNING if backend.sleep_mark is None else Phase.ASLEEP)
             return
         self._metrics.sleeps.labels(backend.name, reason).inc()
         if reason == "evicted":
@@ -159,16 +167,20 @@ class Resident:
                     f"backend {self.backend.name} gave back little of its {format_size(size)} "
                     f"when it slept. Start it with {self.backend.engine.sleep_flags}"
                 )
-        self._need_to_wake = max(*needs, 0) if needs else None
+        self.backend.vram_to_wake = max(*needs, 0) if needs else None
 
     async def _wake(self, sites: list[Site]) -> None:
         backend, began, need = self.backend, time.monotonic(), self.need_to_wake
+        mark = backend.sleep_mark
         logger.info("waking backend %s", backend.name)
         try:
             async with asyncio.timeout(self._patience):
-                if await backend.engine.is_asleep(backend.peer, backend.sleep_mark):
+                if await backend.engine.is_asleep(backend.peer, mark):
+                    backend.sleep_mark = None
                     await backend.engine.wake(backend.peer)
         except _FAULTS as error:
+            if isinstance(error, _NOT_DONE):
+                backend.sleep_mark = mark
             why = self._fleet.secrets.hide(str(error)) or "it did not answer in time"
             logger.warning("backend %s could not be woken: %s", backend.name, why)
             await self._failed_to_wake(f"it could not be woken: {why}")

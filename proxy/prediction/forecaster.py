@@ -12,7 +12,7 @@ from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.caches import Cache, PrefixIndex, Strand, Stretch, continues, goes_on_from
-from proxy.prediction.habits import Habits
+from proxy.prediction.habits import MOST_TOKENS, Habits
 from proxy.prediction.outlook import Outlook, Prediction, Standing, time_until
 from proxy.prediction.profile import FIRST_RETRIAL, Outcome, Profile, Visit
 from proxy.prediction.speeds import Rates, Work
@@ -39,15 +39,18 @@ class Forecast:
     def totals(self) -> list[float]:
         size, now, matches = self.prefixes.size, self.now, self._heeded_matches()
         ratio, output = self.habits.tokens_per_byte.value, self.habits.likely_output(self.limit)
-        totals = []
+        totals, no_match = [], 0 if self.model.settings.affinity else None
         for profile, outlook in zip(self.profiles, self.outlooks, strict=True):
             cache = profile.cache
-            cached = cache.expected_bytes(matches[cache]) if cache in matches else 0
+            cached = cache.expected_bytes(matches[cache]) if cache in matches else no_match
             totals.append(sum(outlook.predict(size, cached, ratio, output, now)))
         return totals
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
-        cached = self.cached_bytes(position) if cached is None else cached
+        if not self.model.settings.affinity:
+            cached = None
+        elif cached is None:
+            cached = self.cached_bytes(position)
         ratio, output = self.habits.tokens_per_byte.value, self.habits.likely_output(self.limit)
         outlook = self.outlooks[position]
         return Prediction(*outlook.predict(self.prefixes.size, cached, ratio, output, self.now))
@@ -132,7 +135,7 @@ class Forecaster:
             profile.outlook or self._look(target, profile, habits, now)
             for target, profile in zip(model.targets, profiles, strict=True)
         ]
-        matches = self.index.find(prefixes)
+        matches, limit = self.index.find(prefixes), limit and min(limit, MOST_TOKENS)
         return Forecast(model, habits, prefixes, limit, now, profiles, outlooks, matches)
 
     def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Visit:
@@ -172,6 +175,9 @@ class Forecaster:
         strand.wanted_until = now + visit.habits.longest_gap
         if outcome is None:
             self.index.remove(strand)
+            for stretch in reversed(visit.stretches):  # it had taken their place
+                self.index.remove(stretch.strand)
+                self.index.add(stretch.strand)
         else:
             others += backend.others_load.running + backend.others_load.waiting
             visit.profile.learn(visit, outcome, later_prompts, others)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from proxy.prediction.average import Average
 from proxy.prediction.speeds import Rates
 
+MOST_TOKENS = 1 << 24  # clients and engines can name numbers that no float holds
 _GUESSED_OUTPUT = 256
 _SHORTEST_LESSON = 400  # bytes; a shorter prompt is mostly its template
 _GAPS_UNTIL_OVER = 4

@@ -43,10 +43,13 @@ class Outlook:
     bytes_at_stake: float
 
     def predict(
-        self, size: int, cached: float, tokens_per_byte: float, output: float, now: float
+        self, size: int, cached: float | None, tokens_per_byte: float, output: float, now: float
     ) -> tuple[float, float, float, float, float]:
-        """The fields of a Prediction. `size` and `cached` are in bytes."""
-        uncached, wait, load = tokens_per_byte * (size - cached), 0.0, self.load
+        """The fields of a Prediction. `size` and `cached` are in bytes.
+
+        `cached` is None where caches are to be ignored.
+        """
+        uncached, wait, load = tokens_per_byte * (size - (cached or 0)), 0.0, self.load
         prefill = self.per_request + self.per_prompt_token * uncached
         to_others = self.others_per_prompt_token * uncached + self.others_per_output_token * output
         if self.frees_at:
@@ -55,7 +58,7 @@ class Outlook:
             prefill += self.backlog_share * (self.backlog_ends_at - now)
         if self.loaded_at:
             load = time_until(self.loaded_at, now)
-        if self.bytes_at_stake:  # what they share with this prompt stays
+        if self.bytes_at_stake and cached is not None:  # what they share with this prompt stays
             lost = max(self.bytes_at_stake - self.strands_at_stake * cached, 0)
             to_others += self.per_prompt_token * tokens_per_byte * lost
         return wait, load, prefill, self.per_output_token * output, to_others

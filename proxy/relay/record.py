@@ -12,6 +12,7 @@ from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
+from proxy.prediction.habits import MOST_TOKENS
 from proxy.prediction.profile import Outcome
 
 UNKNOWN_MODEL = "unknown"
@@ -113,18 +114,19 @@ class Attempt:
         if self.failure and not self.has_output:
             return None
         timings, seconds = as_object(self.timings), self.ended - self.began
-        decoding = None
-        if isinstance(stated := timings.get("predicted_ms"), (int, float)):
-            decoding = stated / 1000
-        elif self.last_token > self.first_token and self.output > 1:
-            decoding = (self.last_token - self.first_token) * self.output / (self.output - 1)
-        return Outcome(
-            seconds,
-            self.is_complete,
+        counts = (
             self.prompt,
-            self.cached or positive_int(timings.get("cache_n")),
+            self.cached or positive_int(timings.get("cache_n")) or 0,
             self.output,
-            min(decoding, seconds) if decoding and decoding > 0 and self.output else None,
+        )
+        prompt, cached, output = (min(count, MOST_TOKENS) for count in counts)
+        decoding = 0.0
+        if isinstance(stated := timings.get("predicted_ms"), (int, float)) and stated > 0:
+            decoding = min(stated, 1000 * seconds) / 1000
+        elif self.last_token > self.first_token and output > 1:
+            decoding = min((self.last_token - self.first_token) * output / (output - 1), seconds)
+        return Outcome(
+            seconds, self.is_complete, prompt, cached or None, output, (output and decoding) or None
         )
 
 

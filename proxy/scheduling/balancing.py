@@ -1,7 +1,7 @@
 """What `balanced` adds to the predictions: the queue, trials, and conversations' homes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from proxy.core.recent import Recent
@@ -46,7 +46,13 @@ class Balancer:
     def __init__(self) -> None:
         self._homes: Recent[tuple[str, str, int | None], _Home] = Recent(_REMEMBERED_CONVERSATIONS)
 
-    def view(self, claim: Claim, forecast: Forecast, queues: Mapping[int, Queue]) -> View:
+    def view(
+        self,
+        claim: Claim,
+        forecast: Forecast,
+        queues: Mapping[int, Queue],
+        suits: Callable[[int], bool],
+    ) -> View:
         strategy, count = claim.model.settings.strategy, len(forecast.outlooks)
         standings, costs = [outlook.standing for outlook in forecast.outlooks], [0.0] * count
         view = View(forecast, Ranking(strategy, standings, costs), queues)
@@ -64,7 +70,7 @@ class Balancer:
         if home and view.ranking.home is not None:
             _consider_moving(view, costs, view.ranking.home, home.regret)
         elif claim.prefixes.is_first_turn or not claim.model.settings.affinity:
-            view.ranking.trial = _due_for_a_trial(view)
+            view.ranking.trial = _due_for_a_trial(view, suits)
         return view
 
     def note_pick(self, claim: Claim, view: View, pick: int, waited: float) -> None:
@@ -104,7 +110,7 @@ def _consider_moving(view: View, costs: list[float], home: int, regret: float) -
             costs[rival] = settled_in
 
 
-def _due_for_a_trial(view: View) -> int | None:
+def _due_for_a_trial(view: View, suits: Callable[[int], bool]) -> int | None:
     """The idle backend that was picked longest ago, if too little is known of it."""
     standings, costs, forecast = view.ranking.standings, view.ranking.costs, view.forecast
     idle = [
@@ -112,10 +118,9 @@ def _due_for_a_trial(view: View) -> int | None:
         for position, standing in enumerate(standings)
         if not (standing.load or standing.is_unloaded or standing.is_away)
     ]
-    if not idle:
+    if (position := next((each for _, each in sorted(idle) if suits(each)), None)) is None:
         return None
-    position, best = min(idle)[1], min(costs)
-    profile = forecast.profiles[position]
+    profile, best = forecast.profiles[position], min(costs)
     loss = costs[position] - best
     if profile.speeds.is_settled or not profile.trials_left:
         if is_a_tie(best, costs[position]):

@@ -42,6 +42,7 @@ class Scheduler:
         self.on_demand: Callable[[], None] = lambda: None
         self._waiting: dict[Waiter, None] = {}  # in order of arrival
         self._lines: dict[Backend, Line] = {}
+        self._holding_out: dict[Waiter, None] = {}  # those who have turned a free slot down
         self._numbers = itertools.count(1)
         self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)  # by client
 
@@ -60,7 +61,7 @@ class Scheduler:
         waiter = Waiter(claim, next(self._numbers), self._now())
         view, decision = self._decide(waiter)
         # A slot with no line is taken at once, and so is every slot while nobody waits.
-        if decision.pick is not None and not self._has_a_line(view, decision.pick):
+        if decision.pick is not None and not self._is_contested(view, decision.pick):
             self._settle(waiter, view, decision)
             return waiter
         self._weigh(waiter)
@@ -173,9 +174,9 @@ class Scheduler:
 
     def note_no_start(self, waiter: Waiter) -> None:
         """What it holds out for could start only if something else were stopped."""
-        if waiter.turned_down:
-            waiter.holds_out_since = -math.inf
-            self.reconsider(waiter)
+        self._follow_catalog()
+        if waiter in self._holding_out:
+            self._stop_holding_out(waiter)
 
     # The queue
 
@@ -183,7 +184,7 @@ class Scheduler:
         """Waiters keep their places, and go to the targets that their models have now."""
         if (catalog := self._fleet.catalog) is self._catalog:
             return
-        self._catalog, self._lines = catalog, {}
+        self._catalog, self._lines, self._holding_out = catalog, {}, {}
         self._forecaster.follow()
         for backend in [backend for backend in self._last_served if backend.removed]:
             del self._last_served[backend]
@@ -220,14 +221,16 @@ class Scheduler:
     def _leave(self, waiter: Waiter) -> None:
         if waiter in self._waiting:
             del self._waiting[waiter]
+            self._holding_out.pop(waiter, None)
             for backend in waiter.backends:
                 self._lines[backend].remove(waiter)
 
     def _settle_all(self, waiters: Iterable[Waiter]) -> None:
         affected: set[Backend] = set()
         for waiter in waiters:
-            affected |= waiter.backends
-            self._try_to_settle(waiter)
+            if not waiter.is_settled:  # by what an earlier one set off
+                affected |= waiter.backends
+                self._try_to_settle(waiter)
         self._hand_out(affected)
 
     def _hand_out(self, backends: Iterable[Backend]) -> None:
@@ -257,17 +260,42 @@ class Scheduler:
 
     # Picking
 
-    def _has_a_line(self, view: View, position: int) -> bool:
+    def _is_contested(self, view: View, position: int) -> bool:
         line = self._lines.get(view.forecast.model.targets[position].backend)
-        return line is not None and line.first(lambda _: True) is not None
+        return bool(self._holding_out or (line and line.first(lambda _: True)))
 
     def _try_to_settle(self, waiter: Waiter) -> bool:
         view, decision = self._decide(waiter)
+        if decision.pick is not None and (holder := self._shut_out_by(waiter, view, decision.pick)):
+            self._stop_holding_out(holder)
+            return waiter.is_settled or self._try_to_settle(waiter)
         if decision.pick is not None or not decision.can_wait:
             self._settle(waiter, view, decision)
         else:
             self._keep_waiting(waiter, view, decision)
         return waiter.is_settled
+
+    def _shut_out_by(self, waiter: Waiter, view: View, pick: int) -> Waiter | None:
+        """One of higher priority, whose last free slot this would hold past its patience."""
+        backend, priority = waiter.claim.model.targets[pick].backend, waiter.claim.priority
+        for holder in self._holding_out:
+            if holder.claim.priority > priority and backend in holder.turned_down:
+                free = sum((b.slots or math.inf) - b.in_flight for b in holder.turned_down)
+                own = view.on(pick)
+                if (
+                    free <= 1
+                    and view.forecast.now + own.prefill + own.decode > holder.holds_out_until
+                ):
+                    return holder
+        return None
+
+    def _stop_holding_out(self, waiter: Waiter) -> None:
+        del self._holding_out[waiter]
+        before, waiter.turned_down = waiter.backends, set()
+        waiter.holds_out_since, waiter.holds_out_until = -math.inf, math.inf
+        for backend in waiter.backends - before:
+            self._lines[backend].add(waiter)
+        self._settle_all([waiter])
 
     def _keep_waiting(self, waiter: Waiter, view: View, decision: Decision) -> None:
         """While it holds out, it leaves the lines of the free backends to those behind it."""
@@ -285,6 +313,9 @@ class Scheduler:
             waiter.holds_out_until = min(now + decision.patience, latest)
         elif waiter.awaited is not was_awaited or now >= waiter.holds_out_until:
             waiter.turned_down, waiter.holds_out_until = set(), math.inf
+        self._holding_out.pop(waiter, None)
+        if waiter.turned_down:
+            self._holding_out[waiter] = None
         after = waiter.backends
         for backend in before - after:
             self._lines[backend].remove(waiter)
@@ -330,17 +361,20 @@ class Scheduler:
             if line.expecting and backend in model.positions:
                 queues[model.positions[backend]] = line.queue_for(waiter, backend.slots or 1)
         forecast = self._forecaster.forecast(model, claim.prefixes, claim.limit, now)
-        view = self._balancer.view(claim, forecast, queues)
         needs = (_need(waiter, target) for target in model.unlike_targets)
-        return view, choose(
-            view.ranking,
-            partial(self._candidate, waiter, view),
-            some_are_roomy=len(model.unlike_targets) > 1 and any(need.roomy for need in needs),
-            held_out=self._held_out(waiter, now),
-        )
+        some_are_roomy = len(model.unlike_targets) > 1 and any(need.roomy for need in needs)
+
+        def suits(position: int) -> bool:
+            need = _need(waiter, target := model.targets[position])
+            has_room = not need.unsuitable and (need.roomy or not some_are_roomy)
+            return has_room and (not target.min_free_vram or self.is_available(target))
+
+        view = self._balancer.view(claim, forecast, queues, suits)
+        look_at, held_out = partial(self._candidate, waiter, view), self._held_out(waiter, now)
+        return view, choose(view.ranking, look_at, some_are_roomy=some_are_roomy, held_out=held_out)
 
     def _held_out(self, waiter: Waiter, now: float) -> float:
-        """Holding out must never be what gets a request refused."""
+        """It must not fill the queue, or use up the time that a request may wait."""
         config = self._catalog.config
         others = len(self._waiting) - (waiter in self._waiting)
         if others >= config.limits.max_queued or now >= waiter.arrived + config.timeouts.queue / 2:

@@ -64,6 +64,7 @@ class SavedBackend:
     run: SavedRun | None
     wake_seconds: _Amount
     sleep_mark: str | None
+    vram_to_wake: NonNegativeInt | None
 
 
 @dataclass

@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from proxy.hosting import ledger, resident
 from proxy.simulator.model import Script
+from proxy.simulator.side_routes import side_answer
 from tests.support.cards import GIB
 from tests.support.waiting import until
 
@@ -169,3 +170,54 @@ async def test_a_failed_waking_is_told_and_tried_again(lab, monkeypatch):
     server.replaced_routes.clear()
     await until_state(proxy, "a", "asleep")
     assert (await proxy.chat()).content == "Paris."
+
+
+@pytest.mark.parametrize("state", ["s", "off"])
+async def test_one_that_fills_its_card_is_woken_after_a_restart(box, state):
+    _, big = await outsider(box, "vllm", 23)
+    proxy = await box.proxy({"big": big | {"idle_stop": "50ms"}}, state=state)
+    await until(lambda: proxy.backend("big").phase == "asleep")
+    await proxy.stop()
+    proxy = await box.proxy({"big": big}, state=state)
+    assert (await proxy.chat(model="big")).content == "Paris."
+
+
+@pytest.mark.parametrize("late", ["/release_memory_occupation", "/resume_memory_occupation"])
+async def test_a_call_that_sglang_answers_too_late_is_not_repeated(lab, monkeypatch, late):
+    monkeypatch.setattr(resident, "_PAUSE_AFTER_NO_WAKING", 0.05)
+    server = await lab.server("sglang")
+
+    async def does_it_and_hangs(scope, receive, send):
+        side_answer(server, late, {})
+        await asyncio.Event().wait()
+
+    server.replaced_routes[late] = does_it_and_hangs
+    section = {"url": server, "sleep": True, "timeouts": {"start": "1s"}}
+    proxy = await lab.proxy(backends={"a": section | {"idle_stop": "50ms"}})
+    await until(lambda: proxy.backend().phase == "asleep")
+    await proxy.save(backends={"a": section})
+
+    async def answers():
+        return (await proxy.chat()).status == 200
+
+    await until(answers)
+    assert server.misuses == []
+
+
+async def test_whether_it_sleeps_follows_the_server_and_not_its_name(lab):
+    server = await lab.server("sglang")
+    section = {"url": server, "sleep": True}
+    proxy = await lab.proxy(backends={"a": section | {"idle_stop": "50ms"}}, state="s")
+    await until(lambda: server.asleep)
+    for name in "ba":
+        await proxy.stop()
+        proxy = await lab.proxy(backends={name: section}, state="s")
+        assert (await proxy.chat()).content == "Paris."
+    assert server.misuses == []
+
+
+async def test_a_disabled_one_is_left_alone(box):
+    server, big = await outsider(box, "vllm")
+    coder = box.backend("coder", 18, **LEFT)
+    proxy = await box.proxy({"big": big | {"enabled": False}, "coder": coder})
+    assert ((await proxy.chat(model="coder")).status, server.asleep) == (503, False)

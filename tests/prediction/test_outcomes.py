@@ -8,8 +8,9 @@ from collections import Counter
 
 import pytest
 
-from proxy.chat.prefixes import prefixes_of
+from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.prediction import caches
+from proxy.scheduling.waiter import Claim, Need
 from tests.support import virtual
 from tests.support.timed_engine import TimedEngine
 from tests.support.workloads import (
@@ -190,3 +191,35 @@ async def test_what_is_remembered_of_prompts_is_bounded(monkeypatch):
 def test_marks_are_the_same_in_every_process():
     body = {"messages": [message("system", "rules", 100), message("user", "hello", 100)]}
     assert prefixes_of(body, {}).marks == (1750779333687, 2199182841962, 3490188598476)
+
+
+@simulated
+async def test_a_lower_priority_does_not_take_the_last_slot_for_long():
+    router, history, home = await with_a_conversation({}, {})
+    other = await occupy(router, home, 20_000)
+    boss = asyncio.create_task(router.ask(history, 20, priority=5))
+    await asyncio.sleep(0.001)
+    long = asyncio.create_task(router.ask([message("user", "long", 40_000)], 20))
+    await boss
+    assert router.seconds[-1] < 2.3
+    await asyncio.gather(other, long)
+
+
+@simulated
+async def test_a_backend_that_suits_no_request_does_not_keep_the_others_from_their_trials():
+    router = router_over({}, SLOW, {})
+    router.need_on = lambda target: Need("too small" if target.backend.name == "b2" else None)
+    await chats(router.ask, count=60)
+    router.engines["b1"].prefill, router.engines["b1"].decode = 16_000, 800
+    await chats(router.ask, count=600)
+    assert Counter(router.picks[-50:])["b1"] >= 47
+
+
+@simulated
+async def test_without_affinity_no_cache_is_protected():
+    router = await after(PROGRAMS, affinity=False)
+    model = router.catalog.models["sim"]
+    for profile in router.forecaster.forecast(model, Prefixes(), None, router.now()).profiles:
+        assert profile.cache.at_stake(router.now())[1] > 0
+    view, _ = router.scheduler.preview(Claim(model, router.need_on, lambda _: None))
+    assert [view.on(position).to_others for position in (0, 1)] == [0, 0]

@@ -56,12 +56,15 @@ class Router:
     def mean(self):
         return statistics.mean(self.seconds)
 
+    def need_on(self, target):
+        return Need()
+
     async def ask(self, messages, output, client="me", priority=0):
         """Returns the backend's name."""
         prefixes, arrived = prefixes_of({"messages": messages}, {}), self.now()
         model, changed = self.catalog.models["sim"], asyncio.Event()
         waiter = self.scheduler.submit(
-            Claim(model, lambda _: Need(), lambda _: None, client, priority, arrived, prefixes)
+            Claim(model, self.need_on, lambda _: None, client, priority, arrived, prefixes)
         )
         self.scheduler.when_changed(waiter, changed.set)
         while not waiter.is_settled:
