@@ -21,6 +21,7 @@ from proxy.prediction.workload import Workload
 # Stands in for the slots of a server that reports none, only to compare loads.
 _NOMINAL_SLOTS = 4
 _GUESSED_RATES = Rates()
+_STILL_THERE = 0.5  # of the requests that one more would slow down, the rest ending first
 
 
 @dataclass(slots=True)
@@ -148,7 +149,8 @@ class Forecaster:
         workload.advance(now)
         workload.reckon_backlog(_rates(profile, habits).per_prompt_token)
         uncached = (prefixes.size - cached) * habits.tokens_per_byte.value
-        queue = _others_on(target.backend) * habits.any_output * (habits.rates is not None)
+        ahead = workload.queued_among(_others_on(target.backend))
+        queue = ahead * habits.any_output * (habits.rates is not None)
         visit = Visit(
             *(profile, habits, prefixes, forecast.limit, stretches),
             strand=Strand(profile.cache, prefixes.marks, math.inf),
@@ -170,7 +172,9 @@ class Forecaster:
     def end(self, backend: Backend, visit: Visit, outcome: Outcome | None, now: float) -> None:
         workload, strand = self.workloads[backend], visit.strand
         workload.advance(now)
-        later_prompts, others = workload.end(visit)
+        later_prompts, others = workload.end(visit, bool(outcome and outcome.is_complete))
+        workload.reckon_backlog(_rates(visit.profile, visit.habits).per_prompt_token, later_prompts)
+        read_meanwhile = later_prompts - workload.backlog
         strand.last_used, strand.returning = now, visit.habits.returning.value
         strand.wanted_until = now + visit.habits.longest_gap
         if outcome is None:
@@ -180,7 +184,7 @@ class Forecaster:
                 self.index.add(stretch.strand)
         else:
             others += backend.others_load.running + backend.others_load.waiting
-            visit.profile.learn(visit, outcome, later_prompts, others)
+            visit.profile.learn(visit, outcome, read_meanwhile, others)
         workload.reckon_backlog(_rates(visit.profile, visit.habits).per_prompt_token, later_prompts)
         visit.stretches = ()
 
@@ -213,18 +217,19 @@ class Forecaster:
             workload.last_picked,
             backend.state is not State.UP or not backend.enabled,
         )
+        queue = workload.queued_among(others) * habits.any_output
         per_output_token = rates.per_output_token + rates.per_crowded_token * others
         outlook = Outlook(
             standing,
             _frees_at(workload, now) if is_full else 0,
             *_loading(target, profile, now),
-            rates.per_request + rates.per_queued_token * others * habits.any_output,
+            rates.per_request + rates.per_queued_token * queue,
             rates.per_prompt_token,
             per_output_token,
             workload.as_of + workload.backlog * rates.per_prompt_token,
             rates.per_foreign_token / rates.per_prompt_token,
-            rates.per_foreign_token * others,
-            rates.per_crowded_token * others,
+            rates.per_foreign_token * others * _STILL_THERE,
+            rates.per_crowded_token * others * _STILL_THERE,
             *profile.cache.at_stake(now),
         )
         if profile.speeds.is_measured:  # else its rates are borrowed, and change without notice

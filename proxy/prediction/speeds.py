@@ -16,7 +16,7 @@ class Work(NamedTuple):
     output: float
     backlog: float = 0.0  # of earlier prompts, which had yet to be read
     queue: float = 0.0  # of the likely output of the requests that it found there
-    later_prompts: float = 0.0  # that came while it ran
+    later_prompts: float = 0.0  # that came after it, and were read while it ran
     others: float = 0.0  # requests beside it, on average
 
 
@@ -48,6 +48,7 @@ _BRIEF = 0.1  # seconds, of which a hiccup could be most
 _REPLIES_PER_FIT, _KEPT_PER_FIT = 8, 0.93
 _KEPT_IN_DOUBT = 0.02
 _SURPRISE_KEPT, _TOO_SURPRISING = 0.75, 0.3
+_MOST_READ_PER_WRITTEN = 500
 _LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
 
 
@@ -87,23 +88,26 @@ class Speeds:
         if self._replies % _REPLIES_PER_FIT == 0:
             self._equations = self._equations.times(_KEPT_PER_FIT)
         if self._replies % _REPLIES_PER_FIT == 0 or self._replies < 2 * _REPLIES_PER_FIT:
-            self._fit()
+            self._fit(is_divided=decoding is not None)
 
     def _add(self, terms: tuple[float, ...], seconds: float, expected: float) -> None:
         """With the error taken from the greater time, no one reply can pull far."""
         self._equations.add(terms, seconds, _NOISE * max(seconds, expected) + _JITTER)
 
-    def _fit(self) -> None:
+    def _fit(self, *, is_divided: bool) -> None:
         """The guess decides only what the replies leave open."""
         scale = max(self._equations.best_multiple(self.guess), 1e-6)
         request, prompt, output = (scale * rate for rate in self.guess[:3])
+        prompt = max(prompt, output / _MOST_READ_PER_WRITTEN)  # a guess near 0 would hold it there
         equations = self._equations.times(1)
         equations.add((1, 0, 0, 0, 0, 0), request, request + _JITTER)
         equations.add((0, 1, 0, 0, 0, 0), prompt, 2 * prompt)
         equations.add((0, 0, 1, 0, 0, 0), output, output)
         equations.add((0, -1, 0, 1, 0, 0), 0, 0.2 * prompt)  # one card reads every prompt
         equations.add((0, 0, 0, 0, 1, 0), 0, 0.05 * output)
-        equations.add((0, 0, -0.04, 0, 0, 1), 0, 0.05 * output)
+        # In an undivided time, company looks the same as the prompts that the company brings.
+        leeway = 0.05 if is_divided else 0.01
+        equations.add((0, 0, -0.04, 0, 0, 1), 0, leeway * output)
         found = equations.solve()
         floors = (_LEAST_SHARE * rate for rate in (request, prompt, output))
         self.rates = Rates(*map(max, found, floors), *found[3:])

@@ -4,16 +4,20 @@ import math
 
 from proxy.prediction.profile import Profile, Visit
 
+_OVERTAKEN_KEPT = 0.98
+_READING = 0.83  # the share of its time that a backlog gets, since replies are written meanwhile
+
 
 class Workload:
     def __init__(self) -> None:
         self.profiles: dict[tuple[str, str], Profile] = {}  # by server and upstream name
-        self.visits: set[Visit] = set()
+        self.visits: list[Visit] = []  # oldest first
         self.last_picked = 0
         self.backlog = 0.0  # prompt tokens that it had yet to read, at `as_of`
         self.as_of = 0.0
         self._given = 0.0  # prompt tokens, over its life
         self._occupancy = 0.0  # requests times seconds, likewise
+        self._overtaken = 0.0  # the most older requests that one has lately finished before
         # When it was last known how far it had read, and that figure. The rest is worked out
         # afresh each time, so that a speed which was only guessed leaves no trace.
         self._known_at = self._read_by_then = 0.0
@@ -24,23 +28,28 @@ class Workload:
         self.changed()
 
     def reckon_backlog(self, per_prompt_token: float, at_most: float = math.inf) -> None:
-        read = self._read_by_then + (self.as_of - self._known_at) / per_prompt_token
+        read = self._read_by_then + _READING * (self.as_of - self._known_at) / per_prompt_token
         self.backlog = min(max(self._given - read, 0), at_most if self.visits else 0)
         if self.backlog != self._given - read:
             self._known_at, self._read_by_then = self.as_of, self._given - self.backlog
 
     def begin(self, visit: Visit) -> None:
-        self.visits.add(visit)
+        self.visits.append(visit)
         self._given += visit.work.uncached
         self.backlog += visit.work.uncached
         visit.totals_before = (self._given, self._occupancy)
 
-    def end(self, visit: Visit) -> tuple[float, float]:
+    def end(self, visit: Visit, is_complete: bool) -> tuple[float, float]:
         """The prompt tokens that came after it, and how many requests ran beside it on average."""
-        self.visits.remove(visit)
+        del self.visits[older := self.visits.index(visit)]
+        self._overtaken = max(older * is_complete, _OVERTAKEN_KEPT * self._overtaken)
         (given, occupancy), seconds = visit.totals_before, self.as_of - visit.began
         others = (self._occupancy - occupancy) / seconds - 1 if seconds else 0
         return self._given - given, max(others, 0)
+
+    def queued_among(self, others: int) -> float:
+        """How many of them one more may have to wait for. What is overtaken ran alongside."""
+        return max(others - self._overtaken, 0)
 
     def changed(self) -> None:
         for profile in self.profiles.values():

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import random
 import statistics
 from collections import Counter
 
@@ -10,6 +11,7 @@ import pytest
 
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.prediction import caches
+from proxy.prediction.speeds import Rates, Speeds, Work
 from proxy.scheduling.waiter import Claim, Need
 from tests.support import virtual
 from tests.support.timed_engine import TimedEngine
@@ -21,6 +23,7 @@ from tests.support.workloads import (
     QUIET,
     SLOW,
     agents,
+    batching,
     chats,
     message,
 )
@@ -223,3 +226,21 @@ async def test_without_affinity_no_cache_is_protected():
         assert profile.cache.at_stake(router.now())[1] > 0
     view, _ = router.scheduler.preview(Claim(model, router.need_on, lambda _: None))
     assert [view.on(position).to_others for position in (0, 1)] == [0, 0]
+
+
+def test_a_prompt_speed_that_was_once_fitted_absurdly_is_learned_again():
+    speeds, chance = Speeds(Rates(per_prompt_token=1e-8, per_foreign_token=1e-8)), random.Random(1)
+    for _ in range(60):
+        work = Work(uncached=chance.randint(100, 5000), output=200)
+        speeds.learn(work, 5 + work.uncached / 20_000, 5)
+    assert 1 / speeds.rates.per_prompt_token == pytest.approx(20_000, rel=0.2)
+
+
+@pytest.mark.parametrize(("slots", "queued"), [(1, 7), (32, 0)])
+@simulated
+async def test_only_requests_that_are_never_overtaken_count_as_a_hidden_queue(slots, queued):
+    router = router_over(batching(1, slots=slots))
+    outputs = [*[100] * 7, 5]
+    await asyncio.gather(*(router.ask([message("user", n, 9)], o) for n, o in enumerate(outputs)))
+    (workload,) = router.forecaster.workloads.values()
+    assert workload.queued_among(7) == pytest.approx(queued, abs=1)
