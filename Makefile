@@ -28,7 +28,8 @@ test-clients: .venv/.dev .cache/clients/.done
 
 fuzz: .venv/.dev
 	FUZZ_ROUNDS=3000 FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -n 4 --timeout=0 --hypothesis-profile=long \
-		tests/test_fuzz.py tests/upstream/test_sse.py tests/chat/test_splitting.py
+		tests/test_fuzz.py tests/upstream/test_sse.py tests/chat/test_splitting.py \
+		tests/chat/test_calls_in_text.py tests/chat/test_repairs.py
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak.long_day
@@ -64,6 +65,9 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 	.cache/converter/bin/$(PIP_INSTALL) -c constraints.txt gguf==0.19.0 ml_dtypes==0.7.0 huggingface_hub numpy safetensors
 	.cache/converter/bin/python tests/real/make_test_model.py $@
 
+.cache/smollm2-360M.gguf: .cache/smollm2.gguf
+	SIZE=360M .cache/converter/bin/python tests/real/make_test_model.py $@
+
 .cache/clients/.done:
 	npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) \
 		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
@@ -74,7 +78,7 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
 	touch $@
 
-.PHONY: bench bench-routing bench-routing-real bench-estimate
+.PHONY: bench bench-routing bench-routing-real bench-rescue bench-loops bench-estimate
 
 PEERS := smg vllm-router litellm
 smg := smg==1.13.0
@@ -113,6 +117,13 @@ bench-routing: .venv/.dev .cache/peer-smg/.done .cache/release-$(RELEASE)/.done
 
 bench-routing-real: .venv/.dev engines .cache/release-$(RELEASE)/.done
 	$(BIN)/python -m tests.bench.real_routing $(RELEASE)
+
+bench-rescue: .venv/.dev engines .cache/smollm2-360M.gguf .cache/release-$(RELEASE)/.done
+	$(BIN)/python -m tests.bench.rescue $(RELEASE)
+
+# FOLDERS holds the texts. By default they are the packages in .venv/.
+bench-loops: .venv/.dev
+	$(BIN)/python -m tests.bench.loops $(or $(FOLDERS),.venv)
 
 bench-estimate: .venv/.dev
 	$(BIN)/python -m tests.bench.estimate

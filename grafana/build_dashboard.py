@@ -56,6 +56,8 @@ FREE, TOTAL = (
     f'max by (gpu) (turnout_gpu_memory_{n}_bytes{{gpu=~"$gpu"}})' for n in ("free", "total")
 )
 CACHED, PROMPT = (rate(f"{n}_tokens_total", CALLER, "backend") for n in ("cached", "prompt"))
+REPAIRS = rate("repairs_total", MODEL, "model, kind")
+LOOPS = f'label_replace({rate("loops_total", MODEL, "model")}, "kind", "loop", "", "")'
 ENABLED = f"turnout_backend_enabled{{{BACKEND}}}"
 
 ROWS: dict[str, list[Panel]] = {
@@ -115,10 +117,14 @@ ROWS: dict[str, list[Panel]] = {
         ),
         Panel("Free memory", "As the driver reports it.", "bytes", {"{{gpu}}": FREE}),
     ],
-    "How often were replies rescued or prompts capped?": [
+    "How often was something rescued, repaired or capped?": [
         per_minute(
-            *("Replies with only reasoning", "By what was done. `keep` means left empty."),
+            *("Replies with no answer", "By what was done. `keep` means left empty."),
             *("empty_replies_total", MODEL, "model", "action"),
+        ),
+        Panel(
+            *("Repairs", "By name. `loop` is a stream that was stopped.", "cpm"),
+            {"{{model}} {{kind}}": f"60 * ({REPAIRS} or {LOOPS})"},
         ),
         per_minute(
             *("Requests changed for their size", "Clamped, truncated, rerouted or rejected."),

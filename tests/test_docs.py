@@ -9,6 +9,7 @@ from proxy.cli import main
 from proxy.config import schema
 from proxy.config.loading import parse_config
 from proxy.config.marker_families import FAMILIES
+from proxy.config.repair_names import Repair
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,7 @@ def test_every_key_is_in_the_reference():
 
 def test_every_family_and_command_is_described():
     assert missing_from("reasoning.md", FAMILIES.keys() - {"none"}) == []
+    assert missing_from("repairs.md", Repair) == []
     assert missing_from("commands.md", main.commands, "`turnout {}") == []
 
 

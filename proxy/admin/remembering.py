@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import TypeVar
 
+from proxy.chat.repairs.table import Quirk
+from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Config
 from proxy.core.tasks import supervise
 from proxy.engines.base import ModelFacts, ServerFacts
@@ -16,7 +18,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.prediction.forecaster import Forecaster
 from proxy.prediction.saving import recall_habits, recall_profile, saved_habits, saved_profile
 from proxy.store import learned
-from proxy.store.learned import FILE, Learned, SavedBackend, SavedModel, SavedRun
+from proxy.store.learned import FILE, Learned, SavedBackend, SavedModel, SavedQuirks, SavedRun
 from proxy.store.stamps import stamp_of
 from proxy.store.state import StateFolder
 
@@ -97,6 +99,9 @@ class Rememberer:
             profile = self._forecaster.profile(backend, name)
             if not profile.speeds.is_measured:
                 recall_profile(profile, each, self._forecaster.index, time.monotonic())
+        for quirks in saved.quirks:
+            known = (Quirk(Repair(n), d) for n, d in quirks.repairs.items() if n in ALL_REPAIRS)
+            backend.learn_quirks((quirks.model, quirks.fingerprint), tuple(known))
         backend.wake_seconds = saved.wake_seconds
         if saved.run and backend.phase is Phase.STOPPED:
             _recall_run(backend, saved.run)
@@ -116,7 +121,7 @@ class Rememberer:
         now = Learned(models=_over(models, before.models), backends=_over(backends, others))
         if now == before or not self._may_write:
             return
-        self._writing = asyncio.ensure_future(asyncio.to_thread(self._write, now))
+        self._writing = asyncio.get_running_loop().run_in_executor(None, self._write, now)
         try:
             await asyncio.shield(self._writing)
             self._learned = now
@@ -136,6 +141,7 @@ class Rememberer:
             wake_seconds=backend.wake_seconds,
             sleep_mark=None if is_started else backend.sleep_mark,
             vram_to_wake=backend.vram_to_wake,
+            quirks=[SavedQuirks(*model, dict(each)) for model, each in backend.quirks.items()],
         )
 
     def _warn(self, error: OSError) -> None:

@@ -1,22 +1,22 @@
 """One choice of a reply, from what the backend wrote to what the client gets."""
 
-import secrets
 from dataclasses import dataclass, field
 
-from proxy.chat.events import Event, Finish, Promotion, Reasoning, Text, ToolCall
+from proxy.chat.calls.declared import Tools
+from proxy.chat.calls.formats import Call
+from proxy.chat.calls.forming import Calls, new_call_id, true_finish
+from proxy.chat.calls.trap import CallTrap
+from proxy.chat.events import Event, Finish, Promotion, ToolCall
 from proxy.chat.json_answer import JsonFilter, json_within, only_json
-from proxy.chat.splitter import Piece, Splitter, without_markers
-from proxy.chat.trapped_calls import Call, CallTrap
+from proxy.chat.loops import LoopWatch
+from proxy.chat.presenter import Presenter
+from proxy.chat.rescue import FollowUpAnswer, answer_within
+from proxy.chat.splitter import Piece, Splitter
 from proxy.config.marker_families import Markers
+from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Mode
 from proxy.core import jsonio
-from proxy.core.jsonio import Json
-
-# A model that stopped inside its thinking takes the question as answered. Without this closing
-# thought it goes on with a sign-off, such as "I hope this helps".
-CLOSING_THOUGHT = "The user cannot see this, so I will now give the whole answer."
-# Text that was held back goes out in pieces, as clients with small read buffers expect.
-_LONGEST_DELTA = 256
+from proxy.core.jsonio import Json, as_object
 
 
 @dataclass(slots=True)
@@ -26,8 +26,18 @@ class Treatment:
     mode: Mode = "separate"
     markers: tuple[Markers, ...] = ()
     opened: bool = False
-    tools: dict[str, Json] = field(default_factory=dict)
+    tools: Tools = field(default_factory=dict)
     wants_json: bool = False
+    may_be_blank: bool = False  # it continues a message, which may have been complete
+    stops_loops: bool = False
+    repairs: frozenset[Repair] = ALL_REPAIRS
+    repaired: list[Repair] = field(default_factory=list)  # for the reply to collect
+
+    def use(self, repair: Repair) -> bool:
+        """Whether it is allowed, in which case it is noted as made."""
+        if repair in self.repairs:
+            self.repaired.append(repair)
+        return repair in self.repairs
 
 
 class GrowingText(bytearray):
@@ -43,42 +53,6 @@ class GrowingText(bytearray):
         return self.decode("utf-8", "surrogatepass")
 
 
-class _Presenter:
-    """How reasoning and answer reach the client in each mode."""
-
-    def __init__(self, choice: int, mode: Mode) -> None:
-        self._choice = choice
-        self._mode = mode
-        self._thinking_in_content = False
-
-    def reasoning(self, text: str, out: list[Event]) -> None:
-        if self._mode == "separate":
-            self._emit(Reasoning, text, out)
-        elif self._mode in ("inline", "content"):
-            if self._mode == "inline" and not self._thinking_in_content:
-                text = f"<think>{text}"
-            self._thinking_in_content = True
-            self._emit(Text, text, out)
-
-    def answer(self, text: str, out: list[Event]) -> None:
-        if self._thinking_in_content:
-            self._thinking_in_content = False
-            text = f"</think>{text}" if self._mode == "inline" else f"\n\n{text}"
-        self._emit(Text, text, out)
-
-    def close(self, out: list[Event]) -> None:
-        """No text follows the reasoning: a tool call does, or the end."""
-        if self._thinking_in_content and self._mode == "inline":
-            self.answer("", out)
-
-    def _emit(self, kind: type[Reasoning | Text], text: str, out: list[Event]) -> None:
-        if len(text) <= _LONGEST_DELTA:
-            out.append(kind(self._choice, text))
-        else:
-            starts = range(0, len(text), _LONGEST_DELTA)
-            out.extend(kind(self._choice, text[at : at + _LONGEST_DELTA]) for at in starts)
-
-
 class Choice:
     """Each method appends to `out` the events that the client should now get."""
 
@@ -87,19 +61,26 @@ class Choice:
         self._treatment = treatment
         self._raw = treatment.mode == "raw"
         self._splitter = Splitter(() if self._raw else treatment.markers, opened=treatment.opened)
-        self._trap = CallTrap(treatment.tools) if treatment.tools and not self._raw else None
+        self._thought_trap = self._answer_trap = None
+        if treatment.tools and not self._raw:
+            self._thought_trap = CallTrap(treatment.tools)
+            if Repair.CALL_IN_TEXT in treatment.repairs and not treatment.wants_json:
+                self._answer_trap = CallTrap(treatment.tools)
+        self._calls: Calls | None = None
+        self._watch = LoopWatch() if treatment.stops_loops else None
+        self.is_looping = False
         self._json = JsonFilter() if treatment.wants_json and not self._raw else None
         mixes = treatment.mode in ("inline", "content")
         self._mode: Mode = "separate" if mixes and self._json else treatment.mode
-        self._presenter = _Presenter(index, self._mode)
+        self._presenter = Presenter(index, self._mode)
         self._space = ""  # white space that counts only if more reasoning follows
         self._blank_answer = ""  # white space that counts only if an answer follows
         self._reasoning = GrowingText()
         self._answer = GrowingText()
         self.written_reasoning = GrowingText()  # both untrimmed, as the backend sent them
         self.written_content = GrowingText()
-        self.following_up = False
-        self._holds_content = False
+        self._follow_up: FollowUpAnswer | None = None
+        self._was_opened = False  # by the template, in the first attempt
         self.has_calls = False
         self._freed_calls = False
         self.finish: Finish | None = None
@@ -127,11 +108,15 @@ class Choice:
 
     @property
     def is_empty(self) -> bool:
-        return self.has_reasoning and not self.has_answer
+        return not self.has_answer and (self.has_reasoning or not self._treatment.may_be_blank)
+
+    @property
+    def following_up(self) -> bool:
+        return self._follow_up is not None
 
     @property
     def shows_reasoning_as_content(self) -> bool:
-        return self._mode == "content"
+        return self._mode == "content" and self.has_reasoning
 
     @property
     def uses_markers(self) -> bool:
@@ -142,61 +127,110 @@ class Choice:
             self._splitter.server_has_split()
         self.written_reasoning.add(text)
         self._think(text, out)
+        if self._watch and self._watch.feed(text):
+            self._stop_looping()
 
     def add_content(self, text: str, out: list[Event]) -> None:
         self.written_content.add(text)
-        if self._splitter.passes_all:
+        if self._splitter.passes_all and not self._follow_up:
             self._say(text, out)
-        elif not self._holds_content:
+        else:
             self._route(self._splitter.feed(text), out)
+        if self._watch and self._watch.feed(text):
+            self._stop_looping()
 
     def add_call(self, position: int, fragment: Json, out: list[Event]) -> None:
         if not self.has_calls:
             self._end_content(out)
             self._stop_musing(out)
+            self._stop_quoting(out)
             self._presenter.close(out)
             self.has_calls = True
-        out.append(ToolCall(self.index, position, fragment))
+        ready = [(position, fragment)]
+        if not self._raw and self._treatment.repairs:
+            self._calls = self._calls or Calls(self._treatment.tools, self._treatment.use)
+            ready = self._calls.add(position, fragment)
+        out += [ToolCall(self.index, *each) for each in ready]
+        arguments = as_object(fragment.get("function")).get("arguments")
+        if self._watch and arguments and self._watch.feed(str(arguments)):
+            self._stop_looping()
 
-    def end_attempt(self, out: list[Event]) -> None:
+    def _stop_looping(self) -> None:
+        self.is_looping, self.finish = True, Finish(self.index, "length")
+
+    def end_attempt(self, out: list[Event], *, at_limit: bool = False) -> None:
         """The backend has finished this choice: nothing stays held back."""
         self._end_content(out)
-        if self._trap and not self.has_answer:
-            rest, calls = self._trap.end()
-            self._show_reasoning(rest, out)
-            self._add_freed_calls(calls, out)
+        if not self.has_calls:
+            self._free_calls(out)
         self._stop_musing(out)
+        self._stop_quoting(out)
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
+        reason = self.finish_reason
+        if self._calls or (reason == "tool_calls" and not self.has_calls and not self._raw):
+            self._end_calls(out, at_limit or reason == "length")
+
+    def _free_calls(self, out: list[Event]) -> None:
+        calls: list[Call] = []
+        if self._answer and self._answer_trap:
+            rest, calls = self._answer_trap.end(self.answer)
+            self._show_answer(rest, out)
+            if calls:
+                self._treatment.repaired.append(Repair.CALL_IN_TEXT)
+        elif not self._answer and self._thought_trap:
+            rest, calls = self._thought_trap.end()
+            self._show_reasoning(rest, out)
+            self._freed_calls = bool(calls)
+        if calls and not self.is_looping:
+            self._finish_with("tool_calls")
+        self._watch = None if calls else self._watch
+        for position, call in enumerate(calls):
+            function = {"name": call.name, "arguments": jsonio.dumps(call.arguments).decode()}
+            fragment = {"id": new_call_id(), "type": "function", "function": function}
+            self.add_call(position, fragment, out)
+
+    def _end_calls(self, out: list[Event], at_limit: bool) -> None:
+        ready, is_cut = self._calls.end(at_limit=at_limit) if self._calls else ([], at_limit)
+        out += [ToolCall(self.index, *each) for each in ready]
+        self._calls = None
+        reason = true_finish(self.finish_reason, has_calls=self.has_calls, is_cut=is_cut)
+        if reason != self.finish_reason and self._treatment.use(Repair.FINISH_REASON):
+            self._finish_with(reason)
+
+    def _finish_with(self, reason: str | None) -> None:
+        self.finish = Finish(self.index, reason, self.finish.extra if self.finish else {})
 
     def break_off(self, out: list[Event]) -> None:
         """The reply ends in an error. A call that it was writing must not be run."""
-        if not self._holds_content:
+        if self.has_answer or not self._follow_up:
             self._end_content(out)
+        self._stop_quoting(out)
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
         self.close(out)
 
     def _end_content(self, out: list[Event]) -> None:
-        if self._holds_content:
-            self._holds_content = False
-            text, markers = self.written_content.text, self._treatment.markers
-            if any(closer in text for family in markers for closer in family.closes):
-                self._splitter = Splitter(markers, opened=True)
-            self._route(self._splitter.feed(text), out)
         if not self._splitter.passes_all:
             self._route(self._splitter.end(), out)
+        if self._follow_up and (text := self._follow_up.end()):
+            self._say(text, out)
 
-    def start_follow_up(self) -> None:
+    def start_follow_up(self, *, was_thanked: bool) -> None:
         """Only an answer is wanted now. More reasoning would be an echo, or a second monologue."""
-        self.following_up = True
-        self._first_finish, self.finish = self.finish, None
-        # A template that opens the block by itself may have no switch to stop that, and then
-        # only the end tells. A small model may also repeat the closing thought.
-        self._holds_content = self._treatment.opened and self.uses_markers
-        markers = (*self._treatment.markers, Markers((), (CLOSING_THOUGHT,)))
-        self._splitter = Splitter(markers, after_reasoning=True)
-        self.written_content = GrowingText()
+        treatment = self._treatment
+        self._was_opened = self._was_opened or (treatment.opened and self.uses_markers)
+        self._first_finish, self.finish, self.is_looping = self.finish, None, False
+        self._watch = LoopWatch() if treatment.stops_loops else None
+        self._follow_up = FollowUpAnswer(
+            treatment.markers,
+            may_think=self._was_opened,  # such a template may have no switch to stop that
+            may_sign_off=was_thanked or not self.has_reasoning,
+        )
+        self._splitter = Splitter(treatment.markers, after_reasoning=True)
+        self.written_content, self._blank_answer = GrowingText(), ""
+        if self._thought_trap:  # which may hold the last words of a follow-up that broke off
+            self._thought_trap.give_up()
 
     def end_follow_up(self) -> None:
         if not self.has_answer:
@@ -210,8 +244,10 @@ class Choice:
             return "follow_up" if self.following_up else None
         if self.shows_reasoning_as_content:
             return "promote"
-        stopped = self.finish_reason in ("stop", None)  # half a thought is no answer
-        wanted = on_empty == "promote" or (on_empty == "auto" and stopped)
+        # Half a thought is no answer, unless the model itself had nothing to add to it.
+        signed_off = self._follow_up is not None and self._follow_up.signed_off
+        is_whole = signed_off or self.finish_reason in ("stop", None)
+        wanted = on_empty == "promote" or (on_empty == "auto" and is_whole)
         return "promote" if wanted and not self._raw and self.promote(out) else "keep"
 
     def reasoning_is_the_json(self) -> bool:
@@ -219,7 +255,7 @@ class Choice:
 
     def promote(self, out: list[Event]) -> bool:
         """Make the reasoning the answer. Prose cannot stand in for JSON."""
-        thought = without_markers(self.reasoning, self._treatment.markers)
+        thought = answer_within(self.reasoning, self._treatment.markers)
         text = only_json(thought) or json_within(thought) if self._json else thought
         if not text:
             return False
@@ -238,14 +274,14 @@ class Choice:
         for piece in pieces:
             if piece.is_reasoning:
                 self._think(piece.text, out)
-            else:
-                self._say(piece.text, out)
+            elif text := self._follow_up.feed(piece.text) if self._follow_up else piece.text:
+                self._say(text, out)
 
     def _think(self, text: str, out: list[Event]) -> None:
-        self._show_reasoning(self._trap.feed(text) if self._trap else text, out)
+        self._show_reasoning(self._thought_trap.feed(text) if self._thought_trap else text, out)
 
     def _show_reasoning(self, text: str, out: list[Event]) -> None:
-        if self.following_up:
+        if self._follow_up:
             return
         text = self._space + text if self._reasoning else text.lstrip()
         shown = text.rstrip()
@@ -255,8 +291,12 @@ class Choice:
             self._presenter.reasoning(shown, out)
 
     def _stop_musing(self, out: list[Event]) -> None:
-        if self._trap:
-            self._show_reasoning(self._trap.give_up(), out)
+        if self._thought_trap:
+            self._show_reasoning(self._thought_trap.give_up(), out)
+
+    def _stop_quoting(self, out: list[Event]) -> None:
+        if self._answer_trap:
+            self._show_answer(self._answer_trap.give_up(), out)
 
     def _say(self, text: str, out: list[Event]) -> None:
         if not self._answer and not self._raw:
@@ -266,14 +306,8 @@ class Choice:
             text = self._blank_answer + text
             self._stop_musing(out)
         self._answer.add(text)
+        self._show_answer(self._answer_trap.feed(text) if self._answer_trap else text, out)
+
+    def _show_answer(self, text: str, out: list[Event]) -> None:
         if shown := self._json.feed(text) if self._json else text:
             self._presenter.answer(shown, out)
-
-    def _add_freed_calls(self, calls: list[Call], out: list[Event]) -> None:
-        for position, call in enumerate(calls):
-            function = {"name": call.name, "arguments": jsonio.dumps(call.arguments).decode()}
-            identity = f"call_{secrets.token_hex(12)}"
-            self.add_call(position, {"id": identity, "type": "function", "function": function}, out)
-        if calls:
-            self._freed_calls = True
-            self.finish = Finish(self.index, "tool_calls", self.finish.extra if self.finish else {})

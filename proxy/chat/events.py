@@ -1,9 +1,11 @@
 """A reply as events. Any engine's chat completion is read into them, and every API writes them."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from proxy.chat.history import REASONING_FIELDS, reasoning_in
+from proxy.chat.json_answer import ObjectScan
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object, objects_in
 
@@ -133,17 +135,20 @@ class Writer(Protocol):
 class _CallNumbering:
     """Clients need calls numbered from 0, and join any id or name that is sent twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Container[object]) -> None:
+        self._tools = tools
         self._positions: dict[str, int] = {}
-        self._calls: list[dict[str, object]] = []
+        self._calls: list[tuple[dict[str, object], ObjectScan]] = []
 
     def event(self, choice: int, fragment: Json) -> ToolCall:
-        index, identity = str(fragment.get("index")), fragment.get("id")
+        index, function = str(fragment.get("index")), as_object(fragment.get("function"))
         position = self._positions.get(index)
-        if position is None or (identity and self._calls[position].get("id", identity) != identity):
+        if position is None or self._begins_another(position, fragment.get("id"), function):
             position = self._positions[index] = len(self._calls)
-            self._calls.append({})
-        seen = self._calls[position]
+            self._calls.append(({}, ObjectScan()))
+        seen, scan = self._calls[position]
+        arguments = function.get("arguments")
+        scan.feed("{}" if isinstance(arguments, dict) else str(arguments or ""))
 
         def news(fields: Json, once: tuple[str, ...]) -> Json:
             fresh = {k: v for k, v in fields.items() if k not in once or (v and seen.get(k) != v)}
@@ -151,15 +156,30 @@ class _CallNumbering:
             return fresh
 
         fresh = news(fragment, ("id", "type"))
-        if isinstance(fresh.get("function"), dict):
-            fresh["function"] = news(fresh["function"], ("name",))
+        if function:
+            fresh["function"] = news(function, ("name",))
         return ToolCall(choice, position, fresh)
+
+    def _begins_another(self, position: int, identity: object, function: Json) -> bool:
+        """Some engines give every call the same index, and no id."""
+        seen, scan = self._calls[position]
+        if identity and seen.get("id", identity) != identity:
+            return True
+        if not (name := function.get("name")) or "name" not in seen:
+            return False
+        if not scan.is_closed:  # it may be more of the same name
+            names = {str(name), str(seen["name"])}
+            return len(names) == 2 and all(each in self._tools for each in names)
+        return name != seen["name"] or bool(not identity and function.get("arguments"))
 
 
 class ChatReader:
     """Reads a whole reply or a chunk. With `raw`, reasoning fields keep their own names too."""
 
-    def __init__(self, *, raw: bool, as_choice: int | None = None) -> None:
+    def __init__(
+        self, *, raw: bool, tools: Container[object] = (), as_choice: int | None = None
+    ) -> None:
+        self._tools = tools
         self._raw = raw
         self._as_choice = as_choice
         self._numberings: dict[int, _CallNumbering] = {}
@@ -198,7 +218,7 @@ class ChatReader:
         if calls and whole:
             events += [ToolCall(index, n, call) for n, call in enumerate(objects_in(calls))]
         elif calls:
-            numbering = self._numberings.setdefault(index, _CallNumbering())
+            numbering = self._numberings.setdefault(index, _CallNumbering(self._tools))
             events += [numbering.event(index, fragment) for fragment in objects_in(calls)]
         if reason or whole:
             events.append(Finish(index, None if reason is None else str(reason), at_finish))

@@ -29,7 +29,7 @@ def texts_of(message: Json) -> list[str]:
     return texts
 
 
-def _is_blank(message: Json) -> bool:
+def is_blank(message: Json) -> bool:
     content = message.get("content")
     texts = content if isinstance(content, list) else [{"text": content or ""}]
     return not (message.get("tool_calls") or message.get("function_call")) and all(
@@ -43,7 +43,7 @@ def without_empty_tail(body: Json) -> list[Json]:
     end = len(messages)
     if not body.get("continue_final_message"):
         while end > 1 and messages[end - 1].get("role") == "assistant":
-            if not _is_blank(messages[end - 1]):
+            if not is_blank(messages[end - 1]):
                 break
             end -= 1
     return messages[:end]

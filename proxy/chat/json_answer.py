@@ -36,34 +36,23 @@ def json_within(text: str) -> str | None:
     return max(reversed(found), key=len, default=None)
 
 
-class JsonFilter:
-    """An answer that starts as an object streams until that closes. Any other is held whole."""
+class ObjectScan:
+    """Follows a JSON object as it arrives, to tell where it closes."""
+
+    __slots__ = ("_depth", "_escape_open", "_in_string", "is_closed")
 
     def __init__(self) -> None:
-        self._held: list[str] = []
-        self._streaming = False
         self._depth = 0
-        self._in_string = False
-        self._escape_open = False
+        self._in_string = self._escape_open = self.is_closed = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._depth > 0
 
     def feed(self, text: str) -> str:
-        if self._streaming:
-            return self._up_to_close(text) if self._depth else ""
-        if not self._held:
-            text = text.lstrip()
-            if text.startswith("{"):
-                self._streaming = True
-                return self._up_to_close(text)
-        if text:
-            self._held.append(text)
-        return ""
-
-    def end(self) -> str:
-        """An answer with no JSON in it is passed on, so that the client can see what went wrong."""
-        text, self._held = "".join(self._held), []
-        return only_json(text) or json_within(text) or text
-
-    def _up_to_close(self, text: str) -> str:
+        """Returns the part that belongs to the object."""
+        if self.is_closed or not text:
+            return ""
         start, self._escape_open = int(self._escape_open), False
         for mark in _STRUCTURE.finditer(text, start):
             if mark[0] == "\\":
@@ -73,5 +62,29 @@ class JsonFilter:
             elif mark[0] in "{}" and not self._in_string:
                 self._depth += 1 if mark[0] == "{" else -1
                 if self._depth == 0:
+                    self.is_closed = True
                     return text[: mark.end()]
         return text
+
+
+class JsonFilter:
+    """An answer that starts as an object streams until that closes. Any other is held whole."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._object: ObjectScan | None = None
+
+    def feed(self, text: str) -> str:
+        if not self._object and not self._held:
+            text = text.lstrip()
+            self._object = ObjectScan() if text.startswith("{") else None
+        if self._object:
+            return self._object.feed(text)
+        if text:
+            self._held.append(text)
+        return ""
+
+    def end(self) -> str:
+        """An answer with no JSON in it is passed on, so that the client can see what went wrong."""
+        text, self._held = "".join(self._held), []
+        return only_json(text) or json_within(text) or text

@@ -192,16 +192,6 @@ def split(text: str, families: tuple[Markers, ...]) -> tuple[str, str] | None:
     return reasoning.strip(), "".join(piece.text for piece in pieces if not piece.is_reasoning)
 
 
-def without_markers(text: str, families: tuple[Markers, ...]) -> str:
-    """Some servers leave the markers around the text of a reasoning field."""
-    for family in families:
-        for marker in () if family.prose else family.opens:
-            text = text.removeprefix(marker).lstrip()
-        for marker in () if family.prose else family.closes:
-            text = text.removesuffix(marker).rstrip()
-    return text
-
-
 def stray_closer(text: str, families: tuple[Markers, ...]) -> str | None:
     """A closing marker with no opening one."""
     if any(map(text.__contains__, _first_characters(families))):

@@ -76,6 +76,8 @@ class Findings:
     thinking: Sample
     switched_off: Sample | str  # or the error that it gave
     window: int | None
+    repairs: list[str]
+    refusals: dict[str, str]  # by what the request held
 
 
 def _answer(sample: Sample, style: _Style) -> str:
@@ -145,8 +147,10 @@ def describe(findings: Findings) -> Iterator[str]:
         "Thinking off": _switch(findings, style),
         "Window": _window(findings),
         "Speed": _speed(findings.thinking),
+        "Repairs": ", ".join(findings.repairs) or "none needed",
     }
     yield from (f"  {name:<14}{value}" for name, value in rows.items())
+    yield from (f"  {'Refuses':<14}{what}: {why}" for what, why in findings.refusals.items())
     lines = list(_config_lines(findings, style))
     yield "  Add to the config:" if lines else "  Nothing to add to the config."
     yield from (f"    {line}" for line in lines)

@@ -7,6 +7,8 @@ import httpx
 
 from proxy.app import Turnout
 from proxy.chat.events import Usage
+from proxy.chat.repairs.table import TABLE
+from proxy.cli.awkward_requests import AWKWARD
 from proxy.cli.findings import Findings, Sample, describe
 from proxy.config.loading import Startup
 from proxy.config.schema import Config, ModelBackend, ModelSettings
@@ -60,6 +62,20 @@ async def _serves_embeddings(http: httpx.AsyncClient) -> bool:
     return (await http.post("/v1/embeddings", json={"model": _NAME, "input": "river"})).is_success
 
 
+async def _needs(http: httpx.AsyncClient) -> tuple[list[str], dict[str, str]]:
+    """The repairs that the awkward requests took, and the error of each that failed even so."""
+    repairs, refusals = [], {}
+    for name, fields in AWKWARD.items():
+        body = {"model": _NAME, "max_tokens": 1, **fields}
+        response = await http.post("/v1/chat/completions", json=body)
+        try:
+            _raise_error(jsonio.loads(response.content))
+            repairs += response.headers.get_list("x-turnout-repaired", split_commas=True)
+        except _NoAnswer as error:
+            refusals[name] = str(error)
+    return [each for each in TABLE if each in repairs], refusals
+
+
 async def _try(
     turnout: Turnout, http: httpx.AsyncClient, config: Config, model: Model, target: Target
 ) -> bool:
@@ -73,6 +89,7 @@ async def _try(
         vram=target.vram,
     )
     alone = ModelSettings(backends=(entry,), defaults=model.settings.defaults)
+    alone = alone.model_copy(update={"repair": model.settings.repair})
     turnout.apply(config.model_copy(update={"models": {_NAME: alone}}))
     try:
         await _ask(http, "raw", limit=1)  # so that loading the model is not timed
@@ -88,7 +105,7 @@ async def _try(
     except _NoAnswer as error:
         switched_off = str(error)
     window = turnout.fleet.catalog.models[_NAME].cap
-    findings = Findings(model, target.backend, thinking, switched_off, window)
+    findings = Findings(model, target.backend, thinking, switched_off, window, *await _needs(http))
     click.echo("\n".join(map(printable, describe(findings))))
     return True
 

@@ -19,6 +19,7 @@ from pydantic import (
 from proxy.config import card_ids
 from proxy.config.commands import Command
 from proxy.config.marker_families import FAMILIES, Markers
+from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.values import (
     Address,
     Duration,
@@ -46,6 +47,7 @@ Mode = Literal["separate", "hide", "inline", "content", "raw"]
 Strategy = Literal["balanced", "ordered", "free_vram"]
 MODES = ("separate", "hide", "inline", "content", "raw")
 ANONYMOUS = "anonymous"
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def merged(base: Json, over: Json) -> Json:
@@ -271,10 +273,26 @@ class ModelBackend(Section):
     vram: Size | None = None
 
 
+def _repairs(value: object) -> frozenset[Repair]:
+    if str(value).lower() in _SWITCHES:
+        return ALL_REPAIRS if _SWITCHES[str(value).lower()] else frozenset()
+    written = value if isinstance(value, list) else str(value).split(",")
+    names = [str(each).strip().lower().replace("-", "_") for each in written]
+    for name in names:
+        if name not in ALL_REPAIRS:
+            raise ValueError(f"`{name}` is not a repair; {did_you_mean(name, list(Repair))}")
+    return frozenset(map(Repair, names))
+
+
 class ModelDefaults(Section):
     strategy: Annotated[Strategy, one_of("balanced", "ordered", "free_vram")] = "balanced"
     affinity: bool = True
     resume: bool | None = None
+    repair: Annotated[
+        frozenset[Repair],
+        PlainValidator(_repairs, json_schema_input_type=bool | tuple[Repair, ...]),
+    ] = ALL_REPAIRS
+    loops: Annotated[Literal["stop", "keep"], one_of("stop", "keep")] = "stop"
     defaults: Parameters = Field(default_factory=dict)
     overrides: Parameters = Field(default_factory=dict)
     context: ContextSettings = ContextSettings()
@@ -336,6 +354,7 @@ class Config(Section):
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     heartbeat: DurationOrOff = 15
+    heartbeat_whole: bool = False
     poll: Duration = 2
     log: LogSettings = LogSettings()
 

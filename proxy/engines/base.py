@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from proxy.chat.repairs.table import Quirks
 from proxy.chat.request import Thinking
 from proxy.core import promtext
 from proxy.core.jsonio import Json, as_object, positive_int
@@ -68,6 +69,7 @@ class Engine:
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False
     has_budget: ClassVar[bool] = False
+    quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
     repeats_prefill: ClassVar[bool] = False  # in a whole reply, though not in a stream

@@ -21,6 +21,8 @@ class Cause(StrEnum):
     LOADING = "loading"
     DECLINED = "declined"  # this server will not, but is well: busy, wrong key, no such route
     ERROR = "error"  # it reported a fault, which the request may have caused
+    UNPARSED = "unparsed"  # it could not read its own model's output
+    LOST_GPU = "lost_gpu"  # it will fail every request until it is started again
     UNREACHABLE = "connect"
     BROKEN = "broken"
     TIMEOUT = "timeout"
@@ -80,8 +82,30 @@ _MISTAKE = _any_of(
     r"failed to parse (?:tools|messages|tool call arguments|grammar)",
     r"(?:image|audio) input is not supported",
     "too large to process",
-    "jinja exception",
+    r"jinja exception|While executing \w+ at line \d+",
+    "^(?:system message must be at the beginning|no user query found)",  # and Ollama these
     "invalid (?:url|base64|image)",
+)
+# These are matched from the start, since a message can go on to quote a prompt or an output.
+_UNPARSED = _any_of(
+    "Failed to parse (?:input at pos|reasoning content)",
+    "The model produced output that does not match",
+    "Invalid diff: ",
+    "Unexpected empty grammar stack",
+    "error parsing tool call",
+    "(?:failed to parse XML: )?XML syntax error",
+    "expected element type <",
+    "unexpected tokens remaining in message header",
+    r"Unexpected token \d+ while expecting start token",
+    "channel marker present but no channel value",
+    r"Malformed \w+ tool call",
+)
+_LOST_GPU = _any_of(
+    r"(?:[\w:() ]{0,60} )?vk::[\w:]+ Error(?:DeviceLost|OutOfDeviceMemory)",
+    r"Compute error\.?$",
+    r"(?:[\w:() ]{0,60}: )?(?:CUDA|HIP|ROCm) error: (?!out of memory)",
+    "EngineCore encountered an issue",
+    "Background loop (?:has errored already|is stopped)",
 )
 _LONGEST_MESSAGE = 10_000  # more than is shown, so that a key is hidden before the text is cut
 
@@ -132,6 +156,8 @@ def failure_from_payload(payload: Json, status: int | None = None) -> Failure:
 
 
 def _classify(status: int, message: str, error: Json) -> Failure:
+    if _UNPARSED.match(message):
+        return Failure(Cause.UNPARSED, message, max(status, 500))
     if _OVERFLOW.search(f"{error.get('type')} {error.get('code')} {message}"):
         tokens = positive_int(error.get("n_prompt_tokens")) or _number(_PROMPT_TOKENS, message)
         window = positive_int(error.get("n_ctx")) or _number(_WINDOW, message)
@@ -142,6 +168,8 @@ def _classify(status: int, message: str, error: Json) -> Failure:
         cause = Cause.LOADING
     elif status == 500 and _MISTAKE.search(message):
         cause, status = Cause.MISTAKE, 400
+    elif status >= 500 and _LOST_GPU.match(message):
+        cause = Cause.LOST_GPU
     elif status in (401, 403, 404, 405, 408, 429, 501, 503):
         cause = Cause.DECLINED
     else:

@@ -3,7 +3,9 @@
 from typing import ClassVar
 from zlib import crc32
 
+from proxy.chat.repairs.table import Quirk
 from proxy.chat.request import Thinking
+from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
 from proxy.upstream.peer import BadAnswer, Peer
@@ -18,6 +20,7 @@ class LlamaCpp(Engine):
     needs_well_formed_text = True
     counts_tokens = True
     has_budget = True
+    quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     continues_answers = True
     continues_thinking = True
     repeats_prefill = True

@@ -3,7 +3,9 @@
 from collections.abc import Awaitable
 from dataclasses import replace
 
+from proxy.chat.repairs.table import Quirk
 from proxy.chat.request import Thinking
+from proxy.config.repair_names import Repair
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, ServerFacts
@@ -16,6 +18,7 @@ class Ollama(Engine):
     limit_field = "max_tokens"
     default_completion_limit = None
     refuses_long_output = False
+    quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     cuts_long_prompts = True
     window_needs_loading = True
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
 
+from proxy.chat.repairs.table import Quirks, with_quirks
+from proxy.config.repair_names import Repair
 from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
@@ -53,6 +55,8 @@ class Backend:
         self._on_discovery = on_discovery  # of anything that targets are made from
         self.engine: Engine = ENGINES["openai"]
         self.facts = ServerFacts()
+        # What each model has refused, by its name and fingerprint.
+        self.quirks: dict[tuple[str, str], Quirks] = {}
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
         self.requests = Slots()
@@ -96,7 +100,21 @@ class Backend:
     def forget_facts(self) -> None:
         self.has_run_out_of_shared_context, self.facts = False, ServerFacts()
         self.stamp, self.load_seconds, self.wake_seconds, self.measured_vram = "", 0.0, 0.0, 0
+        self.quirks = {}
         self._on_discovery()
+
+    def learn_quirks(self, model: tuple[str, str], quirks: Quirks) -> list[Repair]:
+        """Returns the repairs that are new."""
+        known = self.quirks.get(model, ())
+        if news := [quirk.repair for quirk in quirks if quirk not in (*known, *self.engine.quirks)]:
+            self.quirks[model] = with_quirks(known, quirks)
+            self._on_discovery()
+        return news
+
+    def forget_quirks(self) -> None:
+        if self.quirks:
+            self.quirks = {}
+            self._on_discovery()
 
     def ran_out_of_shared_context(self) -> None:
         self.has_run_out_of_shared_context = True
@@ -132,7 +150,7 @@ class Backend:
         phase, health = self.phase, self.health
         if phase is not Phase.RUNNING and phase is not Phase.ASLEEP:
             return _STATE_IN_PHASE[phase]
-        if self.settings.command and health.is_unreachable:
+        if self.settings.command and (health.is_unreachable or health.has_lost_its_gpu):
             return State.LOADING  # it is about to be started again, so requests may wait
         return State.ASLEEP if phase is Phase.ASLEEP and health.state is State.UP else health.state
 

@@ -48,9 +48,11 @@ class Target:
         self.min_free_vram = settings.min_free_vram
         self.timeouts = settings.timeouts.over(config.timeouts)
         self._configured_cards = tuple(map(config.card, settings.gpus))
+        self.quirks = backend.quirks.get((self.upstream_name, facts.fingerprint), engine.quirks)
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
-        self.dialect = (engine, self.upstream_name, facts.can_think, facts.template_reads_effort)
+        thinking = (facts.can_think, facts.template_reads_effort)
+        self.dialect = (engine, self.upstream_name, *thinking, self.quirks)
         self.shape = (*self.dialect, self.cap, self.shares_context)
         self.vocabulary: Vocabulary = (self.engine.name, self.upstream_name, facts.fingerprint)
 

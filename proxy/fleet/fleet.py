@@ -109,6 +109,12 @@ class Fleet:
             case Cause.BROKEN | Cause.TIMEOUT if not failure.while_serving_others:
                 backend.health.request_failed(failure.message)
                 backend.probe_now.set()
+            case Cause.LOST_GPU if backend.settings.command:
+                if not backend.health.has_lost_its_gpu:
+                    logger.warning("backend %s has lost its GPU: %s", backend.name, failure.message)
+                backend.health.has_lost_its_gpu = True
+            case Cause.LOST_GPU:
+                backend.health.request_failed(failure.message)
             case Cause.POOL_FULL if not backend.shares_context:
                 backend.ran_out_of_shared_context()
                 self.hints.give(
@@ -122,6 +128,9 @@ class Fleet:
         if not backend.removed and self._announced.get(backend) is not backend.state:
             self._announced[backend] = backend.state
             _announce(backend)
+        is_away = backend.health.is_unreachable or backend.health.state is State.LOADING
+        if is_away and not backend.settings.command:  # it may come back with other flags
+            backend.forget_quirks()
         self.on_backends_change([backend])
 
 

@@ -29,6 +29,7 @@ class Health:
         self.reason = ""
         # Counts every read from a reply, so that a probe can tell that traffic flowed meanwhile.
         self.signs_of_life = 0
+        self.has_lost_its_gpu = False  # of a process that Turnout can start again
         self._strikes = 0
         self._slow_probes = 0
         self._failed_probes = 0

@@ -83,7 +83,9 @@ class Launcher(Resident):
             return None
         if self.is_outdated:
             return "config"
-        if backend.health.state is State.DOWN and now - backend.last_used >= _UNRESPONSIVE_SECONDS:
+        is_down = backend.health.state is State.DOWN
+        has_stayed_down = is_down and now - backend.last_used >= _UNRESPONSIVE_SECONDS
+        if has_stayed_down or backend.health.has_lost_its_gpu:
             return "unresponsive"
         return "idle" if self._has_idled(now) else None
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from proxy.chat.choice import Treatment
 from proxy.chat.history import is_continuation, rewrite_history, without_empty_tail
+from proxy.chat.repairs.table import Quirks, mended
 from proxy.chat.request import (
     AS_IT_LIKES,
     OFF,
@@ -17,6 +18,7 @@ from proxy.chat.request import (
     declared_tools,
     wanted_thinking,
 )
+from proxy.config.repair_names import Repair
 from proxy.config.schema import ModelSettings, merged
 from proxy.config.values import LIMIT_FIELDS
 from proxy.context.counter import TokenCounter
@@ -53,6 +55,7 @@ class Draft:
         if request.kind is Kind.CHAT:
             self.messages = without_empty_tail(self.body)
             self.messages = shortened(self.messages, dropped) if dropped else self.messages
+        self.repairs: dict[object, list[Repair]] = {}  # that the body of each dialect needed
         self._prompts: dict[object, Prompt] = {}
         self._sizings: dict[object, Sizing] = {}
 
@@ -83,9 +86,26 @@ class Draft:
 
     def treatment(self) -> Treatment:
         settings, body = self.reasoning, self.body
-        opened = settings.opened and not self.thinking.off and not is_continuation(self.messages)
+        continues = is_continuation(self.messages)
         return Treatment(
-            settings.mode, settings.markers, opened, declared_tools(body), asks_for_json(body)
+            mode=settings.mode,
+            markers=settings.markers,
+            opened=settings.opened and not self.thinking.off and not continues,
+            tools=declared_tools(body),
+            wants_json=asks_for_json(body),
+            may_be_blank=continues,
+            stops_loops=self.stops_loops,
+            repairs=self.model.settings.repair,
+        )
+
+    @property
+    def stops_loops(self) -> bool:
+        """A benchmark that forbids the end of the text expects repeats."""
+        return (
+            self.request.streamed
+            and self.model.settings.loops == "stop"
+            and self.reasoning.mode != "raw"
+            and not (self.body.get("ignore_eos") or self.body.get("min_tokens"))
         )
 
     def _can_go_to(self, target: Target) -> bool:
@@ -96,7 +116,16 @@ class Draft:
         able = engine.continues_thinking if still_thinking else engine.continues_answers
         return able and (engine.resumes_by_default if wish is None else wish)
 
+    def quirks_on(self, target: Target) -> Quirks:
+        return self.step.quirks or target.quirks
+
     def body_for(self, target: Target) -> Json:
+        body, quirks = self.unmended_body_for(target), self.quirks_on(target)
+        if quirks and self.request.kind is Kind.CHAT:
+            body, self.repairs[target.dialect] = mended(body, quirks, self.model.settings.repair)
+        return target.engine.continuation(body, self.step.partial) if self.step.partial else body
+
+    def unmended_body_for(self, target: Target) -> Json:
         engine, step, kind = target.engine, self.step, self.request.kind
         body = {**self.body, "model": target.upstream_name}
         if self.request.streamed:  # usage is always asked for, and passed on only if wanted
@@ -113,7 +142,10 @@ class Draft:
         if step.action is Action.RESUME:
             limit = self.highest_limit
             body = with_limit(body, None if limit is None else max(limit - step.spent, 1), None)
-        return engine.continuation(body, step.partial) if step.partial else body
+        return body
+
+    def messages_sent_to(self, target: Target) -> list[Json]:
+        return self._prompts[target.dialect].messages
 
     def sizing_on(self, target: Target) -> Sizing | None:
         """None if this kind of request has no prompt to fit."""

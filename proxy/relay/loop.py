@@ -32,18 +32,20 @@ class Relay:
             while step.action is not Action.FINISH:
                 if step.action is Action.FAIL:
                     raise error_for(record.attempts[-1])
-                draft, lease = await self.placer.place(request, model, step, record)
+                if not (placed := await self.placer.place(request, model, step, record)):
+                    break
+                draft, lease = placed
                 target, first = lease.target, len(record.attempts)
                 record.predicted = 0 if lease.visit.was_guessed else lease.visit.predicted
                 try:
                     while True:
                         await self.sender.send(draft, target, reply, record)
                         step = next_step(draft, reply, record.attempts)
-                        if step.action is not Action.FOLLOW_UP:  # which keeps the lease
+                        if not step.keeps_lease:
                             break
                         draft, target = draft.at(step), record.attempts[-1].target
                 finally:
-                    self.scheduler.release(lease, record.attempts[first].outcome())
+                    self.scheduler.release(lease, record.outcome_since(first))
         except ApiError:
             reply.abandon()
             raise

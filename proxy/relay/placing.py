@@ -66,8 +66,8 @@ class Placer:
 
     async def place(
         self, request: Request, model: Model, step: Step, record: Record
-    ) -> tuple[Draft, Lease]:
-        """The caller must release the lease. Raises ApiError."""
+    ) -> tuple[Draft, Lease] | None:
+        """The caller must release the lease. Raises ApiError, except for a mere follow-up."""
         try:
             while True:
                 drafts = self._drafts(request, model, step, record)
@@ -75,6 +75,8 @@ class Placer:
                     return placed
                 await self.fleet.wait_for_first_probes()  # of the backends that a reload added
         except ApiError:
+            if step.action is Action.FOLLOW_UP:
+                return None
             if step.action is Action.RESUME:  # why it broke matters more than why it cannot go on
                 raise error_for(record.attempts[-1]) from None
             raise

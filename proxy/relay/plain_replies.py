@@ -1,8 +1,11 @@
 """Replies that are passed on with only the model's name changed."""
 
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 
 from proxy.chat.events import Usage
+from proxy.chat.loops import LoopWatch
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.failures import Failed, failure_from_payload
@@ -54,6 +57,8 @@ class CompletionReply(PlainReply):
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
         super().begin_attempt(draft, attempt)
         self._finish_reasons: dict[str, object] = {}  # by choice
+        self._watches = defaultdict[str, LoopWatch](LoopWatch) if draft.stops_loops else None
+        self._looping: set[str] = set()
 
     def heartbeat(self) -> bytes:
         chunk = {
@@ -74,6 +79,8 @@ class CompletionReply(PlainReply):
         if frame.data == DONE:
             return False
         chunk, attempt = payload_of(frame.data, frame.event), self._attempt
+        if self._watches is not None and chunk.get("choices"):
+            chunk["choices"] = list(self._until_they_loop(chunk["choices"], self._watches))
         choices = self._note_finishes(chunk)
         pieces = sum(1 for choice in choices if choice.get("text"))
         if choices:
@@ -85,6 +92,14 @@ class CompletionReply(PlainReply):
         if choices or chunk.get("usage"):
             self.outlet.put(Frame(self._renamed(chunk)).encode())
         return pieces > 0
+
+    def _until_they_loop(self, choices: object, watches: dict[str, LoopWatch]) -> Iterator[Json]:
+        for choice in objects_in(choices):
+            if (index := str(choice.get("index"))) not in self._looping:
+                if watches[index].feed(str(choice.get("text") or "")):
+                    choice["finish_reason"], self._attempt.looped = "length", True
+                    self._looping.add(index)
+                yield choice
 
     def _note_finishes(self, payload: Json) -> list[Json]:
         choices = objects_in(payload.get("choices"))

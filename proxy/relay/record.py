@@ -6,6 +6,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from proxy.chat.events import Usage
+from proxy.chat.repairs.table import Quirks
+from proxy.config.repair_names import Repair
 from proxy.config.schema import ANONYMOUS
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object, positive_int
@@ -20,7 +22,7 @@ UNKNOWN_MODEL = "unknown"
 
 class Action(Enum):
     BEGIN = auto()  # for the first time or again, wherever there is a slot
-    FOLLOW_UP = auto()  # ask for a missing answer, on the same lease
+    FOLLOW_UP = auto()  # ask for a missing answer
     RESUME = auto()  # go on from what the client has, wherever there is a slot
     FINISH = auto()
     FAIL = auto()
@@ -34,6 +36,8 @@ class Step(NamedTuple):
     thinks: bool = True  # false to ask for that answer afresh, with thinking off
     partial: Partial | None = None  # the text to go on from
     spent: int = 0  # output tokens of the attempts that broke off
+    keeps_lease: bool = False
+    quirks: Quirks = ()  # to try on that lease's target, in place of those that it is known for
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +68,10 @@ class Attempt:
     is_complete: bool = False  # it neither failed nor was cancelled
     failure: Failure | None = None
     backend_returns: bool = False  # it failed because it is loading or being started again
+    remedy: Quirks | None = None  # with which its target may take what it refused
+    deserves_another_try: bool = False  # its model's next output may parse
+    repairs: tuple[Repair, ...] = ()  # of its request and its reply
+    looped: bool = False
 
     @property
     def spent_before(self) -> int:
@@ -85,7 +93,8 @@ class Attempt:
     def rules_out_its_target(self) -> bool:
         if self.failure is None or self.backend_returns or self.overflowed:
             return False
-        return self.failure.cause is not Cause.POOL_FULL
+        may_work = self.remedy is not None or self.deserves_another_try
+        return not may_work and self.failure.cause is not Cause.POOL_FULL
 
     def add_output(self, pieces: int, *, thinking: bool = False) -> None:
         """Streamed pieces of text count as one token each, until the engine says otherwise."""
@@ -167,9 +176,22 @@ class Record:
                 total = Usage.of(attempt.prompt, attempt.spent_before)
             if attempt.failure:
                 own = Usage.of(0, attempt.output) if attempt.has_output else None
+            elif attempt.looped and not own:  # it was closed before the engine could say
+                own = Usage.of(attempt.guessed_prompt, attempt.output)
             if own:
                 total = total.plus_output(own.completion, own.reasoning) if total else own
         return total
+
+    def outcome_since(self, first: int) -> Outcome | None:
+        """Of the attempt that a lease was taken for, after any refusals that were mended."""
+        while self.attempts[first].remedy is not None and first + 1 < len(self.attempts):
+            first += 1
+        return self.attempts[first].outcome()
+
+    def repairs(self) -> list[Repair]:
+        """Not those of a body that was refused all the same."""
+        served = (each for each in self.attempts if each.has_output or not each.failure)
+        return list(dict.fromkeys(repair for attempt in served for repair in attempt.repairs))
 
     def counted_prompt(self) -> tuple[Attempt | None, int, int]:
         """Where the prompt counts, its tokens and the cached ones: once, however many attempts."""

@@ -1,5 +1,6 @@
 """What the client has been sent so far, across every attempt that adds to it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
@@ -17,7 +18,9 @@ from proxy.chat.events import (
     Writer,
 )
 from proxy.chat.history import remove_repeated_prefill
+from proxy.chat.rescue import is_thanks
 from proxy.chat.splitter import stray_closer
+from proxy.config.repair_names import Repair
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, objects_in
 from proxy.engines.failures import Failed, broken, failure_from_payload
@@ -28,6 +31,7 @@ from proxy.upstream.sse import DONE, Frame
 _USUAL_KEYS = frozenset(
     ("id", "object", "created", "model", "system_fingerprint", "usage", "service_tier")
 )
+_REPAIRED = "x-turnout-repaired"
 # Other ways for a message to answer.
 _ANSWER_FIELDS = ("function_call", "refusal", "audio", "content")
 
@@ -70,8 +74,16 @@ class Reply(ABC):
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
         self._draft, self._attempt = draft, attempt
         self.outlet.headers["x-turnout-backend"] = attempt.target.backend.name
+        if draft.step.action is Action.BEGIN:
+            self.outlet.headers.pop(_REPAIRED, None)
         if draft.request.streamed:
             self.outlet.stream_events(self.heartbeat)
+
+    def note_repairs(self, repairs: list[Repair]) -> None:
+        headers = self.outlet.headers
+        self._attempt.repairs = tuple(dict.fromkeys([*self._attempt.repairs, *repairs]))
+        told = headers[_REPAIRED].split(", ") if _REPAIRED in headers else []
+        headers[_REPAIRED] = ", ".join(dict.fromkeys([*told, *repairs]))
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"
@@ -124,8 +136,9 @@ class ChatReply(Reply):
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
         elif step.action is Action.FOLLOW_UP and step.rescued is not None:
-            self.choices[step.rescued].start_follow_up()
-        self._reader = ChatReader(raw=self._treatment.mode == "raw", as_choice=step.rescued)
+            self.choices[step.rescued].start_follow_up(was_thanked=is_thanks(draft.messages[-1]))
+        is_raw, tools = self._treatment.mode == "raw", self._treatment.tools
+        self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=step.rescued)
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
@@ -157,7 +170,7 @@ class ChatReply(Reply):
         if not choices:
             raise broken("its reply has no choices")
         if attempt.target.engine.repeats_prefill and self._treatment.mode != "raw":
-            remove_repeated_prefill(choices, self._draft.messages)
+            remove_repeated_prefill(choices, self._draft.messages_sent_to(attempt.target))
         self._add(self._reader.read(choices, whole=True), self._held)
         self._envelope = self._envelope or reply
         attempt.add_figures(reply, self._share_of_thinking())
@@ -176,6 +189,8 @@ class ChatReply(Reply):
             choice = self.choices.get(event.choice)
             if choice is None:
                 choice = self.choices[event.choice] = Choice(event.choice, self._treatment)
+            if choice.is_looping:  # and others are still being written
+                continue
             if type(event) is Text:
                 choice.add_content(event.text, out)
             elif type(event) is Extra:
@@ -186,7 +201,9 @@ class ChatReply(Reply):
             elif type(event) is Reasoning:
                 choice.add_reasoning(event.text, out)
             elif type(event) is ToolCall:
-                choice.add_call(event.position, event.fragment, out)
+                if choice.has_calls or not event.says_nothing:
+                    choice.add_call(event.position, event.fragment, out)
+                    self._collect_repairs()
                 if event.says_nothing:
                     continue
             elif type(event) is Finish:
@@ -194,7 +211,14 @@ class ChatReply(Reply):
                 continue
             if not advanced or advanced[-1] is not choice:
                 advanced.append(choice)
+            if choice.is_looping:
+                self._attempt.looped = True
         return advanced
+
+    def _collect_repairs(self) -> None:
+        if repaired := self._treatment.repaired:
+            self.note_repairs(repaired)
+            repaired.clear()
 
     @property
     def may_end(self) -> bool:
@@ -207,8 +231,11 @@ class ChatReply(Reply):
     def end_attempt(self) -> None:
         attempt, out = self._attempt, list[Event]()
         if attempt.failure is None:
+            is_alone = len(self.choices) == 1 or attempt.step.rescued is not None
+            at_limit = is_alone and attempt.output >= (attempt.limit or math.inf)
             for choice in self.choices.values():
-                choice.end_attempt(out)
+                choice.end_attempt(out, at_limit=at_limit)
+            self._collect_repairs()
             self._send(out)
         if attempt.step.rescued is not None:
             self.choices[attempt.step.rescued].end_follow_up()

@@ -5,37 +5,33 @@ import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
+from proxy.chat.repairs.table import proven, remedy
 from proxy.chat.request import Kind, Request
-from proxy.config.schema import Limits
-from proxy.config.values import format_size
+from proxy.config.repair_names import Repair
 from proxy.context.counter import TokenCounter
 from proxy.context.prompt import with_limit
 from proxy.core import jsonio
-from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json
+from proxy.core.log import logger
 from proxy.engines.failures import (
     Cause,
     Failed,
     Failure,
-    broken,
-    failure_from,
-    failure_from_response,
     failures_of_side_call,
 )
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.relay.draft import Draft
+from proxy.relay.receiving import Receiver
 from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
-from proxy.upstream.client import Connection, Pool, UpstreamError
-from proxy.upstream.sse import DONE, EVENT_STREAM, FrameParser
+from proxy.upstream.client import Connection, Pool
 
 _LONGEST_MESSAGE = 2000
-_LONGEST_ERROR_BODY = 1 << 20
-# After [DONE], how long to wait for the end of the body that lets the socket be used again.
-_LINGER = 0.25
-_SLACK = 0.01  # of a timeout, so that its timer need not move at every token
+_REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)  # templates' errors come with any status
+_MOST_REMEDIES = 16
+_TRIES_TO_PARSE = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Sender:
         reply.begin_attempt(draft, attempt)
         try:
             body = await self._prepare(draft, reply, record.attempts)
-            receiver = _Receiver(draft.request, reply, attempt, self.fleet.config.limits)
+            receiver = Receiver(draft, reply, attempt, self.fleet.config.limits)
             try:
                 await receiver.run(_sent(self.http, draft.request, body, attempt.target, record.id))
             except asyncio.CancelledError:  # the backend has the prompt, and will never report it
@@ -63,9 +59,12 @@ class Sender:
         finally:
             attempt.ended = time.monotonic()
             self._note_prompt(draft, attempt)
+            if draft.step.quirks:
+                self._remember_quirks(attempt, reply.may_end and not attempt.failure)
         reply.end_attempt()
         if attempt.failure:
-            await self._note_failure(attempt, attempt.failure)
+            await self._note_failure(record.attempts, attempt.failure)
+            await _look_for_a_cure(draft, record.attempts, attempt.failure)
         else:
             attempt.is_complete = True
             self._note_success(record.attempts)
@@ -84,6 +83,10 @@ class Sender:
         attempt.requested_limit = sizing.requested
         if draft.step.action is Action.BEGIN:
             _tell_of_changes(attempt, reply.outlet.headers)
+        if repairs := draft.repairs.get(target.dialect):
+            reply.note_repairs(repairs)
+        if len(attempts) > 1 and any(each.deserves_another_try for each in attempts):
+            reply.note_repairs([Repair.UNPARSED_OUTPUT])
         return with_limit(sizing.prompt.body, attempt.limit, target.engine.limit_field)
 
     async def _wake(self, attempt: Attempt) -> None:
@@ -126,17 +129,50 @@ class Sender:
             failure, target = attempt.failure, attempt.target
             if failure is None:
                 break
-            if failure.cause is Cause.ERROR and target.vocabulary == last.target.vocabulary:
+            is_twin = target.vocabulary == last.target.vocabulary and attempt.remedy is None
+            if failure.cause is Cause.ERROR and is_twin:
                 target.backend.health.request_failed(f"HTTP {failure.status}")
                 self.fleet.health_changed(target.backend)
 
-    async def _note_failure(self, attempt: Attempt, failure: Failure) -> None:
-        backend = attempt.target.backend
+    def _remember_quirks(self, attempt: Attempt, is_answered: bool) -> None:
+        """Only once the target has taken a body that was mended for them."""
+        target, backend = attempt.target, attempt.target.backend
+        if attempt.has_output or attempt.overflowed or is_answered:
+            model = (target.upstream_name, target.facts.fingerprint)
+            if news := backend.learn_quirks(model, proven(attempt.step.quirks)):
+                logger.info(
+                    "model %s on backend %s needs the repair %s, which it gets from now on",
+                    *(attempt.model.name, backend.name, ", ".join(news)),
+                )
+
+    async def _note_failure(self, attempts: list[Attempt], failure: Failure) -> None:
+        attempt, backend = attempts[-1], attempts[-1].target.backend
         self.fleet.request_failed(backend, failure)
         attempt.backend_returns = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
+        if failure.cause is Cause.LOST_GPU and _count(Cause.LOST_GPU, attempts) > 1:
+            attempt.backend_returns = False  # this request may be what does it
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
             await self.fleet.probe_afresh(backend, patience=1)
+
+
+def _count(cause: Cause, attempts: list[Attempt]) -> int:
+    return sum(1 for each in attempts if each.failure and each.failure.cause is cause)
+
+
+async def _look_for_a_cure(draft: Draft, attempts: list[Attempt], failure: Failure) -> None:
+    attempt, allowed = attempts[-1], draft.model.settings.repair
+    if failure.cause is Cause.UNPARSED:
+        is_early = _count(Cause.UNPARSED, attempts) < _TRIES_TO_PARSE
+        attempt.deserves_another_try = is_early and Repair.UNPARSED_OUTPUT in allowed
+    elif (
+        failure.cause in _REFUSALS
+        and draft.request.kind is Kind.CHAT
+        and not attempt.has_output
+        and sum(each.remedy is not None for each in attempts) < _MOST_REMEDIES
+    ):
+        body, quirks = draft.unmended_body_for(attempt.target), draft.quirks_on(attempt.target)
+        attempt.remedy = await asyncio.to_thread(remedy, failure.message, body, quirks, allowed)
 
 
 def _tell_of_changes(attempt: Attempt, headers: dict[str, str]) -> None:
@@ -161,120 +197,3 @@ def _sent(
         content = jsonio.dumps(body, mend_text=target.engine.needs_well_formed_text)
     headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
     return target.backend.peer.send(http, request.path, content, headers, target.timeouts.connect)
-
-
-class _Receiver:
-    """Reads one answer into the reply, within the timeouts and the limits."""
-
-    def __init__(self, request: Request, reply: Reply, attempt: Attempt, limits: Limits) -> None:
-        self._request = request
-        self._reply = reply
-        self._attempt = attempt
-        self._limits = limits
-        self._timeouts = timeouts = attempt.target.timeouts
-        self._health = attempt.target.backend.health
-        self._signs_seen = self._health.signs_of_life
-        self._awaited = "first token" if request.streamed else "reply"
-        self._patience = timeouts.first_token if request.streamed else timeouts.whole_reply
-        self._now = asyncio.get_running_loop().time
-        self._due = self._now() + self._patience
-        self._timer = asyncio.timeout_at(self._due)
-        self._last_output = 0.0
-        self._done = False
-        self._size = 0
-
-    async def run(self, answering: Awaitable[Connection]) -> None:
-        """Raises Failed, unless the reply was complete by then."""
-        try:
-            async with self._timer:
-                with await answering as answer:
-                    await self._read(answer)
-        except (Failed, TimeoutError, UpstreamError) as error:
-            if isinstance(error, TimeoutError) and self._reply.outlet.sending:
-                raise ApiError(499, "client_stalled", "the client stopped reading") from None
-            if not self._done and not self._reply.is_complete:
-                raise Failed(self._failure(error)) from None
-
-    def _failure(self, error: Exception) -> Failure:
-        if isinstance(error, TimeoutError):
-            is_busy = self._health.signs_of_life > self._signs_seen
-            message = f"no {self._awaited} came within {self._patience:g} s"
-            return Failure(Cause.TIMEOUT, message, while_serving_others=is_busy)
-        return failure_from(error, "the connection broke before the reply was finished")
-
-    async def _read(self, answer: Connection) -> None:
-        reply, status, is_media = self._reply, answer.status, self._request.kind is Kind.MEDIA
-        kind = answer.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
-        is_stream = kind == EVENT_STREAM.encode()
-        if 300 <= status < 400:
-            raise broken(f"it redirects (HTTP {status}); put the final address in its `url`")
-        if status >= 400:
-            raise Failed(failure_from_response(status, await answer.read_all(_LONGEST_ERROR_BODY)))
-        if kind == b"text/html":
-            raise broken("it sent an HTML page in place of JSON")
-        if self._request.streamed or (is_media and is_stream):
-            await self._read_frames(answer)
-        elif is_media and not kind.endswith(b"json"):
-            while data := await answer.read():
-                reply.read_bytes(data, answer.headers)
-                self._note_read(len(data), has_output=True)
-                await reply.outlet.flush()
-        elif is_stream:
-            raise broken("it sent a stream in place of a whole reply")
-        else:
-            reply.read_whole(await answer.read_all(self._limits.reply))
-
-    async def _read_frames(self, answer: Connection) -> None:
-        parser = FrameParser()
-        while data := await answer.read():
-            if not self._done:
-                saw_done = self._take(parser, data)
-                del data  # or every waiting stream would hold on to its last read
-                await self._reply.outlet.flush()
-                if saw_done:
-                    self._end_stream()
-                    self._wait_for(_LINGER)
-        if not self._done:
-            for frame in parser.end():
-                # A line cut short by the end is a break, and says nothing about the JSON.
-                if frame.data.endswith((b"}", b"]")) or frame.event == b"error":
-                    self._reply.read_frame(frame)
-            self._end_stream()
-
-    def _take(self, parser: FrameParser, data: bytes) -> bool:
-        """Returns whether the last frame has come."""
-        has_output = saw_done = False
-        for frame in parser.feed(data):
-            has_output |= self._reply.read_frame(frame)
-            if saw_done := frame.data == DONE:
-                break
-        if len(parser.pending) > self._limits.event:
-            raise broken(f"it sent an event of over {format_size(self._limits.event)}")
-        self._note_read(len(data), has_output=has_output)
-        return saw_done
-
-    def _end_stream(self) -> None:
-        if not self._reply.may_end:
-            raise broken("its stream ended before the reply was finished")
-        self._done = True
-
-    def _note_read(self, size: int, *, has_output: bool) -> None:
-        self._size += size
-        if self._size > self._limits.reply:
-            raise broken(f"its reply is over {format_size(self._limits.reply)}")
-        self._signs_seen = self._health.reply_flowed()
-        # Until the first token only its own timeout runs, so a long prompt never seems idle.
-        if has_output:
-            self._last_output, self._awaited = self._now(), "further output"
-            self._patience = self._wait_for(self._timeouts.idle)
-        elif self._last_output:  # pings and empty deltas come while it works, but not for ever
-            idle, longest = self._timeouts.idle, self._timeouts.first_token
-            left = self._last_output + longest - self._now()
-            self._patience = idle if self._wait_for(min(idle, left)) == idle else longest
-
-    def _wait_for(self, seconds: float) -> float:
-        due, slack = self._now() + seconds, seconds * _SLACK
-        if not due <= self._due <= due + slack:
-            self._due = due + slack
-            self._timer.reschedule(self._due)
-        return seconds

@@ -1,6 +1,6 @@
-"""What follows an attempt: a retry, the follow-up, resuming, or the end. No I/O."""
+"""What follows an attempt: a retry, a repair, the follow-up, resuming, or the end. No I/O."""
 
-from proxy.chat.choice import CLOSING_THOUGHT, Choice
+from proxy.chat.choice import Choice
 from proxy.chat.history import is_continuation
 from proxy.chat.request import forces_format, forces_tool_call
 from proxy.context.prompt import requested_limit
@@ -19,20 +19,37 @@ BEGIN, _FINISH, _FAIL = Step(Action.BEGIN), Step(Action.FINISH), Step(Action.FAI
 
 def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
     last = attempts[-1]
-    failure, rescued = last.failure, last.step.rescued
-    # A follow-up that added nothing leaves the first reply standing.
-    if failure is None or (rescued is not None and not reply.choices[rescued].has_answer):
-        if failure and failure.cause in (Cause.OVERFLOW, Cause.MISTAKE) and last.step.thinks:
-            return Step(Action.FOLLOW_UP, rescued, thinks=False)  # it would not continue
-        for choice in reply.choices.values():
-            if choice.is_empty and _deserves_follow_up(choice, draft):
-                return _follow_up(choice, draft, last.target.engine)
-        return _FINISH
-    # Overflows are bounded by themselves: each rules out a target or a limit.
-    failures = sum(1 for a in attempts if a.failure and a.failure.cause is not Cause.OVERFLOW)
-    if failure.cause is Cause.MISTAKE or failures >= MAX_FAILURES:
+    failure, step = last.failure, last.step
+    if failure is None:
+        return _next_follow_up(draft, reply, last)
+    if last.remedy is not None:
+        return step._replace(keeps_lease=True, quirks=last.remedy)
+    # Overflows and repairs are bounded by themselves.
+    counted = (a.failure for a in attempts if a.failure and a.remedy is None)
+    has_tries_left = sum(each.cause is not Cause.OVERFLOW for each in counted) < MAX_FAILURES
+    if step.rescued is not None and not reply.choices[step.rescued].has_answer:
+        is_refusal = failure.cause in (Cause.OVERFLOW, Cause.MISTAKE)
+        if is_refusal and step.thinks:  # it would not continue
+            return _on_the_same_lease(last, step.rescued)
+        if not is_refusal and has_tries_left:
+            return Step(Action.FOLLOW_UP, step.rescued, thinks=False)
+        return _next_follow_up(draft, reply, last)  # and the first reply stands
+    if failure.cause is Cause.MISTAKE or not has_tries_left:
         return _FAIL
     return _resumption(draft, reply, last) if reply.delivered else BEGIN
+
+
+def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
+    for choice in reply.choices.values():
+        if choice.is_empty and _deserves_follow_up(choice, draft):
+            thought = thought_to_continue(choice, draft, last.target.engine)
+            return _on_the_same_lease(last, choice.index, thought)
+    return _FINISH
+
+
+def _on_the_same_lease(last: Attempt, choice: int, thought: str | None = None) -> Step:
+    partial = None if thought is None else Partial(thought, "")
+    return Step(Action.FOLLOW_UP, choice, partial is not None, partial, 0, True, last.step.quirks)
 
 
 def _deserves_follow_up(choice: Choice, draft: Draft) -> bool:
@@ -55,13 +72,12 @@ def _is_free_text(draft: Draft) -> bool:
     return not (forces_format(body) or forces_tool_call(body) or is_continuation(draft.messages))
 
 
-def _follow_up(choice: Choice, draft: Draft, engine: Engine) -> Step:
-    """Close the think block and go on, or else ask again with thinking off."""
+def thought_to_continue(choice: Choice, draft: Draft, engine: Engine) -> str | None:
+    """The think block to close and go on from, or None to ask again with thinking off."""
     # With markers in the content, the engine did not see a block, so it cannot close one.
-    if engine.continues_thinking and not choice.uses_markers and _is_free_text(draft):
-        partial = Partial(f"{choice.reasoning}\n\n{CLOSING_THOUGHT}", "")
-        return Step(Action.FOLLOW_UP, choice.index, partial=partial)
-    return Step(Action.FOLLOW_UP, choice.index, thinks=False)
+    is_possible = engine.continues_thinking and not choice.uses_markers and _is_free_text(draft)
+    was_cut = choice.finish_reason == "length" and choice.has_reasoning and not choice.is_looping
+    return choice.reasoning if is_possible and was_cut else None
 
 
 def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:

@@ -58,6 +58,13 @@ class SavedRun:
 
 
 @dataclass
+class SavedQuirks:
+    model: str
+    fingerprint: str
+    repairs: dict[str, tuple[str, ...]]  # with the details of each
+
+
+@dataclass
 class SavedBackend:
     stamp: str  # the rest holds only while this is the same
     profiles: dict[str, SavedProfile]
@@ -65,6 +72,7 @@ class SavedBackend:
     wake_seconds: _Amount
     sleep_mark: str | None
     vram_to_wake: NonNegativeInt | None
+    quirks: list[SavedQuirks] = field(default_factory=list)
 
 
 @dataclass

@@ -92,8 +92,10 @@ class Metrics:
             "prediction_error_ratio", "How far off the predicted time was.", _RATIOS
         )
         self.empty_replies = counter(
-            "empty_replies", "Replies with only reasoning, by what was done.", "model", "action"
+            "empty_replies", "Replies with no answer, by what was done.", "model", "action"
         )
+        self.repairs = counter("repairs", "Requests or replies that were mended.", "model", "kind")
+        self.loops = counter("loops", "Streams that were stopped in a loop.", "model")
         self.context_actions = counter(
             "context_actions", "Requests changed or refused for their size.", "model", "action"
         )
@@ -173,6 +175,7 @@ class Metrics:
         for name, model in catalog.models.items():
             for action in ("follow_up", "promote", "tool_call", "keep"):
                 self.empty_replies.labels(name, action)
+            self.loops.labels(name)
             for action in ("clamp", "truncate", "reroute", "reject"):
                 self.context_actions.labels(name, action)
             for target in model.targets:

@@ -11,7 +11,7 @@ from proxy.core.jsonio import Json, as_object
 from proxy.core.log import Hints, logger
 from proxy.engines.failures import Cause, Failure
 from proxy.fleet.backend import Backend
-from proxy.relay.record import Action, Attempt, Record
+from proxy.relay.record import Attempt, Record
 from proxy.telemetry.metrics import NO_BACKEND, Metrics
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
@@ -89,6 +89,10 @@ class Reporter:
             metrics.context_actions.labels(model, action).inc()
         if not record.attempts:
             return
+        for repair in fields["repaired"].split(",") if "repaired" in fields else ():
+            metrics.repairs.labels(fields["model"], repair).inc()
+        if "looped" in fields:
+            metrics.loops.labels(fields["model"]).inc()
         for backend, failure in _retries(record):
             metrics.retries.labels(backend, failure.cause.value).inc()
         counted_on, prompt, cached = record.counted_prompt()
@@ -129,7 +133,7 @@ def _retries(record: Record) -> list[tuple[str, Failure]]:
     return [
         (attempt.target.backend.name, attempt.failure)
         for attempt, following in pairwise(record.attempts)
-        if attempt.failure and following.step.action is not Action.FOLLOW_UP
+        if attempt.failure and not following.step.keeps_lease
     ]
 
 
@@ -164,9 +168,11 @@ def _log_fields(record: Record) -> Json:
     _, prompt, cached = record.counted_prompt()
     output = reasoning = dropped = 0
     clamped_to = rescue = None
+    looped = was_repaired = False
     for attempt in attempts:
         output, reasoning = output + attempt.output, reasoning + attempt.reasoning
         dropped = attempt.dropped or dropped
+        looped, was_repaired = looped or attempt.looped, was_repaired or bool(attempt.repairs)
         if attempt.is_clamped:
             clamped_to = attempt.limit
         if attempt.step.rescued is not None:
@@ -181,6 +187,8 @@ def _log_fields(record: Record) -> Json:
         ("clamped_to", clamped_to),
         ("dropped_messages", dropped),
         ("empty_reply", record.ending.rescues[-1] if record.ending.rescues else rescue),
+        ("repaired", was_repaired and ",".join(record.repairs())),
+        ("looped", looped),
         *(_trouble(record) if error or len(attempts) > 1 else ()),
         ("id", record.id),
     ):
@@ -214,6 +222,7 @@ def _details(record: Record) -> Json:
             "first_token": since_arrival(attempt.first_token),
             "ended": since_arrival(attempt.ended),
             "outcome": attempt.failure.cause.value if attempt.failure else ending,
+            "repairs": attempt.repairs,
             "completion_tokens": attempt.output,
             "timings": {k: v for k, v in timings.items() if type(v) in (int, float)},
         }

@@ -42,7 +42,7 @@ class Channel:
         self._last_sent = 0.0
         self._heartbeat: Callable[[], bytes] | None = None
         self._status = 200
-        self._started = False
+        self._started = self._is_padded = False
         self.headers: dict[str, str] = {"content-type": JSON, "x-request-id": request_id}
         self.error_frame: _ErrorWriter | None = None  # where a stream has its own kind
         self.sending = False
@@ -76,6 +76,11 @@ class Channel:
             self._last_sent = time.monotonic()
         self._heartbeat = heartbeat
 
+    def fill_with_spaces(self, heartbeat: float) -> None:
+        """For a whole reply. The first comes a beat late, so more failures keep their status."""
+        self._heartbeat, self._last_sent = lambda: b" ", time.monotonic() + heartbeat
+        self._is_padded = True
+
     def put(self, data: bytes) -> None:
         if data:
             self._parts.append(data)
@@ -105,6 +110,8 @@ class Channel:
                 self.headers["connection"] = "close"
         elif error and self.headers["content-type"] == EVENT_STREAM:
             self.put(self.error_frame(error) if self.error_frame else data_frame(error_body(error)))
+        elif error and self._is_padded:
+            self._parts = [error_body(error)]
         elif error:
             return  # it has no way to tell of one, and the server cuts a reply left unfinished
         if not error or error.status != 499:

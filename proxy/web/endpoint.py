@@ -95,6 +95,8 @@ class Endpoint:
             marking = partial(prefixes_of, request.body, headers)
             prefixes = await asyncio.to_thread(marking) if is_large else marking()
         request = _as_sent_by(request, model, record.client, client, headers, prefixes)
+        if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:
+            channel.fill_with_spaces(config.heartbeat)
         channel.start_watching(config.heartbeat)
         if self.api.write_count:
             channel.put(self.api.write_count(await self.relay.count(request, model)))

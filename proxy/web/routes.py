@@ -1,5 +1,6 @@
 """Every HTTP route."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
@@ -38,7 +39,16 @@ _HEADERS_FOR_PAGES = (
     "x-turnout-backend",
     "x-turnout-context",
     "x-turnout-omitted",
+    "x-turnout-repaired",
     "retry-after",
+)
+
+
+# A base URL with no /v1, with two, or with a slash at its end.
+_CLIENT_PATH = re.compile(
+    r"(?:/+v1)*/+((?:chat/completions|completions|messages|responses|models|embeddings|rerank"
+    r"|audio|images)(?:/.*?)??)/?",
+    re.DOTALL,
 )
 
 
@@ -80,10 +90,8 @@ class _Pages:
 def _not_found(scope: Scope, status: int) -> ApiError:
     if status == 405:
         return ApiError(405, "method_not_allowed", f"this route does not take {scope['method']}")
-    hint = "; a client's base URL must end in /v1"
-    if scope["path"].startswith("/v1/v1/"):
-        hint = "; this client adds /v1 itself, so leave it out of the base URL"
-    elif scope["path"].startswith("/v1/responses/"):
+    hint = "; a client's base URL ends in /v1"
+    if scope["path"].startswith("/v1/responses/"):
         hint = "; of this API, only POST /v1/responses is served"
     elif f"{scope['path']}/".startswith("/v1/"):
         hint = "; /v1/models lists the models"
@@ -133,6 +141,8 @@ def http_app(
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         origins, path = fleet.config.cors_origins, scope["path"]
+        if path not in endpoints and (meant := _CLIENT_PATH.fullmatch(path)):
+            path = scope["path"] = f"/v1/{meant[1]}"
         # Never the admin routes: a page that may use the models still may not steer them.
         if origins and path.startswith("/v1/"):
             return with_cors(origins)(scope, receive, send)

@@ -12,6 +12,7 @@ from tests.support.certificates import make_certificate
 from tests.support.isolation import on_loopback_only
 from tests.support.lab import config_text
 from tests.support.processes import TURNOUT, Program, free_port, turnout
+from tests.support.templates import StrictServer
 from tests.support.waiting import until
 from tests.support.wire import as_json, failing
 
@@ -118,11 +119,29 @@ async def test_probe_says_what_each_model_does_and_what_to_add(lab):
         "Window 32,768 tokens a request; Hermes needs 64,000",
     ]
     assert "tokens a second" in reports["sim on mute"][6]
+    assert reports["sim on mute"][7] == "Repairs none needed"
     assert "Reasoning in `content`, between [THINK] and [/THINK]" in reports["sim on tags"]
     assert "Window 65,536 tokens a request" in reports["sim on tags"]
     assert "Thinking off does not work: it thinks all the same" in reports["r1 on opened"]
     assert reports["r1 on opened"][-3:] == ["models:", "r1:", "reasoning: {opened: true}"]
     assert reports["vectors on embed"][1] == "It serves embeddings, not chat."
+
+
+@pytest.mark.parametrize(
+    ("repair", "line"),
+    [
+        (True, "Repairs broken_arguments, developer_role, late_system"),
+        (
+            False,
+            "Refuses the developer role: backend a refused the request: Unexpected message role.",
+        ),
+    ],
+)
+async def test_probe_says_what_a_template_needs(lab, repair, line):
+    server = await lab.enter(StrictServer("vllm").running())
+    config = {"backends": {"a": server}, "model_defaults": {"repair": repair}}
+    (lab.folder / "routes.yaml").write_text(config_text(config))
+    assert line in squeezed((await run(lab, "check", "--probe")).stdout)
 
 
 @pytest.mark.parametrize("named", [False, True])

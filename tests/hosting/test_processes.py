@@ -208,3 +208,17 @@ async def test_a_running_server_keeps_its_card_and_its_process_through_edits(box
     (shown,) = (await proxy.http.get("/admin/status")).json()["backends"]
     assert (shown["name"], shown["state"], shown["gpus"]) == ("new", "up", ["left"])
     assert ((await proxy.chat()).backend, len(box.starts)) == ("new", 1)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "starts"),
+    [
+        ("decode() failed: vk::Queue::submit: ErrorDeviceLost", 200, 2),
+        ("Failed to parse messages: vk::Queue::submit: ErrorDeviceLost", 400, 1),
+    ],
+)
+async def test_only_a_server_that_has_lost_its_gpu_is_started_again(box, error, status, starts):
+    box.flag("sim.fails").write_text(error)
+    proxy = await box.proxy({"sim": box.backend("sim", 8)})
+    assert [(await proxy.chat()).status for _ in range(4)] == [status] * 4
+    assert len(box.starts) == starts

@@ -7,6 +7,7 @@ import subprocess
 from itertools import combinations
 
 from grafana.build_dashboard import OUTPUT, dashboard
+from tests.support.client import tool
 from tests.support.engines import ROOT, until_answers
 from tests.support.processes import TURNOUT, Program, free_port
 from tests.support.waiting import until
@@ -29,10 +30,12 @@ def test_the_alert_rules():
 
 async def keep_busy(client):
     """More callers than slots, with limits that get clamped, for a model that only thinks."""
+    named = {"type": "function", "function": {"name": "clock"}}  # which takes a repair
+    fields = {"max_tokens": 65536, "tools": [tool("clock")], "tool_choice": named}
 
     async def caller():
         while True:
-            assert (await client.chat(model="demo", stream=True, max_tokens=65536)).content
+            assert (await client.chat(model="demo", stream=True, **fields)).content
 
     await asyncio.gather(*(caller() for _ in range(12)))
 

@@ -134,7 +134,11 @@ FAULTS = {
     ),
     "endless body": (False, lambda: endless(head(), b" " * 65536), "over 4 MiB"),
     "endless event": (True, lambda: endless(EVENTS, b"data: " * 9999), "event of over 1 MiB"),
-    "endless stream": (True, lambda: endless(EVENTS, chunk(content="x" * 9999)), "over 4 MiB"),
+    "endless stream": (
+        True,
+        lambda: endless(EVENTS, chunk(content=str([*range(9999)]))),
+        "over 4 MiB",
+    ),
     "gzip bomb": (
         False,
         lambda: [head(content_encoding="gzip"), gzip.compress(b" " * (9 << 20))],

@@ -143,7 +143,7 @@ async def test_a_backend_that_stays_open_after_done_does_not_hold_the_reply(lab)
 
 
 async def test_a_reader_that_stalls_holds_the_backend_back_and_is_dropped(lab, caplog):
-    server, proxy = await lab.pair(config={"timeouts": {"idle": "500ms"}})
+    server, proxy = await lab.pair(model={"loops": "keep"}, config={"timeouts": {"idle": "500ms"}})
     sent = 0
 
     async def endless(scope, receive, send):
@@ -253,3 +253,23 @@ def test_a_reply_that_is_read_late_keeps_its_end(either_transport, lab):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         assert uvloop.run(read_late(listener)) == 300_000
+
+
+@pytest.mark.parametrize("dies", [False, True])
+async def test_a_whole_reply_can_be_filled_with_white_space(lab, dies):
+    config = {"heartbeat": "20ms", "heartbeat_whole": True}
+    script = Script(pause_at=0, die_at=1 if dies else None)
+    server, proxy = await lab.pair(script=script, config=config)
+    async with proxy.http.stream("POST", "/v1/chat/completions", json=proxy.body()) as response:
+        pieces = response.aiter_raw()
+        spaces = b"".join([await anext(pieces) for _ in range(3)])
+        server.gate.set()
+        reply = json.loads(spaces + b"".join([piece async for piece in pieces]))
+    assert (response.status_code, spaces.strip()) == (200, b"")
+    assert "error" in reply if dies else reply["choices"][0]["message"]["content"] == "Paris."
+
+
+async def test_an_early_failure_keeps_its_status_though_whole_replies_are_filled(lab):
+    server, proxy = await lab.pair(config={"heartbeat_whole": True})
+    server.next_replies.append(failing(400, "temperature is too high"))
+    assert (await proxy.chat()).status == 400

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from proxy.chat.choice import CLOSING_THOUGHT
 from proxy.simulator.model import Script
 from tests.support.client import assistant, tool, user, words
 from tests.support.wire import DONE, STOP, as_json, chunk, failing, frame, raw, whole
@@ -29,7 +28,7 @@ async def test_one_follow_up_gets_the_answer_and_the_client_sees_one_reply(
     assert (reply.usage["prompt_tokens"], reply.usage["completion_tokens"]) == (6, 7 + 2)
     assert len({chunk["id"] for chunk in reply.chunks}) == 1
     _, follow_up = (request.body for request in server.requests)
-    assert (follow_up.get("continue_final_message") == "content") == (engine == "llamacpp")
+    assert follow_up["messages"] == [user("Hello")]
     assert await rescued(proxy) == {"follow_up": 1}
     assert caplog.records[-1].fields["empty_reply"] == "follow_up"
 
@@ -123,15 +122,26 @@ async def test_it_asks_again_where_continuing_would_not_work(lab, fields, window
 
 
 @both_ways
-@pytest.mark.parametrize(("status", "content"), [(400, "Four."), (500, THOUGHT)])
-async def test_a_follow_up_that_fails_never_costs_the_reply(lab, stream, status, content):
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_follow_up_that_fails_never_costs_the_reply(lab, stream, status):
     server, proxy = await lab.pair(script=SILENT)
     first = (
         raw(chunk(reasoning_content=THOUGHT), STOP) if stream else whole(reasoning_content=THOUGHT)
     )
     server.next_replies.extend([first, failing(status, "no prefill")])
     reply = await proxy.chat(stream=stream)
-    assert (reply.content, reply.finish, reply.error) == (content, "stop", None)
+    assert (reply.content, reply.finish, reply.error) == (THOUGHT, "stop", None)
+
+
+async def test_a_cut_thought_is_continued_with_nothing_added_or_else_asked_again(lab):
+    server, proxy = await lab.pair(script=SILENT)
+    server.next_replies.extend([whole("length", reasoning_content=THOUGHT), failing(400, "no")])
+    assert (await proxy.chat()).content == "Four."
+    _, continued, again = (request.body["messages"] for request in server.requests)
+    assert (continued, again) == (
+        [*again, assistant("", reasoning_content=THOUGHT)],
+        [user("Hello")],
+    )
 
 
 @both_ways
@@ -252,11 +262,50 @@ async def test_opened_applies_only_where_the_block_can_be_open(lab, stream, scri
     assert await rescued(proxy) == {}
 
 
-@pytest.mark.parametrize(("rest", "content"), [("Four.", "Four."), ("", THOUGHT)])
-async def test_an_echo_of_the_closing_thought_is_no_answer(lab, rest, content):
-    echo = Script(THOUGHT, "", pressed_answer=f"{CLOSING_THOUGHT}\n</think>\n{rest}")
-    _, proxy = await lab.pair(script=echo)
-    assert (await proxy.chat(stream=True)).content == content
+@both_ways
+@pytest.mark.parametrize(
+    ("follow_up", "content"),
+    [
+        ("</think>\nFour.", "Four."),
+        ("Four.\n</think>", "Four."),
+        ("<think>Again.</think>Four.", "Four."),
+        ("</think>", THOUGHT),
+        ("I hope this helps! Let me know if you have any other questions.", THOUGHT),
+        ("I hope this helps: it is four. Use it at the gate.", None),
+        ("4", None),
+        ("Thanksgiving is the code.", None),
+        ("Thanks to the note, four.", None),
+        ("Thank you for asking!", THOUGHT),
+    ],
+)
+async def test_markers_and_sign_offs_are_no_answer(lab, stream, follow_up, content):
+    _, proxy = await lab.pair(script=Script(THOUGHT, "", pressed_answer=follow_up))
+    assert (await proxy.chat(stream=stream)).content.strip() == (content or follow_up)
+
+
+async def test_a_sign_off_is_the_right_answer_to_thanks(lab):
+    _, proxy = await lab.pair(script=Script("They thank me.", "", "You're welcome!"))
+    assert (await proxy.chat("Thank you!")).content == "You're welcome!"
+
+
+@both_ways
+async def test_a_reply_with_nothing_at_all_is_empty_too(lab, stream):
+    _, proxy = await lab.pair(script=Script("", "", pressed_answer="Four."))
+    assert (await proxy.chat(stream=stream)).content == "Four."
+    assert await rescued(proxy) == {"follow_up": 1}
+
+
+@both_ways
+async def test_a_backend_that_dies_in_the_follow_up_is_failed_over(lab, stream):
+    dying, other = await lab.server(script=SILENT), await lab.server(script=SILENT)
+    first = (
+        raw(chunk(reasoning_content=THOUGHT), STOP) if stream else whole(reasoning_content=THOUGHT)
+    )
+    dying.next_replies.extend([first, raw(b": ping\n\n", cut_by=dying)])
+    proxy = await lab.proxy(dying, other, model={"strategy": "ordered"})
+    reply = await proxy.chat(stream=stream)
+    assert (reply.reasoning, reply.content, reply.finish) == (THOUGHT, "Four.", "stop")
+    assert (len(other.requests), await rescued(proxy)) == (1, {"follow_up": 1})
 
 
 @pytest.mark.parametrize("second", ["more thought</think>Eight.", "Eight."])

@@ -73,6 +73,11 @@ async def main(options):
         options.engine, script=script, port=options.port, slots=2, loading=True, on_sleep=on_sleep
     )
     server.can_sleep = not options.sleepless
+    if (fault := sysfs.root / f"{options.name}.fails").exists():  # for this run of it alone
+        server.replaced_routes["/v1/chat/completions"] = JSONResponse(
+            {"error": {"code": 500, "message": fault.read_text()}}, 500
+        )
+        fault.unlink()
     if options.cache:
         assert Path(options.cache).is_dir()
         server.replaced_routes = {

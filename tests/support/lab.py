@@ -55,18 +55,18 @@ class Lab:
     async def __aexit__(self, *error):
         await asyncio.gather(*(close() for close in self._closers))
 
-    async def _enter(self, context):
+    async def enter(self, context):
         stack = contextlib.AsyncExitStack()
         self._closers.append(stack.aclose)
         return await stack.enter_async_context(context)
 
     async def server(self, engine="llamacpp", script=None, **settings):
         server = SimulatedServer(engine, script=script or Script(), **settings)
-        return await self._enter(server.running())
+        return await self.enter(server.running())
 
     async def serve(self, app):
         server = HttpServer(app, bind("127.0.0.1", 0))
-        await self._enter(server.running())
+        await self.enter(server.running())
         return server
 
     async def client(self, url):
@@ -86,7 +86,7 @@ class Lab:
         startup = Startup.from_file(path)
         state = StateFolder.of(startup) if "state" in config else None
         turnout = Turnout(startup, bind("127.0.0.1", 0), state=state, gpu_readers=gpu_readers)
-        await self._enter(turnout.running())
+        await self.enter(turnout.running())
         stop = self._closers[-1]
         await turnout.fleet.wait_for_first_probes(15)
         proxy = Proxy(turnout, path, config, stop)

@@ -196,7 +196,7 @@ async def test_the_only_model_needs_no_name(lab):
 @pytest.mark.parametrize(
     ("method", "path", "status", "words"),
     [
-        ("POST", "/chat/completions", 404, "must end in /v1"),
+        ("POST", "/api/v1/chat/completions", 404, "ends in /v1"),
         ("GET", CHAT, 405, "does not take GET"),
         ("GET", "/api/tags", 404, "no such route"),
         ("POST", "/v1/audio/%2e%2e/%2e%2e/slots", 404, "no such audio or image route"),
@@ -209,3 +209,19 @@ async def test_other_paths(lab, method, path, status, words):
     assert words in reply.error["message"]
     assert reply.headers["x-request-id"]
     assert not server.requests
+
+
+@pytest.mark.parametrize("base", ["", "/v1/v1", "/v1/"])
+async def test_a_base_url_with_no_v1_or_two_is_served_under_the_same_keys(lab, base):
+    _, proxy = await lab.pair(config={"clients": {"me": "secret"}})
+    for headers, status in (({}, 401), ({"x-api-key": "secret"}, 200)):
+        assert (await proxy.http.get(f"{base}/models", headers=headers)).status_code == status
+        for path in ("/chat/completions", "/messages"):
+            reply = await proxy.post(base + path, proxy.body(max_tokens=99), headers)
+            assert (reply.status, "Paris" in reply.response.text) == (status, status == 200)
+
+
+async def test_a_web_page_is_refused_at_those_paths_too(lab):
+    _, proxy = await lab.pair()
+    reply = await proxy.post("/chat/completions", proxy.body(), {"origin": "https://example.com"})
+    assert reply.status == 403

@@ -140,6 +140,7 @@ class ChatWriter:
         choice: Json = {"index": index, "message": message, "finish_reason": None}
         texts: list[str] = []
         thoughts: list[str] = []
+        calls: dict[int, Json] = {}
         for event in events:
             if type(event) is Text:
                 texts.append(event.text)
@@ -155,9 +156,11 @@ class ChatWriter:
             elif type(event) is Reasoning:
                 thoughts.append(event.text)
             elif type(event) is ToolCall:
-                message.setdefault("tool_calls", []).append(event.fragment)
+                calls[event.position] = _joined_call(calls.get(event.position), event.fragment)
             elif type(event) is Promotion:
                 thoughts.clear()  # or chat views would show the text twice
+        if calls:
+            message["tool_calls"] = list(calls.values())
         if texts:
             message["content"] = "".join(texts)
         if thoughts:
@@ -170,6 +173,14 @@ def _with_extra(entry: Json, extra: Extra | None) -> Json:
         entry |= extra.of_choice
         entry["delta"] |= extra.of_message
     return entry
+
+
+def _joined_call(call: Json | None, fragment: Json) -> Json:
+    if call is None:
+        return fragment
+    function, more = as_object(call.get("function")), as_object(fragment.get("function"))
+    joined = {key: function.get(key, "") + text for key, text in more.items()}
+    return {**call, "function": function | joined}
 
 
 def _joined_logprobs(first: object, second: object) -> Json:

@@ -1,0 +1,92 @@
+"""Tool calls that a server left as text, at the end of the reasoning or of the answer."""
+
+import re
+
+from proxy.chat.calls.cursor import Cursor, NotACall, Unfinished
+from proxy.chat.calls.declared import Tools
+from proxy.chat.calls.formats import BARE, CLOSERS, READERS, Call
+from proxy.chat.splitter import possible_marker_start
+
+_MARKS = "|".join(re.escape(mark) for mark in READERS if mark != BARE)
+_OPENER = re.compile(_MARKS + r'|\{(?=\s*(?:"name"|"type"|(?:"[a-z]{0,4})?\Z))')
+_WORTH_A_LOOK = re.compile(r"[<\[{]|\s\Z")
+_FENCE = re.compile(r"^ {0,3}(?:```|~~~)", re.MULTILINE)
+_INSIDE_JSON = ("[", ",", "(", "=", '":')
+
+
+def _calls_to_the_end(cursor: Cursor) -> list[Call]:
+    calls: list[Call] = []
+    try:
+        while not cursor.is_at_end():
+            if reader := READERS.get(cursor.take(*READERS, *CLOSERS)):
+                calls += reader(cursor)
+    except RecursionError:
+        raise NotACall from None
+    if not calls:
+        raise Unfinished
+    return calls
+
+
+def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[Call]] | None:
+    """Where a run of calls begins that ends the text. Until it is `final`, a possible one does."""
+    cursor = Cursor(text, tools)
+    while opener := _OPENER.search(text, cursor.at):
+        if opener[0] != BARE or opener.start() >= cursor.broken_until:
+            cursor.at = opener.start()
+            try:
+                return opener.start(), _calls_to_the_end(cursor)
+            except NotACall:
+                pass
+            except Unfinished:  # and what looks like a call inside it is only its argument
+                return None if final else (opener.start(), [])
+        cursor.at = max(cursor.at, opener.end())  # so that no part is read twice
+    return None
+
+
+def _is_quoted(markup: str, before: str) -> bool:
+    line = before.rpartition("\n")[2]
+    return (
+        len(_FENCE.findall(before)) % 2 == 1
+        or (line.count("`") % 2 == 1 and not _FENCE.match(line))
+        or line.lstrip().startswith(">")
+        or (line.isspace() and len(line.expandtabs(4)) >= 4 and not before.isspace())
+        or (markup.startswith(BARE) and before.rstrip().endswith(_INSIDE_JSON))
+    )
+
+
+class CallTrap:
+    """Passes text on, but holds back an ending that is or may become a call."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._held: list[str] = []
+        self._until_next_parse = 0
+
+    def feed(self, text: str) -> str:
+        if not self._held and not _WORTH_A_LOOK.search(text):
+            return text
+        self._held.append(text)
+        self._until_next_parse -= len(text)
+        if self._until_next_parse > 0:
+            return ""
+        found = _closing_calls(text := self.give_up(), self._tools, final=False)
+        released = text[: found[0] if found else possible_marker_start(text, READERS)].rstrip()
+        if held := text[len(released) :]:
+            self._held.append(held)
+        # A long call is parsed again only when it has grown by an eighth, to keep the work linear.
+        self._until_next_parse = len(held) // 8 if len(held) > 256 else 0
+        return released
+
+    def end(self, answer: str = "") -> tuple[str, list[Call]]:
+        """The rest of the text, and the calls that close it. An `answer` may only quote them."""
+        text = self.give_up()
+        if found := _closing_calls(text, self._tools, final=True):
+            start, calls = found
+            if not answer or not _is_quoted(text[start:], answer.removesuffix(text[start:])):
+                return text[:start].rstrip(), calls
+        return text, []
+
+    def give_up(self) -> str:
+        """Something else followed, so what was held was only text."""
+        held, self._held, self._until_next_parse = "".join(self._held), [], 0
+        return held

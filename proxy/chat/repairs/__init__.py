@@ -1,0 +1,1 @@
+"""Rewriting a request that an engine or a template refuses."""

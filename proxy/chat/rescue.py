@@ -1,0 +1,109 @@
+"""The text that stands in for a missing answer: a follow-up's, or the reasoning itself."""
+
+import re
+from functools import lru_cache
+
+from proxy.chat.history import texts_of
+from proxy.chat.splitter import possible_marker_start
+from proxy.config.marker_families import Markers
+from proxy.core.jsonio import Json
+
+_LONGEST_SIGN_OFF = 400
+_TELLING_LENGTH = 48  # of a sentence's beginning
+_SENTENCE_END = re.compile(r"[.!?\n。！？]")
+_SIGN_OFF = re.compile(
+    r"\W*(?:(?:and|so|ok|okay|please|just|but)\W+)*(?:"
+    r"(?:i )?hope (?:this|that|it|you|i)|let me know|feel free|do(?:n.t| not) hesitate"
+    r"|if (?:you (?:have|need|want|would like)|you.d like|there.s|there is) (?:any|more|further)"
+    r"|(?:is there )?anything else|(?:do you have )?any (?:other|more|further) questions"
+    r"|you.re welcome|you are welcome|good luck (?:with|on) your|have a (?:good|great|nice) day"
+    r"|(?:i.m |i am )?(?:glad|happy|here) (?:to|i could) (?:help|assist)"
+    # These begin answers too, so they count only as a whole sentence.
+    r"|(?:(?:thanks|thank you)(?: \w+ much| a lot| again| for (?:asking|\w+ (?:help|question)))?"
+    r"|good luck|happy coding|cheers|that(?:.s| is) (?:all|it)|(?:as|see) (?:\w+ )?above"
+    r"|best regards)\W*$"
+    r"|ich hoffe|j.espère|espero que|spero che|надеюсь|希望(?:这|对|能|以上)|如果?[你您]?还?有其他"
+    r")",
+    re.IGNORECASE,
+)
+
+
+def _says_something(sentence: str) -> bool:
+    return any(map(str.isalnum, sentence)) and not _SIGN_OFF.match(sentence[:_TELLING_LENGTH])
+
+
+def is_sign_off(text: str) -> bool:
+    """A model that answered in its thinking often adds only "I hope this helps"."""
+    if len(text) > _LONGEST_SIGN_OFF:
+        return False
+    sentences = [sentence for sentence in _SENTENCE_END.split(text) if sentence.strip()]
+    is_symbols = bool(sentences) and not any(map(str.isalnum, text))
+    return not is_symbols and not any(map(_says_something, sentences))
+
+
+def is_thanks(message: Json) -> bool:
+    """To which a sign-off is the right answer."""
+    return message["role"] == "user" and is_sign_off("\n".join(texts_of(message)))
+
+
+def _is_surely_an_answer(beginning: str) -> bool:
+    *ended, last = _SENTENCE_END.split(beginning)
+    sentences = [*ended, last] if len(last) >= _TELLING_LENGTH else ended
+    return len(beginning) > _LONGEST_SIGN_OFF or any(map(_says_something, sentences))
+
+
+@lru_cache(maxsize=64)
+def _marks(families: tuple[Markers, ...]) -> tuple[str, ...]:
+    """Longest first."""
+    tags = (family for family in families if not family.prose)
+    marks = {
+        mark for f in tags for mark in (*f.opens, *f.closes, *f.answer_opens, *f.answer_closes)
+    }
+    return tuple(sorted(marks, key=len, reverse=True))
+
+
+def _without_marks(text: str, families: tuple[Markers, ...]) -> str:
+    for mark in _marks(families):
+        text = text.replace(mark, "")
+    return text
+
+
+def answer_within(thought: str, families: tuple[Markers, ...]) -> str:
+    """What follows the last closing marker, if anything does, and otherwise all of it."""
+    closers = (closer for family in families if not family.prose for closer in family.closes)
+    start = max((thought.rfind(c) + len(c) for c in closers if c in thought), default=0)
+    ending = _without_marks(thought[start:], families).strip()
+    return ending or _without_marks(thought, families).strip()
+
+
+class FollowUpAnswer:
+    """Passes it on without markers, once it is more than a sign-off."""
+
+    def __init__(
+        self, families: tuple[Markers, ...], *, may_think: bool, may_sign_off: bool
+    ) -> None:
+        self._families = families
+        self._may_think = may_think  # with no opening marker, so that only the end tells
+        self._is_accepted = may_sign_off
+        self._unsure = ""  # what may be the beginning of a marker
+        self._held: list[str] = []
+        self.signed_off = False
+
+    def feed(self, text: str) -> str:
+        if self._may_think:
+            self._held.append(text)
+            return ""
+        text = _without_marks(self._unsure + text, self._families)
+        cut = possible_marker_start(text, _marks(self._families))
+        text, self._unsure = "".join(self._held) + text[:cut], text[cut:]
+        self._is_accepted = self._is_accepted or _is_surely_an_answer(text)
+        self._held = [] if self._is_accepted else [text]
+        return text if self._is_accepted else ""
+
+    def end(self) -> str:
+        text, self._held, self._unsure = "".join(self._held) + self._unsure, [], ""
+        text = answer_within(text, self._families) if self._may_think else text
+        if text.strip() and not self._is_accepted and is_sign_off(text):
+            self.signed_off = True
+            return ""
+        return text

@@ -1,0 +1,150 @@
+"""Reading one answer into the reply, within the timeouts and the limits."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from proxy.chat.request import Kind
+from proxy.config.schema import Limits
+from proxy.config.values import format_size
+from proxy.core.errors import ApiError
+from proxy.engines.failures import (
+    Cause,
+    Failed,
+    Failure,
+    broken,
+    failure_from,
+    failure_from_response,
+)
+from proxy.relay.draft import Draft
+from proxy.relay.record import Attempt
+from proxy.relay.reply import Reply
+from proxy.upstream.client import Connection, UpstreamError
+from proxy.upstream.sse import DONE, EVENT_STREAM, FrameParser
+
+_LONGEST_ERROR_BODY = 1 << 20
+# After [DONE], how long to wait for the end of the body that lets the socket be used again.
+_LINGER = 0.25
+_SLACK = 0.01  # of a timeout, so that its timer need not move at every token
+_IDLES_FOR_A_CALL = 5
+
+
+class Receiver:
+    def __init__(self, draft: Draft, reply: Reply, attempt: Attempt, limits: Limits) -> None:
+        self._request = request = draft.request
+        self._reply = reply
+        self._attempt = attempt
+        self._limits = limits
+        timeouts = attempt.target.timeouts
+        self._idle, self._longest_without_output = timeouts.idle, timeouts.first_token
+        if draft.body.get("tools") and draft.body.get("tool_choice") != "none":
+            # Ollama, and some parsers of the others, send nothing until a call is complete.
+            self._idle = max(_IDLES_FOR_A_CALL * timeouts.idle, timeouts.first_token)
+            self._longest_without_output = self._idle
+        self._health = attempt.target.backend.health
+        self._signs_seen = self._health.signs_of_life
+        self._awaited = "first token" if request.streamed else "reply"
+        self._patience = timeouts.first_token if request.streamed else timeouts.whole_reply
+        self._now = asyncio.get_running_loop().time
+        self._due = self._now() + self._patience
+        self._timer = asyncio.timeout_at(self._due)
+        self._last_output = 0.0
+        self._done = False
+        self._size = 0
+
+    async def run(self, answering: Awaitable[Connection]) -> None:
+        """Raises Failed, unless the reply was complete by then."""
+        try:
+            async with self._timer:
+                with await answering as answer:
+                    await self._read(answer)
+        except (Failed, TimeoutError, UpstreamError) as error:
+            if isinstance(error, TimeoutError) and self._reply.outlet.sending:
+                raise ApiError(499, "client_stalled", "the client stopped reading") from None
+            if not self._done and not self._reply.is_complete:
+                raise Failed(self._failure(error)) from None
+
+    def _failure(self, error: Exception) -> Failure:
+        if isinstance(error, TimeoutError):
+            is_busy = self._health.signs_of_life > self._signs_seen
+            message = f"no {self._awaited} came within {self._patience:g} s"
+            return Failure(Cause.TIMEOUT, message, while_serving_others=is_busy)
+        return failure_from(error, "the connection broke before the reply was finished")
+
+    async def _read(self, answer: Connection) -> None:
+        reply, status, is_media = self._reply, answer.status, self._request.kind is Kind.MEDIA
+        kind = answer.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+        is_stream = kind == EVENT_STREAM.encode()
+        if 300 <= status < 400:
+            raise broken(f"it redirects (HTTP {status}); put the final address in its `url`")
+        if status >= 400:
+            raise Failed(failure_from_response(status, await answer.read_all(_LONGEST_ERROR_BODY)))
+        if kind == b"text/html":
+            raise broken("it sent an HTML page in place of JSON")
+        if self._request.streamed or (is_media and is_stream):
+            await self._read_frames(answer)
+        elif is_media and not kind.endswith(b"json"):
+            while data := await answer.read():
+                reply.read_bytes(data, answer.headers)
+                self._note_read(len(data), has_output=True)
+                await reply.outlet.flush()
+        elif is_stream:
+            raise broken("it sent a stream in place of a whole reply")
+        else:
+            reply.read_whole(await answer.read_all(self._limits.reply))
+
+    async def _read_frames(self, answer: Connection) -> None:
+        parser = FrameParser()
+        while data := await answer.read():
+            if not self._done:
+                saw_done = self._take(parser, data)
+                del data  # or every waiting stream would hold on to its last read
+                await self._reply.outlet.flush()
+                if saw_done:
+                    self._end_stream()
+                    self._wait_for(_LINGER)
+        if not self._done:
+            for frame in parser.end():
+                # A line cut short by the end is a break, and says nothing about the JSON.
+                if frame.data.endswith((b"}", b"]")) or frame.event == b"error":
+                    self._reply.read_frame(frame)
+            self._end_stream()
+
+    def _take(self, parser: FrameParser, data: bytes) -> bool:
+        """Returns whether the last frame has come."""
+        has_output = saw_done = False
+        for frame in parser.feed(data):
+            has_output |= self._reply.read_frame(frame)
+            if saw_done := frame.data == DONE:
+                break
+            if self._attempt.looped and self._reply.is_complete:
+                raise broken("it is in a loop")  # which closes the connection, and is no failure
+        if len(parser.pending) > self._limits.event:
+            raise broken(f"it sent an event of over {format_size(self._limits.event)}")
+        self._note_read(len(data), has_output=has_output)
+        return saw_done
+
+    def _end_stream(self) -> None:
+        if not self._reply.may_end:
+            raise broken("its stream ended before the reply was finished")
+        self._done = True
+
+    def _note_read(self, size: int, *, has_output: bool) -> None:
+        self._size += size
+        if self._size > self._limits.reply:
+            raise broken(f"its reply is over {format_size(self._limits.reply)}")
+        self._signs_seen = self._health.reply_flowed()
+        # Until the first token only its own timeout runs, so a long prompt never seems idle.
+        if has_output:
+            self._last_output, self._awaited = self._now(), "further output"
+            self._patience = self._wait_for(self._idle)
+        elif self._last_output:  # pings and empty deltas come while it works, but not for ever
+            idle, longest = self._idle, self._longest_without_output
+            left = self._last_output + longest - self._now()
+            self._patience = idle if self._wait_for(min(idle, left)) == idle else longest
+
+    def _wait_for(self, seconds: float) -> float:
+        due, slack = self._now() + seconds, seconds * _SLACK
+        if not due <= self._due <= due + slack:
+            self._due = due + slack
+            self._timer.reschedule(self._due)
+        return seconds
