@@ -32,14 +32,16 @@ _TYPES = {
     "dict": "object",
 }
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SHAPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_MAPS, (dict,)),
     **dict.fromkeys((*_LISTS, "required", "enum"), (list,)),
     **dict.fromkeys(_COUNTS, (int,)),
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), (int, float)),
+    **dict.fromkeys(_LIMITS, (int, float)),
     **dict.fromkeys(("pattern", "format", "description"), (str,)),
 }
-_LARGEST_COUNT = 1000  # llama.cpp's grammars repeat a rule at most 2,000 times
+# llama.cpp's grammars repeat a rule at most 2,000 times, and its numbers have 64 bits.
+_LARGEST = dict.fromkeys(_COUNTS, 1000) | dict.fromkeys(_LIMITS, 1 << 62)
 _CLASSES = {"d": "0-9", "w": "A-Za-z0-9_", "s": " "}
 _CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.|[^\]\\])*\]|\\.")
 _UNKNOWN_ESCAPE = re.compile(r"\\(?![nrtxu])[A-Za-z0-9]")
@@ -113,8 +115,8 @@ def schema_patterns(body: Json) -> Json:
 
 def schema_bounds(body: Json) -> Json:
     def mend(schema: Json, root: Json) -> Json:
-        for key in _COUNTS:
-            if isinstance(schema.get(key), int | float) and schema[key] > _LARGEST_COUNT:
+        for key, largest in _LARGEST.items():
+            if isinstance(schema.get(key), int | float) and abs(schema[key]) > largest:
                 _moved_to_description(schema, key)
         return schema
 

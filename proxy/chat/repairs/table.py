@@ -113,7 +113,7 @@ TABLE: dict[Repair, _Row] = {
         r"is not a 'regex'",
         _GRAMMAR,
     ),
-    Repair.SCHEMA_BOUNDS: _of_body(schemas.schema_bounds, _GRAMMAR),
+    Repair.SCHEMA_BOUNDS: _of_body(schemas.schema_bounds, _GRAMMAR, r"min_value or max_value"),
     Repair.SCHEMA_TYPE_LISTS: _of_body(
         schemas.schema_type_lists, r"cannot unmarshal array into .{0,100}\.type of type string"
     ),
