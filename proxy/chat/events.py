@@ -145,7 +145,7 @@ class _CallNumbering:
         position = self._positions.get(index)
         if position is None or self._begins_another(position, fragment.get("id"), function):
             position = self._positions[index] = len(self._calls)
-            self._calls.append(({}, ObjectScan()))
+            self._calls.append(({"arguments": function.get("arguments")}, ObjectScan()))
         seen, scan = self._calls[position]
         arguments = function.get("arguments")
         scan.feed("{}" if isinstance(arguments, dict) else str(arguments or ""))
@@ -170,7 +170,9 @@ class _CallNumbering:
         if not scan.is_closed:  # it may be more of the same name
             names = {str(name), str(seen["name"])}
             return len(names) == 2 and all(each in self._tools for each in names)
-        return name != seen["name"] or bool(not identity and function.get("arguments"))
+        arguments = function.get("arguments")
+        is_a_repeat = identity and arguments == seen.get("arguments")
+        return name != seen["name"] or bool(arguments and not is_a_repeat)
 
 
 class ChatReader:

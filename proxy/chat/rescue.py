@@ -10,6 +10,7 @@ from proxy.core.jsonio import Json
 
 _LONGEST_SIGN_OFF = 400
 _TELLING_LENGTH = 48  # of a sentence's beginning
+_SHORTEST_CUT_MARK = 2
 _SENTENCE_END = re.compile(r"[.!?\n。！？]")
 _SIGN_OFF = re.compile(
     r"\W*(?:(?:and|so|ok|okay|please|just|but)\W+)*(?:"
@@ -68,8 +69,15 @@ def _without_marks(text: str, families: tuple[Markers, ...]) -> str:
     return text
 
 
+def _without_cut_mark(text: str, families: tuple[Markers, ...]) -> str:
+    """The output limit can fall inside a marker."""
+    start = possible_marker_start(text, _marks(families))
+    return text[:start] if len(text) - start >= _SHORTEST_CUT_MARK else text
+
+
 def answer_within(thought: str, families: tuple[Markers, ...]) -> str:
     """What follows the last closing marker, if anything does, and otherwise all of it."""
+    thought = _without_cut_mark(thought, families)
     closers = (closer for family in families if not family.prose for closer in family.closes)
     start = max((thought.rfind(c) + len(c) for c in closers if c in thought), default=0)
     ending = _without_marks(thought[start:], families).strip()
@@ -102,7 +110,7 @@ class FollowUpAnswer:
 
     def end(self) -> str:
         text, self._held, self._unsure = "".join(self._held) + self._unsure, [], ""
-        text = answer_within(text, self._families) if self._may_think else text
+        text = (answer_within if self._may_think else _without_cut_mark)(text, self._families)
         if text.strip() and not self._is_accepted and is_sign_off(text):
             self.signed_off = True
             return ""

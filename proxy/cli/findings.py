@@ -118,6 +118,14 @@ def _speed(sample: Sample) -> str:
     )
 
 
+def _repairs(findings: Findings) -> str:
+    needed = ", ".join(findings.repairs) or "none needed"
+    barred = [each for each in findings.repairs if each not in findings.model.settings.repair]
+    return (
+        f"{needed}; but `repair` in the config rules out {', '.join(barred)}" if barred else needed
+    )
+
+
 def _key(name: str) -> str:
     return name if re.fullmatch(r"\w[\w./-]*", name) else json.dumps(name, ensure_ascii=False)
 
@@ -147,7 +155,7 @@ def describe(findings: Findings) -> Iterator[str]:
         "Thinking off": _switch(findings, style),
         "Window": _window(findings),
         "Speed": _speed(findings.thinking),
-        "Repairs": ", ".join(findings.repairs) or "none needed",
+        "Repairs": _repairs(findings),
     }
     yield from (f"  {name:<14}{value}" for name, value in rows.items())
     yield from (f"  {'Refuses':<14}{what}: {why}" for what, why in findings.refusals.items())

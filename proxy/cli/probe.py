@@ -89,7 +89,6 @@ async def _try(
         vram=target.vram,
     )
     alone = ModelSettings(backends=(entry,), defaults=model.settings.defaults)
-    alone = alone.model_copy(update={"repair": model.settings.repair})
     turnout.apply(config.model_copy(update={"models": {_NAME: alone}}))
     try:
         await _ask(http, "raw", limit=1)  # so that loading the model is not timed

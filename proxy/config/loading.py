@@ -89,6 +89,8 @@ def _explain(errors: list[ErrorDetails], lines: dict[KeyPath, int]) -> Iterator[
             # Anything but words may be a secret that lost its colon, so only its line is named.
             shown = key if re.fullmatch(r"[^\W\d]+([- ][^\W\d]{1,8})*", str(key[-1])) else key[:-1]
             fix = did_you_mean(str(key[-1]), _keys_at(key[:-1]))
+            if fix.startswith("choose"):
+                fix = _place_of(str(key[-1])) or fix
             yield Problem(f"unknown key; {fix}", shown, lines.get(key))
         elif kind == "missing":
             if key[:-1] not in misspelt_in:
@@ -97,6 +99,19 @@ def _explain(errors: list[ErrorDetails], lines: dict[KeyPath, int]) -> Iterator[
             yield Problem(f"expected {_EXPECTED[kind]}", key)
         else:
             yield Problem(error["msg"].removeprefix("Value error, "), key)
+
+
+_PLACES: dict[str, KeyPath] = {
+    "at the top level": (),
+    **{f"under `{name}`": (name,) for name in ("timeouts", "limits", "log")},
+    **{f"on a {name}": (f"{name}s", "") for name in ("backend", "model", "client")},
+}
+
+
+def _place_of(key: str) -> str:
+    """Where a key belongs, if it has only one place."""
+    places = [place for place, path in _PLACES.items() if key in _keys_at(path)]
+    return f"it belongs {places[0]}" if len(places) == 1 else ""
 
 
 def _keys_at(path: KeyPath) -> Iterable[str]:

@@ -276,11 +276,14 @@ class ModelBackend(Section):
 def _repairs(value: object) -> frozenset[Repair]:
     if str(value).lower() in _SWITCHES:
         return ALL_REPAIRS if _SWITCHES[str(value).lower()] else frozenset()
+    if isinstance(value, dict):
+        raise ValueError("expected true, false, or a list of the repairs to allow")
     written = value if isinstance(value, list) else str(value).split(",")
     names = [str(each).strip().lower().replace("-", "_") for each in written]
     for name in names:
         if name not in ALL_REPAIRS:
-            raise ValueError(f"`{name}` is not a repair; {did_you_mean(name, list(Repair))}")
+            hint = did_you_mean(name, ["true", "false", *Repair])
+            raise ValueError(f"`{name}` is not a repair; {hint}")
     return frozenset(map(Repair, names))
 
 

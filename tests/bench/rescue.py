@@ -118,9 +118,10 @@ async def measure(folder, file):
 
 
 def judged(first, reply, answer):
+    is_polluted = bool(POLLUTION.search(reply.content))
     return Result(
-        bool(re.search(rf"\b({answer})\b", reply.content, re.IGNORECASE)),
-        bool(POLLUTION.search(reply.content)),
+        not is_polluted and bool(re.search(rf"\b({answer})\b", reply.content, re.IGNORECASE)),
+        is_polluted,
         not reply.content.strip(),
         reply.usage["completion_tokens"] - first.usage["completion_tokens"],
     )

@@ -127,20 +127,14 @@ async def test_probe_says_what_each_model_does_and_what_to_add(lab):
     assert reports["vectors on embed"][1] == "It serves embeddings, not chat."
 
 
-@pytest.mark.parametrize(
-    ("repair", "line"),
-    [
-        (True, "Repairs broken_arguments, developer_role, late_system"),
-        (
-            False,
-            "Refuses the developer role: backend a refused the request: Unexpected message role.",
-        ),
-    ],
-)
-async def test_probe_says_what_a_template_needs(lab, repair, line):
+async def test_probe_says_what_a_template_needs(lab):
     server = await lab.enter(StrictServer("vllm").running())
-    config = {"backends": {"a": server}, "model_defaults": {"repair": repair}}
+    config = {"backends": {"a": server}, "model_defaults": {"repair": ["developer_role"]}}
     (lab.folder / "routes.yaml").write_text(config_text(config))
+    line = (
+        "Repairs broken_arguments, developer_role, late_system; "
+        "but `repair` in the config rules out broken_arguments, late_system"
+    )
     assert line in squeezed((await run(lab, "check", "--probe")).stdout)
 
 

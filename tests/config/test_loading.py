@@ -259,3 +259,18 @@ def test_a_full_file_of_version_1_opens_whole():
     assert keys_written - keys_read == set()
     assert config.backends["Attic"].timeouts.first_token == 1800
     assert config.clients["Ann"].models == ("Qwen",)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("cache_disk: 5GB", "it belongs under `limits`"),
+        ("repair: false", "it belongs on a model"),
+        ("model_defaults: {heartbeat_whole: true}", "it belongs at the top level"),
+        ("model_defaults: {repair: flase}", "`false`"),
+        ("model_defaults: {repair: {late_system: no}}", "a list of the repairs"),
+    ],
+)
+def test_a_key_in_the_wrong_place_or_form_gets_the_fix(line, words):
+    with pytest.raises(ConfigError, match=words):
+        parse_config(f"backends: {{a: x}}\n{line}".encode(), "routes.yaml")

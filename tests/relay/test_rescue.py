@@ -270,6 +270,7 @@ async def test_opened_applies_only_where_the_block_can_be_open(lab, stream, scri
         ("Four.\n</think>", "Four."),
         ("<think>Again.</think>Four.", "Four."),
         ("</think>", THOUGHT),
+        ("Four.\n<think", "Four."),
         ("I hope this helps! Let me know if you have any other questions.", THOUGHT),
         ("I hope this helps: it is four. Use it at the gate.", None),
         ("4", None),

@@ -43,6 +43,12 @@ async def as_the_sdk_reads_it(proxy, stream):
 @pytest.mark.parametrize(
     ("calls", "finish", "expected", "repair"),
     [
+        (
+            [sound(), sound(arguments="{}")],
+            "tool_calls",
+            [("read_file", PATH), ("read_file", "{}")],
+            "call_id",
+        ),
         ([sound()], "stop", [("read_file", PATH)], "finish_reason"),
         ([call(), call("clock", "{}")], "tool_calls", None, "call_id"),
         (
