@@ -82,6 +82,7 @@ _MISTAKE = _any_of(
     r"failed to parse (?:tools|messages|tool call arguments|grammar)",
     r"(?:image|audio) input is not supported",
     "too large to process",
+    "prefill is incompatible with enable_thinking",
     r"jinja exception|While executing \w+ at line \d+",
     "^(?:system message must be at the beginning|no user query found)",  # and Ollama these
     "invalid (?:url|base64|image)",

@@ -8,6 +8,8 @@ and with `packed: true` they come gzipped.
 
 import asyncio
 import gzip
+import itertools
+import random
 import re
 import sys
 
@@ -76,9 +78,10 @@ REPLIES = {
     ),
 }
 NOT_FOUND = whole({"detail": "Not Found"}, b"404 Not Found")
-TOKEN = chunk({"content": " word"})
+WORDS = random.Random(1).choices([" word", " words"], k=4096)  # one alone would be a loop
+TOKENS = [chunk({"content": word}) for word in WORDS]
 # As vLLM sends them to a caller that asks for running usage, which Turnout does.
-COUNTED_TOKENS = [chunk({"content": " word"}, **usage(n + 1)) for n in range(4096)]
+COUNTED_TOKENS = [chunk({"content": word}, **usage(n)) for n, word in enumerate(WORDS, 1)]
 
 
 class Connection(asyncio.Protocol):
@@ -112,7 +115,8 @@ class Connection(asyncio.Protocol):
 
     def send_at_once(self, opening, body):
         pieces = (chunk({"content": opening[at : at + 20]}) for at in range(0, len(opening), 20))
-        stream = b"".join(pieces) + TOKEN * int(_LIMIT.search(body)[1]) + ending(1)
+        tokens = itertools.islice(itertools.cycle(TOKENS), int(_LIMIT.search(body)[1]))
+        stream = b"".join([*pieces, *tokens, ending(1)])
         if b'"packed":true' not in body:
             self.transport.write(_STREAM_HEAD + stream)
             return
@@ -123,7 +127,7 @@ class Connection(asyncio.Protocol):
     def send_token(self, number):
         if self.transport.is_closing():
             return
-        self.transport.write(COUNTED_TOKENS[number] if self.counts else TOKEN)
+        self.transport.write((COUNTED_TOKENS if self.counts else TOKENS)[number])
         if number + 1 < self.limit:
             asyncio.get_running_loop().call_later(self.pause, self.send_token, number + 1)
         else:

@@ -1,7 +1,11 @@
 """A server refuses an ordinary request, and the client gets an answer all the same."""
 
+import threading
+
 import pytest
 
+from proxy.chat.repairs.table import mended
+from proxy.relay import draft
 from tests.support.client import tool, user
 from tests.support.histories import AWKWARD, lost_from, with_image
 from tests.support.templates import TEMPLATES, StrictServer
@@ -134,3 +138,15 @@ async def test_the_other_apis_are_mended_too(lab, strict):
     )
     response = await proxy.sdk().responses.create(model="sim", instructions="Be brief.", input="Hi")
     assert message.content[0].text == response.output_text == "Paris."
+
+
+async def test_a_long_history_is_mended_off_the_event_loop(lab, strict, monkeypatch):
+    proxy, threads = await lab.proxy(await strict()), []
+
+    def spy(*arguments):
+        threads.append(threading.current_thread())
+        return mended(*arguments)
+
+    monkeypatch.setattr(draft, "mended", spy)
+    assert [(await proxy.chat(LATE * 100)).status for _ in range(2)] == [200, 200]
+    assert (len(threads), threading.current_thread() in threads) == (2, False)

@@ -133,9 +133,11 @@ async def test_a_follow_up_that_fails_never_costs_the_reply(lab, stream, status)
     assert (reply.content, reply.finish, reply.error) == (THOUGHT, "stop", None)
 
 
-async def test_a_cut_thought_is_continued_with_nothing_added_or_else_asked_again(lab):
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_cut_thought_is_continued_with_nothing_added_or_else_asked_again(lab, status):
+    refusal = failing(status, "Assistant response prefill is incompatible with enable_thinking.")
     server, proxy = await lab.pair(script=SILENT)
-    server.next_replies.extend([whole("length", reasoning_content=THOUGHT), failing(400, "no")])
+    server.next_replies.extend([whole("length", reasoning_content=THOUGHT), refusal])
     assert (await proxy.chat()).content == "Four."
     _, continued, again = (request.body["messages"] for request in server.requests)
     assert (continued, again) == (

@@ -20,7 +20,7 @@ from tests.support.lab import Lab
 
 USUAL_TURNS, USUAL_TOKENS, REPEATS = 10, 1000, 9
 TURN = [user("Some words of a question. " * 80), assistant("Some words of an answer. " * 80)]
-# The backend sends `opening`, and then " word" until the limit.
+# The backend sends `opening`, and then words until the limit.
 CASES = {
     "Chat": (CHAT, {"opening": ""}),
     "Chat with think tags and tools": (
