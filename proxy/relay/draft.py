@@ -3,7 +3,7 @@
 What a target has refused is read from the request's earlier attempts.
 """
 
-import asyncio
+from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -166,21 +166,17 @@ class Draft:
             sizing = self._sizings[target.shape] = Sizing(prompt, requested, budget, is_ample)
         return sizing
 
-    @property
-    def is_long(self) -> bool:
-        return len(self.messages) > _MESSAGES_MENDED_AT_ONCE
-
-    async def mend_on_a_thread(self, target: Target) -> None:
-        if self.quirks_on(target) != target.engine.quirks and target.shape not in self._sizings:
-            await asyncio.to_thread(self.sizing_on, target)
+    def slow_to_mend(self, targets: Sequence[Target]) -> list[Target]:
+        """Those for which `sizing_on` must first be called on a thread."""
+        if len(self.messages) <= _MESSAGES_MENDED_AT_ONCE:
+            return []
+        unsized = (t for t in targets if t.shape not in self._sizings and self._can_go_to(t))
+        return [target for target in unsized if self.quirks_on(target) != target.engine.quirks]
 
     async def count_for_targets(
         self, attempts: list[Attempt], counter: TokenCounter, *, best: bool
     ) -> None:
         """Count as far as it takes to tell which targets hold it, or else as well as can be."""
-        if self.is_long:
-            for target in filter(self._can_go_to, self.model.unlike_targets):
-                await self.mend_on_a_thread(target)
         if any(map(self._needs_counting, self.model.unlike_targets)):
             # Those that can count go first, so that the others can share the result.
             failed = {attempt.target.key for attempt in attempts if attempt.rules_out_its_target}

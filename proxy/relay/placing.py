@@ -97,6 +97,8 @@ class Placer:
         while True:
             refused: list[Waiter] = []
             for draft in drafts:
+                for target in draft.slow_to_mend(draft.model.unlike_targets):
+                    await asyncio.to_thread(draft.sizing_on, target)
                 await draft.count_for_targets(record.attempts, self.counter, best=best_count)
                 claim: Claim | None = _claim(draft, drafts[0].model, catalog, record, (*refused,))
                 if claim and self.fleet.catalog is not catalog:

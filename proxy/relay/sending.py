@@ -71,8 +71,8 @@ class Sender:
 
     async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json:
         attempt = attempts[-1]
-        if draft.is_long:
-            await draft.mend_on_a_thread(attempt.target)
+        if draft.slow_to_mend([attempt.target]):
+            await asyncio.to_thread(draft.sizing_on, attempt.target)
         if attempt.target.engine.window_needs_loading and draft.sizing_on(attempt.target):
             await self._wake(attempt)
         target = attempt.target
