@@ -93,7 +93,7 @@ async def _demo(listener: socket.socket) -> None:
     async with contextlib.AsyncExitStack() as stack:
         left, right = [
             await stack.enter_async_context(
-                SimulatedServer(models=["demo"], script=_SCRIPT).running()
+                SimulatedServer(models=["demo"], script=_SCRIPT, keeps_last_prompt=True).running()
             )
             for _ in range(2)
         ]

@@ -48,7 +48,7 @@ class Dialect:
             "system_fingerprint": "simulated",
         }
 
-    def usage(self, prompt: int, output: int) -> Json:
+    def usage(self, prompt: int, output: int, cached: int = 0) -> Json:
         counts = {"prompt_tokens": prompt, "completion_tokens": output}
         return {"usage": {**counts, "total_tokens": prompt + output}}
 
@@ -102,9 +102,9 @@ class LlamaCpp(Dialect):
     def _model(self, name: str, window: int) -> Json:
         return {**super()._model(name, window), "meta": {"n_ctx": window, "n_ctx_train": 262144}}
 
-    def usage(self, prompt: int, output: int) -> Json:
+    def usage(self, prompt: int, output: int, cached: int = 0) -> Json:
         fields = super().usage(prompt, output)
-        fields["usage"]["prompt_tokens_details"] = {"cached_tokens": 0}
+        fields["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
         return fields
 
     def closing_fields(self, prompt: int, output: int) -> Json:

@@ -19,6 +19,7 @@ class Reply:
     body: Json
     model: str
     prompt_tokens: int
+    cached_tokens: int
     generation: Generation
     prefill: Json
     before_token: Callable[[int], Awaitable[None]]
@@ -33,7 +34,8 @@ class Reply:
 
     def _totals(self, choices: int, *, usage: bool = True) -> Json:
         counts = (self.prompt_tokens, len(self.generation.tokens) * choices)
-        return (self.dialect.usage(*counts) if usage else {}) | self.dialect.closing_fields(*counts)
+        told = self.dialect.usage(*counts, self.cached_tokens) if usage else {}
+        return told | self.dialect.closing_fields(*counts)
 
     async def whole(self) -> Json:
         for position in range(len(self.generation.tokens)):

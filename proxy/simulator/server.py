@@ -5,6 +5,8 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
@@ -49,6 +51,7 @@ class SimulatedServer:
     loading: bool = False
     asleep: bool = False
     shared_pool: bool = False
+    keeps_last_prompt: bool = False
     others_waiting: int = 0
     kv_used: float = 0.0
     vram: int = 0  # of each model that Ollama has loaded
@@ -69,6 +72,7 @@ class SimulatedServer:
         self.replaced_routes: dict[str, ASGIApp] = {}
         self.misuses: list[str] = []  # what would have crashed or hung the real engine
         self.active = self.most_active = self._pool_used = 0
+        self._last_prompt: list[str] = []
         self._running: contextlib.AsyncExitStack | None = None
 
     @property
@@ -206,10 +210,18 @@ class SimulatedServer:
                 await asyncio.sleep(script.seconds_per_token)
 
         seen = min(prompt, self.window)
-        reply = Reply(dialect, body, model, seen, generation, prefill, before_token)
+        reply = Reply(
+            dialect, body, model, seen, self._cached(body), generation, prefill, before_token
+        )
         if body.get("stream"):
             return StreamingResponse(reply.stream(), media_type="text/event-stream")
         return _json(200, await reply.whole())
+
+    def _cached(self, body: Json) -> int:
+        if not self.keeps_last_prompt:
+            return 0
+        earlier, self._last_prompt = self._last_prompt, tokenize(render(body))
+        return sum(takewhile(bool, map(eq, earlier, self._last_prompt[:-1])))
 
     def _use_pool(self, tokens: int) -> None:
         self._pool_used += tokens
