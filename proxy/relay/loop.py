@@ -35,7 +35,7 @@ class Relay:
                 if not (placed := await self.placer.place(request, model, step, record)):
                     break
                 draft, lease = placed
-                target, first = lease.target, len(record.attempts)
+                target, record.leased_at = lease.target, len(record.attempts)
                 record.predicted = 0 if lease.visit.was_guessed else lease.visit.predicted
                 try:
                     while True:
@@ -45,7 +45,7 @@ class Relay:
                             break
                         draft, target = draft.at(step), record.attempts[-1].target
                 finally:
-                    self.scheduler.release(lease, record.outcome_since(first))
+                    self.scheduler.release(lease, record.leased_attempt().outcome())
         except ApiError:
             reply.abandon()
             raise

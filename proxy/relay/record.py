@@ -160,6 +160,7 @@ class Record:
     queued: float = 0.0  # seconds waiting for a slot or a card
     starting: float = 0.0  # seconds waiting for a server that Turnout was starting
     predicted: float = 0.0  # seconds that its last lease was expected to take; 0 if unknown
+    leased_at: int = 0  # how many attempts came before the latest lease
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)
@@ -182,11 +183,10 @@ class Record:
                 total = total.plus_output(own.completion, own.reasoning) if total else own
         return total
 
-    def outcome_since(self, first: int) -> Outcome | None:
-        """Of the attempt that a lease was taken for, after any refusals that were mended."""
-        while self.attempts[first].remedy is not None and first + 1 < len(self.attempts):
-            first += 1
-        return self.attempts[first].outcome()
+    def leased_attempt(self) -> Attempt:
+        """The one that the latest lease was taken for, after any refusals that were mended."""
+        since = self.attempts[self.leased_at :]
+        return next((each for each in since if each.remedy is None), since[-1])
 
     def repairs(self) -> list[Repair]:
         """Not those of a body that was refused all the same."""

@@ -108,8 +108,8 @@ class Reporter:
         output = fields.get("completion_tokens", 0)
         if prompt and (cap := record.attempts[-1].target.cap):
             metrics.context_used.labels(*pair).observe(min((prompt + output) / cap, 1))
-        if record.predicted and len(record.attempts) == 1:
-            took = record.attempts[0].ended - record.attempts[0].began
+        if record.predicted and (leased := record.leased_attempt()).is_complete:
+            took = leased.ended - leased.began
             error = abs(took - record.predicted) / max(took, record.predicted)
             metrics.prediction_error.labels(*pair).observe(error)
         if streams := [attempt for attempt in record.attempts if attempt.first_token]:

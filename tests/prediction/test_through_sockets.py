@@ -71,3 +71,10 @@ async def test_a_refused_request_leaves_what_was_known_of_the_cache(lab):
     assert (await proxy.chat([*history, user("More.")])).status == 400
     await until(lambda: not proxy.backend().in_flight)
     assert set(index._holders) == known
+
+
+async def test_a_rescued_request_is_judged_by_the_attempt_that_was_predicted(lab):
+    _, proxy = await lab.pair(script=Script("Hm.", "", pressed_answer="Yes."))
+    for _ in range(3):
+        await proxy.chat()
+    assert await proxy.metric("prediction_error_ratio_count") == 2  # the first was a guess

@@ -1,6 +1,7 @@
 """Grafana itself is not run. A real Prometheus answers the dashboard's queries in its place."""
 
 import asyncio
+import contextlib
 import json
 import re
 import subprocess
@@ -55,10 +56,14 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
             "--storage.tsdb.path=data",
             f"--web.listen-address={listen}",
         ]
-        with Program(command, lab.folder / "prometheus.log", cwd=lab.folder) as program:
+        with contextlib.ExitStack() as stack:
+            program = stack.enter_context(
+                Program(command, lab.folder / "prometheus.log", cwd=lab.folder)
+            )
             await until_answers(program, f"http://{listen}/-/ready")
             client, prometheus = [await lab.client(f"http://{at}") for at in (address, listen)]
             traffic = asyncio.create_task(keep_busy(client))
+            stack.callback(traffic.cancel)
 
             async def series(query):
                 query = re.sub(rf"\$({'|'.join(FILTERS)})\b", ".*", query)
@@ -82,4 +87,3 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
             assert all(f"# TYPE {name} " in page for name in re.findall(r"turnout_\w+", alerts))
             subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
             assert not traffic.done()
-            traffic.cancel()
