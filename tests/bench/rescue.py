@@ -127,23 +127,33 @@ def judged(first, reply, answer):
     )
 
 
+def show(model, ending, way, results):
+    right, polluted, empty, extra = map(sum, zip(*results, strict=True))
+    cells = (f"{right} of {len(results)}", polluted, empty, round(extra / len(results)))
+    print(f"| {' | '.join(map(str, (model, ending, way, *cells)))} |", flush=True)
+
+
+def is_better(theirs, ours):
+    """By more than two standard errors."""
+    gains = [b.is_right - a.is_right for a, b in zip(ours, theirs, strict=True)]
+    return sum(gains) > 2 * statistics.stdev(gains) * len(gains) ** 0.5
+
+
 async def main(folder):
-    """Whether the default was clean, and within two standard errors of every other way."""
-    is_good = True
+    """Whether the default was clean, and over all cases as good as any other way."""
+    totals = defaultdict(list)
     print(f"| Model | Thinking | Way | Right | Polluted | Empty | Extra tokens |\n{'|---' * 7}|")
     for model, file in MODELS.items():
         results = await measure(folder, file)
         for finish, ending in (("stop", "stopped"), ("length", "was cut")):
-            ours = results["The default", finish]
-            is_good &= not any(each.is_polluted for each in ours)
             for way in WAYS:
-                theirs = results[way, finish]
-                right, polluted, empty, extra = map(sum, zip(*theirs, strict=True))
-                cells = (f"{right} of {len(theirs)}", polluted, empty, round(extra / len(theirs)))
-                print(f"| {' | '.join(map(str, (model, ending, way, *cells)))} |", flush=True)
-                gains = [b.is_right - a.is_right for a, b in zip(ours, theirs, strict=True)]
-                is_good &= sum(gains) <= 2 * statistics.stdev(gains) * len(gains) ** 0.5
-    return is_good
+                show(model, ending, way, results[way, finish])
+                totals[way] += results[way, finish]
+    for way in WAYS:
+        show("Both", "either", way, totals[way])
+    ours = totals["The default"]
+    is_beaten = any(is_better(theirs, ours) for theirs in totals.values())
+    return not is_beaten and not any(each.is_polluted for each in ours)
 
 
 with tempfile.TemporaryDirectory() as scratch:
