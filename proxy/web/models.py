@@ -10,6 +10,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 
 _STARTED = int(time.time())
+_STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
 _MOST_NAMES_SHOWN = 50
 
 
@@ -49,7 +50,19 @@ def not_allowed(model: Model) -> ApiError:
 def model_entry(name: str, model: Model) -> Json:
     """Hermes reads the first window key that it meets, and distrusts `owned_by: llamacpp`."""
     entry: Json = {"id": name, "object": "model", "created": _STARTED, "owned_by": "turnout"}
-    entry |= {"type": "model", "display_name": name}  # as Anthropic's clients read it
+    # As Anthropic's clients read it.
+    entry |= {
+        "type": "model",
+        "display_name": name,
+        "created_at": _STARTED_AT,
+        "lifecycle": "active",
+    }
     if cap := model.cap:
-        entry |= {"context_length": cap, "max_model_len": cap}
+        entry |= {"context_length": cap, "max_model_len": cap, "max_input_tokens": cap}
     return entry
+
+
+def model_page(models: dict[str, Model]) -> Json:
+    entries = [model_entry(name, model) for name, model in models.items()]
+    ends = {"first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
+    return {"object": "list", "data": entries, "has_more": False, **ends}

@@ -21,7 +21,7 @@ from proxy.core.errors import ApiError
 from proxy.fleet.fleet import Fleet
 from proxy.web.access import Gate
 from proxy.web.endpoint import Endpoint, request_id
-from proxy.web.models import find_model, model_entry, not_allowed, visible_names
+from proxy.web.models import find_model, model_entry, model_page, not_allowed, visible_names
 
 _APIS = {
     "/v1/chat/completions": CHAT,
@@ -74,9 +74,7 @@ class _Pages:
             if not model.is_open_to(client):
                 raise not_allowed(model)
             return json_reply(request, model_entry(name, model))
-        visible = visible_names(self._fleet.catalog, client)
-        entries = [model_entry(name, model) for name, model in visible.items()]
-        return json_reply(request, {"object": "list", "data": entries})
+        return json_reply(request, model_page(visible_names(self._fleet.catalog, client)))
 
     async def health(self, request: Request) -> Response:
         return json_reply(request, {"status": "ok"})

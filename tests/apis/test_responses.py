@@ -178,3 +178,32 @@ async def test_a_broken_stream_fails_for_the_sdk_and_for_codex(lab):
         "response.failed",
         "backend_failed",
     )
+
+
+async def test_a_reference_is_refused_with_the_setting_that_avoids_it(lab):
+    _, proxy = await lab.pair()
+    reply = await proxy.post(PATH, {"input": [{"type": "item_reference", "id": "msg_1"}]})
+    assert (reply.status, "set `store: false`" in reply.error["message"]) == (400, True)
+
+
+async def test_every_response_has_what_open_responses_requires(lab):
+    _, proxy = await lab.pair()
+    created, *_, completed = await streamed(proxy, top_p=0.5, user="ann")
+    nullable = ("completed_at", "max_tool_calls", "safety_identifier", "prompt_cache_key")
+    assert [created["response"][name] for name in nullable] == [None] * 4
+    response = completed["response"]
+    assert response["completed_at"] >= response["created_at"]
+    assert (
+        response.items()
+        >= {
+            "temperature": 1,
+            "top_p": 0.5,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "top_logprobs": 0,
+            "truncation": "disabled",
+            "background": False,
+            "user": "ann",
+            "service_tier": "default",
+        }.items()
+    )

@@ -21,6 +21,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_SIGNATURE = "unsigned"  # some clients drop a thought that has none from the history
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 
 
@@ -39,7 +40,7 @@ def _content(block: Block, text: str) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     arguments = jsonio.object_or_none(text.strip() or "{}")
     if arguments is None:  # the input must be an object, and the tool's complaint needs the text
         arguments = {"invalid_json": text}
@@ -96,6 +97,9 @@ class MessagesWriter(BlockWriter):
     def _close(self, block: Block) -> None:
         if block.kind == "call":  # held until now: the SDK takes broken JSON for a smaller call
             self._add(block, jsonio.dumps(_content(block, block.text)["input"]).decode())
+        elif block.kind == "reasoning":
+            signed = {"type": "signature_delta", "signature": _SIGNATURE}
+            self._emit("content_block_delta", index=block.index, delta=signed)
         self._emit("content_block_stop", index=block.index)
 
     def _conclude(self, usage: Usage) -> None:

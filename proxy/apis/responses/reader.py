@@ -9,7 +9,10 @@ from proxy.core import jsonio
 from proxy.core.jsonio import Json
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
-_NOT_STORED = "cannot be used: Turnout stores nothing, so send the whole conversation in `input`"
+_NOT_STORED = (
+    "cannot be used: Turnout stores nothing, so set `store: false` and send the whole "
+    "conversation in `input`"
+)
 _CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {

@@ -17,7 +17,11 @@ from proxy.core.jsonio import Json
 CUSTOM_INPUT = "input"
 
 _ECHOED: Json = {
-    **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p", "reasoning")),
+    **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "reasoning")),
+    **dict.fromkeys(("safety_identifier", "prompt_cache_key", "user")),
+    # These may not be null, so they have OpenAI's defaults. An engine's own may differ.
+    **dict.fromkeys(("temperature", "top_p"), 1.0),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
     "tools": [],
     "tool_choice": "auto",
     "parallel_tool_calls": True,
@@ -72,6 +76,10 @@ class ResponsesWriter(BlockWriter):
             "created_at": int(time.time()),
             "model": model,
             "store": False,
+            "background": False,
+            "truncation": "disabled",
+            "service_tier": "default",
+            "completed_at": None,
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
             **{k: usual if request.get(k) is None else request[k] for k, usual in _ECHOED.items()},
         }
@@ -179,5 +187,6 @@ class ResponsesWriter(BlockWriter):
             "incomplete" if reason else "completed",
             self._blocks,
             incomplete_details=reason and {"reason": reason},
+            completed_at=None if reason else int(time.time()),
             usage=_usage(usage),
         )
