@@ -9,7 +9,7 @@ RUN python -m venv /opt/turnout \
 FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home turnout && install -d -m 1777 /state
 COPY --from=build /opt/turnout /opt/turnout
-ENV PATH=/opt/turnout/bin:$PATH XDG_STATE_HOME=/state
+ENV PATH=/opt/turnout/bin:$PATH XDG_STATE_HOME=/state HF_HOME=/state/huggingface
 # Mount the folder that holds routes.yaml. A file mounted alone hides an editor's saves.
 WORKDIR /config
 USER 10001
