@@ -39,14 +39,15 @@ def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
             reason = decision.reasons.get(position)
             if reason is None and verdict != "refuse":
                 reason = "it is a fallback that is not needed"
+            slots, in_flight = target.occupancy
             rows.append(
                 {
                     "model": model.name,
                     "backend": target.backend.name,
                     "upstream_model": target.upstream_name,
                     "cap": target.cap,
-                    "in_flight": target.backend.in_flight,
-                    "slots": target.backend.slots,
+                    "in_flight": in_flight,
+                    "slots": slots,
                     "reason": reason,
                     "prediction": _prediction(view, position),
                 }

@@ -54,20 +54,19 @@ class Thinking:
     budget: int | None = None
 
     @property
-    def common_effort(self) -> str | None:
-        """The nearest of low, medium and high, which every engine with levels accepts."""
-        return {"minimal": "low", "xhigh": "high", "max": "high"}.get(
-            self.effort or "", self.effort
-        )
+    def level(self) -> str | None:
+        """The effort as it is sent. No open model knows `minimal`."""
+        return "low" if self.effort == "minimal" else self.effort
 
 
 OFF = Thinking(off=True)
 AS_IT_LIKES = Thinking()
 _JSON_FIELDS = frozenset(("response_format", "structured_outputs", "json_schema", "guided_json"))
+_BUDGET_FIELDS = ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 _THINKING_FIELDS = frozenset(
     (
         *("chat_template_kwargs", "reasoning", "thinking", "reasoning_effort", "enable_thinking"),
-        *("think", "thinking_budget_tokens", "thinking_token_budget"),
+        *("think", *_BUDGET_FIELDS),
     )
 )
 
@@ -85,8 +84,8 @@ def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
         *(body.get("enable_thinking"), body.get("think"), reasoning.get("enabled")),
     )
     budgets = (
-        *(settings.budget, body.get("thinking_budget_tokens"), body.get("thinking_token_budget")),
-        *(reasoning.get("max_tokens"), thinking.get("budget_tokens")),
+        *map(body.get, _BUDGET_FIELDS),
+        *(settings.budget, reasoning.get("max_tokens"), thinking.get("budget_tokens")),
     )
     budget = min((b for b in budgets if type(b) is int and b >= 0), default=None)
     if (

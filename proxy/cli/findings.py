@@ -135,7 +135,7 @@ def _config_lines(findings: Findings, style: _Style) -> Iterator[str]:
     on_backend = []
     if findings.window is None:
         on_backend.append("context: 32K  # change this to the window that it was started with")
-    if backend.slots is None:
+    if not backend.reports_slots:
         on_backend.append("slots: 1  # change this to the requests that it takes at a time")
     if on_backend:
         yield from ("backends:", f"  {_key(backend.name)}:", *(f"    {s}" for s in on_backend))

@@ -96,7 +96,7 @@ def _backend_lines(name: str, backend: Backend, cards: list[Card]) -> Iterator[s
         yield f"    # gpus: [{cards[0].vendor}-1]  # the cards that it uses, to route by free VRAM"
     if up and not backend.reports_window:
         yield "    # context: 32K  # it reports no window; set this to have prompts capped"
-    if up and backend.slots is None:
+    if up and not backend.reports_slots:
         yield "    # slots: 2  # how many requests it takes at a time; the rest queue fairly"
 
 

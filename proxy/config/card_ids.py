@@ -10,6 +10,10 @@ INDEX_REFUSAL = (
     "is a card's index, which differs between programs and can change at a reboot; "
     "name the card by its UUID or PCI address"
 )
+MIG_REFUSAL = (
+    "is a MIG instance, which Turnout cannot read; name no card for this backend, and put the id "
+    "in CUDA_VISIBLE_DEVICES under its `env`"
+)
 
 
 def canonical_pci(text: str) -> str | None:
@@ -29,3 +33,7 @@ def canonical_uuid(text: str) -> str | None:
 
 def is_index(text: str) -> bool:
     return all(_INDEX.fullmatch(part.strip()) for part in text.lower().split(","))
+
+
+def is_mig_instance(text: str) -> bool:
+    return bool(re.match(r"\s*mig-(?:gpu-)?[0-9a-f]{8}-", text.lower()))

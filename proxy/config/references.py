@@ -32,6 +32,8 @@ def _check_cards(config: Config) -> Iterator[Problem]:
                     continue
                 if card_ids.is_index(card):
                     message = f"`{card}` {card_ids.INDEX_REFUSAL}"
+                elif card_ids.is_mig_instance(card):
+                    message = f"`{card}` {card_ids.MIG_REFUSAL}"
                 else:
                     message = f"no card under `gpus` is named `{card}`; "
                     message += did_you_mean(card, config.gpus)

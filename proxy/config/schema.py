@@ -102,6 +102,8 @@ def _card_id(value: object, kind: str, example: str) -> str:
     canonical = card_ids.canonical_pci(text) if kind == "pci" else card_ids.canonical_uuid(text)
     if canonical is None and card_ids.is_index(text):
         raise ValueError(f"`{text}` {card_ids.INDEX_REFUSAL}")
+    if card_ids.is_mig_instance(text):
+        raise ValueError(f"`{text}` {card_ids.MIG_REFUSAL}")
     if canonical is None:
         raise ValueError(f"`{text}` does not look like {example}; `turnout gpus` lists the cards")
     return canonical
@@ -164,8 +166,17 @@ class BackendSettings(Section):
     url: ServerRoot
     enabled: bool = True
     engine: Annotated[
-        Literal["auto", "llamacpp", "vllm", "sglang", "ollama", "openai"],
-        one_of("auto", "llamacpp", "vllm", "sglang", "ollama", "openai", llamaserver="llamacpp"),
+        Literal["auto", "llamacpp", "llamacpp-python", "vllm", "sglang", "ollama", "openai"],
+        one_of(
+            "auto",
+            "llamacpp",
+            "llamacpp-python",
+            "vllm",
+            "sglang",
+            "ollama",
+            "openai",
+            llamaserver="llamacpp",
+        ),
     ] = "auto"
     api_key: Secret | None = Field(default=None, repr=False)
     gpus: Names = ()

@@ -23,12 +23,14 @@ class ModelFacts:
     can_think: bool | None = None
     described: bool = False  # it has been asked what it can do
     template_reads_effort: bool = False
+    slots: int | None = None  # if it has its own
 
 
 @dataclass(frozen=True, slots=True)
 class ServerFacts:
     models: dict[str, ModelFacts] = field(default_factory=dict)
     slots: int | None = None
+    has_slots_by_model: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,11 @@ def with_template_arguments(body: Json, **arguments: object) -> None:
     body["chat_template_kwargs"] = {**as_object(body.get("chat_template_kwargs")), **arguments}
 
 
+def is_listed_as_loaded(entry: Json) -> bool:
+    """llama-swap and llama.cpp's router tell."""
+    return as_object(entry.get("status")).get("value") in (None, "loaded")
+
+
 class Engine:
     name: ClassVar[str] = "openai"
     # Where it reads earlier reasoning; None leaves the client's own spelling alone.
@@ -65,6 +72,9 @@ class Engine:
     refuses_long_output: ClassVar[bool] = True
     # Half of a surrogate pair, as clients leave when they cut text, fails the whole request.
     needs_well_formed_text: ClassVar[bool] = False
+    # llama-cpp-python takes only a UUID, and any unknown server may be a gateway to one.
+    takes_any_request_id: ClassVar[bool] = False
+    listing_ends_replies: ClassVar[bool] = False  # asking for its models cuts off a stream
     cuts_long_prompts: ClassVar[bool] = False
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False
@@ -86,9 +96,15 @@ class Engine:
         """What it serves, given its `/v1/models` entries. This must not wake it."""
         return ServerFacts({entry["id"]: self._listed(entry) for entry in listing})
 
+    async def is_still_there(self, peer: Peer) -> bool:
+        """A harmless probe, for one whose `listing_ends_replies`."""
+        raise NotImplementedError
+
     def _listed(self, entry: Json) -> ModelFacts:
         window = next((n for key in _WINDOW_KEYS if (n := positive_int(entry.get(key)))), None)
-        return ModelFacts(window, fingerprint=str(entry.get("root") or ""))
+        return ModelFacts(
+            window, is_listed_as_loaded(entry), fingerprint=str(entry.get("root") or "")
+        )
 
     def listed_name(self, model: str, facts: ServerFacts) -> str | None:
         return model if model in facts.models else None

@@ -3,12 +3,13 @@
 from proxy.core.jsonio import Json, objects_in
 from proxy.engines.base import Engine
 from proxy.engines.llamacpp import LlamaCpp
+from proxy.engines.llamacpp_python import LlamaCppPython
 from proxy.engines.ollama import Ollama
 from proxy.engines.sglang import Sglang
 from proxy.engines.vllm import Vllm
 from proxy.upstream.peer import BadAnswer, Peer
 
-ENGINES = {engine.name: engine for engine in (Engine(), LlamaCpp(), Vllm(), Sglang(), Ollama())}
+ENGINES = {kind.name: kind() for kind in (Engine, LlamaCpp, LlamaCppPython, Vllm, Sglang, Ollama)}
 
 
 async def list_models(peer: Peer) -> list[Json]:
@@ -34,4 +35,6 @@ async def detect(peer: Peer, listing: list[Json]) -> Engine:
         is_ollama = (await peer.get_text("/")).startswith("Ollama is running")
     except BadAnswer:
         is_ollama = False
-    return ENGINES["ollama" if is_ollama else "openai"]
+    if is_ollama:
+        return ENGINES["ollama"]
+    return ENGINES["llamacpp-python" if owners(listing) == {"me"} else "openai"]

@@ -64,17 +64,21 @@ _OVERFLOW = _any_of(
     "cannot be greater than max_model_len",
     "exceeds the maximum allowed length",
     "max_completion_tokens is too large",
+    r"context length of only \d|Reached context length of \d",
+    r"n_keep\W+\d+\W*>= n_ctx",
+    r"greater than max_seq_len",
 )
 _WINDOW = _any_of(
-    r"(?:context length|model length)(?: is only| is| of)? \(?(\d+)",
+    r"(?:context length|model length)(?: is only| is| of only| of)? \(?(\d+)",
     r"max_model_len=(?:max_total_tokens=)?(\d+)",
-    r"(?:allowed length|context size) \((\d+)",
+    r"(?:allowed length \(|context size (?:\(|of )|max_seq_len |>= n_ctx\W+)(\d+)",
     r"supports at most (\d+)",
 )
 # Not vLLM's "N input tokens", which can be just one more than the limit.
 _PROMPT_TOKENS = _any_of(
     r"(\d+) (?:tokens from the input messages|in the messages)",
     r"(?:request|input|input length) \((\d+) tokens\)",
+    r"(?:Prompt length |keep the first |n_keep\W+)(\d+)",
 )
 # llama.cpp gives these the status 500.
 _MISTAKE = _any_of(

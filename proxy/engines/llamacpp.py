@@ -1,14 +1,57 @@
 """llama.cpp's llama-server."""
 
+import contextlib
+from dataclasses import replace
 from typing import ClassVar
+from urllib.parse import quote
 from zlib import crc32
 
 from proxy.chat.repairs.table import Quirk
 from proxy.chat.request import Thinking
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
-from proxy.engines.base import Engine, ModelFacts, Partial, ServerFacts, with_template_arguments
+from proxy.engines.base import (
+    Engine,
+    ModelFacts,
+    Partial,
+    ServerFacts,
+    is_listed_as_loaded,
+    with_template_arguments,
+)
 from proxy.upstream.peer import BadAnswer, Peer
+
+
+async def _props(peer: Peer, path: str) -> Json:
+    try:
+        return await peer.get(path)
+    except BadAnswer as error:
+        if error.status != 404:  # a reverse proxy may pass on only /v1
+            raise
+        return {}
+
+
+def _facts(entry: Json, props: Json) -> ModelFacts:
+    meta, template = as_object(entry.get("meta")), str(props.get("chat_template", ""))
+    slot_window = positive_int(as_object(props.get("default_generation_settings")).get("n_ctx"))
+    checksum = crc32(template.encode(errors="replace"))
+    return ModelFacts(
+        window=positive_int(meta.get("n_ctx")) or slot_window,
+        loaded=is_listed_as_loaded(entry) and not props.get("is_sleeping"),
+        fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{checksum}",
+        # Only gpt-oss: other templates take any effort level as "start thinking".
+        template_reads_effort="reasoning_effort" in template and "<|channel|>" in template,
+    )
+
+
+async def _behind_router(peer: Peer, entry: Json, known: ModelFacts | None) -> ModelFacts:
+    """Each model is a server of its own, which can be asked only while it runs."""
+    listed = _facts(entry, {})
+    is_unchanged = known and known.loaded and known.slots and listed.window in (None, known.window)
+    if listed.loaded and not is_unchanged:
+        with contextlib.suppress(BadAnswer):  # it was unloaded meanwhile
+            props = await peer.get(f"/props?model={quote(entry['id'], safe='')}&autoload=false")
+            return replace(_facts(entry, props), slots=positive_int(props.get("total_slots")))
+    return replace(known, loaded=listed.loaded) if known else listed
 
 
 class LlamaCpp(Engine):
@@ -18,6 +61,7 @@ class LlamaCpp(Engine):
     default_completion_limit = None
     refuses_long_output = False
     needs_well_formed_text = True
+    takes_any_request_id = True
     counts_tokens = True
     has_budget = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
@@ -31,26 +75,15 @@ class LlamaCpp(Engine):
     saves_slots = True
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
-        try:
-            props = await peer.get("/props")
-        except BadAnswer as error:
-            if error.status != 404:  # a reverse proxy may pass on only /v1
-                raise
-            props = {}
-        slot_window = positive_int(as_object(props.get("default_generation_settings")).get("n_ctx"))
-        template = str(props.get("chat_template", ""))
-        models, checksum = {}, crc32(template.encode(errors="replace"))
-        for entry in listing:
-            meta = as_object(entry.get("meta"))
-            status = as_object(entry.get("status")).get("value", "loaded")  # router mode
-            models[entry["id"]] = ModelFacts(
-                window=positive_int(meta.get("n_ctx")) or slot_window,
-                loaded=status == "loaded" and not props.get("is_sleeping"),
-                fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{checksum}",
-                # Only gpt-oss: other templates take any effort level as "start thinking".
-                template_reads_effort="reasoning_effort" in template and "<|channel|>" in template,
-            )
-        return ServerFacts(models, positive_int(props.get("total_slots")))
+        props = await _props(peer, "/props")
+        if props.get("role") != "router" and not any("status" in entry for entry in listing):
+            models = {entry["id"]: _facts(entry, props) for entry in listing}
+            return ServerFacts(models, positive_int(props.get("total_slots")))
+        known = previous.models
+        return ServerFacts(
+            {e["id"]: await _behind_router(peer, e, known.get(e["id"])) for e in listing},
+            has_slots_by_model=True,
+        )
 
     async def count(self, peer: Peer, body: Json) -> int:
         if "messages" in body:
@@ -67,11 +100,16 @@ class LlamaCpp(Engine):
         if thinking.off:
             with_template_arguments(body, enable_thinking=False, thinking=False)
             body.pop("thinking_budget_tokens", None)
+            body.pop("reasoning_budget_tokens", None)
             return
         if thinking.budget:
             body["thinking_budget_tokens"] = thinking.budget
+            if "reasoning_budget_tokens" in body:  # which later builds read first
+                body["reasoning_budget_tokens"] = thinking.budget
         if thinking.effort and facts.template_reads_effort:
-            with_template_arguments(body, reasoning_effort=thinking.common_effort)
+            # That template writes any word into the prompt, and its model knows only three.
+            level = "high" if thinking.level in ("xhigh", "max") else thinking.level
+            with_template_arguments(body, reasoning_effort=level)
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         # The template writes its own line break before the closing marker.

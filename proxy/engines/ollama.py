@@ -21,6 +21,7 @@ class Ollama(Engine):
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     cuts_long_prompts = True
     window_needs_loading = True
+    takes_any_request_id = True
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         running = await self._running(peer)
@@ -48,7 +49,8 @@ class Ollama(Engine):
 
     async def rehearse(self, peer: Peer, body: Json) -> int | None:
         """Only its own API can be told not to cut. The real request then finds a warm cache."""
-        request = {"model": body["model"], "stream": False, "truncate": False, "shift": False}
+        # Not `shift`, which is a launch setting in later versions and would reload the model.
+        request = {"model": body["model"], "stream": False, "truncate": False}
         request["options"] = {"num_predict": 1}
         if body.get("reasoning_effort") == "none":
             request["think"] = False
@@ -73,7 +75,7 @@ class Ollama(Engine):
         elif facts.can_think is False:  # it refuses any level for such a model
             body.pop("reasoning_effort", None)
         else:
-            body["reasoning_effort"] = "max" if thinking.effort == "max" else thinking.common_effort
+            body["reasoning_effort"] = thinking.level
 
     @staticmethod
     async def _running(peer: Peer) -> dict[str, Json] | None:

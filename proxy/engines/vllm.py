@@ -20,6 +20,7 @@ class VllmDialect(Engine):
 
     limit_field = "max_tokens"
     needs_well_formed_text = True
+    takes_any_request_id = True
     counts_tokens = True
     has_budget = True
     continues_answers = True
@@ -32,7 +33,7 @@ class VllmDialect(Engine):
         if thinking.budget:
             self._set_budget(body, thinking.budget)
         if thinking.effort == "minimal":
-            body["reasoning_effort"] = thinking.common_effort
+            body["reasoning_effort"] = thinking.level
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         continued = {

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from enum import StrEnum
@@ -60,6 +61,7 @@ class Backend:
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
         self.requests = Slots()
+        self.requests_by_model: dict[str, Slots] = defaultdict(Slots)
         self.pool = Slots()  # of tokens, where its slots share one
         self.has_run_out_of_shared_context = False
         self.probe_now = asyncio.Event()
@@ -165,7 +167,12 @@ class Backend:
 
     @property
     def reports_window(self) -> bool:
-        return self.engine.window_needs_loading or any(m.window for m in self.facts.models.values())
+        tells_once_loaded = self.engine.window_needs_loading or self.facts.has_slots_by_model
+        return tells_once_loaded or any(m.window for m in self.facts.models.values())
+
+    @property
+    def reports_slots(self) -> bool:
+        return self.slots is not None or self.facts.has_slots_by_model
 
     @property
     def has_free_slot(self) -> bool:

@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.fleet.backend import Backend, Phase
 
 Vocabulary = tuple[str, str, str]
+_MLX_MODEL = re.compile(r"mlx_lm\b.*\0--model[\0=]([^\0]+)")
 _NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING, Phase.FALLING_ASLEEP, Phase.ASLEEP)
 
 
@@ -25,6 +27,18 @@ def _name_pattern(name: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL)
 
 
+def _name_on(backend: Backend, name: str) -> str:
+    """What a backend that does not list this model is likely to call it."""
+    listed = backend.facts.models
+    if backend.lists(name):
+        return name
+    # mlx-lm would download any other name. It lists its cache, and a folder that it was given.
+    if started_with := _MLX_MODEL.search("\0".join(backend.settings.command or ())):
+        return started_with[1]
+    folders = [each for each in listed if each.startswith("/") and backend.engine.name == "openai"]
+    return next((names[0] for names in ([*listed], folders) if len(names) == 1), name)
+
+
 class Target:
     """One model on one backend."""
 
@@ -33,13 +47,14 @@ class Target:
     ) -> None:
         self._made_from = (config, name, limit, entry, backend)
         self.engine = engine = backend.engine
-        settings, listed = config.backends[entry.backend], backend.facts.models
+        settings = config.backends[entry.backend]
         self.backend = backend
         self.entry = entry
         self.key = (name, backend, entry.model)  # the same in every catalog
-        is_renamed = len(listed) == 1 and not backend.lists(name)
-        self.upstream_name = entry.model or (next(iter(listed)) if is_renamed else name)
+        self.upstream_name = entry.model or _name_on(backend, name)
         self.facts = facts = backend.facts_of(self.upstream_name)
+        self.model_key = (self.upstream_name, facts.fingerprint)
+        self.requests = backend.requests_by_model[self.upstream_name]
         self.configured_cap = _smallest(entry.context or settings.context, limit)
         self.window = _smallest(entry.context or settings.context, facts.window)
         self.cap = _smallest(self.window, limit)
@@ -48,7 +63,7 @@ class Target:
         self.min_free_vram = settings.min_free_vram
         self.timeouts = settings.timeouts.over(config.timeouts)
         self._configured_cards = tuple(map(config.card, settings.gpus))
-        self.quirks = backend.quirks.get((self.upstream_name, facts.fingerprint), engine.quirks)
+        self.quirks = backend.quirks.get(self.model_key, engine.quirks)
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
         thinking = (facts.can_think, facts.template_reads_effort)
@@ -59,6 +74,22 @@ class Target:
     def as_it_is_now(self) -> "Target":
         """Under the same config, with what its backend has reported since."""
         return Target(*self._made_from)
+
+    @property
+    def occupancy(self) -> tuple[int | None, int]:
+        """Its slots and how many are taken: the model's own if it has them, or the backend's."""
+        backend = self.backend
+        if self.facts.slots and backend.has_free_slot:
+            return self.facts.slots, self.requests.taken
+        return backend.slots, backend.requests.taken
+
+    @property
+    def has_free_slot(self) -> bool:
+        return self.backend.has_free_slot and self.requests.has_room(self.facts.slots)
+
+    def can_continue(self, *, thinking: bool) -> bool:
+        is_able = self.engine.continues_thinking if thinking else self.engine.continues_answers
+        return is_able and Repair.PREFILL not in dict(self.quirks)
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:

@@ -181,5 +181,5 @@ def unknown_limits(backend: Backend) -> Iterator[str]:
         return
     if not backend.reports_window and not backend.settings.context:
         yield f"backend {backend.name} reports no window; set its `context` to have prompts capped"
-    if backend.slots is None:
+    if not backend.reports_slots:
         yield f"backend {backend.name} reports no slot count; set its `slots` to queue fairly here"

@@ -85,8 +85,12 @@ class Prober:
 
     async def _inspect(self) -> None:
         backend = self._backend
-        listing = await list_models(backend.peer)
         engine = backend.engine
+        if engine.listing_ends_replies and backend.facts.models:
+            is_unchanged = await engine.is_still_there(backend.peer)
+            if backend.in_flight or (is_unchanged and backend.health.state is State.UP):
+                return
+        listing = await list_models(backend.peer)
         if backend.settings.engine != "auto":
             self._detected_from = None
         elif owners(listing) != self._detected_from:

@@ -205,7 +205,7 @@ class Forecaster:
     def _look(self, target: Target, profile: Profile, habits: Habits, now: float) -> Outlook:
         backend, rates = target.backend, _rates(profile, habits)
         workload, foreign, slots = self.workloads[backend], backend.others_load, backend.slots
-        is_full, cards = not backend.has_free_slot, target.cards
+        is_full, cards = not target.has_free_slot, target.cards
         requests = backend.in_flight + foreign.running + foreign.waiting
         others = _others_on(backend)
         free = self._gpus.free_on_tightest(cards) if cards else None

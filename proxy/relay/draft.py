@@ -114,8 +114,7 @@ class Draft:
         if self.step.action is not Action.RESUME or self.step.partial is None:
             return True
         engine, wish = target.engine, self.model.settings.resume
-        still_thinking = self.step.partial.still_thinking
-        able = engine.continues_thinking if still_thinking else engine.continues_answers
+        able = target.can_continue(thinking=self.step.partial.still_thinking)
         return able and (engine.resumes_by_default if wish is None else wish)
 
     def quirks_on(self, target: Target) -> Quirks:

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
-from proxy.chat.repairs.table import proven, remedy
+from proxy.chat.repairs.table import proven, refused_prefill, remedy
 from proxy.chat.request import Kind, Request
 from proxy.config.repair_names import Repair
 from proxy.context.counter import TokenCounter
@@ -139,17 +140,19 @@ class Sender:
     def _remember_quirks(self, attempt: Attempt, is_answered: bool) -> None:
         """Only once the target has taken a body that was mended for them."""
         target, backend = attempt.target, attempt.target.backend
-        if attempt.has_output or attempt.overflowed or is_answered:
-            model = (target.upstream_name, target.facts.fingerprint)
-            if news := backend.learn_quirks(model, proven(attempt.step.quirks)):
-                logger.info(
-                    "model %s on backend %s needs the repair %s, which it gets from now on",
-                    *(attempt.model.name, backend.name, ", ".join(news)),
-                )
+        if not (attempt.has_output or attempt.overflowed or is_answered):
+            return
+        if news := backend.learn_quirks(target.model_key, proven(attempt.step.quirks)):
+            logger.info(
+                "model %s on backend %s needs the repair %s, which it gets from now on",
+                *(attempt.model.name, backend.name, ", ".join(news)),
+            )
 
     async def _note_failure(self, attempts: list[Attempt], failure: Failure) -> None:
         attempt, backend = attempts[-1], attempts[-1].target.backend
         self.fleet.request_failed(backend, failure)
+        if attempt.step.partial and (quirks := refused_prefill(failure.message)):
+            backend.learn_quirks(attempt.target.model_key, quirks)
         attempt.backend_returns = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
         if failure.cause is Cause.LOST_GPU and _count(Cause.LOST_GPU, attempts) > 1:
             attempt.backend_returns = False  # this request may be what does it
@@ -189,6 +192,13 @@ def _tell_of_changes(attempt: Attempt, headers: dict[str, str]) -> None:
         headers["x-turnout-context"] = "; ".join(changes)
 
 
+def _as_uuid(request_id: str) -> str:
+    try:
+        return str(uuid.UUID(request_id))
+    except ValueError:
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, request_id))
+
+
 def _sent(
     http: Pool, request: Request, body: Json, target: Target, request_id: str
 ) -> Awaitable[Connection]:
@@ -197,5 +207,7 @@ def _sent(
         content = request.encode_form(body)
     else:
         content = jsonio.dumps(body, mend_text=target.engine.needs_well_formed_text)
+    if not target.engine.takes_any_request_id:
+        request_id = _as_uuid(request_id)
     headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
     return target.backend.peer.send(http, request.path, content, headers, target.timeouts.connect)

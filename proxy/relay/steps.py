@@ -4,8 +4,9 @@ from proxy.chat.choice import Choice
 from proxy.chat.history import is_continuation
 from proxy.chat.request import forces_format, forces_tool_call
 from proxy.context.prompt import requested_limit
-from proxy.engines.base import Engine, Partial
+from proxy.engines.base import Partial
 from proxy.engines.failures import Cause
+from proxy.fleet.catalog import Target
 from proxy.relay.draft import Draft
 from proxy.relay.record import Action, Attempt, Step
 from proxy.relay.reply import Reply
@@ -42,7 +43,7 @@ def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
 def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
     for choice in reply.choices.values():
         if choice.is_empty and _deserves_follow_up(choice, draft):
-            thought = thought_to_continue(choice, draft, last.target.engine)
+            thought = thought_to_continue(choice, draft, last.target)
             return _on_the_same_lease(last, choice.index, thought)
     return _FINISH
 
@@ -72,10 +73,12 @@ def _is_free_text(draft: Draft) -> bool:
     return not (forces_format(body) or forces_tool_call(body) or is_continuation(draft.messages))
 
 
-def thought_to_continue(choice: Choice, draft: Draft, engine: Engine) -> str | None:
+def thought_to_continue(choice: Choice, draft: Draft, target: Target) -> str | None:
     """The think block to close and go on from, or None to ask again with thinking off."""
     # With markers in the content, the engine did not see a block, so it cannot close one.
-    is_possible = engine.continues_thinking and not choice.uses_markers and _is_free_text(draft)
+    is_possible = (
+        target.can_continue(thinking=True) and not choice.uses_markers and _is_free_text(draft)
+    )
     was_cut = choice.finish_reason == "length" and choice.has_reasoning and not choice.is_looping
     return choice.reasoning if is_possible and was_cut else None
 

@@ -98,6 +98,7 @@ class Scheduler:
         """With no outcome, the backend is taken not to have read the prompt."""
         backend = lease.target.backend
         backend.requests.give_back()
+        lease.target.requests.give_back()
         backend.pool.give_back(lease.tokens)
         backend.last_used = now = self._now()
         self._forecaster.end(backend, lease.visit, outcome, now)
@@ -255,7 +256,8 @@ class Scheduler:
     def _could_start(self, backend: Backend, waiter: Waiter) -> bool:
         targets = (t for t, n in waiter.needs.items() if t.backend is backend and not n.unsuitable)
         return waiter.claim.since <= backend.closed_since and any(
-            not t.needs_room and (not t.min_free_vram or self.is_available(t)) for t in targets
+            t.has_free_slot and not t.needs_room and (not t.min_free_vram or self.is_available(t))
+            for t in targets
         )
 
     # Picking
@@ -351,6 +353,7 @@ class Scheduler:
         self._last_served[backend][claim.client] = next(self._numbers)
         visit = self._forecaster.begin(view.forecast, pick, is_trial=pick == view.ranking.trial)
         backend.requests.take()
+        target.requests.take()
         backend.pool.take(tokens)
         return Lease(target, tokens, visit)
 
@@ -407,7 +410,7 @@ class Scheduler:
 
     def _snapshot(self, target: Target, need: Need, waiter: Waiter | None) -> Candidate:
         backend, state = target.backend, target.backend.state
-        cards = target.min_free_vram and target.cards
+        cards, (slots, in_flight) = target.min_free_vram and target.cards, target.occupancy
         return Candidate(
             enabled=backend.enabled,
             state=state,
@@ -415,8 +418,8 @@ class Scheduler:
             unsuitable=need.unsuitable,
             roomy=need.roomy,
             loaded=target.facts.loaded,
-            slots=backend.slots,
-            in_flight=backend.requests.taken,
+            slots=slots,
+            in_flight=in_flight,
             tokens_fit=not backend.shares_context
             or not backend.requests.taken
             or backend.pool.has_room(target.window, need.tokens),
@@ -441,5 +444,4 @@ def _need(waiter: Waiter, target: Target) -> Need:
 
 
 def _is_free(target: Target) -> bool:
-    backend = target.backend
-    return backend.has_free_slot and backend.state is State.UP and not target.needs_room
+    return target.has_free_slot and target.backend.state is State.UP and not target.needs_room

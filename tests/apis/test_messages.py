@@ -2,7 +2,7 @@ import json
 
 import anthropic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from proxy.simulator.model import Script
@@ -309,3 +309,22 @@ async def test_counting_is_outside_a_clients_limit(lab):
     _, proxy = await lab.pair(script=Script(pause_at=1), config=config)
     async with proxy.open_stream():
         assert (await proxy.post(f"{PATH}/count_tokens", {"messages": [user("Hi")]})).status == 200
+
+
+async def test_a_streamed_thought_is_signed_as_a_whole_one_is(lab):
+    _, proxy = await lab.pair(script=Script("Hm.", "Yes."))
+    whole, streamed = [await ask(proxy, stream, thinking=THINKING) for stream in (False, True)]
+    assert whole.content[0].signature == streamed.content[0].signature != ""
+
+
+@pytest.mark.parametrize("effort", ["high", "xhigh", "max"])
+async def test_the_clients_effort_is_kept(lab, effort):
+    sent, _ = await sent_for(lab, thinking={"type": "adaptive"}, output_config={"effort": effort})
+    assert sent["reasoning_effort"] == effort
+
+
+async def test_the_model_list_is_whole_by_anthropics_own_types(lab):
+    _, proxy = await lab.pair(models=["one", "two"])
+    page = await proxy.anthropic().models.list()
+    assert (page.first_id, page.last_id, page.has_more) == ("one", "two", False)
+    assert ModelInfo.model_validate(page.data[0].to_dict()).max_input_tokens == 32768

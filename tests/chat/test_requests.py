@@ -23,6 +23,7 @@ async def test_every_way_to_switch_thinking_off_works_on_every_engine(lab, engin
         {"thinking": {"type": "disabled"}},
         {"think": False},
         {"thinking_budget_tokens": 0},
+        {"reasoning_budget_tokens": 0},
     ):
         assert (await proxy.chat(**fields)).messages() == [assistant("Yes.")], fields
         if engine in ("vllm", "sglang"):
@@ -52,10 +53,19 @@ async def test_budget(lab, engine, sent, caplog):
     assert caplog.text.count("has no thinking budget") == (not sent)
 
 
+@pytest.mark.parametrize(("asked", "sent"), [(5000, 100), (-1, 100), (50, 50)])
+async def test_neither_spelling_lets_a_client_exceed_the_budget_on_llamacpp(lab, asked, sent):
+    server, proxy = await lab.pair(model={"reasoning": {"budget": 100}})
+    await proxy.chat(reasoning_budget_tokens=asked)
+    body = server.requests[-1].body
+    assert body["reasoning_budget_tokens"] == body["thinking_budget_tokens"] == sent
+
+
 @pytest.mark.parametrize(
     ("engine", "model", "effort", "sent"),
     [
         ("ollama", "sim", "minimal", {"reasoning_effort": "low"}),
+        ("ollama", "sim", "xhigh", {"reasoning_effort": "xhigh"}),
         ("ollama", "plain", "low", {}),
         ("vllm", "sim", "high", {"reasoning_effort": "high"}),
         ("llamacpp", "sim", "high", {"reasoning_effort": "high"}),

@@ -48,6 +48,17 @@ def test_recorded_errors(name, cause, status):
             4096,
         ),
         ("maximum context length of 4096 tokens: 900 tokens from the input messages", 900, 4096),
+        (
+            "Trying to keep the first 5000 tokens when context overflows. However, the model is "
+            "loaded with a context length of only 4096 tokens",
+            5000,
+            4096,
+        ),
+        ("Reached context length of 4096 tokens, but this model does not support", None, 4096),
+        ("Cannot truncate prompt with n_keep (5000) >= n_ctx (4096)", 5000, 4096),
+        ("greater than the context length (n_keep: 5000>= n_ctx: 4096)", 5000, 4096),
+        ("Prompt length 5000 is greater than max_seq_len 4096", 5000, 4096),
+        ("Prompt length 5000 exceeds the available context size of 4096 tokens", 5000, 4096),
     ],
 )
 @pytest.mark.parametrize("flat", [True, False])

@@ -1,5 +1,12 @@
+import uuid
+
 import pytest
 
+from proxy.config.schema import Config
+from proxy.engines.base import ModelFacts, ServerFacts
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import resolve
+from tests.support.client import words
 from tests.support.waiting import until
 from tests.support.wire import Recording, as_json, failing
 
@@ -94,3 +101,47 @@ async def test_a_vllm_whose_engine_died_is_down_though_it_lists_models(lab):
 async def test_a_wrong_key_is_named_as_the_cause(lab, caplog):
     await lab.pair(api_key="right")
     assert "/props answered HTTP 401; check its api_key" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("listed", "command", "sent"),
+    [
+        (["org/a", "org/b", "/models/mine"], None, "/models/mine"),
+        (["org/a"], "mlx_lm.server --port {port} --model org/mine", "org/mine"),
+        (["org/a"], "python -m mlx_lm server --model=./mine --port {port}", "./mine"),
+        (["org/a", "org/b"], None, "chat"),
+    ],
+)
+def test_mlx_lm_is_asked_for_the_model_that_it_was_started_with(listed, command, sent):
+    section = {"command": command} if command else {"url": "127.0.0.1:1"}
+    config = Config.model_validate({"backends": {"a": section}, "models": {"chat": "a"}})
+    backend = Backend("a", config.backends["a"], None)
+    backend.learn(ServerFacts(dict.fromkeys(listed, ModelFacts())))
+    assert resolve(config, {"a": backend}).models["chat"].targets[0].upstream_name == sent
+
+
+async def test_a_llama_swap_that_has_the_model_loaded_is_preferred(lab):
+    servers = [await lab.server("openai") for _ in range(2)]
+    for server, status in zip(servers, ("unloaded", "loaded"), strict=True):
+        entry = {"id": "sim", "owned_by": "llama-swap", "status": {"value": status}}
+        server.replaced_routes["/v1/models"] = as_json({"data": [entry]})
+    proxy = await lab.proxy(*servers)
+    assert {(await proxy.chat(f"Topic {n}")).backend for n in range(6)} == {"b"}
+
+
+async def test_an_unknown_server_gets_a_uuid_whatever_id_the_client_chose(lab):
+    server, proxy = await lab.pair("openai")
+    own = str(uuid.uuid4())
+    for chosen in ("", "trace-1", own):
+        reply = await proxy.chat(headers={"x-request-id": chosen})
+        sent = server.requests[-1].headers["x-request-id"]
+        assert str(uuid.UUID(sent)) == sent
+        assert chosen in ("", reply.headers["x-request-id"])
+    assert sent == own
+
+
+async def test_ollama_is_asked_for_no_setting_that_would_reload_the_model(lab):
+    server, proxy = await lab.pair("ollama", window=512)
+    assert (await proxy.chat(words(480), max_tokens=1)).status == 200
+    (rehearsal,) = [each.body for each in server.side_requests if each.path == "/api/chat"]
+    assert ("shift" in rehearsal, rehearsal["options"]) == (False, {"num_predict": 1})

@@ -144,6 +144,12 @@ async def test_a_cut_thought_is_continued_with_nothing_added_or_else_asked_again
         [*again, assistant("", reasoning_content=THOUGHT)],
         [user("Hello")],
     )
+    server.next_replies.append(whole("length", reasoning_content=THOUGHT))
+    assert (await proxy.chat()).content == "Four."
+    assert [each.body["messages"] for each in server.requests][3:] == [
+        again,
+        again,
+    ]  # it is remembered
 
 
 @both_ways

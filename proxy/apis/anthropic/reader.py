@@ -4,7 +4,6 @@ from proxy.apis.anthropic.writer import MessagesWriter, error_body
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.reading import Api, Reading, Upload, required_objects
-from proxy.chat.request import Thinking
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 
@@ -146,7 +145,7 @@ class _Reader:
         if kind == "disabled":
             template = as_object(self._request.values.get("chat_template_kwargs"))
             return {"chat_template_kwargs": {**template, "enable_thinking": False}}
-        effort = Thinking(effort=output.optional("effort", str)).common_effort
+        effort = output.optional("effort", str)
         return given(
             thinking_budget_tokens=thinking.optional("budget_tokens", int),
             reasoning_effort=effort if self._asks_for_thinking else None,

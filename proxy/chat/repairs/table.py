@@ -270,3 +270,13 @@ def proven(quirks: Quirks) -> Quirks:
     # Writing tools as text cures nearly anything, so its success says little.
     last = tuple(Quirk(repair) for repair in guesses[-1:] if repair is not Repair.TOOLS_AS_TEXT)
     return with_quirks(tuple(quirk for quirk in quirks if quirk.repair not in guesses), last)
+
+
+def refused_prefill(refusal: str) -> Quirks:
+    """The quirk of a server that says that it will not go on from an assistant's message."""
+    row = TABLE[Repair.PREFILL]
+    return (
+        (Quirk(Repair.PREFILL, row.learn(refusal, {}, None)),)
+        if row.refusal.search(refusal)
+        else ()
+    )
