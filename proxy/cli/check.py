@@ -22,6 +22,7 @@ from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.core.log import printable
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
+from proxy.hosting.handover import vulkan_warning
 
 
 async def _backend_warnings(config: Config) -> list[str]:
@@ -33,6 +34,8 @@ async def _backend_warnings(config: Config) -> list[str]:
         for name, s in config.backends.items()
         if s.command and not shutil.which(file_path(s.command[0]), path=s.env.get("PATH"))
     ]
+    on_vulkan = (n for n, s in config.backends.items() if "vulkan" in str(s.command).lower())
+    warnings += filter(None, (vulkan_warning(name, config.backends[name]) for name in on_vulkan))
     for backend in backends:
         if backend.health.state is not State.UP:
             warnings.append(

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from typing import Annotated
 
 from pydantic import BeforeValidator
@@ -12,6 +13,11 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*")
 
 
 def _words(value: object) -> object:
+    if sys.platform == "win32":
+        raise ValueError(
+            "Turnout cannot start servers on Windows; start this one yourself and give its `url`, "
+            "or run Turnout in WSL"
+        )
     if isinstance(value, str):
         if _ODD_SPACE_BY_A_FLAG.search(value):
             raise ValueError("this has a no-break or wide space; replace it with ordinary spaces")

@@ -1,6 +1,5 @@
 """AMD cards, through sysfs. Only files that do not wake a sleeping card are read."""
 
-import os
 import re
 import time
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from proxy.config.card_ids import canonical_pci, canonical_uuid
 from proxy.gpus.amd_holders import ComputeNode, compute_nodes, holders_by_card
 from proxy.gpus.cards import Card, Holder
-from proxy.gpus.host import number_in, system_memory, text_of
+from proxy.gpus.host import number_in, sysfs, system_memory, text_of
 
 _GIB = 1 << 30
 # Looking for holders walks all of /proc, so it waits until memory has moved, or this long.
@@ -23,6 +22,8 @@ def _memory(device: Path, kind: str) -> tuple[int | None, int | None]:
 
 
 def _is_integrated(device: Path, vram: int, gtt: int) -> bool:
+    if any(text_of(label) == "vddnb" for label in device.glob("hwmon/hwmon*/in1_label")):
+        return True  # only an APU reports a northbridge's voltage
     has_own_memory = any(
         (device / name).exists() for name in ("mem_info_vram_vendor", "board_info")
     )
@@ -33,14 +34,14 @@ class AmdReader:
     name = "amdgpu"
 
     def __init__(self) -> None:
-        self._sysfs = Path(os.environ.get("TURNOUT_SYSFS", "/sys"))
+        self._sysfs = sysfs()
         # `unique_id` cannot be read while a card is suspended or being reset.
         self._uuids: dict[Path, str | None] = {}
         self._nodes: dict[str, ComputeNode] = {}
         self._holders: dict[str, tuple[Holder, ...]] = {}
         self._holders_found_at: object = None
 
-    def read(self) -> list[Card]:
+    def read(self, *, urgent: bool = False) -> list[Card]:
         entries = [
             entry
             for entry in sorted((self._sysfs / "class/drm").glob("card*"))

@@ -44,7 +44,9 @@ class Card:
         unified = self.unified if override is None else override
         if not unified or self.shared is None:
             return replace(self, unified=False) if self.unified else self
-        total, free = (self.total or 0) + self.shared[0], (self.free or 0) + self.shared[1]
+        # ROCm allocates from one pool only. Vulkan uses both, and `unified: true` says so.
+        pools = ((self.total or 0, self.free or 0), self.shared)
+        total, free = map(sum, zip(*pools, strict=True)) if override else max(pools)
         return replace(self, unified=True, total=total, free=free)
 
     @property

@@ -1,13 +1,28 @@
 """A ComfyUI that shares a card: whether it is working, and asking it to let go of its models."""
 
 import asyncio
+import re
+import sys
 import time
 
 from proxy.core.jsonio import as_object, objects_in, positive_int
+from proxy.gpus.cards import Card
 from proxy.upstream.client import Pool, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
+_ITS_PROCESS = re.compile(r"comfy|^python\S* (?:\S*/)?main\.py", re.IGNORECASE)
+_MAY_BE_ITS_PROCESS = re.compile(r"python|unknown process")
+
+
+def _share_of(card: Card, used_by_ours: int) -> int:
+    """What its process holds, or else what nothing else explains."""
+    if own := sum(h.size or 0 for h in card.holders if _ITS_PROCESS.search(h.name)):
+        return own
+    if card.total is None or card.free is None or card.unified:
+        return 0
+    others = sum(h.size or 0 for h in card.holders if not _MAY_BE_ITS_PROCESS.match(h.name))
+    return max(card.total - card.free - max(others, used_by_ours), 0)
 
 
 class ComfyUi:
@@ -15,11 +30,19 @@ class ComfyUi:
         self._peer = Peer(http, url, None)
         self.working = False
         self.idle_since: float | None = None  # None while it works or does not answer
-        self.held = 0
+        self._in_torch: int | None = None  # None while it does not answer
+        self._unfreed: dict[str, int] = {}  # what stayed on each card when it was last asked
 
-    def reclaimable(self, free_after: float | None, now: float) -> int:
-        rested = free_after and self.idle_since is not None and now - self.idle_since >= free_after
-        return self.held if rested else 0
+    def held_on(self, card: Card, used_by_ours: int) -> int:
+        """What asking may free. Its own figure leaves out dynamic VRAM, which can be nearly all."""
+        if self._in_torch is None:
+            return 0
+        held = max(self._in_torch, _share_of(card, used_by_ours))
+        self._unfreed[card.identity] = unfreed = min(self._unfreed.get(card.identity, 0), held)
+        return held - unfreed
+
+    def has_rested(self, seconds: float | None, now: float) -> bool:
+        return bool(seconds and self.idle_since is not None and now - self.idle_since >= seconds)
 
     async def look(self) -> None:
         try:
@@ -27,18 +50,21 @@ class ComfyUi:
                 devices = objects_in((await self._peer.get("/system_stats")).get("devices"))
                 queue = as_object((await self._peer.get("/prompt")).get("exec_info"))
         except (TimeoutError, *PEER_ERRORS):
-            self.working, self.idle_since, self.held = False, None, 0
+            self.working, self.idle_since, self._in_torch = False, None, None
             return
-        self.held = (positive_int(devices[0].get("torch_vram_total")) or 0) if devices else 0
+        self._in_torch = (positive_int(devices[0].get("torch_vram_total")) or 0) if devices else 0
         self.working = queue.get("queue_remaining") != 0
+        if self.working:
+            self._unfreed.clear()
         self.idle_since = None if self.working else self.idle_since or time.monotonic()
 
-    async def free(self) -> bool:
+    async def free(self, card: Card) -> bool:
         """False if it was not asked after all, because a job has come in."""
         await self.look()
         if self.idle_since is None:
             return False
         self.idle_since = time.monotonic()  # so that it is not asked again at once
+        self._unfreed[card.identity] = sys.maxsize  # until the readings show what has gone
         try:
             async with asyncio.timeout(_TIMEOUT):
                 await self._peer.post("/free", {"unload_models": True, "free_memory": True})

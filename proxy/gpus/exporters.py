@@ -98,7 +98,7 @@ class ExporterReader:
         self._page_url = url if parts.path else f"{url}/metrics"
         self._http: httpx.Client | None = None
 
-    def read(self) -> list[Card]:
+    def read(self, *, urgent: bool = False) -> list[Card]:
         if self._http is None:
             no_idle_sockets = httpx.Limits(max_keepalive_connections=0)
             self._http = httpx.Client(trust_env=False, timeout=_TIMEOUT, limits=no_idle_sockets)

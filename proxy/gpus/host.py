@@ -1,9 +1,14 @@
-"""What /proc says about this machine's memory and processes."""
+"""What /proc and /sys say about this machine."""
 
+import os
 import re
 from pathlib import Path
 
 PROC = Path("/proc")
+
+
+def sysfs() -> Path:
+    return Path(os.environ.get("TURNOUT_SYSFS", "/sys"))
 
 
 def text_of(path: Path) -> str:

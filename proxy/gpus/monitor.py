@@ -21,8 +21,8 @@ _REFRESH_PATIENCE = 1.0
 class Reader(Protocol):
     name: str
 
-    def read(self) -> list[Card]:
-        """Block for as long as it takes, or raise OSError."""
+    def read(self, *, urgent: bool = False) -> list[Card]:
+        """Block for as long as it takes, or raise OSError. It is `urgent` if a load waits on it."""
 
 
 def local_readers() -> list[Reader]:
@@ -51,10 +51,11 @@ class _Source:
 
     def _poll(self) -> None:
         while not self.stopped:
+            urgent = self.hurry.is_set()
             self.hurry.clear()
             began = time.monotonic()
             try:
-                self._reading = _Reading(self.reader.read(), began)
+                self._reading = _Reading(self.reader.read(urgent=urgent), began)
                 self.error = None
             except Exception as error:  # a driver's surprise must not end the readings
                 self.error = str(error)

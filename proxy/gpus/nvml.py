@@ -1,37 +1,68 @@
 """NVIDIA cards, through NVML. Any of these calls can hang inside the driver."""
 
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
 from proxy.config.card_ids import canonical_pci, canonical_uuid
 from proxy.gpus.cards import Card, Holder
-from proxy.gpus.host import process_name, system_memory
+from proxy.gpus.host import process_name, sysfs, system_memory, text_of
 
 # These share the system's memory, and NVML's own figures for them are missing or misleading.
 _UNIFIED = re.compile(r"GB10\b|Orin|Thor|Tegra")
+# An open NVML keeps a laptop's card awake, and the driver waits some seconds before it suspends.
+_REST_SECONDS = 20.0
+_LITTLE = 64 << 20  # as a display server holds
+
+
+def _power(card: Card, name: str) -> str:
+    return text_of(sysfs() / f"bus/pci/devices/{card.pci}/power/runtime_{name}")
+
+
+def _is_suspended(card: Card) -> bool:
+    return _power(card, "status") == "suspended"
+
+
+def _could_suspend(card: Card) -> bool:
+    has_before = _power(card, "suspended_time") not in ("", "0")
+    return has_before and all((holder.size or 0) < _LITTLE for holder in card.holders)
 
 
 class NvmlReader:
     name = "NVML"
 
     def __init__(self) -> None:
-        self._started = False
+        self._is_open = False
+        self._cards: list[Card] = []
+        self._rests_until = 0.0
 
-    def read(self) -> list[Card]:
+    def read(self, *, urgent: bool = False) -> list[Card]:
+        """A card that is suspended, or is being left to suspend, keeps its last reading."""
+        if self._cards and all(map(_is_suspended, self._cards)):
+            self._rests_until = 0.0  # so that it is read as soon as something wakes it
+        elif urgent or time.monotonic() >= self._rests_until:
+            self._cards = self._ask_the_driver()
+        return self._cards
+
+    def _ask_the_driver(self) -> list[Card]:
         import pynvml  # slow to import, so it happens here on the reader's own thread
 
         try:
-            if not self._started:
+            if not self._is_open:
                 pynvml.nvmlInit()
-                self._started = True
-            count = pynvml.nvmlDeviceGetCount()
+                self._is_open = True
+            asleep = {card.index: card for card in self._cards if _is_suspended(card)}
+            indexes = range(pynvml.nvmlDeviceGetCount())
+            cards = [card for n in indexes if (card := asleep.get(n) or _read_card(pynvml, n))]
+            if cards and all(map(_could_suspend, cards)):
+                self._is_open, self._rests_until = False, time.monotonic() + _REST_SECONDS
+                pynvml.nvmlShutdown()
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
                 return []
             raise OSError(str(error)) from error
-        cards = (_read_card(pynvml, index) for index in range(count))
-        return [card for card in cards if card]
+        return cards
 
 
 def _read_card(nvml: Any, index: int) -> Card | None:

@@ -88,6 +88,7 @@ class Host:
         self._must_finish: set[asyncio.Task[None]] = set()  # even at shutdown
         self._reclaiming: set[str] = set()
         self._nudged = asyncio.Event()
+        ledger.used_by_ours = self._used_on
 
     def nudge(self) -> None:
         self._nudged.set()
@@ -284,6 +285,9 @@ class Host:
             or any(site.key in resident.uses for resident in leaving)
         )
 
+    def _used_on(self, card: str) -> int:
+        return sum(r.as_tenant().uses.get(card, 0) for r in self._residents.values() if r.sites)
+
     def _tenants(self, newcomer: Backend) -> dict[Tenant, Resident]:
         return {
             resident.as_tenant(): resident
@@ -301,7 +305,8 @@ class Host:
             this.making_way |= {victim.backend for victim in victims if victim.turn_is_over(now)}
             return
         this.evicting = True
-        for victim in victims:
+        # ComfyUI's share is an estimate, so nothing is stopped until it has been seen to come back.
+        for victim in () if plan.reclaim else victims:
             self._see_through(victim.leave("evicted"))
         for site in sites:
             if any(room.key == site.key for room in plan.reclaim):
@@ -310,10 +315,14 @@ class Host:
 
     async def _reclaim(self, site: Site) -> None:
         try:
-            if (comfyui := self._ledger.comfyui_on(site.settings)) and await comfyui.free():
+            comfyui, held = (
+                self._ledger.comfyui_on(site.settings),
+                self._ledger.held_by_comfyui(site),
+            )
+            if comfyui and await comfyui.free(site.card):
                 logger.info("asked the idle ComfyUI on %s to free its models", site.name)
                 self._metrics.comfyui_frees.labels(site.name).inc()
-                self._ledger.expect_back(site, comfyui.held, site.card.free)
+                self._ledger.expect_back(site, held, site.card.free)
         finally:
             self._reclaiming.discard(site.key)
 

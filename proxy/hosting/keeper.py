@@ -14,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 
+_PROC = Path("/proc")
 _GRACE_SECONDS = 10.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -21,7 +22,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 def descendants(ancestor: int) -> set[int]:
     """The living ones. Empty where there is no /proc."""
     children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for stat in _PROC.glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, ValueError):
             state, parent, *_ = stat.read_bytes().rpartition(b")")[2].split()
             if state != b"Z":
@@ -39,7 +40,12 @@ def _prctl(option: int, value: int) -> None:
 
 def _end_all(server: "subprocess.Popen[bytes]") -> None:
     def living() -> set[int]:
-        return descendants(os.getpid()) | ({server.pid} if server.poll() is None else set())
+        found = descendants(os.getpid()) | ({server.pid} if server.poll() is None else set())
+        with contextlib.suppress(OSError):
+            if not _PROC.exists():
+                os.killpg(server.pid, 0)
+                return {-server.pid}  # which stands for its whole process group
+        return found
 
     def send(number: int) -> None:
         for pid in living():
@@ -62,6 +68,7 @@ def main(command: list[str]) -> int:
         server = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
+            process_group=None if _PROC.exists() else 0,
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from proxy.config.schema import GpuSettings
@@ -52,6 +53,7 @@ class Ledger:
         self._comfyuis: dict[str, ComfyUi] = {}
         self._promises: dict[object, dict[str, int]] = {}
         self._returns: list[_Return] = []
+        self.used_by_ours: Callable[[str], int] = lambda key: 0
 
     def configure(self, cards: dict[str, GpuSettings]) -> None:
         self._cards = cards
@@ -60,9 +62,15 @@ class Ledger:
 
     async def look_at_comfyuis(self) -> None:
         await asyncio.gather(*(comfyui.look() for comfyui in self._comfyuis.values()))
+        for site in filter(None, map(self.site, self._cards if self._comfyuis else ())):
+            self.held_by_comfyui(site)  # which notes what has gone since it was asked
 
     def comfyui_on(self, settings: GpuSettings) -> ComfyUi | None:
         return self._comfyuis.get(settings.comfyui.url) if settings.comfyui else None
+
+    def held_by_comfyui(self, site: Site) -> int:
+        comfyui = self.comfyui_on(site.settings)
+        return comfyui.held_on(site.card, self.used_by_ours(site.key)) if comfyui else 0
 
     def site(self, name: str) -> Site | None:
         """None if the card is absent and the config gives no UUID to hand over."""
@@ -91,8 +99,13 @@ class Ledger:
             site.card.free,
         )
         reclaimable = 0
-        if may_reclaim and comfyui and section:
-            reclaimable = comfyui.reclaimable(section.free_after, time.monotonic())
+        if (
+            may_reclaim
+            and comfyui
+            and section
+            and comfyui.has_rested(section.free_after, time.monotonic())
+        ):
+            reclaimable = self.held_by_comfyui(site)
         return Room(
             site.key,
             None if free is None else free + credit,
@@ -170,9 +183,9 @@ class Ledger:
         notes = [f"{format_size(site.settings.reserve)} reserved"] if site.settings.reserve else []
         if holders := describe_holders(site.card.holders):
             notes.append(f"held by {holders}")
-        if (comfyui := self.comfyui_on(site.settings)) and comfyui.held:
+        if (comfyui := self.comfyui_on(site.settings)) and (held := self.held_by_comfyui(site)):
             activity = "working" if comfyui.working else "idle"
-            notes.append(f"ComfyUI is {activity} with {format_size(comfyui.held)}")
+            notes.append(f"ComfyUI is {activity} with {format_size(held)}")
         return f"{name} has {format_size(site.card.free)} free" + (
             f" [{', '.join(notes)}]" if notes else ""
         )

@@ -17,20 +17,13 @@ from proxy.config.values import file_path
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, wait_at_most
 from proxy.gpus.cards import Card
-from proxy.hosting import keeper
+from proxy.hosting import handover, keeper
 
 _STOP_COMMAND_SECONDS = 60.0
 _REMEMBERED_LINES = 60
 _LONGEST_LINE = 1 << 13
 _LONGEST_QUOTE = 300
 _QUOTED_LINES = 3
-# HIP obeys CUDA's variable too, so an inherited one can hide the card that was chosen.
-_CARD_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-)
 # The first pattern that any line matches names the cause best.
 _CAUSES = (
     re.compile(r"out of memory|OutOfMemory|failed to allocate|Free memory on device", re.I),
@@ -64,8 +57,7 @@ class Process:
         self._secrets = secrets
         self._inherited = secrets.environment_for(config, name, os.environ)
         self._cards = cards
-        # A few AMD chips have no UUID, and for those ROCm's own index is all there is.
-        self._handles = ",".join(card.uuid or str(card.index) for card in cards)
+        self._vulkan_warning = handover.vulkan_warning(name, settings)
         self._port = _free_port()
         self.cache_folder = ""
         self._lines: deque[str] = deque(maxlen=_REMEMBERED_LINES)
@@ -112,7 +104,9 @@ class Process:
         return self._secrets.hide(line)[:_LONGEST_QUOTE]
 
     def _filled(self, text: str) -> str:
-        text = text.replace("{port}", str(self._port)).replace("{gpus}", self._handles)
+        text = text.replace("{port}", str(self._port)).replace(
+            "{gpus}", handover.handles(self._cards)
+        )
         return text.replace("{cache}", self.cache_folder)
 
     def _command(self, words: Sequence[str] | None) -> list[str]:
@@ -121,14 +115,7 @@ class Process:
 
     def _environment(self) -> dict[str, str]:
         own = {name: self._filled(value) for name, value in self.settings.env.items()}
-        environment = self._inherited | own
-        if self._cards:
-            environment = {k: v for k, v in environment.items() if k not in _CARD_VARIABLES}
-            is_amd = self._cards[0].vendor == "amd"
-            environment["ROCR_VISIBLE_DEVICES" if is_amd else "CUDA_VISIBLE_DEVICES"] = (
-                self._handles
-            )
-        return environment
+        return handover.with_cards(self._inherited, self._cards, self.settings.command or ()) | own
 
     async def _read_output(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdout is not None
@@ -141,6 +128,9 @@ class Process:
     def _remember(self, lines: list[bytes]) -> None:
         for line in filter(None, map(bytes.strip, lines)):
             self._lines.append(line[:_LONGEST_LINE].decode(errors="replace"))
+            if self._vulkan_warning and handover.SECOND_VULKAN_DEVICE.search(self._lines[-1]):
+                logger.warning("%s", self._vulkan_warning)
+                self._vulkan_warning = None
             if logger.isEnabledFor(logging.DEBUG):
                 logger.debug("%s: %s", self._name, self._quoted(self._lines[-1]))
 

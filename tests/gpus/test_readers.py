@@ -1,9 +1,12 @@
 import json
+from dataclasses import replace
 
+import pynvml
 import pytest
 
-from proxy.gpus import host
+from proxy.gpus import host, nvml
 from proxy.gpus.amdgpu import AmdReader
+from proxy.gpus.cards import Card, Holder
 from proxy.gpus.exporters import cards_on_page
 from tests.support.cards import GIB, NVIDIA_UUIDS, Sysfs, build_nvml_stub
 from tests.support.processes import turnout
@@ -80,16 +83,23 @@ def test_amd_holders_from_rocm_and_from_any_drm_client_count_once(sysfs, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("vram", "override", "free"), [(1, None, 41), (1, False, 1), (96, None, 96), (96, True, 136)]
+    ("vram", "sensor", "override", "free"),
+    [
+        *((1, None, None, 40), (1, None, False, 1), (1, None, True, 41)),
+        *((16, None, None, 16), (16, "vddnb", None, 40), (124, "vddnb", None, 124)),
+    ],
 )
-def test_an_apu_adds_the_system_memory_that_is_available(
-    sysfs, tmp_path, monkeypatch, vram, override, free
+def test_an_apu_has_its_larger_pool_or_both_if_it_is_told(
+    sysfs, tmp_path, monkeypatch, vram, sensor, override, free
 ):
     monkeypatch.setattr(host, "PROC", tmp_path)
     (tmp_path / "meminfo").write_text(f"MemTotal: {128 << 20} kB\nMemAvailable: {40 << 20} kB\n")
     device = sysfs.add("card1", "0000:c5:00.0", total=vram * GIB)
     (device / "mem_info_gtt_total").write_text(str(120 * GIB))
     (device / "mem_info_gtt_used").write_text(str(20 * GIB))
+    if sensor:
+        (device / "hwmon/hwmon3").mkdir(parents=True)
+        (device / "hwmon/hwmon3/in1_label").write_text(f"{sensor}\n")
     assert AmdReader().read()[0].with_shared_memory(override).free == free * GIB
 
 
@@ -102,6 +112,39 @@ def test_a_bare_index_is_refused_with_the_cards_found(sysfs, tmp_path):
     for expected in ("routes.yaml:2", UUID, "GPU-1a2b3c4d5e6f7081", "0000:04:00.0"):
         assert expected in result.stderr
     assert UUID in turnout("gpus", cwd=tmp_path, env=environment).stdout
+
+
+@pytest.mark.parametrize("section", ["backends: {a: {url: x, gpus: [%s]}}", "gpus: {a: %s}"])
+def test_a_mig_instance_is_refused_with_what_to_do(tmp_path, section):
+    (tmp_path / "routes.yaml").write_text(section % UUID.replace("GPU", "MIG"))
+    assert "is a MIG instance, which Turnout cannot read" in turnout("check", cwd=tmp_path).stderr
+
+
+def test_an_idle_laptop_card_is_let_go_and_is_not_woken(sysfs, monkeypatch):
+    calls, holders = [], []
+    for name in ("nvmlInit", "nvmlShutdown"):
+        monkeypatch.setattr(pynvml, name, lambda name=name: calls.append(name))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 1)
+    card = Card("nvidia", UUID, "0000:01:00.0", index=0)
+    monkeypatch.setattr(nvml, "_read_card", lambda *_: replace(card, holders=tuple(holders)))
+    power = sysfs.root / "bus/pci/devices/0000:01:00.0/power"
+    power.mkdir(parents=True)
+    reader = nvml.NvmlReader()
+
+    def calls_when(status, suspended_time, **options):
+        (power / "runtime_status").write_text(f"{status}\n")
+        (power / "runtime_suspended_time").write_text(f"{suspended_time}\n")
+        calls.clear()
+        assert reader.read(**options)[0].uuid == UUID
+        return calls
+
+    assert calls_when("active", 0) == ["nvmlInit"]  # as on a desktop
+    assert calls_when("active", 500) == ["nvmlShutdown"]
+    assert calls_when("active", 500) == []
+    assert calls_when("active", 500, urgent=True) == ["nvmlInit", "nvmlShutdown"]
+    assert calls_when("suspended", 900, urgent=True) == []
+    holders.append(Holder(1, "game", GIB))
+    assert calls_when("active", 900) == ["nvmlInit"]
 
 
 @pytest.mark.parametrize("label", ["UUID", "uuid"])

@@ -2,15 +2,23 @@ import asyncio
 import os
 import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from proxy.hosting import launcher
+from proxy.config import commands
+from proxy.config.schema import Config
+from proxy.gpus.cards import Card
+from proxy.hosting import handover, launcher
 from tests.support.cards import NVIDIA_UUIDS
 from tests.support.lab import config_text
-from tests.support.processes import serving
+from tests.support.processes import serving, turnout
 from tests.support.waiting import until
+
+BY_INDEX = {"CUDA_VISIBLE_DEVICES": "2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def is_alive(pid):
@@ -66,6 +74,52 @@ async def test_a_card_with_no_reading_is_tried_and_no_card_changes_nothing(
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
     assert (await (await box.proxy({"sim": box.backend("sim", 8, on=on)})).chat()).status == 200
     assert box.starts[0]["variables"] == variables
+
+
+@pytest.mark.parametrize(
+    ("command", "variables"),
+    [
+        ("/opt/venv/bin/vllm serve m", BY_INDEX),
+        ("python -m vllm.entrypoints.openai.api_server", BY_INDEX),
+        ("llama-server -m /vllm/m.gguf", {"CUDA_VISIBLE_DEVICES": NVIDIA_UUIDS[2]}),
+    ],
+)
+def test_only_vllm_gets_its_card_by_index(command, variables):
+    card = Card("nvidia", NVIDIA_UUIDS[2], index=2)
+    assert handover.with_cards({"HIP_VISIBLE_DEVICES": "0"}, [card], command.split()) == variables
+
+
+async def test_a_backends_own_card_variables_win(box):
+    own = {"HIP_VISIBLE_DEVICES": "0", "ROCR_VISIBLE_DEVICES": "GPU-8accafcdfee6fc4f"}
+    await (await box.proxy({"sim": box.backend("sim", 8, on=["left"], env=own)})).chat()
+    assert box.starts[0]["variables"] == own
+
+
+@pytest.mark.parametrize(("flag", "warnings"), [("--other", 1), ("--device", 0)])
+async def test_a_vulkan_build_that_would_ignore_its_card_is_warned_of(box, caplog, flag, warnings):
+    command = ["sh", "-c", "echo ggml_vulkan: Found 2 Vulkan devices:", flag, "{port}"]
+    proxy = await box.proxy({"sim": box.backend("sim", 8, on=["left"], command=command)})
+    await proxy.chat()
+    assert caplog.text.count("backend sim runs on Vulkan") == warnings
+    checked = await asyncio.to_thread(turnout, "check", "-c", proxy.path)
+    assert checked.stderr.count("backend sim runs on Vulkan") == warnings
+
+
+async def test_with_no_proc_a_wrappers_server_is_ended_by_its_process_group():
+    wrapper = ["sh", "-c", "sleep 600 & echo $!; wait"]
+    as_on_macos = f"from proxy.hosting import keeper as k; k._PROC /= 'none'; k.main({wrapper})"
+    with subprocess.Popen(
+        [sys.executable, "-c", as_on_macos], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as keeper:
+        server = int(keeper.stdout.readline())
+        assert is_alive(server)
+    await until(lambda: not is_alive(server))
+
+
+def test_a_command_is_refused_on_windows(monkeypatch):
+    monkeypatch.setattr(commands, "sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(ValueError, match="cannot start servers on Windows"):
+        Config.model_validate({"backends": {"a": {"command": "server.exe --port {port}"}}})
 
 
 async def test_preload_idle_stop_pinned_and_stop_command(box):

@@ -6,7 +6,8 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.hosting import resident
+from proxy.gpus import host
+from proxy.hosting import ledger, resident
 from proxy.simulator.model import Script
 from tests.support.cards import GIB
 from tests.support.processes import Program, turnout
@@ -19,10 +20,11 @@ class StandInComfyUi:
     def __init__(self, box, card, pid, gib):
         self.box, self.card, self.pid = box, card, pid
         self.held, self.jobs, self.looks, self.frees = int(gib * GIB), 0, 0, []
+        self.hidden_by = 1  # with dynamic VRAM, torch sees only a small part
         box.sysfs.hold(card, pid, self.held)
 
     async def __call__(self, scope, receive, send):
-        response = JSONResponse({"devices": [{"torch_vram_total": self.held}]})
+        response = JSONResponse({"devices": [{"torch_vram_total": self.held // self.hidden_by}]})
         if scope["path"] == "/prompt":
             self.looks += 1
             response = JSONResponse({"exec_info": {"queue_remaining": self.jobs}})
@@ -112,6 +114,37 @@ async def test_an_idle_comfyui_is_asked_to_free_only_when_that_makes_the_differe
     assert (await proxy.chat(model="m")).content == "I am m"
     assert comfyui.frees == [{"unload_models": True, "free_memory": True}]
     assert await proxy.metric("backend_evictions_total") == 0
+
+
+@pytest.mark.parametrize(
+    "process", ["python3 ComfyUI/main.py", "python main.py", "unknown process"]
+)
+async def test_a_comfyui_whose_memory_torch_does_not_see_is_asked_too(
+    box, holder, monkeypatch, process
+):
+    monkeypatch.setattr(host, "process_name", lambda pid: process)
+    comfyui, proxy = await with_comfyui(
+        box, holder, {"sim": box.backend("sim", 20, **LEFT)}, free_after="1ms"
+    )
+    comfyui.hidden_by, comfyui.looks = 75, 0
+    await until(lambda: comfyui.looks > 1)
+    assert ((await proxy.chat()).content, len(comfyui.frees)) == ("I am sim", 1)
+
+
+async def test_memory_that_was_not_comfyuis_is_asked_for_once_and_evicts_nothing(
+    box, holder, monkeypatch
+):
+    monkeypatch.setattr(ledger, "_LOCAL_LAG", 0.3)
+    monkeypatch.setattr(host, "process_name", lambda pid: "unknown process")
+    backends = {"small": box.backend("small", 4, **LEFT), "big": box.backend("big", 20, **LEFT)}
+    comfyui, proxy = await with_comfyui(box, holder, backends, free_after="1ms")
+    comfyui.held = 0
+    assert [(await proxy.chat(model=name)).status for name in ("small", "big", "big")] == [
+        200,
+        503,
+        503,
+    ]
+    assert (len(comfyui.frees), await proxy.metric("backend_evictions_total")) == (1, 0)
 
 
 async def test_a_reserve_stays_free(box):
