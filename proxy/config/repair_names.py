@@ -10,6 +10,7 @@ class Repair(StrEnum):
     STREAM_OPTIONS = auto()
     EMPTY_TOOLS = auto()
     NAMED_TOOL_CHOICE = auto()
+    JSON_FORMAT = auto()
     SCHEMA_SHAPES = auto()
     SCHEMA_TYPE_LISTS = auto()
     SCHEMA_PATTERNS = auto()

@@ -75,15 +75,16 @@ class Engine:
     # llama-cpp-python takes only a UUID, and any unknown server may be a gateway to one.
     takes_any_request_id: ClassVar[bool] = False
     listing_ends_replies: ClassVar[bool] = False  # asking for its models cuts off a stream
+    hides_errors_in_streams: ClassVar[bool] = False  # it closes the connection, and says nothing
     cuts_long_prompts: ClassVar[bool] = False
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False
+    prompt_fields: ClassVar[tuple[str, ...]] = ()  # those of a request that change its count
     has_budget: ClassVar[bool] = False
     quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
     repeats_prefill: ClassVar[bool] = False  # in a whole reply, though not in a stream
-    resumes_by_default: ClassVar[bool] = False
     usage_per_choice: ClassVar[bool] = False
     stream_options: ClassVar[Json] = {"include_usage": True}
     # The names of its running, waiting and KV use metrics.
@@ -123,11 +124,8 @@ class Engine:
 
     async def count(self, peer: Peer, body: Json) -> int:
         """The prompt tokens of a chat or completion request, by its template and tokenizer."""
-        keys = (
-            *("model", "messages", "prompt", "tools", "chat_template_kwargs", "chat_template"),
-            *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
-        )
-        answer = await peer.post("/tokenize", {key: body[key] for key in keys if key in body})
+        request = {key: body[key] for key in self.prompt_fields if key in body}
+        answer = await peer.post("/tokenize", request)
         if count := positive_int(answer.get("count")):
             return count
         raise BadAnswer("/tokenize", 200, b"")

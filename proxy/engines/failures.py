@@ -76,12 +76,14 @@ _WINDOW = _any_of(
 )
 # Not vLLM's "N input tokens", which can be just one more than the limit.
 _PROMPT_TOKENS = _any_of(
-    r"(\d+) (?:tokens from the input messages|in the messages)",
+    r"(\d+) (?:tokens from the input messages|in the messages|in your prompt)",
     r"(?:request|input|input length) \((\d+) tokens\)",
     r"(?:Prompt length |keep the first |n_keep\W+)(\d+)",
 )
-# llama.cpp gives these the status 500.
+# llama.cpp and llama-cpp-python give these the status 500.
 _MISTAKE = _any_of(
+    r"^\d+ validation errors?:",
+    r"surrogates not allowed",
     r"json\.exception\.(?:parse|type)_error",
     r"failed to parse (?:tools|messages|tool call arguments|grammar)",
     r"(?:image|audio) input is not supported",

@@ -68,7 +68,6 @@ class LlamaCpp(Engine):
     continues_answers = True
     continues_thinking = True
     repeats_prefill = True
-    resumes_by_default = True
     usage_per_choice = True
     load_metrics: ClassVar = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
     metrics_keep_it_awake = True

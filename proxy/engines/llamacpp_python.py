@@ -12,7 +12,9 @@ class LlamaCppPython(Engine):
     name = "llamacpp-python"
     limit_field = "max_tokens"
     refuses_long_output = False
+    needs_well_formed_text = True
     listing_ends_replies = True
+    hides_errors_in_streams = True
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         return replace(await super().inspect(peer, listing, previous), slots=1)

@@ -1,4 +1,4 @@
-"""SGLang. Written from its source; tested against the simulator only."""
+"""SGLang."""
 
 import contextlib
 from typing import ClassVar

@@ -1,9 +1,9 @@
-"""vLLM. Written from its source; tested against the simulator only."""
+"""vLLM."""
 
 from typing import ClassVar
 
 from proxy.chat.request import Thinking
-from proxy.core.jsonio import Json
+from proxy.core.jsonio import Json, objects_in
 from proxy.engines.base import (
     CannotSleep,
     Engine,
@@ -22,6 +22,10 @@ class VllmDialect(Engine):
     needs_well_formed_text = True
     takes_any_request_id = True
     counts_tokens = True
+    prompt_fields: ClassVar[tuple[str, ...]] = (
+        *("model", "messages", "prompt", "tools", "tool_choice", "response_format", "documents"),
+        *("reasoning_effort", "chat_template_kwargs", "chat_template", "continue_final_message"),
+    )
     has_budget = True
     continues_answers = True
     stream_options: ClassVar = {"include_usage": True, "continuous_usage_stats": True}
@@ -59,6 +63,8 @@ class VllmDialect(Engine):
 class Vllm(VllmDialect):
     name = "vllm"
     history_field = "reasoning"
+    # SGLang's chat ignores these, though its /tokenize does not.
+    prompt_fields = (*VllmDialect.prompt_fields, "add_generation_prompt", "add_special_tokens")
     sleep_flags = "--enable-sleep-mode, and VLLM_SERVER_DEV_MODE=1 in its environment"
     load_metrics: ClassVar = (
         "vllm:num_requests_running",
@@ -74,6 +80,16 @@ class Vllm(VllmDialect):
             if error.status >= 500:
                 raise
         return await super().inspect(peer, listing, previous)
+
+    async def count(self, peer: Peer, body: Json) -> int:
+        """Its /tokenize loses the calls of a message with no content. Its chat does not."""
+        if "messages" in body:
+            messages = [
+                message | {"content": ""} if message.get("content") is None else message
+                for message in objects_in(body["messages"])
+            ]
+            body = body | {"messages": messages}
+        return await super().count(peer, body)
 
     async def sleep(self, peer: Peer) -> None:
         try:

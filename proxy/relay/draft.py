@@ -113,9 +113,8 @@ class Draft:
     def _can_go_to(self, target: Target) -> bool:
         if self.step.action is not Action.RESUME or self.step.partial is None:
             return True
-        engine, wish = target.engine, self.model.settings.resume
         able = target.can_continue(thinking=self.step.partial.still_thinking)
-        return able and (engine.resumes_by_default if wish is None else wish)
+        return able and self.model.settings.resume is not False
 
     def quirks_on(self, target: Target) -> Quirks:
         return self.step.quirks or target.quirks

@@ -54,6 +54,10 @@ class Sender:
             except asyncio.CancelledError:  # the backend has the prompt, and will never report it
                 self._guess_prompt(draft, attempt)
                 raise
+            except Failed as failed:
+                if failed.failure.cause is Cause.BROKEN and not attempt.has_output:
+                    await _ask_why(draft.request, body, attempt.target)
+                raise
         except Failed as failed:
             message = self.fleet.secrets.hide(failed.failure.message)[:_LONGEST_MESSAGE]
             attempt.failure = replace(failed.failure, message=message)
@@ -159,6 +163,15 @@ class Sender:
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
             await self.fleet.probe_afresh(backend, patience=1)
+
+
+async def _ask_why(request: Request, body: Json, target: Target) -> None:
+    """Raises the refusal that a stream hid. The same request for a whole reply is told it."""
+    if request.streamed and target.engine.hides_errors_in_streams and not request.encode_form:
+        with failures_of_side_call("say why its stream ended"):
+            async with asyncio.timeout(target.timeouts.first_token):
+                shortest = with_limit(body, 1, target.engine.limit_field)
+                await target.backend.peer.post(request.path, shortest | {"stream": False})
 
 
 def _count(cause: Cause, attempts: list[Attempt]) -> int:

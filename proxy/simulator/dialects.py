@@ -1,4 +1,4 @@
-"""How each engine words things. The tests hold llama.cpp and Ollama to real recordings."""
+"""How each engine words things. The tests hold them to recordings of the real ones."""
 
 import time
 from collections.abc import Iterator
@@ -12,6 +12,14 @@ def _call(position: int, name: str, arguments: str) -> Json:
     return {"id": f"call_{position}", "type": "function", "function": function}
 
 
+def _name_apart(delta: Json) -> list[Json]:
+    """The fragment of a call in `delta`, as two if it has both the name and some arguments."""
+    (call,) = delta["tool_calls"]
+    name, arguments = call["function"].get("name"), call["function"]["arguments"]
+    rest = {"index": call["index"], "function": {"arguments": arguments}}
+    return [call | {"function": {"name": name}}, rest] if name else [rest]
+
+
 class Dialect:
     """A plain OpenAI-compatible server."""
 
@@ -21,6 +29,15 @@ class Dialect:
     refuses_long_output = True
     continues_unasked = False
     many_choices = True
+    serves_any_name = False
+    reports_usage_in_streams = True
+    reports_running_usage = False
+    reports_usage_at_once = False  # running usage, in the chunk before the first token
+    finishes_with_last_token = False  # when the limit cuts it
+
+    def needs(self, prompt: int, limit: int | None) -> int:
+        """How much of the window must be free, for it to take a request."""
+        return prompt + (limit if limit and self.refuses_long_output else 1)
 
     def thinks(self, body: Json) -> bool:
         return as_object(body.get("chat_template_kwargs")).get("enable_thinking") is not False
@@ -48,7 +65,7 @@ class Dialect:
             "system_fingerprint": "simulated",
         }
 
-    def usage(self, prompt: int, output: int, cached: int = 0) -> Json:
+    def usage(self, prompt: int, output: int, cached: int, thought: int) -> Json:
         counts = {"prompt_tokens": prompt, "completion_tokens": output}
         return {"usage": {**counts, "total_tokens": prompt + output}}
 
@@ -80,6 +97,9 @@ class Dialect:
         fragment = whole if begins_call else {"function": {"arguments": token.text}}
         return {"tool_calls": [{"index": token.call, **fragment}]}
 
+    def chunks_of(self, delta: Json) -> list[Json]:
+        return [delta]
+
     def last_delta(self) -> Json:
         return {}
 
@@ -89,6 +109,7 @@ class LlamaCpp(Dialect):
     limit_fields = ("n_predict", "max_completion_tokens", "max_tokens")
     refuses_long_output = False
     continues_unasked = True
+    serves_any_name = True
 
     def error(self, status: int, message: str, kind: str = "invalid_request_error") -> Json:
         return {"error": {"code": status, "message": message, "type": kind}}
@@ -102,8 +123,8 @@ class LlamaCpp(Dialect):
     def _model(self, name: str, window: int) -> Json:
         return {**super()._model(name, window), "meta": {"n_ctx": window, "n_ctx_train": 262144}}
 
-    def usage(self, prompt: int, output: int, cached: int = 0) -> Json:
-        fields = super().usage(prompt, output)
+    def usage(self, prompt: int, output: int, cached: int, thought: int) -> Json:
+        fields = super().usage(prompt, output, cached, thought)
         fields["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
         return fields
 
@@ -164,32 +185,151 @@ class Ollama(Dialect):
         return {"role": "assistant", "content": ""}
 
 
-class Vllm(Dialect):
-    owner = "vllm"
-    reasoning_field = "reasoning"
+class LlamaCppPython(Dialect):
+    owner = "me"
+    limit_fields = ("max_tokens",)
+    refuses_long_output = False
+    many_choices = False
+    serves_any_name = True
+    reports_usage_in_streams = False
+
+    def thinks(self, body: Json) -> bool:
+        return False  # it has no parser, so whatever a model writes is content
+
+    def error(self, status: int, message: str, kind: str = "internal_server_error") -> Json:
+        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+    def overflow(self, prompt: int, output: int, window: int) -> Json:
+        message = (
+            f"This model's maximum context length is {window} tokens. However, you requested "
+            f"{prompt + output} tokens ({prompt} in the messages, {output} in the completion)."
+        )
+        error = self.error(400, message, "invalid_request_error")
+        error["error"] |= {"param": "messages", "code": "context_length_exceeded"}
+        return error
+
+    def _model(self, name: str, window: int) -> Json:
+        return {"id": name, "object": "model", "owned_by": self.owner, "permissions": []}
+
+    def first_delta(self) -> Json:
+        return {"role": "assistant"}
+
+
+class _VllmOrSglang(Dialect):
+    reports_running_usage = True
+
+    def error(self, status: int, message: str, kind: str = "") -> Json:
+        kind = "NotFoundError" if status == 404 else "BadRequestError"
+        return super().error(status, message, kind)
 
     def _model(self, name: str, window: int) -> Json:
         return {**super()._model(name, window), "root": name, "max_model_len": window}
 
+    def usage(self, prompt: int, output: int, cached: int, thought: int) -> Json:
+        fields = super().usage(prompt, output, cached, thought)
+        fields["usage"]["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return fields
 
-class Sglang(Vllm):
-    owner = "sglang"
-    reasoning_field = "reasoning_content"
 
-    def error(self, status: int, message: str, kind: str = "invalid_request_error") -> Json:
-        return {"object": "error", **super().error(status, message, kind)["error"]}
+class Vllm(_VllmOrSglang):
+    owner = "vllm"
+    reasoning_field = "reasoning"
+    reports_usage_at_once = True
+    finishes_with_last_token = True
+
+    def error(self, status: int, message: str, kind: str = "") -> Json:
+        error = super().error(status, message)
+        error["error"]["param"] = "model" if status == 404 else "input_tokens"
+        return error
+
+    def needs(self, prompt: int, limit: int | None) -> int:
+        """It lowers a limit that leaves no room, unless the limit alone is over the window."""
+        return max(prompt + 1, limit or 0)
 
     def overflow(self, prompt: int, output: int, window: int) -> Json:
-        message = f"Requested token count exceeds the model's maximum context length of {window} "
-        return self.error(400, message + f"tokens: {prompt} tokens from the input messages.")
+        if output > window:
+            message = f"max_tokens={output} cannot be greater than max_model_len={window}."
+        else:  # it stops counting at the window
+            message = (
+                f"This model's maximum context length is {window} tokens. However, your prompt "
+                f"contains at least {min(prompt, window + 1)} input tokens."
+            )
+        return self.error(400, message)
+
+    def message(self, generation: Generation, prefill: Json) -> Json:
+        unused = dict.fromkeys(("refusal", "audio", "function_call", "reasoning"))
+        return unused | super().message(generation, prefill)
+
+    def chunks_of(self, delta: Json) -> list[Json]:
+        if "tool_calls" not in delta:
+            return [delta]
+        return [{"content": None, "tool_calls": [call]} for call in _name_apart(delta)]
+
+
+class Sglang(_VllmOrSglang):
+    owner = "sglang"
+    serves_any_name = True
+    _RESERVED = 6  # tokens of the window that no prompt may use
+
+    def error(self, status: int, message: str, kind: str = "") -> Json:
+        return {"object": "error", **super().error(status, message)["error"]}
+
+    def needs(self, prompt: int, limit: int | None) -> int:
+        return prompt + max(limit or 0, self._RESERVED + 1)
+
+    def overflow(self, prompt: int, output: int, window: int) -> Json:
+        longest = window - self._RESERVED
+        if output > window:
+            message = (
+                f"max_completion_tokens is too large: {output}."
+                f"This model supports at most {window} completion tokens."
+            )
+        elif prompt >= longest:
+            message = (
+                f"Input length ({prompt} tokens) exceeds the maximum allowed length ({longest} "
+                f"tokens). This model's maximum context length is {longest} tokens on this server."
+            )
+        else:
+            message = (
+                f"This model's maximum context length is {window} tokens on this server. You "
+                f"requested a total of {prompt + output} tokens: {prompt} tokens from the input "
+                f"messages and {output} tokens for the completion."
+            )
+        return self.error(400, message)
+
+    def usage(self, prompt: int, output: int, cached: int, thought: int) -> Json:
+        fields = super().usage(prompt, output, cached, thought)
+        fields["usage"] |= {"prompt_tokens_details": None, "reasoning_tokens": thought}
+        return fields
+
+    def message(self, generation: Generation, prefill: Json) -> Json:
+        message = super().message(generation, prefill)
+        for position, call in enumerate(message.get("tool_calls", ())):
+            call["index"] = position
+        return {"reasoning_content": None, **message, "content": message["content"] or ""}
+
+    def first_delta(self) -> Json:
+        return {"reasoning_content": None, "role": "assistant", "content": ""}
 
     def _delta(self, token: Token, *, begins_call: bool) -> Json:
-        return {"reasoning_content": None, **super()._delta(token, begins_call=begins_call)}
+        return self.last_delta() | super()._delta(token, begins_call=begins_call)
+
+    def chunks_of(self, delta: Json) -> list[Json]:
+        if "tool_calls" not in delta:
+            return [delta]
+        calls = [{"id": None, "type": "function", **call} for call in _name_apart(delta)]
+        for call in calls:
+            call["function"] = {"name": None, "arguments": "", **call["function"]}
+        return [delta | {"role": None, "content": None, "tool_calls": [call]} for call in calls]
+
+    def last_delta(self) -> Json:
+        return {"reasoning_content": None}
 
 
 DIALECTS = {
     "openai": Dialect(),
     "llamacpp": LlamaCpp(),
+    "llamacpp-python": LlamaCppPython(),
     "ollama": Ollama(),
     "vllm": Vllm(),
     "sglang": Sglang(),

@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
-from proxy.simulator.dialects import Dialect, Vllm
+from proxy.simulator.dialects import Dialect
 from proxy.simulator.model import Generation
 
 
@@ -32,9 +34,14 @@ class Reply:
     def _choices(self) -> range:
         return range((self.body.get("n") or 1) if self.dialect.many_choices else 1)
 
+    @cached_property
+    def _thought(self) -> int:
+        return sum(token.kind == "reasoning" for token in self.generation.tokens)
+
     def _totals(self, choices: int, *, usage: bool = True) -> Json:
         counts = (self.prompt_tokens, len(self.generation.tokens) * choices)
-        told = self.dialect.usage(*counts, self.cached_tokens) if usage else {}
+        thought = self._thought * choices
+        told = self.dialect.usage(*counts, self.cached_tokens, thought) if usage else {}
         return told | self.dialect.closing_fields(*counts)
 
     async def whole(self) -> Json:
@@ -58,18 +65,25 @@ class Reply:
 
     async def stream(self) -> AsyncIterator[bytes]:
         dialect, options = self.dialect, as_object(self.body.get("stream_options"))
-        running = isinstance(dialect, Vllm) and options.get("continuous_usage_stats")
+        running = dialect.reports_running_usage and options.get("continuous_usage_stats")
+        finish, length = self.generation.finish, len(self.generation.tokens)
+        ends_at = length if dialect.finishes_with_last_token and finish == "length" else 0
         if self._is_chat and (first := dialect.first_delta()):
+            at_once = running and dialect.reports_usage_at_once
+            so_far = dialect.usage(self.prompt_tokens, 0, 0, 0) if at_once else {}
             for index in self._choices:
-                yield _frame(self._chunk(index, first))
-        for position, delta in enumerate(dialect.deltas(self.generation)):
-            await self.before_token(position)
-            so_far = dialect.usage(self.prompt_tokens, position + 1) if running else {}
-            for index in self._choices if delta else ():
-                yield _frame(self._chunk(index, delta) | so_far)
-        wants_usage, each_alone = options.get("include_usage"), dialect.owner == "llamacpp"
-        for index in self._choices:
-            last = self._chunk(index, dialect.last_delta(), self.generation.finish)
+                yield _frame(self._chunk(index, first) | so_far)
+        for written, delta in enumerate(dialect.deltas(self.generation), 1):
+            await self.before_token(written - 1)
+            counts = (self.prompt_tokens, written, 0, min(written, self._thought))
+            so_far = dialect.usage(*counts) if running else {}
+            reason = finish if written == ends_at else None
+            for piece, index in product(dialect.chunks_of(delta) if delta else (), self._choices):
+                yield _frame(self._chunk(index, piece, reason) | so_far)
+        wants_usage = options.get("include_usage") and dialect.reports_usage_in_streams
+        each_alone = dialect.owner == "llamacpp"
+        for index in () if ends_at else self._choices:
+            last = self._chunk(index, dialect.last_delta(), finish)
             yield _frame(last if wants_usage else last | self._totals(1, usage=False))
             if wants_usage and each_alone:
                 yield _frame(self._chunk(index, None) | self._totals(1))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.core import jsonio
-from proxy.core.jsonio import Json
+from proxy.core.jsonio import Json, as_object
 from proxy.simulator.dialects import DIALECTS
 from proxy.simulator.model import Script, generate, render, tokenize
 from proxy.simulator.replies import Reply
@@ -28,6 +29,7 @@ class Received:
     path: str
     headers: dict[str, str]
     content: bytes
+    query: dict[str, str]
 
     @property
     def body(self) -> Json:
@@ -38,6 +40,15 @@ def _json(status: int, value: Json | str) -> Response:
     if isinstance(value, str):
         return PlainTextResponse(value, status)
     return Response(jsonio.dumps(value), status, media_type="application/json")
+
+
+def _invalid_for_python(received: Received) -> str | None:
+    if not re.fullmatch(r"(?:[0-9a-f]-?){32}", received.headers.get("x-request-id", "0" * 32)):
+        return "its request id is not a UUID"
+    if as_object(received.body.get("response_format")).get("type") == "json_schema":
+        fault = {"loc": ("body", "response_format", "type")}
+        return f"1 validation error:\n  {fault}: Input should be 'text' or 'json_object'"
+    return None
 
 
 @dataclass
@@ -56,6 +67,7 @@ class SimulatedServer:
     kv_used: float = 0.0
     vram: int = 0  # of each model that Ollama has loaded
     unloaded: set[str] = field(default_factory=set)
+    is_router: bool = False  # llama.cpp's, with `window` and `slots` for each model
     can_sleep: bool = True  # when it is told to, as vLLM or SGLang
     on_sleep: Callable[[bool], None] | None = None
     seed: int = 1
@@ -110,9 +122,12 @@ class SimulatedServer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            received = Received(scope["path"], dict(request.headers), await request.body())
+            content = await request.body()
         except ClientDisconnect:
             return
+        received = Received(
+            scope["path"], dict(request.headers), content, dict(request.query_params)
+        )
         is_work = scope["method"] == "POST" and received.path.startswith("/v1/")
         (self.requests if is_work else self.side_requests).append(received)
         self.active += is_work
@@ -136,7 +151,7 @@ class SimulatedServer:
         with contextlib.ExitStack() as held:
             app = self.replaced_routes.get(received.path) or self._refusal(received)
             if app is None and not is_work:
-                app = _json(*side_answer(self, received.path, received.body))
+                app = _json(*side_answer(self, received.path, received.query | received.body))
             if app is None and self.next_replies:
                 app = self.next_replies.popleft()
             await (app or await self._work(received, scope, held))(scope, never, send)
@@ -148,6 +163,8 @@ class SimulatedServer:
         authorised = received.headers.get("authorization") == f"Bearer {self.api_key}"
         if self.api_key and not is_open and not authorised:
             return _json(401, self.dialect.error(401, "Invalid API Key", "authentication_error"))
+        if self.engine == "llamacpp-python" and (message := _invalid_for_python(received)):
+            return _json(500, self.dialect.error(500, message))
         return None
 
     async def _work(self, received: Received, scope: Scope, held: contextlib.ExitStack) -> Response:
@@ -155,11 +172,14 @@ class SimulatedServer:
             self.misuses.append("it was given work while it slept")
             return _json(500, self.dialect.error(500, "asleep", "server_error"))
         body, self.asleep = received.body, False
-        model = self.models[0] if self.engine == "llamacpp" else body.get("model")
+        takes_any = self.dialect.serves_any_name and not self.is_router
+        model = self.models[0] if takes_any else body.get("model")
         if body and model not in self.models and f"{model}:latest" not in self.models:
             return _json(
                 404, self.dialect.error(404, f"model '{model}' not found", "not_found_error")
             )
+        if self.is_router:
+            self.unloaded.discard(str(model))
         if received.path.endswith("/completions"):
             return await self._complete(body, str(model), scope, held)
         if received.path == "/v1/audio/speech":
@@ -180,8 +200,10 @@ class SimulatedServer:
         dialect, prompt = self.dialect, len(tokenize(render(body)))
         limits = (body.get(name) for name in dialect.limit_fields)
         limit = next((n for n in limits if n is not None and n >= 0), None)
-        needed = prompt + (limit if limit and dialect.refuses_long_output else 1)
-        if needed > self.window and (refusal := dialect.overflow(prompt, limit or 0, self.window)):
+        is_over = dialect.needs(prompt, limit) > self.window
+        if is_over and (refusal := dialect.overflow(prompt, limit or 0, self.window)):
+            if self.engine == "llamacpp-python" and body.get("stream"):
+                await self.cut_connection(scope)
             return _json(400, refusal)
         if self.shared_pool and self._pool_used + prompt > self.window:
             return _json(500, dialect.error(500, "Context size has been exceeded.", "server_error"))

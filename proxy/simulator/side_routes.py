@@ -21,6 +21,7 @@ class Settings(Protocol):
     kv_used: float
     vram: int
     unloaded: set[str]
+    is_router: bool
     can_sleep: bool
     seed: int
     misuses: list[str]
@@ -37,7 +38,8 @@ def _llamacpp(server: Settings, path: str, body: Json) -> Answer | None:
     if path == "/props":
         settings = {"default_generation_settings": {"n_ctx": server.window}}
         return 200, {**settings, "total_slots": server.slots, "is_sleeping": server.asleep}
-    server.asleep = False
+    if path != "/v1/models":
+        server.asleep = False
     if path == "/apply-template":
         return 200, {"prompt": render(body)}
     if path == "/tokenize":
@@ -46,6 +48,33 @@ def _llamacpp(server: Settings, path: str, body: Json) -> Answer | None:
         busy = {"processing": server.active, "deferred": server.others_waiting}
         return _metrics({f"llamacpp:requests_{name}": count for name, count in busy.items()})
     return None
+
+
+def _router(server: Settings, path: str, body: Json) -> Answer | None:
+    """`body` includes the query."""
+    if path == "/v1/models":
+        listing = server.dialect.listing(server.models, server.window)
+        for entry in listing["data"]:
+            is_loaded = entry["id"] not in server.unloaded
+            entry["status"] = {"value": "loaded" if is_loaded else "unloaded"}
+            if not is_loaded:
+                del entry["meta"]
+        return 200, listing
+    model = body.get("model")
+    if model is None and path == "/props":
+        return 200, {"role": "router", "default_generation_settings": {"n_ctx": 0}}
+    if model is None and path == "/metrics":
+        return 400, server.dialect.error(400, "model name is missing from the request")
+    if model in server.unloaded and body.get("autoload") == "false":
+        return 400, server.dialect.error(400, "model is not loaded")
+    server.unloaded.discard(str(model))
+    return _llamacpp(server, path, body)
+
+
+def _llamacpp_python(server: Settings, path: str, body: Json) -> Answer | None:
+    if path == "/v1/models" and server.active:
+        server.misuses.append("it was asked for its models, which ends the running reply")
+    return (200, "<title>llama.cpp Python API</title>") if path == "/docs" else None
 
 
 def _ollama(server: Settings, path: str, body: Json) -> Answer | None:
@@ -91,6 +120,12 @@ def _vllm(server: Settings, path: str, body: Json) -> Answer | None:
         return 200, {"is_sleeping": server.asleep}
     if server.can_sleep and path in ("/sleep", "/wake_up"):
         return _set_asleep(server, path == "/sleep")
+    if path == "/tokenize" and "messages" in body:  # the real one loses these calls
+        kept = [
+            message | {"tool_calls": []} if message.get("content") is None else message
+            for message in body["messages"]
+        ]
+        body = body | {"messages": kept}
     return _vllm_or_sglang(server, path, body)
 
 
@@ -127,6 +162,7 @@ def _vllm_or_sglang(server: Settings, path: str, body: Json) -> Answer | None:
 
 _BY_OWNER = {
     "llamacpp": _llamacpp,
+    "me": _llamacpp_python,
     "library": _ollama,
     "vllm": _vllm,
     "sglang": _sglang,
@@ -134,8 +170,9 @@ _BY_OWNER = {
 
 
 def side_answer(server: Settings, path: str, body: Json) -> Answer:
+    routes = _router if server.is_router else _BY_OWNER.get(server.dialect.owner)
+    if answer := routes and routes(server, path, body):
+        return answer
     if path == "/v1/models":
         return 200, server.dialect.listing(server.models, server.window)
-    routes = _BY_OWNER.get(server.dialect.owner)
-    answer = routes(server, path, body) if routes else None
-    return answer or (404, server.dialect.error(404, "File Not Found", "not_found_error"))
+    return 404, server.dialect.error(404, "File Not Found", "not_found_error")

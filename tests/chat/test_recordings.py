@@ -11,9 +11,17 @@ from tests.support.wire import STOP, chat_recordings, chunk, raw
 RECORDINGS = chat_recordings()
 BROKEN = ("midstream_error_stream", "midstream_runner_died_stream")
 REFUSALS = {
-    **dict.fromkeys(("error_bad_json", "error_image_unsupported"), 400),
-    "shared_context_exhausted": 502,
+    **dict.fromkeys(("error_bad_json", "error_image_unsupported", "error_json_schema"), 400),
+    **dict.fromkeys(("shared_context_exhausted", "loading_chat"), 502),
+    "error_lone_surrogate": 400,
 }
+OVERFLOWS = {
+    "llamacpp": "1531 tokens > 1024",
+    "llamacpp-python": "1054 tokens > 512",
+    "sglang": "1037 tokens > 506",
+    "vllm": "513 tokens > 512",  # it stops counting there
+}
+LIMITS = [r for r in RECORDINGS if r.status != 200 and "/limit_" in r.name]
 
 
 async def ask(sdk, mode, stream):
@@ -64,30 +72,43 @@ async def test_replies(lab, recording):
                 expected = expected_content(name, mode, thought, real.text("content", n))
                 assert (message.role, message.content or "") == ("assistant", expected)
                 assert choice.finish_reason == real.choices(n)[-1]["finish_reason"]
-                calls = [f for m in real.messages(n) for f in m.get("tool_calls", ())]
+                calls = [f for m in real.messages(n) for f in m.get("tool_calls") or ()]
                 arguments = "".join(call.function.arguments for call in message.tool_calls or ())
-                assert arguments == "".join(call["function"]["arguments"] for call in calls)
+                assert arguments == "".join(call["function"].get("arguments", "") for call in calls)
                 if mode == "raw" and recording.engine == "ollama" and thought:
                     assert message.model_extra == {"reasoning": thought}
-            usages = [
-                chunk["usage"]["completion_tokens"] for chunk in real.chunks if "usage" in chunk
-            ]
+            usages = [c["usage"]["completion_tokens"] for c in real.chunks if c.get("usage")]
+            if name.endswith("running_usage"):
+                del usages[:-1]
             assert (completion.usage.completion_tokens if completion.usage else 0) == sum(usages)
 
 
 @pytest.mark.parametrize(
-    "recording", [r for r in RECORDINGS if r.status != 200], ids=lambda r: r.name
+    "recording",
+    [r for r in RECORDINGS if r.status != 200 and r not in LIMITS],
+    ids=lambda r: r.name,
 )
 async def test_errors(lab, recording):
     server, proxy = await lab.pair(recording.engine)
     server.next_replies.extend([recording.app()] * 6)
     reply, name = await proxy.chat(), recording.name.partition("/")[2]
-    real = recording.response().json()["error"]["message"]
-    assert reply.status == {**REFUSALS, "loading_chat": 502}.get(name, recording.status)
+    said = recording.response().json()
+    real = said.get("error", said)["message"]
+    assert reply.status == REFUSALS.get(name, recording.status)
     if name.startswith("overflow"):
-        assert reply.error["message"].startswith("prompt is too long: 1531 tokens > 1024 maximum.")
+        assert reply.error["message"].startswith(
+            f"prompt is too long: {OVERFLOWS[recording.engine]} maximum."
+        )
     else:
         assert real.replace("Context size", "window size") in reply.error["message"]
+
+
+@pytest.mark.parametrize("recording", LIMITS, ids=lambda r: r.name)
+async def test_a_refused_limit_is_left_out(lab, recording):
+    server, proxy = await lab.pair(recording.engine, model={"context": {"min_output": 16}})
+    server.next_replies.append(recording.app())
+    assert (await proxy.chat(max_tokens=200)).content == "Paris."
+    assert [request.body.get("max_tokens") for request in server.requests] == [200, None]
 
 
 async def test_sloppy_tool_call_deltas_are_made_fit_for_the_accumulator(lab):

@@ -25,7 +25,8 @@ async def test_every_way_to_switch_thinking_off_works_on_every_engine(lab, engin
         {"thinking_budget_tokens": 0},
         {"reasoning_budget_tokens": 0},
     ):
-        assert (await proxy.chat(**fields)).messages() == [assistant("Yes.")], fields
+        (message,) = (await proxy.chat(**fields)).messages()
+        assert {key: value for key, value in message.items() if value} == assistant("Yes."), fields
         if engine in ("vllm", "sglang"):
             assert "reasoning_effort" not in server.requests[-1].body
 

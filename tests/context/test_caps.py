@@ -1,6 +1,7 @@
 """The simulator's template adds 5 tokens to a lone user message."""
 
 import asyncio
+import copy
 import json
 
 import pytest
@@ -31,6 +32,8 @@ def sent_limit(server):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_cap_is_exact_to_the_token(lab, engine, stream):
     server, proxy = await lab.pair(engine, window=2000)
+    server.dialect = copy.copy(server.dialect)
+    server.dialect.needs = lambda prompt, limit: 0  # so that any refusal is Turnout's own
     under, at, over = [
         await proxy.chat(sized(n), max_tokens=1, stream=stream) for n in (1999, 2000, 2001)
     ]

@@ -18,6 +18,7 @@ from tests.support.wire import Recording, as_json, failing
         ("vllm", 4096, None),
         ("sglang", 4096, 3),
         ("ollama", 4096, None),
+        ("llamacpp-python", None, 1),
         ("openai", None, None),
     ],
 )

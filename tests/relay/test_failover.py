@@ -160,14 +160,14 @@ async def test_a_follow_up_that_dies_in_its_answer_is_resumed(lab):
     ("engine", "resume", "at", "resumed"),
     [
         ("llamacpp", False, 8, False),
-        ("vllm", None, 8, False),
-        ("vllm", True, 8, True),
-        ("sglang", True, 8, True),
+        ("vllm", False, 8, False),
+        ("vllm", None, 8, True),
+        ("sglang", None, 8, True),
         ("vllm", True, 3, False),  # it cannot go on in mid-thought
         ("ollama", True, 8, False),
     ],
 )
-async def test_resuming_is_on_by_default_only_toward_llamacpp(lab, engine, resume, at, resumed):
+async def test_resuming_is_on_wherever_an_engine_can(lab, engine, resume, at, resumed):
     _, b, proxy = await two(lab, dying(at), engine=engine, model={"resume": resume})
     reply = await proxy.chat(stream=True)
     assert (reply.content == STORY.answer, reply.error is None, bool(b.requests)) == (resumed,) * 3

@@ -103,7 +103,7 @@ class Reply:
     def calls(self):
         calls = []
         for fragment in (f for message in self.messages() for f in message.get("tool_calls") or ()):
-            if "id" in fragment:
+            if fragment.get("id"):
                 calls.append([fragment["function"]["name"], ""])
             calls[-1][1] += fragment["function"].get("arguments", "")
         return [(name, json.loads(arguments)) for name, arguments in calls]

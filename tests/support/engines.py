@@ -31,7 +31,7 @@ def clean_environment(home):
     return {"HOME": str(home), "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}
 
 
-async def until_answers(program, url):
+async def until_answers(program, url, patience=100):
     async with httpx.AsyncClient(trust_env=False) as http:
 
         async def answers():
@@ -39,7 +39,7 @@ async def until_answers(program, url):
             with contextlib.suppress(httpx.TransportError):
                 return (await http.get(url)).status_code == 200
 
-        await until(answers, 100)
+        await until(answers, patience)
 
 
 def llama_command(port, *flags):
@@ -65,6 +65,7 @@ async def ollama_server(folder):
     """It serves the model `sim`, which thinks, with a window of 512."""
     host, ollama = f"127.0.0.1:{free_port()}", installed("ollama/bin/ollama")
     settings = {"OLLAMA_HOST": host, "OLLAMA_CONTEXT_LENGTH": "512", "OLLAMA_NO_CLOUD": "1"}
+    settings["OLLAMA_DEBUG"] = "1"
     environment = clean_environment(folder) | settings
     shutil.copy(REAL / "Modelfile.thinking", folder / "Modelfile")
     shutil.copy(installed("smollm2.gguf"), folder)

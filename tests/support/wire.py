@@ -66,7 +66,7 @@ class Recording:
     name: str
 
     def __post_init__(self):
-        self.engine = self.name.partition("/")[0]
+        self.engine = self.name.partition("/")[0].replace("router", "llamacpp")
         request = json.loads((WIRE / f"{self.name}.request.json").read_bytes())
         self.path, self.body = request["path"], request["body"]
         response = (WIRE / f"{self.name}.response.http").read_bytes()

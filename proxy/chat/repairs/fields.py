@@ -68,3 +68,12 @@ def named_tool_choice(body: Json) -> Json:
     tools = objects_in(body.get("tools")) if choice else []
     kept = [tool for tool in tools if as_object(tool.get("function")).get("name") in names]
     return {**body, "tools": kept, "tool_choice": allowed.get("mode", "required")} if kept else body
+
+
+def json_format(body: Json) -> Json:
+    """The spelling of a schema that llama-cpp-python knows."""
+    wanted = as_object(body.get("response_format"))
+    if wanted.get("type") != "json_schema":
+        return body
+    schema = as_object(wanted.get("json_schema")).get("schema") or {}
+    return {**body, "response_format": {"type": "json_object", "schema": schema}}

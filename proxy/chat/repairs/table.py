@@ -107,6 +107,9 @@ TABLE: dict[Repair, _Row] = {
     Repair.NAMED_TOOL_CHOICE: _of_body(
         fields.named_tool_choice, r"Invalid tool_choice|for `function`: .{0,20} in `tool_choice`"
     ),
+    Repair.JSON_FORMAT: _of_body(
+        fields.json_format, r"'response_format', 'type'\).{0,60}'text' or 'json_object'"
+    ),
     Repair.SCHEMA_PATTERNS: _of_body(
         schemas.schema_patterns,
         r"Pattern must start with|Unbalanced \w+|in curly brackets|(?:unsupported|invalid) pattern",
@@ -138,6 +141,7 @@ TABLE: dict[Repair, _Row] = {
         content.IMAGES,
         _NO_MEDIA.format("image"),
         r"data required for image input",
+        r'can only concatenate str \(not "list"',  # a template that takes nothing but text
         _NOT_MULTIMODAL,
     ),
     Repair.OLD_VIDEOS: _of_media(content.VIDEOS, _NO_MEDIA.format("video"), _NOT_MULTIMODAL),
