@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-real test-clients fuzz soak engines
+.PHONY: demo test lint test-real test-clients test-conformance test-engines record-engines fuzz soak engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -25,6 +25,21 @@ test-real: .venv/.dev engines .cache/hermes/.done .cache/deploy-tools/.done
 
 test-clients: .venv/.dev .cache/clients/.done
 	$(BIN)/pytest -q --timeout=600 tests/clients/test_*.py
+
+test-conformance: .venv/.dev
+	ENGINES= $(BIN)/pytest -q -n 4 tests/conformance
+
+ENGINES ?= llamacpp router ollama llamacpp-python vllm sglang
+needs-llamacpp-python := .cache/llama-cpp-python/.done
+needs-vllm := .cache/parrot/config.json
+needs-sglang := .cache/smollm2/config.json
+CHOSEN_ENGINES := engines $(foreach each,$(ENGINES),$(needs-$(each)))
+
+test-engines: .venv/.dev $(CHOSEN_ENGINES)
+	ENGINES="$(ENGINES)" unshare -rn $(BIN)/pytest -q --timeout=600 tests/conformance
+
+record-engines: .venv/.dev $(CHOSEN_ENGINES)
+	$(BIN)/python -m tests.conformance.record $(ENGINES)
 
 fuzz: .venv/.dev
 	FUZZ_ROUNDS=3000 FUZZ_SEED=$(FUZZ_SEED) $(BIN)/pytest -q -n 4 --timeout=0 --hypothesis-profile=long \
@@ -56,6 +71,25 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) 'ollama=0.24.0=cpu*'
 	touch $@
 
+.cache/llama-cpp-python/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) 'llama-cpp-python=0.3.16' 'llama.cpp=*=cpu*'
+	touch $@
+
+vllm := vllm==0.35.0
+sglang := sglang==1.0.1
+
+.cache/front-%/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python tests/conformance/cores/install.py $($*)
+	touch $@
+
+.cache/parrot/config.json: | .cache/front-vllm/.done
+	.cache/front-vllm/bin/python tests/conformance/cores/make_model.py $(@D)
+
+.cache/smollm2/config.json: | .cache/front-sglang/.done
+	.cache/front-sglang/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir $(@D) \
+		config.json model.safetensors tokenizer.json tokenizer_config.json
+
 .cache/deploy-tools/.done:
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) kustomize=5.8.1 docker-compose=5.5.1
 	touch $@
@@ -68,9 +102,14 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 .cache/smollm2-360M.gguf: .cache/smollm2.gguf
 	SIZE=360M .cache/converter/bin/python tests/real/make_test_model.py $@
 
-.cache/clients/.done:
-	npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) \
-		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+.cache/node/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) nodejs=24.16.0
+	touch $@
+
+.cache/clients/.done: .cache/node/.done
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) \
+		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5 ai@7.1.5 zod@4.6.7 \
+		@ai-sdk/openai-compatible@3.0.103 @ai-sdk/openai@4.0.133 @ai-sdk/anthropic@4.0.119
 	touch $@
 
 .cache/hermes/.done:

@@ -10,6 +10,8 @@ from proxy.config import schema
 from proxy.config.loading import parse_config
 from proxy.config.marker_families import FAMILIES
 from proxy.config.repair_names import Repair
+from tests.conformance import table, test_features
+from tests.conformance.subjects import SUBJECTS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,3 +55,12 @@ def test_examples_load_and_links_lead_somewhere(page, monkeypatch):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_table_of_engines_has_a_good_result_for_every_feature_and_server():
+    tests = (test for name, test in vars(test_features).items() if name.startswith("test_"))
+    rows = table.published()
+    assert list(rows) == [test.__doc__ for test in tests]
+    for row in rows.values():
+        assert list(row) == [subject.title for subject in SUBJECTS.values()]
+        assert set(row.values()) <= {"Real", "Front end", "Simulator", "None"}

@@ -58,14 +58,12 @@ class Stage:
         print(result.stdout, result.stderr)
         return result
 
-    def assert_round_trip(self, result):
+    def assert_round_trip(self, result, thought="I should read it."):
         assert (result.returncode, ANSWER in result.stdout) == (0, True)
         sent = [r.body["messages"] for r in self.server.requests if r.body.get("tools")]
         first, last = sent[0], sent[-1]
         assert NOTE in next(m["content"] for m in last if m["role"] == "tool")
-        assert (
-            next(m for m in last if m.get("tool_calls"))["reasoning_content"] == "I should read it."
-        )
+        assert next(m for m in last if m.get("tool_calls")).get("reasoning_content") == thought
         assert [m["role"] for m in last].count("system") == 1
         assert last[: len(first)] == first, "the engine's cache would be lost"
         assert "billing" not in json.dumps(last)
@@ -112,3 +110,32 @@ async def test_both_recognise_an_overflow(lab):
     url = await stage.start(("none", {}), window=1000)
     assert "too long" in (await claude(stage, url, "Hello")).stdout
     assert "ran out of room" in (await codex(stage, url, "Hello")).stderr
+
+
+_PROVIDERS = {
+    "anthropic": 'import { createAnthropic as create } from "@ai-sdk/anthropic";',
+    "openai": 'import { createOpenAI as create } from "@ai-sdk/openai";',
+}
+
+
+async def run_ai_sdk(stage, url, provider, *arguments):
+    opening = recipe("Vercel AI SDK", "js", url)
+    if provider in _PROVIDERS:
+        settings = json.dumps({"baseURL": f"{url}/v1", "apiKey": "KEY"})
+        opening = f'{_PROVIDERS[provider]}\nconst model = create({settings})("qwen");\n'
+    if not (modules := stage.work / "node_modules").exists():
+        modules.symlink_to(installed("clients/node_modules"))
+    (stage.work / "agent.mjs").write_text(opening + (ROOT / "tests/clients/agent.mjs").read_text())
+    return await stage.run(installed("node/bin/node"), "agent.mjs", *arguments)
+
+
+@on_loopback_only
+async def test_vercel_ai_sdk(lab):
+    stage = Stage(lab)
+    url = await stage.start(("read", {"path": "note.txt"}))
+    for provider in ("openai-compatible", *_PROVIDERS):
+        for way in ("whole", "stream"):
+            stage.server.requests.clear()
+            thought = None if provider == "openai" else "I should read it."
+            stage.assert_round_trip(await run_ai_sdk(stage, url, provider, way), thought)
+    assert "store: false" in (await run_ai_sdk(stage, url, "openai", "whole", "stored")).stderr
