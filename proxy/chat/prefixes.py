@@ -1,7 +1,8 @@
 """A prompt's size, and checksums of its beginnings, by which an engine's cache is followed."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from itertools import accumulate, takewhile
 from typing import NamedTuple
 from zlib import crc32
 
@@ -51,30 +52,39 @@ class Prefixes(NamedTuple):
 
 
 def prefixes_of(body: Json, headers: Mapping[str, str]) -> Prefixes:
-    pieces, roles = [], []
-    if tools := body.get("tools"):
-        pieces, roles = [jsonio.dumps(tools)], ["system"]
-    for message in objects_in(body.get("messages")):
-        pieces.append(_written(message))
-        roles.append(str(message.get("role")))
-    if not pieces:
-        pieces, roles = [b"".join(_inputs(body))], ["user"]
-    text, ends = memoryview(b"".join(pieces)), [0, *accumulate(map(len, pieces))]
-    opening = ends[sum(1 for _ in takewhile(("system", "developer").__contains__, roles))]
-    # An earlier request of this conversation ended just before one of the replies.
-    turns = [ends[position] for position, role in enumerate(roles) if role == "assistant"]
-    first_end = turns[0] if turns else len(text)
-    steps = takewhile(len(text).__gt__, _STEPS)
-    marks, checksum, reached = {}, 0, 0
-    for size in sorted({opening, first_end, *turns[-_TURNS_MARKED:], *steps, len(text)}):
-        checksum = crc32(text[reached : min(size, _LONGEST_MARKED)], checksum)
-        marks[size], reached = size << 32 | checksum, size
-    kept = tuple(mark for size, mark in marks.items() if size >= _SHORTEST_MARKED)
+    marks, turns, opening = [], [], None
+    size = checksum = 0
+    step = next(steps := iter(_STEPS))
+    for role, piece in _pieces(body):
+        if opening is None and role not in ("system", "developer"):
+            opening = size << 32 | checksum
+        if role == "assistant":  # an earlier request of this conversation ended just before it
+            turns.append(size << 32 | checksum)
+        start, end = size, size + len(piece)
+        while step < end:
+            checksum, size = crc32(piece[size - start : step - start], checksum), step
+            marks.append(size << 32 | checksum)
+            step = next(steps, sys.maxsize)
+        checksum, size = crc32(piece[size - start :], checksum), end
+    whole = size << 32 | checksum
+    opening, first_turn = whole if opening is None else opening, turns[0] if turns else whole
+    marks = sorted({opening, first_turn, *turns[-_TURNS_MARKED:], *marks, whole})
+    kept = tuple(marks[bisect_left(marks, _SHORTEST_MARKED << 32) :])
     session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
-    conversation = marks[first_end] if "messages" in body else None
+    conversation = first_turn if "messages" in body else None
     if session := session or body.get("prompt_cache_key"):
         conversation = crc32(_bytes(str(session)))
-    return Prefixes(len(text), kept, marks[opening], conversation, bool(session), not turns)
+    return Prefixes(size, kept, opening, conversation, bool(session), not turns)
+
+
+def _pieces(body: Json) -> Iterator[tuple[object, bytes]]:
+    """The prompt's text, piece by piece, each with the role that it comes from."""
+    if tools := body.get("tools"):
+        yield "system", jsonio.dumps(tools)
+    for message in (messages := objects_in(body.get("messages"))):
+        yield message.get("role"), _written(message)
+    if not tools and not messages:
+        yield "user", b"".join(_inputs(body))
 
 
 def _bytes(text: str) -> bytes:

@@ -111,10 +111,12 @@ class Budget:
         return max(tokens, limit + 1), limit
 
 
+def lower_limit(one: int | None, other: int | None) -> int | None:
+    return one if other is None else other if one is None else min(one, other)
+
+
 def budget_for(cap: int, requested: int | None, settings: ContextSettings, shared: bool) -> Budget:
-    most = settings.max_output
-    wanted = requested if most is None else most if requested is None else min(requested, most)
-    return Budget(cap, wanted, settings.min_output, shared)
+    return Budget(cap, lower_limit(requested, settings.max_output), settings.min_output, shared)
 
 
 def byte_size(text: str) -> int:

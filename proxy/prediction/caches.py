@@ -135,7 +135,8 @@ class PrefixIndex:
         if strand not in self._strands:
             return
         del self._strands[strand]
-        strand.cache.strands.remove(strand)
+        siblings = strand.cache.strands
+        del siblings[-1 if siblings[-1] is strand else siblings.index(strand)]  # mostly the oldest
         self._weight -= len(strand.marks) + _MARKS_PER_STRAND
         for mark in strand.marks:
             if (holders := self._holders.get(mark)) and holders.get(strand.cache) is strand:

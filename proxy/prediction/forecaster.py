@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from proxy.chat.prefixes import Prefixes
 from proxy.fleet.backend import Backend, Phase
@@ -13,7 +14,7 @@ from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.caches import Cache, PrefixIndex, Strand, Stretch, continues, goes_on_from
 from proxy.prediction.habits import MOST_TOKENS, Habits
-from proxy.prediction.outlook import Outlook, Prediction, Standing, time_until
+from proxy.prediction.outlook import Outlook, Prediction, Standing, time_until, totals_on
 from proxy.prediction.profile import FIRST_RETRIAL, Outcome, Profile, Visit
 from proxy.prediction.speeds import Rates, Work
 from proxy.prediction.workload import Workload
@@ -32,6 +33,8 @@ class Forecast:
     habits: Habits
     prefixes: Prefixes
     limit: int | None
+    tokens_per_byte: float
+    output: float  # likely tokens
     now: float
     profiles: list[Profile]
     outlooks: list[Outlook]
@@ -39,12 +42,13 @@ class Forecast:
 
     def totals(self) -> list[float]:
         size, now, matches = self.prefixes.size, self.now, self._heeded_matches()
-        ratio, output = self.habits.tokens_per_byte.value, self.habits.likely_output(self.limit)
-        totals, no_match = [], 0 if self.model.settings.affinity else None
-        for profile, outlook in zip(self.profiles, self.outlooks, strict=True):
-            cache = profile.cache
-            cached = cache.expected_bytes(matches[cache]) if cache in matches else no_match
-            totals.append(sum(outlook.predict(size, cached, ratio, output, now)))
+        ratio, output = self.tokens_per_byte, self.output
+        unmatched: Literal[0] | None = 0 if self.model.settings.affinity else None
+        totals = totals_on(self.outlooks, size, unmatched, ratio, output, now)
+        for position, profile in enumerate(self.profiles) if matches else ():
+            if stretches := matches.get(profile.cache):
+                cached, outlook = profile.cache.expected_bytes(stretches), self.outlooks[position]
+                totals[position] = sum(outlook.predict(size, cached, ratio, output, now))
         return totals
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
@@ -52,9 +56,10 @@ class Forecast:
             cached = None
         elif cached is None:
             cached = self.cached_bytes(position)
-        ratio, output = self.habits.tokens_per_byte.value, self.habits.likely_output(self.limit)
-        outlook = self.outlooks[position]
-        return Prediction(*outlook.predict(self.prefixes.size, cached, ratio, output, self.now))
+        outlook, size = self.outlooks[position], self.prefixes.size
+        return Prediction(
+            *outlook.predict(size, cached, self.tokens_per_byte, self.output, self.now)
+        )
 
     def cached_bytes(self, position: int) -> float:
         cache = self.profiles[position].cache
@@ -133,11 +138,12 @@ class Forecaster:
                 if target.backend.slots:
                     profile.cache.presume(target.backend.slots)
         outlooks = [
-            profile.outlook or self._look(target, profile, habits, now)
-            for target, profile in zip(model.targets, profiles, strict=True)
+            profile.outlook or self._look(model.targets[position], profile, habits, now)
+            for position, profile in enumerate(profiles)
         ]
         matches, limit = self.index.find(prefixes), limit and min(limit, MOST_TOKENS)
-        return Forecast(model, habits, prefixes, limit, now, profiles, outlooks, matches)
+        likely = habits.tokens_per_byte.value, habits.likely_output(limit)
+        return Forecast(model, habits, prefixes, limit, *likely, now, profiles, outlooks, matches)
 
     def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Visit:
         target, profile = forecast.model.targets[position], forecast.profiles[position]
@@ -148,7 +154,7 @@ class Forecaster:
         prediction = forecast.on(position, cached)
         workload.advance(now)
         workload.reckon_backlog(_rates(profile, habits).per_prompt_token)
-        uncached = (prefixes.size - cached) * habits.tokens_per_byte.value
+        uncached = (prefixes.size - cached) * forecast.tokens_per_byte
         ahead = workload.queued_among(_others_on(target.backend))
         queue = ahead * habits.any_output * (habits.rates is not None)
         visit = Visit(
@@ -159,7 +165,7 @@ class Forecaster:
             was_guessed=habits.rates is None,
             is_trial=is_trial,
             had_to_load=not target.facts.loaded,
-            work=Work(uncached, habits.likely_output(forecast.limit), workload.backlog, queue),
+            work=Work(uncached, forecast.output, workload.backlog, queue),
         )
         self._note_return(forecast, profile.cache)
         self.index.add(visit.strand)
@@ -219,8 +225,10 @@ class Forecaster:
         )
         queue = workload.queued_among(others) * habits.any_output
         per_output_token = rates.per_output_token + rates.per_crowded_token * others
+        is_idle = not (standing.load or standing.is_unloaded or standing.is_away)
         outlook = Outlook(
             standing,
+            workload.last_picked if is_idle else math.inf,
             _frees_at(workload, now) if is_full else 0,
             *_loading(target, profile, now),
             rates.per_request + rates.per_queued_token * queue,

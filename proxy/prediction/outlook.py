@@ -1,7 +1,7 @@
 """One target as it stands, in the few numbers from which any request's time there follows."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Standing(NamedTuple):
@@ -28,6 +28,7 @@ class Prediction(NamedTuple):
 @dataclass(slots=True)
 class Outlook:
     standing: Standing
+    idle_since: float  # the turn at which it was last picked; infinite unless it is idle and ready
     frees_at: float  # 0 while it has a free slot
     loaded_at: float  # 0 unless it is being started
     load: float  # the seconds of a load that has yet to begin
@@ -62,6 +63,27 @@ class Outlook:
             lost = max(self.bytes_at_stake - self.strands_at_stake * cached, 0)
             to_others += self.per_prompt_token * tokens_per_byte * lost
         return wait, load, prefill, self.per_output_token * output, to_others
+
+
+def totals_on(
+    outlooks: list[Outlook],
+    size: int,
+    cached: Literal[0] | None,
+    tokens_per_byte: float,
+    output: float,
+    now: float,
+) -> list[float]:
+    """The sum of each one's prediction. In a large fleet most are quiet, and need few terms."""
+    prompt = tokens_per_byte * size
+    return [
+        sum(each.predict(size, cached, tokens_per_byte, output, now))
+        if each.frees_at or each.loaded_at or each.bytes_at_stake or each.backlog_ends_at > now
+        else each.load
+        + each.per_request
+        + (each.per_prompt_token + each.others_per_prompt_token) * prompt
+        + (each.per_output_token + each.others_per_output_token) * output
+        for each in outlooks
+    ]
 
 
 def time_until(due: float, now: float) -> float:

@@ -82,8 +82,9 @@ class Profile:
             self.retrial = min(2 * self.retrial, _LAST_RETRIAL)
             self.speeds.doubt()
         cached = self._cached_tokens(visit, outcome, work, prompt / max(size, 1))
-        work = work._replace(uncached=max(prompt - cached, 0))
-        self.speeds.learn(work, outcome.seconds, outcome.decoding)
+        if self.speeds.takes_a_lesson(visit.began + outcome.seconds):
+            work = work._replace(uncached=max(prompt - cached, 0))
+            self.speeds.learn(work, outcome.seconds, outcome.decoding)
         habits.rates = self.speeds.rates
 
     def _cached_tokens(self, visit: Visit, outcome: Outcome, work: Work, per_byte: float) -> float:

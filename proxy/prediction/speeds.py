@@ -3,6 +3,7 @@
 Every reply is one equation, or two if it shows where the prompt ended and the output began.
 """
 
+import math
 from operator import mul
 from typing import NamedTuple
 
@@ -50,6 +51,8 @@ _KEPT_IN_DOUBT = 0.02
 _SURPRISE_KEPT, _TOO_SURPRISING = 0.75, 0.3
 _MOST_READ_PER_WRITTEN = 500
 _LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
+# Fitting is dear, so a backend that ends very many replies is judged by a sample of them.
+_SECONDS_PER_LESSON, _LESSONS_AT_ONCE = 0.05, 64
 
 
 class Speeds:
@@ -59,6 +62,13 @@ class Speeds:
         self._equations = Equations(len(self.rates))
         self._replies = 0  # since it was last in doubt
         self._surprise = 0.0
+        self._paid_until = -math.inf
+
+    def takes_a_lesson(self, now: float) -> bool:
+        if self._paid_until - now >= _LESSONS_AT_ONCE * _SECONDS_PER_LESSON:
+            return False
+        self._paid_until = max(self._paid_until, now) + _SECONDS_PER_LESSON
+        return True
 
     def doubt(self) -> None:
         """What comes next counts for more than all before it."""

@@ -23,7 +23,15 @@ from proxy.config.repair_names import Repair
 from proxy.config.schema import ModelSettings, merged
 from proxy.config.values import LIMIT_FIELDS
 from proxy.context.counter import TokenCounter
-from proxy.context.prompt import Budget, Count, Prompt, budget_for, requested_limit, with_limit
+from proxy.context.prompt import (
+    Budget,
+    Count,
+    Prompt,
+    budget_for,
+    lower_limit,
+    requested_limit,
+    with_limit,
+)
 from proxy.context.truncation import shortened
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.failures import Cause, Failed, Failure
@@ -83,8 +91,7 @@ class Draft:
 
     @property
     def highest_limit(self) -> int | None:
-        limits = (requested_limit(self.body), self.model.settings.context.max_output)
-        return min((limit for limit in limits if limit is not None), default=None)
+        return lower_limit(requested_limit(self.body), self.model.settings.context.max_output)
 
     def treatment(self) -> Treatment:
         settings, body = self.reasoning, self.body

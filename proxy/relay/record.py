@@ -123,12 +123,8 @@ class Attempt:
         if self.failure and not self.has_output:
             return None
         timings, seconds = as_object(self.timings), self.ended - self.began
-        counts = (
-            self.prompt,
-            self.cached or positive_int(timings.get("cache_n")) or 0,
-            self.output,
-        )
-        prompt, cached, output = (min(count, MOST_TOKENS) for count in counts)
+        prompt, output = min(self.prompt, MOST_TOKENS), min(self.output, MOST_TOKENS)
+        cached = min(self.cached or positive_int(timings.get("cache_n")) or 0, MOST_TOKENS)
         decoding = 0.0
         if isinstance(stated := timings.get("predicted_ms"), (int, float)) and stated > 0:
             decoding = min(stated, 1000 * seconds) / 1000
@@ -185,8 +181,10 @@ class Record:
 
     def leased_attempt(self) -> Attempt:
         """The one that the latest lease was taken for, after any refusals that were mended."""
-        since = self.attempts[self.leased_at :]
-        return next((each for each in since if each.remedy is None), since[-1])
+        for attempt in self.attempts[self.leased_at :]:
+            if attempt.remedy is None:
+                return attempt
+        return self.attempts[-1]
 
     def repairs(self) -> list[Repair]:
         """Not those of a body that was refused all the same."""

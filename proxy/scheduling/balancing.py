@@ -110,15 +110,20 @@ def _consider_moving(view: View, costs: list[float], home: int, regret: float) -
             costs[rival] = settled_in
 
 
+def _longest_idle(forecast: Forecast, suits: Callable[[int], bool]) -> int | None:
+    turns = [outlook.idle_since for outlook in forecast.outlooks]
+    if (oldest := min(turns)) == math.inf:
+        return None
+    if suits(position := turns.index(oldest)):  # nearly always, which spares the sorting
+        return position
+    idle = sorted((turn, position) for position, turn in enumerate(turns) if turn < math.inf)
+    return next((position for _, position in idle if suits(position)), None)
+
+
 def _due_for_a_trial(view: View, suits: Callable[[int], bool]) -> int | None:
     """The idle backend that was picked longest ago, if too little is known of it."""
-    standings, costs, forecast = view.ranking.standings, view.ranking.costs, view.forecast
-    idle = [
-        (standing.last_picked, position)
-        for position, standing in enumerate(standings)
-        if not (standing.load or standing.is_unloaded or standing.is_away)
-    ]
-    if (position := next((each for _, each in sorted(idle) if suits(each)), None)) is None:
+    costs, forecast = view.ranking.costs, view.forecast
+    if (position := _longest_idle(forecast, suits)) is None:
         return None
     profile, best = forecast.profiles[position], min(costs)
     loss = costs[position] - best

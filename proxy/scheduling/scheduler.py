@@ -392,7 +392,8 @@ class Scheduler:
         best = decision.awaited if decision.pick is None else decision.pick
         for position in range(len(targets))[: None if most is None else most + 1]:
             if position != decision.pick and position not in reasons:
-                candidate = self._candidate(waiter, view, position)
+                target = targets[position]
+                candidate = self._snapshot(target, _need(waiter, target), waiter)
                 reason = why_excluded(candidate) or why_not_yet(candidate)
                 assert best is not None  # else every one was looked at, and has its reason
                 reasons[position] = reason or view.ranking.why_after(position, best)

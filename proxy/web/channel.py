@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from urllib.parse import quote
 
 from starlette.types import Message, Receive, Send
@@ -30,13 +31,14 @@ def _header_value(text: str) -> bytes:
 
 
 class Channel:
-    def __init__(self, receive: Receive, send: Send, request_id: str) -> None:
+    def __init__(self, receive: Receive, send: Send, request_id: str, *, has_body: bool) -> None:
         """Made by the task that handles the request."""
         handler = asyncio.current_task()
         assert handler is not None
         self.handler: asyncio.Task[object] = handler
         self._receive = receive
         self._send = send
+        self._has_body = has_body
         self._parts: list[bytes] = []
         self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._last_sent = 0.0
@@ -54,7 +56,8 @@ class Channel:
             raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
         declared, size, parts = int(headers.get("content-length", 0)), 0, []
         try:
-            async with asyncio.timeout(patience):
+            # Most bodies come with their headers, and need no timer.
+            async with nullcontext() if self._has_body else asyncio.timeout(patience):
                 while max(declared, size) <= limit:
                     message = await self._receive()
                     if message["type"] == "http.disconnect":

@@ -9,6 +9,7 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 LONGEST_HEAD = 1 << 16
+BODY_IS_IN = "turnout.body_is_in"  # a key of the scope, once the whole request has been read
 # Java's HTTP client offers this with every request, and the parser would then drop the body.
 _OFFER_OF_HTTP2 = re.compile(rb"\A((?:[^\r]+\r\n)+?)upgrade: *h2c\r\n", re.IGNORECASE)
 
@@ -117,6 +118,10 @@ class ClientConnection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._since_body = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.scope[BODY_IS_IN] = True  # type: ignore[literal-required]
+        super().on_message_complete()
 
     def send_400_response(self, msg: str) -> None:
         too_long = f"The request's headers are over {LONGEST_HEAD} bytes."

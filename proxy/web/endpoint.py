@@ -26,6 +26,7 @@ from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
 from proxy.web.access import Gate
 from proxy.web.channel import Channel, client_left
+from proxy.web.connection import BODY_IS_IN
 from proxy.web.models import find_model, not_allowed
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
@@ -52,7 +53,7 @@ class Endpoint:
         if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
             del headers["x-request-id"]  # which would go into the log
         record = Record(request_id(headers), scope["path"])
-        channel = Channel(receive, send, record.id)
+        channel = Channel(receive, send, record.id, has_body=BODY_IS_IN in scope)
         self.reporter.admit(record)
         try:
             record.client, client = self.gate.identify(scope, headers)

@@ -244,3 +244,15 @@ async def test_only_requests_that_are_never_overtaken_count_as_a_hidden_queue(sl
     await asyncio.gather(*(router.ask([message("user", n, 9)], o) for n, o in enumerate(outputs)))
     (workload,) = router.forecaster.workloads.values()
     assert workload.queued_among(7) == pytest.approx(queued, abs=1)
+
+
+def test_a_flood_of_replies_is_sampled_and_a_change_of_speed_is_still_noticed():
+    speeds, chance, lessons = Speeds(), random.Random(1), 0
+    for millisecond in range(10_000):
+        if speeds.takes_a_lesson(millisecond / 1000):
+            work = Work(uncached=chance.randint(100, 5000), output=chance.randint(50, 200))
+            decoding = work.output / (50 if millisecond < 8000 else 200)
+            speeds.learn(work, decoding + work.uncached / 20_000, decoding)
+            lessons += 1
+    assert lessons < 300
+    assert 1 / speeds.rates.per_output_token == pytest.approx(200, rel=0.2)
