@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from proxy.core.log import logger
 
 _PAUSE_AFTER_A_FAULT = 1.0
+_LEAST_TURNS = 32  # more than a lookup, a connection and a TLS handshake need
 _running: set[asyncio.Task[Any]] = set()  # the event loop itself holds tasks only weakly
 
 
@@ -44,3 +45,24 @@ async def wait_at_most(seconds: float | None, awaited: Awaitable[object]) -> Non
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await awaited
+
+
+@contextlib.asynccontextmanager
+async def timeout_unless_busy(seconds: float) -> AsyncIterator[None]:
+    """It passes in steps, one in a turn of the loop at most, so that our lag is nobody's fault."""
+    later = asyncio.get_running_loop().call_later
+    step: asyncio.TimerHandle
+
+    def count_down(steps: int) -> None:
+        nonlocal step
+        if steps:
+            step = later(seconds / _LEAST_TURNS, count_down, steps - 1)
+        else:
+            timer.reschedule(0)
+
+    async with asyncio.timeout(None) as timer:
+        step = later(0, count_down, _LEAST_TURNS)
+        try:
+            yield
+        finally:
+            step.cancel()

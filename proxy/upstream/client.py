@@ -19,6 +19,7 @@ from aiohappyeyeballs import start_connection
 
 from proxy.config.values import format_size
 from proxy.core.descriptors import SHORTAGE, is_shortage
+from proxy.core.tasks import timeout_unless_busy
 
 _IDLE_SECONDS = 3.0  # llama.cpp, vLLM and SGLang close an idle socket after 5 s
 # A socket that was closed before it was reused fails within a round trip. After longer than
@@ -260,7 +261,7 @@ class Pool:
 async def _connect(origin: Origin, idle: list[Connection], patience: float) -> Connection:
     loop, (host, port, uses_tls) = asyncio.get_running_loop(), origin
     try:
-        async with asyncio.timeout(patience):
+        async with timeout_unless_busy(patience):
             addresses = await loop.getaddrinfo(host, port, type=SOCK_STREAM)
             # A name's first address may be dead, as a stale IPv6 one is.
             opened = await start_connection(addresses, happy_eyeballs_delay=0.25)
