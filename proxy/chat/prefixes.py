@@ -82,23 +82,23 @@ def _pieces(body: Json) -> Iterator[tuple[object, bytes]]:
     if tools := body.get("tools"):
         yield "system", jsonio.dumps(tools)
     for message in (messages := objects_in(body.get("messages"))):
-        yield message.get("role"), _written(message)
+        yield (role := message.get("role")), _written(role, message)
     if not tools and not messages:
         yield "user", b"".join(_inputs(body))
 
 
 def _bytes(text: str) -> bytes:
-    return text.encode(errors="replace")
+    return text.encode("utf-8", "replace")
 
 
-def _written(message: Json) -> bytes:
+def _written(role: object, message: Json) -> bytes:
     """Not the whole message: clients move their cache marks from turn to turn."""
     content = message.get("content")
     if type(content) is str and len(message) == 2:  # the usual kind
-        return _bytes(f"{message.get('role')}\n{content}")
+        return f"{role}\n{content}".encode("utf-8", "replace")
     media = (part.get(str(part.get("type"))) for part in objects_in(content) if "text" not in part)
     stand_ins = (str(crc32(jsonio.dumps(each))).ljust(_MEDIA_BYTES) for each in media)
-    return _bytes("".join([f"{message.get('role')}\n", *texts_of(message), *stand_ins]))
+    return _bytes("".join([f"{role}\n", *texts_of(message), *stand_ins]))
 
 
 def _inputs(body: Json) -> Iterator[bytes]:

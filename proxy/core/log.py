@@ -9,6 +9,7 @@ import re
 import select
 import threading
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 logger = logging.getLogger("turnout")
@@ -28,15 +29,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _text_value(value: object) -> object:
-    needs_quotes = isinstance(value, str) and (not value or _NEEDS_QUOTES(value))
-    return json.dumps(value, ensure_ascii=False) if needs_quotes else value
+def _pairs(fields: dict[str, object]) -> Iterator[str]:
+    for name, value in fields.items():
+        needs_quotes = isinstance(value, str) and (not value or _NEEDS_QUOTES(value))
+        yield f" {name}={json.dumps(value, ensure_ascii=False) if needs_quotes else value}"
 
 
 class _AsText(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
-        pairs = [f" {k}={_text_value(v)}" for k, v in getattr(record, "fields", {}).items()]
+        pairs = _pairs(getattr(record, "fields", {}))
         line = printable(f"{moment} {record.levelname:<7} {record.getMessage()}{''.join(pairs)}")
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 

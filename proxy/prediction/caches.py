@@ -108,8 +108,8 @@ class PrefixIndex:
         """The longest match in each cache, after the opening if a later strand has that."""
         found: dict[Cache, tuple[Stretch, ...]] = {}
         openers, opening = self._holders.get(prefixes.opening, {}), size_at(prefixes.opening)
-        for mark in reversed(prefixes.marks):
-            holders, end = self._holders.get(mark, {}), size_at(mark)
+        for mark in filter(self._holders.__contains__, reversed(prefixes.marks)):
+            holders, end = self._holders[mark], size_at(mark)
             if len(holders) <= len(found):
                 continue
             for cache, strand in holders.items():

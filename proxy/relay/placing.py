@@ -84,6 +84,8 @@ class Placer:
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """One for the model and each fallback, cut as far as its earlier attempts were."""
         latest = self.fleet.catalog.latest
+        if not record.attempts and not (model := latest(model)).fallbacks:  # as most requests are
+            return [Draft(request, model, step)]
         cut = {attempt.model.name: attempt.dropped for attempt in record.attempts}
         if step.action is Action.RESUME:  # another model cannot go on with this one's reply
             models = [record.attempts[-1].model]

@@ -229,7 +229,8 @@ class ChatReply(Reply):
         return self.may_end and len(self.choices) >= self._draft.choices_asked
 
     def end_attempt(self) -> None:
-        attempt, out = self._attempt, list[Event]()
+        attempt = self._attempt
+        out: list[Event] = []
         if attempt.failure is None:
             is_alone = len(self.choices) == 1 or attempt.step.rescued is not None
             at_limit = is_alone and attempt.output >= (attempt.limit or math.inf)

@@ -89,7 +89,8 @@ def choose(
 
     `held_out` is for how long the request has turned free slots down already.
     """
-    decision, busy = Decision(), list[tuple[int, Candidate]]()
+    decision = Decision()
+    busy: list[tuple[int, Candidate]] = []
     free: Candidate | None = None
     for position in ranked:
         candidate = look_at(position)

@@ -46,7 +46,9 @@ class Ranking:
             equals, start = sorted(sorted(by_cost[start:end]), key=keys.__getitem__), end
             if self.home in equals and self._draws_it_home(equals[0]):
                 equals.insert(0, equals.pop(equals.index(self.home)))
-            yield from (position for position in equals if position != self.trial)
+            if self.trial in equals:
+                equals.remove(self.trial)
+            yield from equals
 
     def why_after(self, position: int, pick: int) -> str:
         if pick == self.trial:

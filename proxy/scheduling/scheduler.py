@@ -364,8 +364,8 @@ class Scheduler:
             if line.expecting and backend in model.positions:
                 queues[model.positions[backend]] = line.queue_for(waiter, backend.slots or 1)
         forecast = self._forecaster.forecast(model, claim.prefixes, claim.limit, now)
-        needs = (_need(waiter, target) for target in model.unlike_targets)
-        some_are_roomy = len(model.unlike_targets) > 1 and any(need.roomy for need in needs)
+        unlike = model.unlike_targets
+        some_are_roomy = len(unlike) > 1 and any(_need(waiter, each).roomy for each in unlike)
 
         def suits(position: int) -> bool:
             need = _need(waiter, target := model.targets[position])

@@ -93,7 +93,7 @@ class Reporter:
             metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
-        for backend, failure in _retries(record):
+        for backend, failure in _retries(record) if len(record.attempts) > 1 else ():
             metrics.retries.labels(backend, failure.cause.value).inc()
         counted_on, prompt, cached = record.counted_prompt()
         if counted_on:
