@@ -2,8 +2,6 @@
 PYTHON ?= python3
 FUZZ_SEED ?= $(shell date +%s)
 BIN := .venv/bin
-# Or each pytest that a test starts would compile its plugins and the test's module again.
-unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
