@@ -96,7 +96,7 @@ sglang := sglang==1.0.1
 
 .cache/smollm2.gguf:
 	$(PYTHON) -m venv .cache/converter
-	.cache/converter/bin/$(PIP_INSTALL) -c constraints.txt gguf==0.19.0 ml_dtypes==0.7.0 huggingface_hub numpy safetensors
+	.cache/converter/bin/$(PIP_INSTALL) -c constraints.txt gguf ml_dtypes==0.7.0 huggingface_hub numpy safetensors
 	.cache/converter/bin/python tests/real/make_test_model.py $@
 
 .cache/smollm2-360M.gguf: .cache/smollm2.gguf

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
+from proxy.admin.discovering import Discovery
 from proxy.admin.reloading import Reloader
 from proxy.admin.remembering import Rememberer
+from proxy.admin.residency import Residency
 from proxy.admin.routes import Admin
+from proxy.admin.steering import Steering
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
 from proxy.config.tls import tls_context
@@ -19,6 +22,7 @@ from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
 from proxy.hosting.host import Host
 from proxy.hosting.ledger import Ledger
 from proxy.hosting.saved_caches import SavedCaches
+from proxy.modelfiles.headers import Header, Unusable
 from proxy.prediction.forecaster import Forecaster
 from proxy.relay.loop import Relay
 from proxy.relay.placing import Placer
@@ -63,12 +67,13 @@ class Turnout:
         self._host = Host(fleet, scheduler, ledger, metrics, caches)
         self._rememberer = state and Rememberer(state, fleet, self.forecaster)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
-        self.reloader = None
-        if startup.path:
-            self.reloader = Reloader(startup, fleet, metrics, self.apply)
+        self.discovery = discovery = Discovery(fleet, self._apply)
+        self.reloader = Reloader(startup, fleet, metrics, discovery) if startup.path else None
         placer, sender = Placer(fleet, scheduler, counter), Sender(fleet, counter, self._http)
         relay = Relay(scheduler, counter, placer, sender)
-        admin = Admin(gate, fleet, scheduler, metrics, reporter, self.reloader)
+        steering = Steering(fleet, discovery, self.reloader)
+        residency = Residency(fleet, scheduler, placer, self._host)
+        admin = Admin(gate, fleet, scheduler, metrics, reporter, steering, residency)
         app = http_app(
             fleet, gate, lambda api: Endpoint(api, gate, fleet, relay, reporter), admin.routes()
         )
@@ -76,8 +81,10 @@ class Turnout:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.apply(self._startup.config)
+        self._on_config(self._startup.config)
+        await self.discovery.begin(self._startup.config)
         chores = [
+            supervise("watching the models' files", self.discovery.watch),
             supervise("watching for unread cards", self._warn_about_cards),
             supervise("sampling speeds", self._reporter.sample_speeds),
         ]
@@ -95,10 +102,10 @@ class Turnout:
             self._http.close()
             self._side_calls.close()
 
-    def apply(self, config: Config) -> None:
+    def _apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> None:
         self._on_config(config)
         self._gate.configure(config)
-        self.fleet.apply(config)
+        self.fleet.apply(config, headers)
         self._host.configure(config)
         self.server.set_drain_time(config.timeouts.drain)
         self.server.patience.with_requests = config.timeouts.upload

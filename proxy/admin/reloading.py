@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from proxy.admin.advice import about_vanished
+from proxy.admin.discovering import Discovery
 from proxy.config.changes import describe_changes
+from proxy.config.editing import NotEditable
 from proxy.config.loading import Startup, parse_config, read_file
 from proxy.config.problems import ConfigError, Problem
 from proxy.config.saving import save
 from proxy.config.schema import Config
 from proxy.config.tls import tls_context
-from proxy.config.toggling import NotEditable, with_enabled
-from proxy.config.values import did_you_mean
 from proxy.config.watching import saves
 from proxy.core.descriptors import SHORTAGE, is_shortage
 from proxy.core.errors import ApiError
@@ -21,20 +22,24 @@ from proxy.gpus.listing import list_cards, names_an_index
 from proxy.telemetry.metrics import Metrics
 
 _NEEDS_RESTART = ("listen", "tls", "state")
+_PATIENCE_WITH_NEW_BACKENDS = 1.0
+
+Change = Callable[[bytes, Config], tuple[bytes, Config]]  # of the file, and of what it means
 
 
 class Reloader:
     """Reading YAML is slow, so the file is handled on a thread, for one caller at a time."""
 
     def __init__(
-        self, startup: Startup, fleet: Fleet, metrics: Metrics, apply: Callable[[Config], None]
+        self, startup: Startup, fleet: Fleet, metrics: Metrics, discovery: Discovery
     ) -> None:
         assert startup.path is not None
         self.path = startup.path
         self.problems: list[str] = []  # of the saved file, while it is rejected
+        self.warnings: list[str] = []  # about the latest change
         self._fleet = fleet
         self._metrics = metrics
-        self._apply = apply
+        self._discovery = discovery
         self._started_with = startup.config
         self._last_read: bytes | None = startup.content
         self._turn = asyncio.Lock()
@@ -68,21 +73,18 @@ class Reloader:
                 return []
             return await self._put_in_force(content, config)
 
-    async def set_enabled(self, name: str, enabled: bool) -> list[str]:
+    async def edit(self, change: Change, by_hand: str) -> list[str]:
         """Edit the file, which stays the only configuration, and apply it. Raises ApiError."""
         async with self._turn:
             try:
-                content, config = await asyncio.to_thread(self._toggled, name, enabled)
+                content, config = await asyncio.to_thread(self._edited, change)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
                 message = f"fix the file first: {self._fleet.secrets.hide(str(error))}"
                 raise ApiError(409, "config_invalid", message) from None
             except (NotEditable, OSError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error
-                message = (
-                    f"{self.path} was not changed: {reason}. "
-                    f"Set `enabled: {str(enabled).lower()}` on backend {name} yourself"
-                )
+                message = f"{self.path} was not changed: {reason}. Set {by_hand} yourself"
                 raise ApiError(409, "config_read_only", message) from None
             return await self._put_in_force(content, config)
 
@@ -98,13 +100,9 @@ class Reloader:
             raise ConfigError(str(self.path), [problem]) from error
         return config
 
-    def _toggled(self, name: str, enabled: bool) -> tuple[bytes, Config]:
+    def _edited(self, change: Change) -> tuple[bytes, Config]:
         content = read_file(self.path)
-        config = self._parsed(content)
-        if name not in config.backends:
-            message = f"no backend is named `{name}`; {did_you_mean(name, config.backends)}"
-            raise ApiError(404, "backend_not_found", message)
-        edited, config = with_enabled(content, config, name, enabled)
+        edited, config = change(content, self._parsed(content))
         if read_file(self.path) != content:
             raise NotEditable("someone else saved it at the same moment")
         if edited != content:
@@ -112,13 +110,13 @@ class Reloader:
         return edited, config
 
     async def _put_in_force(self, content: bytes, config: Config) -> list[str]:
-        before = self._fleet.config
+        before, served = self._discovery.file, list(self._fleet.catalog.names)
         changes = [
             f"{change} (this needs a restart)" if change.startswith(_NEEDS_RESTART) else change
             for change in await asyncio.to_thread(describe_changes, before, config)
         ]
+        await self._discovery.put_in_force(config)
         self._last_read = content
-        self._apply(config)
         self._record([])
         logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
         if config.is_open_to_anyone and not before.is_open_to_anyone:
@@ -126,7 +124,17 @@ class Reloader:
                 "no key is required any more: anyone who can reach this port can use your models. "
                 "To close it, put a client with a key under `clients`, and none without"
             )
+        await self._warn_of_vanished(served)
         return changes
+
+    async def _warn_of_vanished(self, served: list[str]) -> None:
+        fleet, self.warnings = self._fleet, []
+        if not all(map(fleet.catalog.find, served)):
+            await fleet.wait_for_first_probes(_PATIENCE_WITH_NEW_BACKENDS)  # which may list them
+            vanished = [name for name in served if not fleet.catalog.find(name)]
+            self.warnings = list(about_vanished(vanished, fleet.catalog))
+        for warning in self.warnings:
+            logger.warning("%s", warning)
 
     def _reject(self, error: ConfigError) -> None:
         cards = [card for _, card in self._fleet.gpus.cards()]

@@ -69,12 +69,15 @@ class Rememberer:
 
     async def _keep_up(self) -> None:
         """A start or a sleep is saved at once; speeds can wait."""
-        phases, due = dict[Backend, tuple[Phase, str | None]](), time.monotonic() + _SAVE_SECONDS
+        phases, due = dict[Backend, object](), time.monotonic() + _SAVE_SECONDS
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             if self._fleet.config is not self._config:
                 await self._recall_backends()
-            latest = {backend: (backend.phase, backend.sleep_mark) for backend in self._recalled}
+            latest: dict[Backend, object] = {
+                backend: (backend.phase, backend.sleep_mark, backend.measured_vram)
+                for backend in self._recalled
+            }
             if latest != phases or time.monotonic() >= due:
                 phases, due = latest, time.monotonic() + _SAVE_SECONDS
                 await self._save()
@@ -168,6 +171,7 @@ def _saved_run(backend: Backend) -> SavedRun:
         load_seconds=backend.load_seconds,
         configured_vram=backend.settings.vram,
         measured_vram=backend.measured_vram,
+        given_context=backend.given_context,
     )
 
 
@@ -175,7 +179,7 @@ def _recall_run(backend: Backend, run: SavedRun) -> None:
     models = {name: ModelFacts(**asdict(model)) for name, model in run.models.items()}
     engine = ENGINES.get(run.engine) if backend.settings.engine == "auto" else None
     backend.learn(ServerFacts(models, run.slots), engine)
-    backend.load_seconds = run.load_seconds
+    backend.load_seconds, backend.given_context = run.load_seconds, run.given_context
     if run.configured_vram == backend.settings.vram:
         backend.measured_vram = run.measured_vram
     if run.shares_context:

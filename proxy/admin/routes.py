@@ -1,5 +1,6 @@
 """The routes for operators."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,12 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from proxy.admin.explain import explain
-from proxy.admin.reloading import Reloader
+from proxy.admin.residency import Residency
 from proxy.admin.status import status
+from proxy.admin.steering import Steering, wish_for
 from proxy.config.schema import ClientSettings
 from proxy.config.values import parse_tokens
-from proxy.core.errors import ApiError, bad_request
+from proxy.core.errors import bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.scheduling.scheduler import Scheduler
@@ -64,15 +66,26 @@ class Admin:
     scheduler: Scheduler
     metrics: Metrics
     reporter: Reporter
-    reloader: Reloader | None
+    steering: Steering
+    residency: Residency
 
     def routes(self) -> list[Route]:
         answers: dict[tuple[str, str], _Answer] = {
             ("GET", "status"): self._status,
             ("GET", "explain"): self._explain,
             ("POST", "reload"): self._reload,
-            ("POST", "backends/{name:path}/enable"): partial(self._toggle, enabled=True),
-            ("POST", "backends/{name:path}/disable"): partial(self._toggle, enabled=False),
+            **{
+                ("POST", f"{kind}/{{name:path}}/{verb}"): partial(
+                    self._toggle, kind=kind, enabled=verb == "enable"
+                )
+                for kind in ("backends", "gpus")
+                for verb in ("enable", "disable")
+            },
+            ("GET", "backends/{name:path}/log"): self._log,
+            ("POST", "models/{name:path}/load"): self._load,
+            ("POST", "models/{name:path}/unload"): self._unload,
+            ("POST", "unload"): self._unload,
+            ("POST", "profiles/{name:path}"): self._profile,
         }
         return [
             Route("/metrics", self._metrics),
@@ -100,7 +113,7 @@ class Admin:
         return Response(await self.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _status(self, request: Request) -> Json:
-        return status(self.fleet, self.scheduler, self.reporter, self.reloader)
+        return status(self.fleet, self.scheduler, self.reporter, self.steering)
 
     async def _explain(self, request: Request) -> Json:
         model = find_model(self.fleet, request.query_params.get("model"), ClientSettings())
@@ -110,21 +123,30 @@ class Admin:
             raise bad_request(str(error), "tokens") from None
         return explain(self.scheduler, model, tokens)
 
-    def _file(self) -> Reloader:
-        if self.reloader is None:
-            message = "Turnout was started with --backend, so it has no file; run `turnout init`"
-            raise ApiError(409, "no_config_file", f"{message} and start it again without that flag")
-        return self.reloader
+    async def _load(self, request: Request) -> Json:
+        name, backend = request.path_params["name"], request.query_params.get("backend")
+        return await self.residency.load(name, backend)
+
+    async def _unload(self, request: Request) -> Json:
+        return await self.residency.unload(request.path_params.get("name"))
+
+    async def _log(self, request: Request) -> Json:
+        after = request.query_params.get("after", "0")
+        if not re.fullmatch("[0-9]{1,18}", after):
+            raise bad_request("`after` must be the `next` of an earlier answer", "after")
+        return await self.residency.log(request.path_params["name"], int(after))
 
     async def _reload(self, request: Request) -> Json:
-        changes = await self._file().reload()
-        if problems := self._file().problems:
-            lines = [*problems, "the file was not applied; the previous config keeps serving"]
-            raise ApiError(409, "config_invalid", "\n".join(lines))
-        return {"changes": changes}
+        return await self.steering.reload()
 
-    async def _toggle(self, request: Request, enabled: bool) -> Json:
-        name = request.path_params["name"]
-        changes = await self._file().set_enabled(name, enabled)
-        in_flight = self.fleet.backends[name].in_flight
-        return {"backend": name, "enabled": enabled, "in_flight": in_flight, "changes": changes}
+    async def _toggle(self, request: Request, kind: str, enabled: bool) -> Json:
+        try:
+            seconds = None if enabled else request.query_params.get("for")
+            wish = wish_for(enabled, seconds)
+        except ValueError as error:
+            raise bad_request(str(error), "for") from None
+        toggle = self.steering.toggle_card if kind == "gpus" else self.steering.toggle_backend
+        return await toggle(request.path_params["name"], wish)
+
+    async def _profile(self, request: Request) -> Json:
+        return await self.steering.choose_profile(request.path_params["name"])

@@ -2,12 +2,14 @@
 
 import time
 
-from proxy.admin.reloading import Reloader
+from proxy.admin.steering import Steering, switch_as_json
+from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet, unknown_limits
 from proxy.fleet.health import State
+from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.waiter import Waiter
@@ -33,7 +35,8 @@ def _backend(backend: Backend, reporter: Reporter) -> Json:
         "name": backend.name,
         "url": None if is_idle_command else backend.peer.url,
         "engine": backend.engine.name if backend.facts.models else None,
-        "enabled": backend.enabled,
+        **switch_as_json(backend.settings),
+        "server": backend.settings.server_digest,
         "state": _state(backend),
         "reason": backend.state_reason
         if backend.state is State.DOWN
@@ -43,6 +46,12 @@ def _backend(backend: Backend, reporter: Reporter) -> Json:
         "tokens_per_second": reporter.tokens_per_second(backend),
         "gpus": list(backend.placed_on) or backend.settings.gpus,
     }
+
+
+def _card(name: str | None, card: Card, steering: Steering) -> Json:
+    switch = steering.fleet.config.card(name) if name else Switchable()
+    backends = [backend.name for backend in steering.backends_on(name)] if name else []
+    return {**card_as_json(name, card), **switch_as_json(switch), "backends": backends}
 
 
 def _model(model: Model) -> Json:
@@ -64,20 +73,22 @@ def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
     }
 
 
-def status(
-    fleet: Fleet, scheduler: Scheduler, reporter: Reporter, reloader: Reloader | None
-) -> Json:
+def status(fleet: Fleet, scheduler: Scheduler, reporter: Reporter, steering: Steering) -> Json:
+    reloader, config = steering.reloader, fleet.config
     backends, waiting = fleet.backends.values(), scheduler.waiting()
     unknown = [warning for backend in backends for warning in unknown_limits(backend)]
     return {
         "config": {
             "path": reloader and str(reloader.path),
             "problems": reloader.problems if reloader else [],
+            "profile": config.profile if config.profile in config.profiles else None,
+            "profiles": list(config.profiles),
         },
         "warnings": fleet.gpus.warnings(patient=True)
         + unknown
-        + (reloader.awaiting_restart() if reloader else []),
-        "gpus": [card_as_json(name, card) for name, card in fleet.gpus.cards()],
+        + list(map(fleet.secrets.hide, steering.discovery.latest.warnings))
+        + (reloader.awaiting_restart() + reloader.warnings if reloader else []),
+        "gpus": [_card(name, card, steering) for name, card in fleet.gpus.cards()],
         "backends": [_backend(backend, reporter) for backend in backends],
         "models": [_model(model) for model in fleet.catalog.models.values()],
         "queued": len(waiting),

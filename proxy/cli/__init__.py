@@ -5,15 +5,20 @@ import click
 from proxy.cli.check import check
 from proxy.cli.demo import demo
 from proxy.cli.explain import explain
+from proxy.cli.fit import fit
 from proxy.cli.gpus import gpus
 from proxy.cli.init import init, schema
+from proxy.cli.residency import load, logs, unload
 from proxy.cli.serve import serve
 from proxy.cli.status import status
-from proxy.cli.steering import disable, enable, reload
+from proxy.cli.steering import disable, enable, profile, reload
 
 
 @click.group(
-    commands=[serve, demo, init, check, schema, gpus, status, explain, reload, enable, disable],
+    commands=[
+        *(serve, demo, init, check, schema, gpus, fit, status, explain),
+        *(reload, enable, disable, profile, load, unload, logs),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="turnout", prog_name="turnout")

@@ -1,42 +1,31 @@
 """turnout check"""
 
-import shutil
+import contextlib
 from pathlib import Path
 
 import click
 
-from proxy.cli.common import (
-    Refusal,
-    check_tls,
-    config_option,
-    counted,
-    probed,
-    read_gpus,
-    read_startup,
-    run,
-)
+from proxy.admin import advice
+from proxy.admin.discovering import Look, look_at
+from proxy.cli.common import Refusal, check_tls, counted, probed, read_gpus, read_startup, run
 from proxy.cli.probe import try_models
-from proxy.config.schema import Config
-from proxy.config.values import file_path
+from proxy.cli.remote import RunningProxy, proxy_options
 from proxy.context.local_tokenizers import tokenizer_warnings
+from proxy.core.jsonio import Json
 from proxy.core.log import printable
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import resolve
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
 from proxy.hosting.handover import vulkan_warning
+from proxy.modelfiles.survey import Surveyor
 
 
-async def _backend_warnings(config: Config) -> list[str]:
-    backends = await probed(
-        {n: s for n, s in config.backends.items() if s.enabled and not s.command}
-    )
-    warnings = [
-        f"backend {name} cannot be started: `{s.command[0]}` is not a program on its PATH"
-        for name, s in config.backends.items()
-        if s.command and not shutil.which(file_path(s.command[0]), path=s.env.get("PATH"))
-    ]
-    on_vulkan = (n for n, s in config.backends.items() if "vulkan" in str(s.command).lower())
-    warnings += filter(None, (vulkan_warning(name, config.backends[name]) for name in on_vulkan))
-    for backend in backends:
+def _backend_warnings(look: Look, backends: list[Backend]) -> list[str]:
+    sections = look.config.backends
+    on_vulkan = (n for n, s in sections.items() if "vulkan" in str(s.command).lower())
+    warnings = list(filter(None, (vulkan_warning(name, sections[name]) for name in on_vulkan)))
+    for backend in filter(_is_asked, backends):
         if backend.health.state is not State.UP:
             warnings.append(
                 f"backend {backend.name} ({backend.peer.url}) cannot serve now: "
@@ -46,18 +35,54 @@ async def _backend_warnings(config: Config) -> list[str]:
     return warnings
 
 
+def _is_asked(backend: Backend) -> bool:
+    return backend.enabled and not backend.settings.command
+
+
+def _name_warnings(look: Look, backends: list[Backend], status: Json | None) -> list[str]:
+    catalog = resolve(look.config, {backend.name: backend for backend in backends})
+    silent = {b.name for b in backends if not b.settings.command and not b.facts.models}
+    served = [
+        name
+        for model in (status["models"] if status else ())
+        if silent.isdisjoint(model["backends"])
+        for name in (model["name"], *model["aliases"])
+    ]
+    vanished = [name for name in served if not catalog.find(name)]
+    warnings = list(advice.about_vanished([*advice.hidden_names(catalog), *vanished], catalog))
+    caveat = f" (but {', '.join(sorted(silent))} listed no models)" * bool(silent)
+    return warnings + [each + caveat for each in advice.about_clients(catalog)]
+
+
+def _status_of(proxy: RunningProxy, look: Look) -> Json | None:
+    """None unless a proxy runs there that has some of this file's servers."""
+    with contextlib.suppress(Refusal):
+        status, sections = proxy.call("GET", "/admin/status", patience=3), look.config.backends
+        digests = {each.server_digest for each in sections.values()}
+        backends = status.get("backends", ())
+        if any(each["name"] in sections or each.get("server") in digests for each in backends):
+            return status
+    return None
+
+
 @click.command()
-@config_option
+@proxy_options
 @click.option("--probe", is_flag=True, help="Also try each model, and say what to configure.")
-def check(path: Path | None, probe: bool) -> None:
+def check(url: str | None, path: Path | None, probe: bool) -> None:
     """Validate a config file."""
     startup = read_startup(path)
     check_tls(startup)
-    config = startup.config
-    warnings = read_gpus(config).warnings() + tokenizer_warnings(config)
-    for warning in warnings + run(_backend_warnings(config)):
+    gpus = read_gpus(startup.config)
+    look, proxy = look_at(startup.config, Surveyor(), gpus), RunningProxy(url, startup.path)
+    config = look.config
+    backends = run(probed(config.backends, only=_is_asked))
+    status = proxy.call("GET", "/admin/status") if url else _status_of(proxy, look)
+    warnings = [*gpus.warnings(), *tokenizer_warnings(config), *look.warnings]
+    warnings += [*advice.about_sizes(config, gpus), *_backend_warnings(look, backends)]
+    for warning in warnings + _name_warnings(look, backends, status):
         click.echo(f"warning: {printable(warning)}", err=True)
-    backends = counted(len(config.backends), "backend")
-    click.echo(f"{startup.path} is valid: {backends}, {counted(len(config.models), 'named model')}")
-    if probe and not run(try_models(config)):
+    counts = [counted(len(config.backends), "backend"), counted(len(config.models), "named model")]
+    counts += [counted(len(config.profiles), "profile")] * bool(config.profiles)
+    click.echo(f"{startup.path} is valid: {', '.join(counts)}")
+    if probe and not run(try_models(config, proxy if status else None)):
         raise Refusal("\nNot every model could be tried.")

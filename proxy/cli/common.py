@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -14,7 +15,7 @@ from proxy.config.loading import Startup
 from proxy.config.problems import ConfigError
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.tls import tls_context
-from proxy.config.values import Address, parse_address
+from proxy.config.values import Address, file_path, parse_address
 from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.probing import Prober
@@ -42,6 +43,15 @@ def _address(context: click.Context, option: click.Parameter, value: str | None)
         raise click.BadParameter(str(error)) from None
 
 
+def _folders(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> tuple[str, ...]:
+    for value in values:
+        if not value or not os.path.exists(file_path(value)):  # noqa: PTH110
+            raise Refusal(f"there is no folder {printable(value)}; name one that holds GGUF files")
+    return values
+
+
 config_option = click.option(
     "-c",
     "--config",
@@ -53,6 +63,14 @@ config_option = click.option(
 listen_option = click.option(
     "--listen", metavar="HOST:PORT", callback=_address, help="Where to listen."
 )
+folder_option = click.option(
+    "--folder",
+    "folders",
+    metavar="DIR",
+    multiple=True,
+    callback=_folders,
+    help="Serve the GGUF models below this folder. Repeat it for more folders.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -60,7 +78,7 @@ def read_startup(path: Path | None) -> Startup:
     if path is None and not DEFAULT_CONFIG.exists():
         raise Refusal(
             "there is no routes.yaml here. Write one with `turnout init`, name one with -c FILE, "
-            "or run without one: turnout serve --backend http://127.0.0.1:8080"
+            "or run without one: turnout serve --folder ~/models, or --backend http://HOST:PORT"
         )
     try:
         return Startup.from_file(path or DEFAULT_CONFIG)
@@ -90,11 +108,15 @@ def read_gpus(config: Config) -> GpuMonitor:
     return monitor
 
 
-async def probed(sections: dict[str, BackendSettings]) -> list[Backend]:
+async def probed(
+    sections: dict[str, BackendSettings], only: Callable[[Backend], bool] = bool
+) -> list[Backend]:
     """One look at each, and a short one, since a person is waiting."""
     with contextlib.closing(Pool()) as http:
         backends = [Backend(name, settings, http) for name, settings in sections.items()]
-        await asyncio.gather(*(Prober(backend).probe(patience=3) for backend in backends))
+        await asyncio.gather(
+            *(Prober(backend).probe(patience=3) for backend in filter(only, backends))
+        )
     return backends
 
 

@@ -3,30 +3,36 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
 
+from proxy.admin.advice import about_starts
 from proxy.cli.common import (
     DEFAULT_CONFIG,
     Refusal,
     config_option,
     counted,
+    folder_option,
     print_json,
     probed,
     read_gpus,
     run,
 )
+from proxy.cli.llama_swap.files import convert, lines_of
 from proxy.config.json_schema import json_schema
-from proxy.config.loading import config_for_urls
+from proxy.config.loading import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
-from proxy.config.values import format_size
+from proxy.config.values import file_path, format_size
 from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
 from proxy.gpus.cards import Card
+from proxy.modelfiles.folders import gguf_files, usual_folders
+from proxy.modelfiles.survey import Surveyor
 
 # llama.cpp, vLLM, SGLang, Ollama and LM Studio.
 _USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in (8080, 8000, 30000, 11434, 1234))
@@ -34,8 +40,7 @@ _MOST_MODELS_NAMED = 8
 
 _HEAD = """\
 # Turnout's config. Save it and it applies; `turnout check --probe` says what to add.
-listen: 127.0.0.1:4000
-"""
+listen: 127.0.0.1:4000"""
 _TAIL = """
 # Every model that a backend lists is served under its own name.
 # Add an entry to rename one, spread it over several backends, or cap it.
@@ -69,10 +74,12 @@ def _names(backends: list[Backend]) -> list[str]:
 def _summary(backend: Backend) -> str:
     if backend.state is not State.UP:
         return f"not serving now: {backend.health.reason}"
-    models = list(backend.facts.models)
+    return printable(f"serves {_some_of(list(backend.facts.models)) or 'no listed model'}")
+
+
+def _some_of(models: list[str]) -> str:
     more = len(models) - _MOST_MODELS_NAMED
-    listed = ", ".join(models[:_MOST_MODELS_NAMED]) + (f" and {more} more" if more > 0 else "")
-    return printable(f"serves {listed or 'no listed model'}")
+    return ", ".join(models[:_MOST_MODELS_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _card_lines(cards: list[Card]) -> Iterator[str]:
@@ -100,51 +107,130 @@ def _backend_lines(name: str, backend: Backend, cards: list[Card]) -> Iterator[s
         yield "    # slots: 2  # how many requests it takes at a time; the rest queue fairly"
 
 
-def _config_text(backends: list[Backend], cards: list[Card]) -> str:
+def _folder_lines(folders: Iterable[str]) -> Iterator[str]:
+    yield "\n# Each GGUF model below these is served under its file's name, and started on demand."
+    yield "folders:"
+    for folder in folders:
+        path = Path(os.path.abspath(file_path(folder)))  # noqa: PTH100
+        short = f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else path
+        yield f"  - path: {json.dumps(str(short).replace('${', '$${'), ensure_ascii=False)}"
+        yield "    # context: 32K  # by default, the largest window that fits"
+        yield "    # command: llama-server --jinja  # Turnout adds the model, window and port"
+
+
+def _config_lines(
+    backends: list[Backend], folders: Sequence[str], models: list[str], cards: list[Card]
+) -> Iterator[str]:
     names = _names(backends)
-    lines = [_HEAD.rstrip(), *_card_lines(cards), "\nbackends:"]
+    yield from ["\nbackends:"] * bool(backends)
     for name, backend in zip(names, backends, strict=True):
-        lines += _backend_lines(name, backend, cards)
-    return "\n".join([*lines, _TAIL.format(names=", ".join(names))])
+        yield from _backend_lines(name, backend, cards)
+    yield from _folder_lines(folders) if folders else ()
+    yield _TAIL.format(names=printable(", ".join(names or models[:1]))).rstrip()
 
 
-@click.command()
-@click.argument("urls", metavar="[URL]...", nargs=-1)
-@config_option
-def init(urls: tuple[str, ...], path: Path | None) -> None:
-    """Look at these servers, or the usual local ports, and write a config file."""
-    path = path or DEFAULT_CONFIG
-    if path.exists():
-        raise Refusal(f"{path} exists already. Move it away, or name another file with -c FILE")
-    if local := next((url for url in urls if os.path.exists(url)), None):  # noqa: PTH110
-        raise Refusal(
-            f"{printable(local)} is a file or folder. Start a server on your models, and give "
-            "its address: turnout init http://127.0.0.1:8080"
-        )
+def _write(path: Path, lines: Iterable[str]) -> None:
     try:
-        backends = run(probed(config_for_urls(urls or _USUAL_URLS, "init").backends))
-    except ConfigError as error:
-        raise Refusal(str(error)) from None
-    backends = [backend for backend in backends if urls or _is_model_server(backend)]
-    if not backends:
-        raise Refusal(
-            f"no model server answers at {', '.join(_USUAL_URLS)}.\n"
-            "Start one, or give its address: turnout init http://HOST:PORT"
-        )
-    cards = [card for _, card in read_gpus(Config()).cards() if card.uuid or card.pci]
+        content = "".join(f"{line}\n" for line in lines).encode()
+    except UnicodeEncodeError:
+        raise Refusal("a folder's name is not valid UTF-8; rename it, or link to it") from None
     try:
         path.touch(0o600, exist_ok=False)  # it is where keys will go
         try:
-            path.write_text(_config_text(backends, cards), encoding="utf-8")
+            path.write_bytes(content)
         except OSError:
             path.unlink()  # or half a file would block the next try
             raise
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _surveyed(folders: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The models in each, and warnings."""
+    config = config_for((), folders, "init")
+    survey = Surveyor().survey(config)
+    warnings = [*survey.warnings, *about_starts(config, survey)]
+    return {folder: list(models) for folder, models in survey.models.items()}, warnings
+
+
+def _from_what_is_here(
+    path: Path, urls: Sequence[str], folders: Sequence[str], cards: list[Card]
+) -> str:
+    is_a_search, backends = not urls and not folders, []
+    if urls or is_a_search:
+        backends = run(probed(config_for(urls or _USUAL_URLS, source="init").backends))
+        backends = [backend for backend in backends if urls or _is_model_server(backend)]
+    if is_a_search and not backends:
+        folders = [each for each in map(str, usual_folders()) if gguf_files(each)[0]]
+    found, warnings = _surveyed(folders) if folders else ({}, [])
+    if not backends and not found:
+        raise Refusal(
+            f"no model server answers at {', '.join(_USUAL_URLS)}, and the usual folders hold no "
+            "GGUF file.\nName your models' folder, or a server's address:\n"
+            "  turnout init --folder DIR\n  turnout init http://HOST:PORT"
+        )
+    models = [name for names in found.values() for name in names]
+    _write(path, [_HEAD, *_card_lines(cards), *_config_lines(backends, folders, models, cards)])
     for name, backend in zip(_names(backends), backends, strict=True):
         click.echo(f"{name} at {backend.peer.url}: {_summary(backend)}")
+    for folder, names in found.items():
+        click.echo(printable(f"{folder} holds {_some_of(names) or 'no model yet'}"))
+    for warning in warnings:
+        click.echo(printable(f"warning: {warning}"), err=True)
+    return counted(len(backends) + len(models), "backend")
+
+
+def _from_llama_swap(path: Path, source: Path, cards: list[Card]) -> str:
+    conversion = convert(source)
+    top, *rest = lines_of(conversion)
+    _write(path, [_HEAD, top, *_card_lines(cards), *rest])
+    if conversion.lost:
+        click.echo("These were not carried over, as the file also says:")
+    for each in dict.fromkeys(conversion.lost):
+        click.echo(printable(f"  {each}"))
+    try:
+        Startup.from_file(path)
+    except ConfigError as error:  # such as a variable that is not set in this shell
+        click.echo("\n".join(f"warning: {line}" for line in error.lines), err=True)
+    return counted(len(conversion.backends), "backend")
+
+
+@click.command()
+@click.argument("urls", metavar="[URL]...", nargs=-1)
+@folder_option
+@click.option(
+    "--from",
+    "source",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Convert this config of llama-swap.",
+)
+@config_option
+def init(
+    urls: tuple[str, ...], folders: tuple[str, ...], source: Path | None, path: Path | None
+) -> None:
+    """Write a config file for these servers and folders, or for those in the usual places."""
+    path = path or DEFAULT_CONFIG
+    if source and (urls or folders):
+        raise click.UsageError("give either --from or servers and folders, not both")
+    if path.exists():
+        raise Refusal(f"{path} exists already. Move it away, or name another file with -c FILE")
+    if local := next((url for url in urls if os.path.exists(url)), None):  # noqa: PTH110
+        flag = "--from" if local.endswith((".yaml", ".yml")) else "--folder"
+        shown = printable(shlex.quote(local))
+        raise Refusal(
+            f"{shown} is a file or folder. Give it like this: turnout init {flag} {shown}"
+        )
+    cards = [card for _, card in read_gpus(Config()).cards() if card.uuid or card.pci]
+    try:
+        if source:
+            written = _from_llama_swap(path, source, cards)
+        else:
+            written = _from_what_is_here(path, urls, folders, cards)
+    except ConfigError as error:
+        raise Refusal(str(error)) from None
     flag = "" if path == DEFAULT_CONFIG else f" -c {path}"
-    found = f"{counted(len(backends), 'backend')} and {counted(len(cards), 'card')}"
+    found = f"{written} and {counted(len(cards), 'card')}"
     click.echo(f"Wrote {path} with {found}. Next: turnout serve{flag}")
 
 

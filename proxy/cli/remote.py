@@ -3,8 +3,10 @@
 import os
 import ssl
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import click
 import httpx
@@ -28,6 +30,14 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 
 def proxy_options(command: _Command) -> _Command:
     return _url_option(config_option(command))
+
+
+class NotFound(Refusal):
+    pass
+
+
+def route(*steps: str) -> str:
+    return "/admin/" + "/".join(quote(step, safe="", errors="replace") for step in steps)
 
 
 def _trusting_only(cert: str) -> ssl.SSLContext:
@@ -75,7 +85,15 @@ class RunningProxy:
         except ValueError as error:
             raise Refusal(f"--url: {error}") from None
 
-    def call(self, method: str, path: str, **query: str) -> Json:
+    @cached_property
+    def _context(self) -> ssl.SSLContext:
+        return self._trust or ssl.create_default_context()
+
+    def wait_for(self, path: str, **query: str) -> Json:
+        """A POST that is answered when its work is done, which the proxy's own timeouts bound."""
+        return self.call("POST", path, patience=None, **query)
+
+    def call(self, method: str, path: str, /, patience: float | None = 30, **query: Any) -> Json:
         headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             response = httpx.request(
@@ -84,8 +102,8 @@ class RunningProxy:
                 params=query,
                 headers=headers,
                 trust_env=False,
-                timeout=30,
-                verify=self._trust or ssl.create_default_context(),
+                timeout=httpx.Timeout(patience, connect=patience or 30),
+                verify=self._context,
             )
         except httpx.HTTPError as error:
             reason = "connection refused" if "refused" in str(error) else error
@@ -102,4 +120,5 @@ class RunningProxy:
             message = (
                 "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE"
             )
-        raise Refusal(message or f"{self.url} is not Turnout (HTTP {response.status_code})")
+        kind = NotFound if response.status_code == 404 and message else Refusal
+        raise kind(message or f"{self.url} is not Turnout (HTTP {response.status_code})")

@@ -12,8 +12,16 @@ from pathlib import Path
 import click
 
 from proxy.app import Turnout
-from proxy.cli.common import Refusal, check_tls, config_option, listen_option, read_startup, run
-from proxy.config.loading import Startup, config_for_urls
+from proxy.cli.common import (
+    Refusal,
+    check_tls,
+    config_option,
+    folder_option,
+    listen_option,
+    read_startup,
+    run,
+)
+from proxy.config.loading import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import Address
@@ -104,12 +112,19 @@ async def _serve(startup: Startup, listener: socket.socket) -> None:
     multiple=True,
     help="Serve this server's models, with no config file. Repeat it for more servers.",
 )
-def serve(path: Path | None, listen: Address | None, backends: tuple[str, ...]) -> None:
+@folder_option
+def serve(
+    path: Path | None, listen: Address | None, backends: tuple[str, ...], folders: tuple[str, ...]
+) -> None:
     """Run the proxy."""
-    if path and backends:
-        raise click.UsageError("give either -c or --backend, not both")
+    if path and (backends or folders):
+        raise click.UsageError(
+            f"give either -c or --{'backend' if backends else 'folder'}, not both"
+        )
     try:
-        startup = Startup(config_for_urls(backends)) if backends else read_startup(path)
+        startup = (
+            Startup(config_for(backends, folders)) if backends or folders else read_startup(path)
+        )
     except ConfigError as error:
         raise Refusal(str(error)) from None
     check_tls(startup)

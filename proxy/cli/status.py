@@ -43,6 +43,14 @@ def status(url: str | None, path: Path | None, as_json: bool) -> None:
     if answer["gpus"]:
         click.echo()
         print_cards(answer["gpus"])
+    for each in (*answer["gpus"], *answer["backends"]):
+        until = each.get("disabled_until")
+        if until or ("vendor" in each and each.get("enabled") is False):
+            click.echo(
+                printable(f"{each['name']} is disabled{f' until {until}' if until else ''}.")
+            )
+    if profile := answer["config"].get("profile"):
+        click.echo("\n" + printable(f"Profile: {profile}"))
     waiting = Counter(f"{w['client']} for {w['model']}" for w in answer["queue"])
     who = ", ".join(f"{count} of {name}" for name, count in waiting.items())
     click.echo("\n" + printable(f"Queued: {answer['queued']}" + (f" ({who})" if who else "")))

@@ -1,13 +1,14 @@
-"""turnout reload, enable and disable"""
+"""turnout reload, enable, disable and profile"""
 
 import time
+from datetime import datetime
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 import click
 
 from proxy.cli.common import Refusal, counted, json_option, print_json
-from proxy.cli.remote import RunningProxy, proxy_options
+from proxy.cli.remote import NotFound, RunningProxy, proxy_options, route
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 
@@ -24,52 +25,97 @@ def reload(url: str | None, path: Path | None, as_json: bool) -> None:
         print_json(answer)
     else:
         click.echo("\n".join(map(printable, answer["changes"])) or "Nothing changed.")
+        _warn(answer)
 
 
-def _toggle(proxy: RunningProxy, backend: str, action: str) -> Json:
-    return proxy.call("POST", f"/admin/backends/{quote(backend, safe='')}/{action}")
+def _warn(answer: Json) -> None:
+    for warning in answer.get("warnings", ()):
+        click.echo(printable(f"warning: {warning}"), err=True)
+
+
+def _toggle(proxy: RunningProxy, name: str, action: str, **query: Any) -> Json:
+    """Where a backend and a card have one name, the backend is meant."""
+    try:
+        return proxy.call("POST", route("backends", name, action), **query)
+    except NotFound as no_backend:
+        try:
+            return proxy.call("POST", route("gpus", name, action), **query)
+        except NotFound as no_card:
+            has_cards = not no_card.message.endswith("none is defined")
+            raise Refusal(no_backend.message + f"\n{no_card.message}" * has_cards) from None
 
 
 def _report(answer: Json, as_json: bool) -> None:
     if as_json:
         print_json(answer)
         return
-    line = f"{answer['backend']} is {'enabled' if answer['enabled'] else 'disabled'}"
+    line = f"{answer.get('backend') or answer['gpu']} is "
+    line += "enabled" if answer["enabled"] else "disabled"
+    if until := answer.get("disabled_until"):
+        line += f" until {datetime.fromisoformat(until).astimezone():%Y-%m-%d %H:%M:%S %Z}"
     if answer["in_flight"] and not answer["enabled"]:
         line += f", and is finishing {counted(answer['in_flight'], 'request')}"
     click.echo(printable(f"{line}."))
 
 
-def _wait_until_drained(proxy: RunningProxy, name: str) -> None:
+def _wait_until_drained(proxy: RunningProxy, answer: Json) -> None:
+    section, name = ("gpus", answer["gpu"]) if "gpu" in answer else ("backends", answer["backend"])
     while True:
-        backends = proxy.call("GET", "/admin/status")["backends"]
-        backend = next((each for each in backends if each["name"] == name), None)
-        if backend is None or backend["enabled"]:
+        status = proxy.call("GET", "/admin/status")
+        entry = next((each for each in status[section] if each["name"] == name), None)
+        if entry is None and section == "gpus":  # it gives no reading
+            entry = {"enabled": False}
+        if entry is None or entry["enabled"]:
             raise Refusal(printable(f"{name} was enabled again or removed before it had drained"))
-        if backend["state"] == "disabled":
+        if entry.get("state") == "disabled" or (section == "gpus" and not entry.get("backends")):
             return
         time.sleep(_DRAIN_POLL)
 
 
 @click.command()
-@click.argument("backend")
+@click.argument("name", metavar="BACKEND|CARD")
 @proxy_options
 @json_option
-def enable(backend: str, url: str | None, path: Path | None, as_json: bool) -> None:
-    """Put a backend back in service, by editing the config file."""
-    _report(_toggle(RunningProxy(url, path), backend, "enable"), as_json)
+def enable(name: str, url: str | None, path: Path | None, as_json: bool) -> None:
+    """Put a backend or a card back in service, by editing the config file."""
+    _report(_toggle(RunningProxy(url, path), name, "enable"), as_json)
 
 
 @click.command()
-@click.argument("backend")
+@click.argument("name", metavar="BACKEND|CARD")
+@click.option("--for", "duration", metavar="TIME", help="Bring it back after this long, as in 1h.")
 @click.option("--wait", is_flag=True, help="Return once its running replies have finished.")
 @proxy_options
 @json_option
-def disable(backend: str, wait: bool, url: str | None, path: Path | None, as_json: bool) -> None:
-    """Take a backend out of service, by editing the config file."""
+def disable(
+    name: str, duration: str | None, wait: bool, url: str | None, path: Path | None, as_json: bool
+) -> None:
+    """Take a backend or a card out of service, by editing the config file."""
     proxy = RunningProxy(url, path)
-    answer = _toggle(proxy, backend, "disable")
+    answer = _toggle(proxy, name, "disable", **({} if duration is None else {"for": duration}))
     if wait:
-        _wait_until_drained(proxy, backend)
+        _wait_until_drained(proxy, answer)
         answer["in_flight"] = 0
     _report(answer, as_json)
+
+
+@click.command()
+@click.argument("name", required=False)
+@proxy_options
+@json_option
+def profile(name: str | None, url: str | None, path: Path | None, as_json: bool) -> None:
+    """List the profiles, or put one in force by editing the config file. `none` ends that."""
+    proxy = RunningProxy(url, path)
+    if name is None:
+        config = proxy.call("GET", "/admin/status")["config"]
+        answer = {key: config[key] for key in ("profile", "profiles")}
+        lines = [f"{'*' if n == answer['profile'] else ' '} {n}" for n in answer["profiles"]]
+    else:
+        answer = proxy.call("POST", route("profiles", name))
+        chosen = f"The profile {name}" if answer["profile"] else "No profile"
+        lines = [f"{chosen} is in force.", *(f"  {each}" for each in answer["changes"])]
+    if as_json:
+        print_json(answer)
+    else:
+        click.echo("\n".join(map(printable, lines)) or "The config has no `profiles`.")
+        _warn(answer)

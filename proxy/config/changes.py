@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from proxy.config.schema import Config, Section
+from proxy.config.schema import Config
+from proxy.config.section import Section
 
 
 def describe_changes(old: Config, new: Config) -> list[str]:

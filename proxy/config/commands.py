@@ -7,17 +7,26 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+NOT_ON_WINDOWS = (
+    "Turnout cannot start servers on Windows; start this one yourself and give its `url`, "
+    "or run Turnout in WSL"
+)
 _SHELL_OPERATOR = re.compile(r"&&?|\|\|?|;|\d?>>?|\d?>&\d|<")
 _ODD_SPACE_BY_A_FLAG = re.compile(r"[\xa0\u3000]-|\s-[\w-]+[\xa0\u3000]")  # as web pages have
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*")
+# Quoted or escaped text, which stays, or else a comment: a whole line, or from a lone # on.
+_COMMENT = re.compile(
+    r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?:^[ \t]*#|[ \t]#(?!\S))[^\n]*""", re.M | re.S
+)
+
+
+def without_comments(command: str) -> str:
+    return _COMMENT.sub(lambda found: found[1] or "", command)
 
 
 def _words(value: object) -> object:
     if sys.platform == "win32":
-        raise ValueError(
-            "Turnout cannot start servers on Windows; start this one yourself and give its `url`, "
-            "or run Turnout in WSL"
-        )
+        raise ValueError(NOT_ON_WINDOWS)
     if isinstance(value, str):
         if _ODD_SPACE_BY_A_FLAG.search(value):
             raise ValueError("this has a no-break or wide space; replace it with ordinary spaces")

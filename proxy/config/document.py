@@ -13,7 +13,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from proxy.config.problems import Problem
+from proxy.config.commands import without_comments
+from proxy.config.problems import ConfigError, Problem
 from proxy.config.values import KeyPath, missing_space
 from proxy.core.jsonio import well_formed
 
@@ -35,6 +36,8 @@ class Document:
     def locate(self, problem: Problem) -> Problem:
         """The problem at the nearest key that the file really has."""
         key = problem.key
+        if "folders" in key and key[(at := key.index("folders") + 1) :][:1] == (0,):
+            key = key if key[: at + 1] in self.lines else key[:at] + key[at + 1 :]  # not a list
         while key and key not in self.lines:
             key = key[:-1]
         return Problem(problem.message, key, problem.line or self.lines.get(key))
@@ -48,11 +51,22 @@ class _Unreadable(Exception):
 def read_document(content: bytes, environment: Mapping[str, str]) -> Document:
     builder = _Builder(environment)
     try:
-        root = _compose(_decode(content), builder.yaml)
+        builder.text = _decode(content)
+        root = _compose(builder.text, builder.yaml)
         builder.document.data = None if root is None else builder.build(root, ())
     except _Unreadable as error:
         builder.document.problems.append(error.problem)
     return builder.document
+
+
+def plain_data(content: bytes, source: str) -> Any:
+    """Of another program's file: with YAML's own types, text for keys, and no variables."""
+    builder = _Builder(None)
+    try:
+        root = _compose(_decode(content), builder.yaml)
+        return root and builder.build(root, ())
+    except _Unreadable as error:
+        raise ConfigError(source, [error.problem]) from None
 
 
 def encoding_of(content: bytes) -> str:
@@ -105,6 +119,8 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
         fix = 'inside { } or [ ], put a variable in quotes: "${NAME}"'
     elif joined := re.search(r"(?:^|[{,]) *([a-z_]+):[^\s/]", lines[at]):
         fix = missing_space(joined[1])
+    elif at and lines[at - 1].lstrip().startswith("#") and lines[at].lstrip().startswith("-"):
+        fix = "a command that has comment lines must begin on the line after `command: |`"
     elif unclosed:
         fix = "look for a missing colon, bracket or quote"
     else:
@@ -112,7 +128,18 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
     return _Unreadable(f"not valid YAML ({error.problem}); {fix}", at + 1)
 
 
+def outside_profiles(path: KeyPath) -> KeyPath:
+    """The key that a key within a profile stands for."""
+    return path[2:] if path[:1] == ("profiles",) else path
+
+
+def _is_a_command(path: KeyPath) -> bool:
+    section, key = outside_profiles(path)[:1], path[-1:]
+    return section in (("backends",), ("folders",)) and key in (("command",), ("stop_command",))
+
+
 def _holds_request_parameters(path: KeyPath) -> bool:
+    path = outside_profiles(path)
     depth = {"models": 2, "model_defaults": 1}.get(str(path[0])) if path else None
     return depth is not None and len(path) > depth and path[depth] in ("defaults", "overrides")
 
@@ -120,13 +147,16 @@ def _holds_request_parameters(path: KeyPath) -> bool:
 def _lacks_a_space(path: KeyPath, key: Node, value: Node) -> bool:
     """YAML reads `{a:b}` as the key `a:b` with no value. A model may have such a name."""
     is_bare = isinstance(key, ScalarNode) and not key.style and value.tag == _NULL
-    return is_bare and ":" in key.value and not value.value and path != ("models",)
+    return (
+        is_bare and ":" in key.value and not value.value and outside_profiles(path) != ("models",)
+    )
 
 
 class _Builder:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str] | None) -> None:
         self.yaml = YAML(typ="safe", pure=True)
         self.document = Document()
+        self.text = ""
         self._environment = environment
         self._values = 0
 
@@ -184,18 +214,21 @@ class _Builder:
     def _scalar(self, node: Node, path: KeyPath) -> Any:
         if node.tag == _NULL:
             return None
-        if node.tag in _TYPED_TAGS and _holds_request_parameters(path):
+        environment = self._environment
+        if node.tag in _TYPED_TAGS and (environment is None or _holds_request_parameters(path)):
             try:
                 return self.yaml.constructor.construct_object(node)
             except (ValueError, KeyError):  # tagged by hand as something that it is not
                 pass
+        if environment is None:
+            return well_formed(node.value)
 
         def substitute(match: re.Match[str]) -> str:
             escaped, name, default = match.groups()
             if escaped:
                 return match[0][1:]
-            self.document.variables.append((path, name))
-            if value := self._environment.get(name):
+            self.document.variables.append((outside_profiles(path) or path, name))
+            if value := environment.get(name):
                 return value
             if default is None:
                 message = f"the variable {name} is not set; export it, or write the value here"
@@ -204,4 +237,13 @@ class _Builder:
 
         if "\0" in node.value and not _holds_request_parameters(path):  # no path can hold one
             raise _Unreadable("remove the \\0 from this value", node.start_mark.line + 1)
-        return well_formed(_VARIABLE.sub(substitute, node.value))
+        text = self._command(node) if _is_a_command(path) else node.value
+        return well_formed(_VARIABLE.sub(substitute, text))
+
+    def _command(self, node: Node) -> str:
+        if isinstance(node, ScalarNode) and node.style == ">":
+            # Folded into one line, a comment would run on to the end of the command.
+            lines = self.text[node.start_mark.index : node.end_mark.index].split("\n")[1:]
+            if without_comments(written := "\n".join(lines)) != written:
+                return without_comments(written)
+        return without_comments(node.value)

@@ -5,7 +5,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from proxy.config.schema import BackendSettings, Config, Section
+from proxy.config.schema import BackendSettings, Config
+from proxy.config.section import Section
 from proxy.core.jsonio import Json
 
 _SWITCH_OR_VARIABLE = {"type": "string", "pattern": r"^(yes|no|on|off)$|\$\{"}

@@ -4,17 +4,20 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from proxy.config.document import read_document
+from proxy.config.document import Document, read_document
 from proxy.config.problems import ConfigError, Problem
+from proxy.config.profiles import check_profiles, overlaid
 from proxy.config.references import check_references
-from proxy.config.schema import BackendSettings, Config, Section
+from proxy.config.schema import BackendSettings, Config, FolderSettings
+from proxy.config.section import kind_within
 from proxy.config.values import KeyPath, did_you_mean
 
 _EXPECTED = {
@@ -25,6 +28,7 @@ _EXPECTED = {
     "string_type": "a single value, not a list or mapping",
     "dict_type": "`name: value` lines, indented under this key",
     "model_type": "`key: value` lines, indented under this key",
+    "string_too_short": "some text",
     "greater_than": "a number above 0",
     "greater_than_equal": "0 or more",
 }
@@ -52,33 +56,61 @@ class Startup:
 
 
 def parse_config(content: bytes, source: str) -> Config:
+    """Every profile must give a valid config, so that switching to one cannot fail."""
     document = read_document(content, os.environ)
     if document.problems:
         raise ConfigError(source, document.problems)
+    config, problems = _validated(document.data, document)
+    if config:
+        problems = list(check_profiles(config))
+    if config and not problems:
+        # The file alone may lack what each of its profiles adds, as long as one is in force.
+        alone = list(check_references(config))
+        problems = [] if config.profile in config.profiles else alone
+        for name, overlay in config.profiles.items():
+            result, found = _validated(overlaid(document.data, overlay), document)
+            found = list(check_references(result)) if result else found
+            problems += (
+                each if each in alone else _in_profile(name, each, document) for each in found
+            )
+            config = result if result and name == config.profile else config
+    if config and not problems:
+        return config.with_variables(document.variables)
+    located = dict.fromkeys(map(document.locate, problems))
+    raise ConfigError(source, sorted(located, key=lambda problem: problem.line or 0))
+
+
+def _validated(data: Any, document: Document) -> tuple[Config | None, list[Problem]]:
     try:
-        config = Config.model_validate(document.data)
+        return Config.model_validate(data), []
     except ValidationError as error:
-        problems = list(_explain(error.errors(), document.lines))
-    else:
-        problems = list(check_references(config))
-        if not problems:
-            return config.with_variables(document.variables)
-    located = sorted(map(document.locate, problems), key=lambda problem: problem.line or 0)
-    raise ConfigError(source, located)
+        return None, list(_explain(error.errors(), document.lines))
 
 
-def config_for_urls(urls: Iterable[str], source: str = "--backend") -> Config:
-    """The config behind `--backend`: each server is named after its address."""
+def _in_profile(name: str, problem: Problem, document: Document) -> Problem:
+    key = ("profiles", name, *problem.key)
+    if key not in document.lines and problem.key in document.lines and len(problem.key) > 2:
+        return Problem(f"under the profile `{name}`, {problem.message}", problem.key)
+    return Problem(problem.message, key)
+
+
+def config_for(
+    urls: Iterable[str], folders: Iterable[str] = (), source: str = "--backend"
+) -> Config:
+    """The config behind `--backend` and `--folder`. Each server is named after its address."""
     backends = {}
-    for url in urls:
-        try:
+    try:
+        for url in urls:
             backend = BackendSettings(url=url)
-        except ValidationError as error:
-            problems = [Problem(problem.message) for problem in _explain(error.errors(), {})]
-            raise ConfigError(source, problems) from None
-        parts = urlsplit(backend.url)
-        backends[parts.netloc.rpartition("@")[2] + parts.path] = backend
-    return Config(backends=backends)
+            parts = urlsplit(backend.url)
+            backends[parts.netloc.rpartition("@")[2] + parts.path] = backend
+        config = Config(backends=backends, folders=tuple(FolderSettings(path=f) for f in folders))
+    except ValidationError as error:
+        problems = [Problem(problem.message) for problem in _explain(error.errors(), {})]
+        raise ConfigError(source, problems) from None
+    if problems := list(check_references(config)):
+        raise ConfigError(source, problems)
+    return config
 
 
 def _explain(errors: list[ErrorDetails], lines: dict[KeyPath, int]) -> Iterator[Problem]:
@@ -116,12 +148,5 @@ def _place_of(key: str) -> str:
 
 def _keys_at(path: KeyPath) -> Iterable[str]:
     """The keys that the section at this path accepts."""
-    kind: Any = Config
-    for step in path:
-        if isinstance(kind, type) and issubclass(kind, Section):
-            kind = kind.model_fields[str(step)].annotation
-        else:
-            kind = get_args(kind)[1 if get_origin(kind) is dict else 0]
-        if type(None) in get_args(kind):
-            kind = get_args(kind)[0]
+    kind: Any = reduce(kind_within, path, Config)
     return list(kind.model_fields)

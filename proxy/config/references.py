@@ -1,20 +1,26 @@
 """Checks across sections: every name that is used exists, and means one thing."""
 
+import sys
 from collections.abc import Iterator
 
 from proxy.config import card_ids
+from proxy.config.commands import NOT_ON_WINDOWS
+from proxy.config.flags import CONTEXT, llama_flags
 from proxy.config.problems import Problem
 from proxy.config.schema import ANONYMOUS, BackendSettings, Config
-from proxy.config.values import did_you_mean
+from proxy.config.values import KeyPath, did_you_mean
 
-_COMMAND_KEYS = ("stop_command", "env", "place_on", "preload", "pinned", "idle_stop")
+_COMMAND_KEYS = ("stop_command", "env", "place_on", "preload", "pinned", "idle_stop", "group")
+_SLEEPERS_KEYS = ("idle_stop", "group")
 
 
 def check_references(config: Config) -> Iterator[Problem]:
-    if not config.backends:
+    if not config.backends and not config.folders:
         message = "add at least one server, as in `backends: {main: {url: 127.0.0.1:8080}}`"
+        message += ", or a folder of GGUF files, as in `folders: ~/models`"
         yield Problem(message, ("backends",))
     yield from _check_cards(config)
+    yield from _check_folders(config)
     yield from _check_models(config)
     yield from _check_fallbacks(config)
     yield from _check_clients(config)
@@ -22,24 +28,33 @@ def check_references(config: Config) -> Iterator[Problem]:
 
 def _check_cards(config: Config) -> Iterator[Problem]:
     for name, backend in config.backends.items():
-        for key, cards in (("gpus", backend.gpus), ("place_on", backend.place_on)):
-            for position, card in enumerate(cards):
-                if (
-                    card in config.gpus
-                    or card_ids.canonical_pci(card)
-                    or card_ids.canonical_uuid(card)
-                ):
-                    continue
-                if card_ids.is_index(card):
-                    message = f"`{card}` {card_ids.INDEX_REFUSAL}"
-                elif card_ids.is_mig_instance(card):
-                    message = f"`{card}` {card_ids.MIG_REFUSAL}"
-                else:
-                    message = f"no card under `gpus` is named `{card}`; "
-                    message += did_you_mean(card, config.gpus)
-                yield Problem(message, ("backends", name, key, position))
+        yield from _unknown_cards(config, backend.gpus, ("backends", name, "gpus"))
+        yield from _unknown_cards(config, backend.place_on, ("backends", name, "place_on"))
         for key, message in _contradictions(backend):
             yield Problem(message, ("backends", name, key))
+
+
+def _check_folders(config: Config) -> Iterator[Problem]:
+    for position, folder in enumerate(config.folders):
+        yield from _unknown_cards(config, folder.place_on or (), ("folders", position, "place_on"))
+        if sys.platform == "win32":
+            yield Problem(NOT_ON_WINDOWS, ("folders", position))
+        if {"-m", "--model", "--port"}.intersection(folder.command):
+            message = "leave out the model and the port; Turnout adds them for each file"
+            yield Problem(message, ("folders", position, "command"))
+
+
+def _unknown_cards(config: Config, cards: tuple[str, ...], key: KeyPath) -> Iterator[Problem]:
+    for position, card in enumerate(cards):
+        if card in config.gpus or card_ids.canonical_pci(card) or card_ids.canonical_uuid(card):
+            continue
+        if card_ids.is_index(card):
+            message = f"`{card}` {card_ids.INDEX_REFUSAL}"
+        elif card_ids.is_mig_instance(card):
+            message = f"`{card}` {card_ids.MIG_REFUSAL}"
+        else:
+            message = f"no card under `gpus` is named `{card}`; {did_you_mean(card, config.gpus)}"
+        yield Problem(message, (*key, position))
 
 
 def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
@@ -52,8 +67,10 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
         if backend.sleep and backend.gpus and not backend.vram:
             yield "sleep", "add `vram`: all that it uses on a card while it is awake"
         for key in _COMMAND_KEYS:
-            if getattr(backend, key) and not (key == "idle_stop" and backend.sleep):
+            if getattr(backend, key) and not (key in _SLEEPERS_KEYS and backend.sleep):
                 yield key, "this applies only to a server that Turnout starts; add a `command`"
+        if "vram" in backend.model_fields_set and backend.vram is None:
+            yield "vram", "Turnout measures only a server that it starts; give the size here"
         if "{port}" in backend.url:
             yield "url", "{port} is filled in only for a backend with a `command`"
         return
@@ -62,10 +79,10 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
         yield "command", "have it listen on {port} and leave `url` out, or give a fixed `url`"
     if "{gpus}" in words and not backend.card_count:
         yield "command", "{gpus} needs `place_on` or `gpus`, to say which cards to use"
+    if CONTEXT in words and not ((flags := llama_flags(backend)) and flags.has_open_window):
+        yield "command", "{context} works only as `-c {context}`, for a llama-server with `-m`"
     if backend.place_on and backend.gpus:
         yield "place_on", "give either `gpus` (it uses them all) or `place_on` (Turnout picks)"
-    if backend.place_on and not backend.vram:
-        yield "place_on", "add `vram`: all that it uses on a card once it is loaded"
     if backend.gpu_count > max(len(set(backend.place_on)), 1):
         yield "gpu_count", f"`place_on` must name at least {backend.gpu_count} cards"
 
@@ -74,7 +91,8 @@ def _check_models(config: Config) -> Iterator[Problem]:
     owners = {name: name for name in config.models}
     for name, model in config.models.items():
         for position, entry in enumerate(model.backends):
-            if entry.backend not in config.backends:
+            # A folder's files come and go, so a name that may be one of them is only a warning.
+            if entry.backend not in config.backends and not config.folders:
                 fix = did_you_mean(entry.backend, config.backends)
                 message = f"no backend is named `{entry.backend}`; {fix}"
                 yield Problem(message, ("models", name, "backends", position))

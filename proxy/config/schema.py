@@ -1,13 +1,12 @@
 """Every key of routes.yaml, with its default."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PlainValidator,
@@ -20,6 +19,7 @@ from proxy.config import card_ids
 from proxy.config.commands import Command
 from proxy.config.marker_families import FAMILIES, Markers
 from proxy.config.repair_names import ALL_REPAIRS, Repair
+from proxy.config.section import Section
 from proxy.config.values import (
     Address,
     Duration,
@@ -27,6 +27,7 @@ from proxy.config.values import (
     FolderOrOff,
     KeyPath,
     Listen,
+    Moment,
     Names,
     OneOrMore,
     Origin,
@@ -34,67 +35,20 @@ from proxy.config.values import (
     Secret,
     ServerRoot,
     Size,
+    SizeOrAuto,
     Tokens,
     TokensOrZero,
     Url,
     did_you_mean,
-    missing_space,
     one_of,
 )
-from proxy.core.jsonio import Json
 
 Mode = Literal["separate", "hide", "inline", "content", "raw"]
 Strategy = Literal["balanced", "ordered", "free_vram"]
 MODES = ("separate", "hide", "inline", "content", "raw")
 ANONYMOUS = "anonymous"
+DEFAULT_MARGIN = 1 << 30
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def merged(base: Json, over: Json) -> Json:
-    """`over` laid on `base`, key by key at every depth."""
-    result = dict(base)
-    for key, value in over.items():
-        both_maps = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both_maps else value
-    return result
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    # The key that a single value stands for, as in `context: 128K`.
-    short_key: ClassVar[str | None] = None
-
-    @classmethod
-    def expand_short_form(cls, value: Any) -> Any:
-        return {cls.short_key: value} if cls.short_key else value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_mapping(cls, value: Any) -> Any:
-        if value is None:
-            return {}
-        if isinstance(value, dict):
-            empty = {key for key, item in value.items() if item is None}
-            unset = {key for key in empty if key in cls.model_fields or key.startswith("x-")}
-            return {key: item for key, item in value.items() if key not in unset}
-        # Alone on its line, `api_key:k` is text to YAML. In a URL, the same shape is a host.
-        key, colon, _ = value.partition(":") if isinstance(value, str) else ("", "", "")
-        if colon and key in cls.model_fields and cls.short_key != "url":
-            raise ValueError(missing_space(key))
-        return value if isinstance(value, cls) else cls.expand_short_form(value)
-
-    def over(self, base: Self) -> Self:
-        """The keys that this section sets, with the rest taken from `base`."""
-        if not self.model_fields_set:
-            return base
-        changes: dict[str, Any] = {}
-        for key in self.model_fields_set:
-            mine, theirs = getattr(self, key), getattr(base, key)
-            if isinstance(mine, Section):
-                mine = mine.over(theirs)
-            changes[key] = merged(theirs, mine) if isinstance(mine, dict) else mine
-        return base.model_copy(update=changes)
 
 
 def _card_id(value: object, kind: str, example: str) -> str:
@@ -118,19 +72,30 @@ class ComfyUiSettings(Section):
 
     url: Url
     free_after: Duration | None = None
+    comes_first: bool = False
 
 
-class GpuSettings(Section):
+class Switchable(Section):
+    enabled: bool = True
+    disabled_until: Moment | None = None
+
+
+class GpuSettings(Switchable):
     uuid: Uuid | None = None
     pci: Pci | None = None
     exporter: Url | None = None
     reserve: Size = 0
+    margin: Size = DEFAULT_MARGIN
     comfyui: ComfyUiSettings | None = None
     unified: bool | None = None
 
     @classmethod
     def expand_short_form(cls, value: Any) -> Any:
         return {"pci" if card_ids.canonical_pci(str(value)) else "uuid": value}
+
+    def is_at(self, address: "GpuSettings") -> bool:
+        same = self.pci == address.pci if address.pci else self.uuid == address.uuid
+        return same and self.exporter is None
 
     @model_validator(mode="before")
     @classmethod
@@ -160,11 +125,10 @@ class Timeouts(BackendTimeouts):
     drain: Duration = 120
 
 
-class BackendSettings(Section):
+class BackendSettings(Switchable):
     short_key = "url"
 
     url: ServerRoot
-    enabled: bool = True
     engine: Annotated[
         Literal["auto", "llamacpp", "llamacpp-python", "vllm", "sglang", "ollama", "openai"],
         one_of(
@@ -186,7 +150,7 @@ class BackendSettings(Section):
     slots: PositiveInt | None = None
     discover: bool | None = None
     timeouts: BackendTimeouts = BackendTimeouts()
-    vram: Size | None = None
+    vram: SizeOrAuto = None
     command: Command | None = Field(default=None, repr=False)
     stop_command: Command | None = None
     env: dict[str, str] = Field(default_factory=dict, repr=False)
@@ -196,6 +160,7 @@ class BackendSettings(Section):
     pinned: bool = False
     idle_stop: DurationOrOff = 0
     sleep: bool = False
+    group: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -203,6 +168,11 @@ class BackendSettings(Section):
         if isinstance(value, dict) and value.get("command") and not value.get("url"):
             return {**value, "url": "http://127.0.0.1:{port}"}
         return value
+
+    @property
+    def cards(self) -> tuple[str, ...]:
+        """All that it may use."""
+        return self.place_on or self.gpus
 
     @property
     def card_count(self) -> int:
@@ -224,6 +194,21 @@ class BackendSettings(Section):
     @property
     def saves_cache(self) -> bool:
         return any("{cache}" in word for word in (*(self.command or ()), *self.env.values()))
+
+
+class FolderSettings(Section):
+    short_key = "path"
+
+    path: Annotated[str, Field(min_length=1)]
+    enabled: bool = True
+    command: Command = Field(default=("llama-server", "--jinja"), repr=False)
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
+    place_on: Names | None = None
+    context: Tokens | None = None
+    idle_stop: DurationOrOff = 900
+    group: str | None = None
+    exclude: Names = ()
+    timeouts: BackendTimeouts = BackendTimeouts()
 
 
 def _markers(value: object) -> tuple[Markers, ...]:
@@ -353,12 +338,17 @@ class TlsSettings(Section):
 
 
 class Config(Section):
+    """With the profile that is in force laid over it."""
+
     listen: Listen = Address("127.0.0.1", 4000)
     gpus: dict[str, GpuSettings] = Field(default_factory=dict)
     backends: dict[str, BackendSettings] = Field(default_factory=dict)
+    folders: Annotated[tuple[FolderSettings, ...], OneOrMore] = ()
     models: dict[str, ModelSettings] = Field(default_factory=dict)
     model_defaults: ModelDefaults = ModelDefaults()
     discover: bool = True
+    profile: str | None = None
+    profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict, repr=False)
     clients: dict[str, ClientSettings] = Field(default_factory=dict)
     admin_key: Secret | None = Field(default=None, repr=False)
     public_metrics: bool = True
@@ -402,13 +392,20 @@ class Config(Section):
 
     def cards(self) -> dict[str, GpuSettings]:
         """Every card that the file mentions, by the name that it uses."""
-        used = (
-            name for backend in self.backends.values() for name in backend.gpus + backend.place_on
-        )
-        return self.gpus | {name: self.card(name) for name in used}
+        used = [name for backend in self.backends.values() for name in backend.cards]
+        used += [name for folder in self.folders for name in folder.place_on or ()]
+        return self.gpus | {name: self.card(name) for name in dict.fromkeys(used)}
+
+    def switchables(self) -> Iterator[Switchable]:
+        yield from self.gpus.values()
+        yield from self.backends.values()
 
     def card(self, name: str) -> GpuSettings:
-        return self.gpus.get(name) or GpuSettings.model_validate(name)
+        """By its name or its address."""
+        if name in self.gpus:
+            return self.gpus[name]
+        bare = GpuSettings.model_validate(name)
+        return next((card for card in self.gpus.values() if card.is_at(bare)), bare)
 
     def tokenizers(self) -> list[str]:
         names = (model.context.tokenizer for model in (self.model_defaults, *self.models.values()))

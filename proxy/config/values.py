@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -87,6 +88,23 @@ def parse_size(value: object) -> int:
     return int(float(amount) * _POWERS[prefix or ""])
 
 
+def _size_or_auto(value: object) -> int | None:
+    return None if str(value).strip().lower() == "auto" else parse_size(value)
+
+
+def _moment(value: object) -> datetime:
+    """With no zone, it is this machine's time."""
+    text = _text(value, "a time")
+    try:
+        return datetime.fromisoformat(text.upper()).astimezone()
+    except (ValueError, OverflowError):
+        raise ValueError(f"`{text}` is not a time; write it like 2027-01-04T18:00:00Z") from None
+
+
+def format_moment(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def format_size(size: int) -> str:
     if abs(size) >= _POWERS["g"]:
         return f"{size / _POWERS['g']:.1f} GiB"
@@ -107,6 +125,11 @@ def parse_tokens(value: object) -> int:
 def file_path(text: str) -> Path:
     """`~name` stays as it is when there is no such user, where `Path.expanduser` raises."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def name_pattern(name: str) -> re.Pattern[str]:
+    """`*` stands for any text; nothing else is special."""
+    return re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL)
 
 
 def parse_url(value: object) -> str:
@@ -201,6 +224,8 @@ Duration = Annotated[float, _written(_positive_duration)]
 DurationOrOff = Annotated[float, _written(_duration_or_off)]
 FolderOrOff = Annotated[str, BeforeValidator(_folder_or_off, json_schema_input_type=str | bool)]
 Size = Annotated[int, _written(parse_size)]
+SizeOrAuto = Annotated[int | None, _written(_size_or_auto)]
+Moment = Annotated[datetime, BeforeValidator(_moment, json_schema_input_type=str)]
 Tokens = Annotated[int, _written(parse_tokens)]
 TokensOrZero = Annotated[int, _written(lambda v: 0 if v in (0, "0") else parse_tokens(v))]
 Origin = Annotated[str, BeforeValidator(_origin)]

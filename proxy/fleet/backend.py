@@ -4,16 +4,19 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import StrEnum
 
 from proxy.chat.repairs.table import Quirks, with_quirks
+from proxy.config.flags import LlamaFlags, Told, llama_flags, told_by_vllm
 from proxy.config.repair_names import Repair
 from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.health import Health, State
+from proxy.modelfiles.headers import Header, Unusable
+from proxy.modelfiles.memory import Estimator
 from proxy.store.slots import Slots
 from proxy.upstream.client import Pool
 from proxy.upstream.peer import Peer
@@ -73,6 +76,11 @@ class Backend:
         self.stamp = ""  # of its command and files, to which what was learned belongs
         self.load_seconds = self.wake_seconds = 0.0  # the latest
         self.measured_vram = 0  # if that was more than its config says
+        self.given_context = 0  # what `{context}` was at its latest start
+        self.flags: LlamaFlags | None = None
+        self.estimator: Estimator | None = None
+        self.told = Told()  # by its command, for as long as it has not said so itself
+        self._told_from: object = None
         self.sleep_mark: str | None = None
         self.vram_to_wake: int | None = None  # if it was seen falling asleep
         # It is making way, so requests that arrive after this time wait for its next turn.
@@ -85,6 +93,31 @@ class Backend:
         self.name, self.settings, self.removed = name, settings, False
         self.connect_to(self._url)
         self.learn(self.facts, ENGINES.get(settings.engine))
+
+    def read_command(self, headers: Mapping[str, Header | Unusable]) -> None:
+        settings = self.settings
+        if (source := (settings, [headers.get(path) for path in self._files])) == self._told_from:
+            return
+        self.flags = flags = llama_flags(settings)
+        self._told_from = (source[0], [headers.get(path) for path in self._files])
+        self.estimator = Estimator.of(flags, headers, on_cards=bool(settings.cards))
+        self.told = told_by_vllm(settings)
+        if flags:
+            trained = self.estimator.model.trained_window if self.estimator else None
+            window = flags.window(trained) if flags.number("--ctx-size") else None
+            self.told = Told(window, flags.slots)
+
+    @property
+    def _files(self) -> list[str]:
+        return self.flags.files if self.flags else []
+
+    def offer(self, window: int | None) -> None:
+        """That of its next start, where its command leaves it open."""
+        if window != self.told.window:
+            self.told = self.told._replace(window=window)
+            self._on_discovery()
+        models = {name: replace(each, window=window) for name, each in self.facts.models.items()}
+        self.learn(replace(self.facts, models=models))
 
     def learn(self, facts: ServerFacts, engine: Engine | None = None) -> None:
         if facts != self.facts or engine not in (None, self.engine):
@@ -102,7 +135,7 @@ class Backend:
     def forget_facts(self) -> None:
         self.has_run_out_of_shared_context, self.facts = False, ServerFacts()
         self.stamp, self.load_seconds, self.wake_seconds, self.measured_vram = "", 0.0, 0.0, 0
-        self.quirks = {}
+        self.quirks, self.given_context = {}, 0
         self._on_discovery()
 
     def learn_quirks(self, model: tuple[str, str], quirks: Quirks) -> list[Repair]:
@@ -135,7 +168,7 @@ class Backend:
 
     @property
     def slots(self) -> int | None:
-        return self.settings.slots or self.facts.slots
+        return self.settings.slots or self.facts.slots or self.told.slots
 
     @property
     def shares_context(self) -> bool:
@@ -168,7 +201,8 @@ class Backend:
     @property
     def reports_window(self) -> bool:
         tells_once_loaded = self.engine.window_needs_loading or self.facts.has_slots_by_model
-        return tells_once_loaded or any(m.window for m in self.facts.models.values())
+        windows = (self.told.window, *(each.window for each in self.facts.models.values()))
+        return tells_once_loaded or any(windows)
 
     @property
     def reports_slots(self) -> bool:

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
+from proxy.config.values import name_pattern
 from proxy.fleet.backend import Backend, Phase
 
 Vocabulary = tuple[str, str, str]
@@ -20,11 +21,6 @@ _NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING, Phase.FALLING_ASLEEP, Phase.ASLEE
 
 def _smallest(*limits: int | None) -> int | None:
     return min(filter(None, limits), default=None)
-
-
-def _name_pattern(name: str) -> re.Pattern[str]:
-    """`*` stands for any text; nothing else is special."""
-    return re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL)
 
 
 def _name_on(backend: Backend, name: str) -> str:
@@ -56,13 +52,16 @@ class Target:
         self.model_key = (self.upstream_name, facts.fingerprint)
         self.requests = backend.requests_by_model[self.upstream_name]
         self.configured_cap = _smallest(entry.context or settings.context, limit)
-        self.window = _smallest(entry.context or settings.context, facts.window)
+        self.window = _smallest(
+            entry.context or settings.context, facts.window or backend.told.window
+        )
         self.cap = _smallest(self.window, limit)
         self.shares_context = backend.shares_context
         self.vram = entry.vram or settings.vram
         self.min_free_vram = settings.min_free_vram
         self.timeouts = settings.timeouts.over(config.timeouts)
         self._configured_cards = tuple(map(config.card, settings.gpus))
+        self._is_on_a_disabled_card = not all(card.enabled for card in self._configured_cards)
         self.quirks = backend.quirks.get(self.model_key, engine.quirks)
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
@@ -99,11 +98,13 @@ class Target:
     @property
     def needs_room(self) -> bool:
         """Whether it must be started, or its cards checked, before it can take a request."""
-        if self.backend.phase in _NOT_RUNNING:
+        if self.backend.phase in _NOT_RUNNING or self._is_on_a_disabled_card:
             return True
         if self.facts.loaded:
             return False
-        return bool(self.vram and self.cards) and self.upstream_name not in self.backend.may_load
+        backend = self.backend
+        has_a_size = self.vram or (backend.measured_vram and len(backend.facts.models) == 1)
+        return bool(has_a_size and self.cards) and self.upstream_name not in backend.may_load
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +132,7 @@ class Model:
         if client.models is None:
             return True
         names = (self.name, self.name.removesuffix(":latest"), *self.settings.aliases)
-        return any(_name_pattern(each).fullmatch(name) for each in client.models for name in names)
+        return any(name_pattern(each).fullmatch(name) for each in client.models for name in names)
 
 
 class Catalog:
@@ -140,7 +141,7 @@ class Catalog:
         self.models = models
         self.names = names  # with the aliases
         aliases = ((alias, model) for model in models.values() for alias in model.settings.aliases)
-        self._patterns = [(_name_pattern(alias), model) for alias, model in aliases if "*" in alias]
+        self._patterns = [(name_pattern(alias), model) for alias, model in aliases if "*" in alias]
 
     def find(self, name: str) -> Model | None:
         if model := self.names.get(name) or self.names.get(f"{name}:latest"):
@@ -195,7 +196,8 @@ def _model(
             ]
         )
         limit = settings.context.limit
-        targets = (Target(config, name, limit, each, backends[each.backend]) for each in entries)
+        present = (each for each in entries if each.backend in backends)  # a folder's may not be
+        targets = (Target(config, name, limit, each, backends[each.backend]) for each in present)
         fallbacks = (_model(config, backends, each, built) for each in settings.fallback)
         chain = dict.fromkeys(model for each in fallbacks for model in (each, *each.fallbacks))
         built[name] = Model(name, settings, tuple(targets), tuple(chain))

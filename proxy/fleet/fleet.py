@@ -1,7 +1,7 @@
 """All backends and cards under the config in force."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from proxy.config.schema import BackendSettings, Config
@@ -14,6 +14,7 @@ from proxy.fleet.catalog import Catalog, resolve
 from proxy.fleet.health import State
 from proxy.fleet.probing import PROBE_TIMEOUT, Prober
 from proxy.gpus.monitor import GpuMonitor
+from proxy.modelfiles.headers import Header, Unusable
 from proxy.upstream.client import Pool
 
 
@@ -46,7 +47,7 @@ class Fleet:
             for backend in self.backends.values()
         )
 
-    def apply(self, config: Config) -> None:
+    def apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> None:
         """Swap a config in whole. Requests under way keep the objects that they hold."""
         self.secrets.add_those_of(config)
         previous = [*self.backends.values(), *self._departed]
@@ -56,6 +57,7 @@ class Fleet:
             if backend.settings != settings:
                 backend.probe_now.set()
             backend.configure(name, settings)
+            backend.read_command(headers)
             self.backends[name] = backend
             if backend not in self._probers:
                 self._all_probed.clear()
@@ -72,6 +74,8 @@ class Fleet:
         self._departed = [backend for backend in gone if backend.in_flight]
         self.gpus.configure(config.cards(), config.poll)
         self.config, self._catalog = config, None
+        if not self.backends:  # as with an empty folder
+            self._all_probed.set()
         self.on_backends_change(previous)
 
     def _forget_catalog(self) -> None:

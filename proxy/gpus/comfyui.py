@@ -1,6 +1,7 @@
 """A ComfyUI that shares a card: whether it is working, and asking it to let go of its models."""
 
 import asyncio
+import math
 import re
 import sys
 import time
@@ -11,6 +12,7 @@ from proxy.upstream.client import Pool, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
+_TIDYING_SECONDS = 2.0
 _ITS_PROCESS = re.compile(r"comfy|^python\S* (?:\S*/)?main\.py", re.IGNORECASE)
 _MAY_BE_ITS_PROCESS = re.compile(r"python|unknown process")
 
@@ -30,6 +32,7 @@ class ComfyUi:
         self._peer = Peer(http, url, None)
         self.working = False
         self.idle_since: float | None = None  # None while it works or does not answer
+        self._worked_at = -math.inf
         self._in_torch: int | None = None  # None while it does not answer
         self._unfreed: dict[str, int] = {}  # what stayed on each card when it was last asked
 
@@ -44,18 +47,26 @@ class ComfyUi:
     def has_rested(self, seconds: float | None, now: float) -> bool:
         return bool(seconds and self.idle_since is not None and now - self.idle_since >= seconds)
 
+    def may_let_go(self, free_after: float | None, patience: float, now: float) -> bool:
+        """Whether its job, or the rest that follows one, may end within that many seconds."""
+        rest = free_after if free_after and free_after < patience else 0
+        return self.working or now - self._worked_at < rest + _TIDYING_SECONDS
+
     async def look(self) -> None:
         try:
             async with asyncio.timeout(_TIMEOUT):
                 devices = objects_in((await self._peer.get("/system_stats")).get("devices"))
                 queue = as_object((await self._peer.get("/prompt")).get("exec_info"))
-        except (TimeoutError, *PEER_ERRORS):
+        except (TimeoutError, *PEER_ERRORS) as error:
+            if self.working and isinstance(error, TimeoutError):  # a heavy job can stall it
+                return
             self.working, self.idle_since, self._in_torch = False, None, None
             return
         self._in_torch = (positive_int(devices[0].get("torch_vram_total")) or 0) if devices else 0
         self.working = queue.get("queue_remaining") != 0
         if self.working:
             self._unfreed.clear()
+            self._worked_at = time.monotonic()
         self.idle_since = None if self.working else self.idle_since or time.monotonic()
 
     async def free(self, card: Card) -> bool:

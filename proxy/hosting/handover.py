@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from proxy.config.flags import RUNS_VLLM
 from proxy.config.schema import BackendSettings
 from proxy.gpus.cards import Card
 
@@ -13,7 +14,6 @@ _CARD_VARIABLES = (
     "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
 )
-_RUNS_VLLM = re.compile(r"(?:^|[\s/])vllm(?:\s|$|\.entrypoints)")
 _CHOOSES_A_DEVICE = re.compile(r"GGML_VK_VISIBLE_DEVICES|LLAMA_ARG_DEVICE|--device|\s-dev\s")
 # What llama.cpp prints as it starts.
 SECOND_VULKAN_DEVICE = re.compile(r"ggml_vulkan: (?:Found [2-9]|1 = )|\bVulkan1\b")
@@ -33,7 +33,7 @@ def with_cards(
     if cards[0].vendor == "amd":
         return kept | {"ROCR_VISIBLE_DEVICES": handles(cards)}
     # Before 0.24, vLLM takes only numbers. NVML counts in the order of the bus.
-    if _RUNS_VLLM.search(" ".join(command)) and all(card.index is not None for card in cards):
+    if RUNS_VLLM.search(" ".join(command)) and all(card.index is not None for card in cards):
         indexes = ",".join(str(card.index) for card in cards)
         return kept | {"CUDA_VISIBLE_DEVICES": indexes, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return kept | {"CUDA_VISIBLE_DEVICES": handles(cards)}

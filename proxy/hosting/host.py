@@ -8,8 +8,10 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import cache
 
 from proxy.config.schema import Config
 from proxy.core.log import logger
@@ -19,53 +21,37 @@ from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.hosting.launcher import Launcher
 from proxy.hosting.ledger import Ledger, Site
-from proxy.hosting.planning import Plan, Tenant, plan_load
+from proxy.hosting.output import Output
+from proxy.hosting.placement import (
+    LEAVING,
+    Begin,
+    Leeway,
+    Load,
+    MakeRoom,
+    Placement,
+    SelfLoad,
+    Shortage,
+    Start,
+    Step,
+    Wait,
+    Wake,
+    start_of,
+)
 from proxy.hosting.resident import Resident, Work
 from proxy.hosting.saved_caches import SavedCaches
 from proxy.scheduling.scheduler import Demand, Scheduler
 from proxy.telemetry.metrics import Metrics
 
 _ROUND_SECONDS = 0.25
-_LEAVING = (Phase.STOPPING, Phase.FALLING_ASLEEP)
-
-
-@dataclass(frozen=True, slots=True)
-class _Load:
-    """A model to bring onto cards."""
-
-    backend: Backend
-    cards: tuple[str, ...]
-    count: int
-    need: int
-
-
-@dataclass(frozen=True, slots=True)
-class _Start(_Load):
-    """By starting its server."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Wake(_Load):
-    """By waking its server, which sleeps."""
-
-
-@dataclass(frozen=True, slots=True)
-class _SelfLoad(_Load):
-    """By letting a server that runs already load it."""
-
-    model: str
-
-
-_BEGINS_FROM = {_Start: Phase.STOPPED, _Wake: Phase.ASLEEP}
+_QUICKEST_NOTICE_OF_A_JOB = 0.5
 
 
 @dataclass(slots=True)
 class _Round:
-    claimed: set[str] = field(default_factory=set)  # cards that an earlier request waits for
+    placement: Placement
     making_way: set[Backend] = field(default_factory=set)
-    evicting: bool = False  # for the request that is being considered
-    # For each load considered: why it cannot happen, or None if it is under way.
-    verdicts: dict[tuple[_Load, bool], str | None] = field(default_factory=dict)
+    steps: dict[tuple[Load, Leeway, object], Step] = field(default_factory=dict)  # those taken
+    longest_request: dict[Backend, int] = field(default_factory=lambda: defaultdict(int))
 
 
 class Host:
@@ -86,20 +72,43 @@ class Host:
         self._launchers: dict[Backend, Launcher] = {}  # those of them that Turnout starts
         self._tasks: set[asyncio.Task[None]] = set()
         self._must_finish: set[asyncio.Task[None]] = set()  # even at shutdown
-        self._reclaiming: set[str] = set()
+        self._checking: set[Launcher] = set()  # whose estimates are with llama-fit-params
+        self._awaiting_room: set[Launcher] = set()  # preloads that did not fit
         self._nudged = asyncio.Event()
-        ledger.used_by_ours = self._used_on
+        ledger.used_by_ours, ledger.movable_by_us = self._used_on, self._movable_on
 
     def nudge(self) -> None:
         self._nudged.set()
 
     def configure(self, config: Config) -> None:
-        self._ledger.configure(config.cards())
+        self._ledger.configure(config)
+        self._retire()
+        self._plan_windows()
+        self.nudge()
+
+    def output_of(self, backend: Backend) -> Output | None:
+        launcher = self._launchers.get(backend)
+        return launcher.output if launcher else None
+
+    def can_unload(self, backend: Backend) -> bool:
+        return backend in self._residents
+
+    async def unload(self, backend: Backend) -> bool:
+        """Returns once its replies have finished and it has gone. False if it was not there."""
+        resident = self._residents[backend]
+        was_there = backend.phase in (Phase.STARTING, Phase.RUNNING, Phase.WAKING)
+        resident.is_dismissed = True
         self._retire()
         self.nudge()
+        while resident.is_dismissed or backend.phase is Phase.FALLING_ASLEEP:
+            await asyncio.sleep(_ROUND_SECONDS / 5)
+        return was_there
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        await self._ledger.look_at_comfyuis()  # before anything is preloaded beside one
+        self._plan_windows()
+        self._tasks.add(supervise("watching ComfyUI", self._watch_comfyuis))
         self._tasks.add(supervise("managing the backends", self._rounds))
         self._tasks.add(supervise("watching the cards", self._watch_cards))
         try:
@@ -123,40 +132,70 @@ class Host:
         self._must_finish.discard(task)
         self.nudge()
 
+    async def _watch_comfyuis(self) -> None:
+        while True:
+            config = self._fleet.config
+            is_urgent = any(c.comfyui and c.comfyui.comes_first for c in config.gpus.values())
+            await asyncio.sleep(
+                min(config.poll, _QUICKEST_NOTICE_OF_A_JOB if is_urgent else math.inf)
+            )
+            await self._ledger.look_at_comfyuis()
+
     async def _watch_cards(self) -> None:
         while True:
-            await self._ledger.look_at_comfyuis()
             for launcher in self._launchers.values():
                 launcher.measure()
+            self._plan_windows()
             await asyncio.sleep(self._fleet.config.poll)
+
+    def _plan_windows(self) -> None:
+        """Not while memory is on the move, which would be counted twice or not at all."""
+        space, is_moving = cache(self._ledger.space), cache(self._is_memory_moving)
+        for backend, launcher in self._launchers.items():
+            settings = backend.settings
+            is_due = not backend.told.window or not is_moving(settings.cards)
+            if backend.estimator and not launcher.process and not backend.removed and is_due:
+                launcher.sizing.plan_window(space(settings.cards, settings.card_count))
+
+    def _is_memory_moving(self, cards: tuple[str, ...]) -> bool:
+        ledger, sites = self._ledger, self._ledger.usable_sites(cards)
+        leaving = [r for b, r in self._residents.items() if b.phase in LEAVING]
+        return any(
+            ledger.is_loading(s) or ledger.awaits_memory(s) or any(s.key in r.keys for r in leaving)
+            for s in sites
+        )
 
     async def _rounds(self) -> None:
         while True:
             self._nudged.clear()
-            if self._scheduler.demands() or self._wanted_preloads():
+            # A preload that awaits room goes by the usual readings, so that cards may rest.
+            if self._scheduler.demands() or set(self._wanted_preloads()) - self._awaiting_room:
                 await self._fleet.gpus.refresh()
+                self._plan_windows()
             self._round()
             busy = self._residents or self._scheduler.queued
             await wait_at_most(_ROUND_SECONDS if busy else None, self._nudged.wait())
 
     def _round(self) -> None:
         self._retire()
-        this = _Round()
-        for demand in self._scheduler.demands():
-            this.evicting = False
+        this, demands = _Round(Placement(self._ledger, self._residents)), self._scheduler.demands()
+        for demand in demands:
+            for target in demand.targets:
+                longest = this.longest_request[target.backend]
+                this.longest_request[target.backend] = max(longest, demand.waiter.tokens_on(target))
+        for demand in demands:
             self._meet(demand, this)
-            if this.evicting:
-                self._scheduler.note_room_made(demand.waiter)
-        for launcher in self._wanted_preloads():
-            if shortage := self._advance(self._start_of(launcher, None), False, this):
-                launcher.preloaded = True
-                self._fleet.hints.give(
-                    f"backend {launcher.backend.name} was not preloaded: {shortage}"
-                )
+        self._awaiting_room &= set(preloads := self._wanted_preloads())
+        for launcher in preloads:
+            step = self._advance(start_of(launcher), Leeway.NONE, None, this)
+            if isinstance(step, Shortage) and launcher not in self._awaiting_room:
+                self._awaiting_room.add(launcher)
+                name = launcher.backend.name
+                logger.warning("backend %s was not preloaded yet: %s", name, step.reason)
         now = time.monotonic()
         for backend, resident in self._residents.items():
             before = backend.closed_since
-            if not resident.is_outdated:
+            if not resident.is_closing:
                 backend.closed_since = min(before, now) if backend in this.making_way else math.inf
             if backend.closed_since != before:
                 self._scheduler.backends_changed([backend])
@@ -177,9 +216,12 @@ class Host:
         now = time.monotonic()
         for backend, resident in list(self._residents.items()):
             resident.keep_up(now)
+            if resident.is_closing:
+                backend.closed_since = -math.inf
             launcher = self._launchers.get(backend)
             if backend.removed and not (launcher and launcher.process):
                 del self._residents[backend]
+                resident.is_dismissed = False
                 self._launchers.pop(backend, None)
             elif reason := resident.why_leave(now):
                 self._see_through(resident.leave(reason))
@@ -195,123 +237,76 @@ class Host:
         self._must_finish.add(self._spawn(work))
 
     def _meet(self, demand: Demand, this: _Round) -> None:
-        loads = [self._load_for(target) for target in demand.targets]
-        shortages: list[str] = []
-        # Any backend that fits as things stand comes before one that needs room made.
-        for may_evict in (False, True) if demand.may_evict else (False,):
-            shortages = []
-            for load in loads:
-                if (load, may_evict) not in this.verdicts:
-                    this.verdicts[load, may_evict] = self._advance(load, may_evict, this)
-                if (shortage := this.verdicts[load, may_evict]) is None:
+        """What fits as things stand comes first, then what needs room made, then a tight fit."""
+        scheduler, waiter = self._scheduler, demand.waiter
+        waiter.kept_off = {}
+        loads = {
+            t: this.placement.load_for(t, this.longest_request[t.backend]) for t in demand.targets
+        }
+        leeways = (Leeway.NONE_YET, Leeway.EVICT, Leeway.SQUEEZE)
+        shortages: dict[Target, Shortage] = {}
+        for leeway in leeways if demand.may_evict else (Leeway.NONE,):
+            if leeway is Leeway.SQUEEZE and any(each.may_pass for each in shortages.values()):
+                break
+            for target, load in loads.items():
+                step = self._advance(load, leeway, demand.may_evict_only, this)
+                if not isinstance(step, Shortage):
+                    if isinstance(step, MakeRoom):
+                        scheduler.note_room_made(waiter)
+                    for backend in step.loading if isinstance(step, Wait) else ():
+                        waiter.wait_behind(backend, time.monotonic())
                     return
-                shortages.append(shortage)
-        if demand.may_evict:
-            reasons = dict(zip(demand.targets, shortages, strict=True))
-            self._scheduler.note_no_room(demand.waiter, reasons)
+                shortages[target] = step
+        reasons = {target: each.reason for target, each in shortages.items()}
+        if not demand.may_evict or demand.may_evict_only is not None:
+            scheduler.note_no_start(waiter)
+        elif any(each.may_pass for each in shortages.values()) and not demand.has_a_fallback:
+            waiter.kept_off = reasons
         else:
-            self._scheduler.note_no_start(demand.waiter)
+            scheduler.note_no_room(waiter, reasons)
 
-    def _load_for(self, target: Target) -> _Load:
-        backend = target.backend
-        launcher = self._launchers.get(backend)
-        if backend.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
-            resident = self._residents[backend]
-            cards = tuple(site.name for site in resident.sites)
-            return _Wake(backend, cards, len(cards), resident.need_to_wake)
-        if launcher is None:
-            cards, need = backend.settings.gpus, target.vram or 0
-        elif backend.phase is Phase.RUNNING:
-            cards, need = tuple(site.name for site in launcher.sites), launcher.need(target.vram)
-        else:
-            return self._start_of(launcher, target.vram)
-        return _SelfLoad(backend, cards, len(cards), need, target.upstream_name)
+    def _advance(
+        self, load: Load, leeway: Leeway, only: frozenset[Backend] | None, this: _Round
+    ) -> Step:
+        """Take the next step toward this load, once in a round."""
+        if (key := (load, leeway, only)) in this.steps:
+            return this.steps[key]
+        launcher = self._launchers.get(load.backend)
+        if launcher and isinstance(load, Start) and launcher.sizing.wants_checking:
+            if launcher not in self._checking:
+                self._checking.add(launcher)
+                self._spawn(self._check_estimate(launcher))
+            return Wait()
+        step = this.placement.next_step(load, leeway, only)
+        match step:
+            case Begin():
+                self._begin(load, step)
+            case MakeRoom(evict, reclaim):
+                for victim in evict:
+                    self._see_through(victim.leave("evicted"))
+                for site in reclaim:
+                    self._ledger.reclaiming.add(site.key)
+                    self._spawn(self._reclaim(site))
+            case Wait(making_way):
+                this.making_way |= {each.backend for each in making_way}
+            case Shortage() if launcher and launcher.failed_sites and leeway is Leeway.EVICT:
+                launcher.back_off()  # the cards that are left have no room
+                step = Wait()
+        this.steps[key] = step
+        return step
 
-    @staticmethod
-    def _start_of(launcher: Launcher, vram: int | None) -> _Start:
-        settings = launcher.backend.settings
-        need = launcher.need(vram or settings.vram)
-        return _Start(
-            launcher.backend, settings.place_on or settings.gpus, settings.card_count, need
-        )
-
-    def _advance(self, load: _Load, may_evict: bool, this: _Round) -> str | None:
-        """Take the next step toward this load. Returns why it cannot happen, if so."""
-        backend, ledger = load.backend, self._ledger
-        launcher = self._launchers.get(backend)
-        if backend.phase is not _BEGINS_FROM.get(type(load), backend.phase):
-            return None
-        every_site = [site for name in load.cards if (site := ledger.site(name))]
-        tried = launcher.failed_sites if launcher else set()
-        sites = [site for site in every_site if site.key not in tried]
-        if not load.cards or (len(sites) == load.count and not load.need):
-            self._begin(load, sites, every_site)
-            return None
-        # Memory that is on its way back may be all that is needed, so nothing more goes meanwhile.
-        settling = {site.key for site in sites if self._is_settling(site)}
-        tenants = self._tenants(backend) if may_evict else {}
-        credit = backend.evictable_vram // load.count if isinstance(load, _SelfLoad) else 0
-        rooms = [ledger.room(s, may_reclaim=may_evict, credit=credit) for s in sites]
-        unclaimed = [room for room in rooms if room.key not in this.claimed]
-        plan = plan_load(load.need, load.count, unclaimed, list(tenants))
-        if plan is None:
-            if may_evict and any(
-                s.key in settling | this.claimed or ledger.is_loading(s) for s in sites
-            ):
-                this.claimed |= {site.key for site in sites}
-                return None
-            if launcher and tried and may_evict:  # the cards that are left have no room
-                launcher.back_off()
-                return None
-            has_other_cards = len(backend.settings.place_on) > load.count
-            if launcher and may_evict and has_other_cards and isinstance(load, _Wake):
-                self._see_through(launcher.leave("evicted"))  # and it starts on one of those
-                return None
-            return ledger.describe_shortage(load.cards, load.need, load.count)
-        chosen = [site for site in sites if any(room.key == site.key for room in plan.rooms)]
-        if plan.is_ready:
-            self._begin(load, chosen, every_site)
-        else:
-            this.claimed |= {site.key for site in chosen}
-            if not settling:
-                self._make_room(plan, [tenants[each] for each in plan.evict], chosen, this)
-        return None
-
-    def _is_settling(self, site: Site) -> bool:
-        leaving = (each for backend, each in self._residents.items() if backend.phase in _LEAVING)
-        return (
-            site.key in self._reclaiming
-            or self._ledger.awaits_memory(site)
-            or any(site.key in resident.uses for resident in leaving)
-        )
+    async def _check_estimate(self, launcher: Launcher) -> None:
+        try:
+            await launcher.check_estimate()
+        finally:
+            self._checking.discard(launcher)
 
     def _used_on(self, card: str) -> int:
         return sum(r.as_tenant().uses.get(card, 0) for r in self._residents.values() if r.sites)
 
-    def _tenants(self, newcomer: Backend) -> dict[Tenant, Resident]:
-        return {
-            resident.as_tenant(): resident
-            for backend, resident in self._residents.items()
-            if backend is not newcomer and resident.can_make_way
-        }
-
-    def _make_room(
-        self, plan: Plan, victims: list[Resident], sites: list[Site], this: _Round
-    ) -> None:
-        if any(map(self._ledger.is_loading, sites)):
-            return  # a load in progress counts twice, so the shortage may not be real
-        if plan.must_wait:
-            now = time.monotonic()
-            this.making_way |= {victim.backend for victim in victims if victim.turn_is_over(now)}
-            return
-        this.evicting = True
-        # ComfyUI's share is an estimate, so nothing is stopped until it has been seen to come back.
-        for victim in () if plan.reclaim else victims:
-            self._see_through(victim.leave("evicted"))
-        for site in sites:
-            if any(room.key == site.key for room in plan.reclaim):
-                self._reclaiming.add(site.key)
-                self._spawn(self._reclaim(site))
+    def _movable_on(self, card: str) -> int:
+        movable = (each for each in self._residents.values() if each.sites and each.can_make_way)
+        return sum(each.as_tenant().uses.get(card, 0) for each in movable)
 
     async def _reclaim(self, site: Site) -> None:
         try:
@@ -324,22 +319,22 @@ class Host:
                 self._metrics.comfyui_frees.labels(site.name).inc()
                 self._ledger.expect_back(site, held, site.card.free)
         finally:
-            self._reclaiming.discard(site.key)
+            self._ledger.reclaiming.discard(site.key)
 
-    def _begin(self, load: _Load, sites: list[Site], every_site: list[Site]) -> None:
-        if isinstance(load, _Wake):
-            self._see_through(self._residents[load.backend].wake(sites))
-        elif not isinstance(load, _SelfLoad):
+    def _begin(self, load: Load, step: Begin) -> None:
+        if isinstance(load, Wake):
+            self._see_through(self._residents[load.backend].wake(step.sites))
+        elif isinstance(load, Start):
             launcher = self._launchers[load.backend]
-            launcher.claim(sites, load.need)
-            self._spawn(launcher.start({site.key for site in every_site}))
-        elif load.model not in load.backend.may_load:
-            self._ledger.promise(load, sites, load.need)
+            launcher.claim(step.sites, load.size, load.context, is_crowded=step.is_crowded)
+            self._spawn(launcher.start({s.key for s in self._ledger.usable_sites(load.cards)}))
+        elif isinstance(load, SelfLoad) and load.model not in load.backend.may_load:
+            self._ledger.promise(load, step.sites, load.size.on_each or 0)
             load.backend.may_load.add(load.model)
             self._scheduler.backends_changed([load.backend])
-            self._spawn(self._hold_promise(load, sites))
+            self._spawn(self._hold_promise(load, step.sites))
 
-    async def _hold_promise(self, load: _SelfLoad, sites: list[Site]) -> None:
+    async def _hold_promise(self, load: SelfLoad, sites: list[Site]) -> None:
         """Until a server that loads by itself has done so, or its requests have ended."""
         backend, model = load.backend, load.model
         try:
@@ -347,7 +342,7 @@ class Host:
                 await asyncio.sleep(_ROUND_SECONDS)
             await self._fleet.probe_afresh(backend)
             if backend.facts_of(model).loaded:
-                await self._ledger.until_taken(load, sites, load.need)
+                await self._ledger.until_taken(load, sites, load.size.on_each or 0)
         finally:
             backend.may_load.discard(model)
             self._ledger.release(load)

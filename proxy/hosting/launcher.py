@@ -1,21 +1,26 @@
 """The life of one backend's process: start it, watch it load, measure it, stop it."""
 
 import asyncio
-import math
 import time
+from dataclasses import replace
 
+from proxy.config.flags import CONTEXT
 from proxy.config.values import format_size
 from proxy.core.log import logger
 from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import Health, State
 from proxy.fleet.probing import Prober
 from proxy.gpus.cards import Card
-from proxy.hosting.ledger import Ledger, Site
-from proxy.hosting.planning import MARGIN
-from proxy.hosting.process import Process
-from proxy.hosting.resident import Resident, Work
+from proxy.hosting.ledger import NOTICEABLE, Ledger, Site
+from proxy.hosting.output import OUT_OF_MEMORY, Output
+from proxy.hosting.planning import Tenant
+from proxy.hosting.process import Process, environment_of
+from proxy.hosting.resident import MAKING_ROOM, Resident, Work
 from proxy.hosting.saved_caches import SavedCaches, Shelf
+from proxy.hosting.sizing import Size, Sizing
+from proxy.modelfiles import fit_params
 from proxy.store.stamps import stamp_of
 from proxy.telemetry.metrics import Metrics
 
@@ -23,12 +28,13 @@ _READY_POLL = 0.05
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
 _UNRESPONSIVE_SECONDS = 30.0
 _MEASURING_TOLERANCE = 1.02
+_NEARLY_FULL = 2 << 30  # llama-server leaves 1 GiB free when it keeps layers on the CPU
 
 
 def _taken_by_one(before: Card, after: Card) -> int:
     """How far free memory fell, unless several processes had a hand in that."""
     earlier = {holder.pid: holder.size or 0 for holder in before.holders}
-    grown = [h for h in after.holders if (h.size or 0) - earlier.get(h.pid, 0) > MARGIN // 4]
+    grown = [h for h in after.holders if (h.size or 0) - earlier.get(h.pid, 0) > NOTICEABLE // 2]
     if before.free is None or after.free is None or len(grown) > 1:
         return 0
     return before.free - after.free
@@ -43,13 +49,32 @@ class Launcher(Resident):
         self.process: Process | None = None
         self.failed_sites: set[str] = set()
         self.preloaded = False
+        self.sizing = Sizing(backend)
+        self.output = Output()
+        self._is_crowded = False
+        self._holds_now: dict[str, int] = {}  # by card, where the driver names its processes
         self._shelf: Shelf | None = None
         self._failures = 0
         self._measured_against = backend.settings.vram
         self._recipe = backend.settings.server
 
-    def need(self, configured: int | None) -> int:
-        return max(configured or 0, self.backend.measured_vram)
+    def size_to_reload(self, target: Target) -> Size:
+        """For a model that its running server does not have loaded."""
+        if target.vram:
+            return self.sizing.size(target.vram)
+        kept = min(self._holds_now.values(), default=0)
+        return Size(max(self.backend.measured_vram - kept, 0), is_snug=True)
+
+    def as_tenant(self) -> Tenant:
+        tenant, models = super().as_tenant(), self.backend.facts.models.values()
+        if tenant.is_dormant or tenant.is_replying or not models or any(m.loaded for m in models):
+            return tenant
+        # It has let go of its model by itself, as llama-server does after --sleep-idle-seconds.
+        return replace(tenant, uses=dict(self._holds_now), is_dormant=True)
+
+    @property
+    def _would_free(self) -> dict[str, int]:
+        return self.uses  # if its sleep is not enough, it is stopped
 
     @property
     def is_outdated(self) -> bool:
@@ -59,19 +84,19 @@ class Launcher(Resident):
             not backend.enabled
             or process.settings.server != backend.settings.server
             or not all(map(self._ledger.still_names, self.sites))
+            or any(map(self._ledger.is_disabled, self.sites))
         )
 
     @property
     def can_make_way(self) -> bool:
         has_a_process = self.backend.phase in (Phase.RUNNING, Phase.ASLEEP)
-        return has_a_process and (self.is_outdated or not self.backend.settings.pinned)
+        return has_a_process and (self.is_closing or not self.backend.settings.pinned)
 
     def keep_up(self, now: float) -> None:
         self._notice_new_recipe()
         if self.backend.phase is Phase.FAILED and now >= self.retry_at:
             self.enter(Phase.STOPPED)
-        if self.is_outdated:
-            self.backend.closed_since = -math.inf
+        self.is_dismissed = self.is_dismissed and self.process is not None
 
     def why_leave(self, now: float) -> str | None:
         backend = self.backend
@@ -87,13 +112,14 @@ class Launcher(Resident):
         has_stayed_down = is_down and now - backend.last_used >= _UNRESPONSIVE_SECONDS
         if has_stayed_down or backend.health.has_lost_its_gpu:
             return "unresponsive"
-        return "idle" if self._has_idled(now) else None
+        return self._why_go(now)
 
     def leave(self, reason: str) -> Work:
-        if reason == "evicted" and self.can_sleep and not self.is_outdated:
+        if reason in MAKING_ROOM and self.can_sleep and not self.is_closing:
             return super().leave(reason)
+        held = self.as_tenant().uses
         self.enter(Phase.STOPPING)
-        return self._stop(reason)
+        return self._stop(reason, held)
 
     async def _failed_to_wake(self, reason: str) -> None:
         await self.leave("unresponsive")
@@ -109,13 +135,43 @@ class Launcher(Resident):
             self.failed_sites.clear()
             self.backend.start_failure = ""
             self.backend.forget_facts()
+            self.sizing = Sizing(self.backend)
 
-    def claim(self, sites: list[Site], need: int) -> None:
+    async def check_estimate(self) -> None:
+        """With the cards that it could get, since llama.cpp reckons by the devices that it sees."""
+        backend, fleet, sizing = self.backend, self._fleet, self.sizing
+        estimator, settings = backend.estimator, backend.settings
+        assert estimator is not None
+        sites = self._ledger.usable_sites(settings.cards)
+        sites.sort(key=lambda site: -(site.card.free or 0))
+        cards = [site.card for site in sites[: settings.card_count]]
+        environment = environment_of(backend.name, fleet.config, fleet.secrets, cards)
+        try:
+            better = await fit_params.corrected(estimator, sizing.context_for(0), environment)
+            if better and backend.estimator is estimator:
+                backend.estimator = estimator = better
+        finally:
+            sizing.checked = estimator
+
+    def claim(self, sites: list[Site], size: Size, context: int, *, is_crowded: bool) -> None:
         """The part of a start that must happen in the same step as the decision."""
         backend, fleet, cards = self.backend, self._fleet, [site.card for site in sites]
-        self.process = Process(backend.name, fleet.config, fleet.secrets, cards)
+        self.process = process = Process(
+            backend.name, fleet.config, fleet.secrets, cards, self.output
+        )
+        process.fillings[CONTEXT] = str(context)
+        if (
+            backend.flags
+            and self.sizing.is_automatic
+            and "--fit-target" not in backend.flags.values
+        ):
+            process.leave_free([site.settings.reserve + site.settings.margin for site in sites])
+        self.sizing.note_start(context)
+        all_that_is_free = max((site.card.free or 1 for site in sites), default=0)
+        need = min(size.on_each or 0, all_that_is_free) if is_crowded else size.on_each or 0
         self.sites, self.uses = sites, {site.key: need for site in sites}
-        self._ledger.promise(self, sites, need)
+        self._is_crowded, self._holds_now, self._gave_back = is_crowded, {}, {}
+        self._ledger.promise(self, sites, all_that_is_free if size.on_each is None else need)
         backend.placed_on = {site.name: site.settings for site in sites}
         backend.connect_to(self.process.url)
         backend.health = Health()
@@ -126,9 +182,7 @@ class Launcher(Resident):
         backend, began = self.backend, time.monotonic()
         where = f" on {', '.join(site.name for site in self.sites)}" if self.sites else ""
         logger.info("starting backend %s%s", backend.name, where)
-        alone = not any(
-            self._ledger.room(s, may_reclaim=False).promised > self.uses[s.key] for s in self.sites
-        )
+        alone = not any(self._ledger.is_loading(site, besides=self) for site in self.sites)
         try:
             problem = await self._load()
             if not problem and not await self._survives_its_cache():
@@ -146,6 +200,10 @@ class Launcher(Resident):
             self._begin_turn(seconds)
             await self._ledger.until_taken(self, self.sites, max(self.uses.values(), default=0))
             self.measure(by_difference=alone)
+            self.sizing.is_unmeasurable = not any(self.uses.values())
+            self.sizing.needs_a_clear_card &= not (
+                backend.measured_vram or self.sizing.is_unmeasurable
+            )
         finally:
             self._ledger.release(self)
 
@@ -168,6 +226,8 @@ class Launcher(Resident):
                 while not process.has_ended:
                     if self.is_outdated:
                         return "the config changed meanwhile"
+                    if self.is_dismissed:
+                        return "it was unloaded meanwhile"
                     if await answers():
                         return None
                     await asyncio.sleep(_READY_POLL)
@@ -185,7 +245,7 @@ class Launcher(Resident):
         backend.stamp = stamp
         if process.settings.saves_cache:
             self._shelf = await self._caches.shelf_for(backend)
-            process.cache_folder = str(self._shelf.folder)
+            process.fillings["{cache}"] = str(self._shelf.folder)
 
     async def _survives_its_cache(self) -> bool:
         if self._shelf is None or await self._caches.restore(self.backend, self._shelf):
@@ -195,8 +255,11 @@ class Launcher(Resident):
 
     async def _fail(self, reason: str, other_sites: set[str]) -> None:
         logger.warning("backend %s: %s", self.backend.name, reason)
-        superseded = self.is_outdated
-        self.failed_sites |= {site.key for site in self.sites}
+        superseded = self.is_closing
+        if self._may_fit_alone(reason):
+            self.sizing.needs_a_clear_card = superseded = True
+        else:
+            self.failed_sites |= self.keys
         await self._end_process()
         self.backend.start_failure = reason
         if (
@@ -206,6 +269,11 @@ class Launcher(Resident):
             self.enter(Phase.STOPPED)
         else:
             self.back_off()
+
+    def _may_fit_alone(self, failure: str) -> bool:
+        is_a_guess = self.sizing.is_automatic and not self.sizing.needs_a_clear_card
+        has_neighbours = any(map(self._ledger.movable_by_us, self.keys))
+        return is_a_guess and has_neighbours and OUT_OF_MEMORY.search(failure) is not None
 
     def back_off(self) -> None:
         pause = min(_FIRST_BACKOFF * 2 ** min(self._failures, 10), _LONGEST_BACKOFF)
@@ -226,6 +294,8 @@ class Launcher(Resident):
             used = sum(
                 holder.size or 0 for holder in site.card.holders if holder.pid in (pids or ())
             )
+            if site.card.holders or site.key in self._holds_now:
+                self._holds_now[site.key] = used
             if not used and by_difference:
                 used = _taken_by_one(before.card, site.card)
             if used > 0:
@@ -233,19 +303,27 @@ class Launcher(Resident):
 
     def _note_use(self, site: Site, used: int) -> None:
         """`site` holds the reading from before the start."""
-        planned = self.need(self.backend.settings.vram)
+        backend, settings = self.backend, site.settings
+        planned = max(backend.settings.vram or 0, backend.measured_vram)
         self.uses[site.key] = used
+        room = (site.card.free or used + settings.margin) - settings.reserve
+        if self.sizing.is_automatic and self._is_crowded and room - used < _NEARLY_FULL:
+            return  # it may have taken less than it wants
         # It has been seen to fit into that room, so the margin must not bar it from there.
-        needed = min(used, (site.card.free or used + MARGIN) - site.settings.reserve - MARGIN)
-        if used > planned * _MEASURING_TOLERANCE and needed > planned:
-            self.backend.measured_vram = needed
+        needed = min(used, room - self.sizing.size(backend.settings.vram).margin_on(settings))
+        if used <= planned * _MEASURING_TOLERANCE or needed <= planned:
+            return
+        backend.measured_vram = needed
+        if self.sizing.is_automatic:
+            logger.info("backend %s uses %s on %s", backend.name, format_size(used), site.name)
+        else:
             logger.warning(
                 "backend %s uses %s on %s, more than the %s planned for it. Turnout plans with "
                 "that from now on; set its `vram` to keep it",
-                *(self.backend.name, format_size(used), site.name, format_size(planned)),
+                *(backend.name, format_size(used), site.name, format_size(planned)),
             )
 
-    async def _stop(self, reason: str) -> None:
+    async def _stop(self, reason: str, held: dict[str, int]) -> None:
         assert self.process is not None
         if reason == "exited":
             logger.warning(
@@ -254,7 +332,7 @@ class Launcher(Resident):
         else:
             logger.info("stopping backend %s (%s)", self.backend.name, reason)
         self._metrics.stops.labels(self.backend.name, reason).inc()
-        if reason == "evicted":
+        if reason in MAKING_ROOM:
             self._metrics.evictions.labels(self.backend.name).inc()
         is_the_same_server = self.process.settings.server == self.backend.settings.server
         if self._shelf and is_the_same_server and reason not in ("exited", "unresponsive"):
@@ -265,9 +343,9 @@ class Launcher(Resident):
         for site, free in zip(sites, free_before, strict=True):
             # After an exit, a local card has that memory back already.
             if reason != "exited" or site.card.exporter:
-                held = self.uses[site.key] - self._gave_back.get(site.key, 0)
-                self._ledger.expect_back(site, held, free)
-        self.preloaded = self.preloaded and self.backend.enabled
+                self._ledger.expect_back(site, held.get(site.key, 0), free)
+        is_kept_off = reason == "comfyui" or any(map(self._ledger.is_disabled, sites))
+        self.preloaded = self.preloaded and self.backend.enabled and not is_kept_off
         self.enter(Phase.STOPPED)
 
     async def _end_process(self) -> None:

@@ -1,11 +1,13 @@
 """Where a model can load, and what has to go first. A pure function of a snapshot."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, islice
 
-MARGIN = 1 << 30
+from proxy.config.schema import DEFAULT_MARGIN
+
 _MOST_COMBINATIONS = 500
+_MUCH_THE_SAME = 2 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,7 @@ class Room:
     has_comfyui: bool = False
     reclaimable: int = 0  # from an idle ComfyUI
     family: str = ""  # a model spans only cards of one vendor in one machine
+    margin: int = DEFAULT_MARGIN
 
     @property
     def available(self) -> int | None:
@@ -33,6 +36,8 @@ class Tenant:
     uses: dict[str, int]  # by card
     last_used: float
     idle: bool
+    is_replying: bool = False
+    is_dormant: bool = False  # it has let go of its model
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +68,7 @@ def _plan_on(rooms: tuple[Room, ...], need: int, tenants: Sequence[Tenant]) -> P
     def suffices(sources: list[Tenant | Room]) -> bool:
         return all(
             room.available is None
-            or room.available + sum(_gain(source, room) for source in sources) >= need + MARGIN
+            or room.available + sum(_gain(source, room) for source in sources) >= need + room.margin
             for room in rooms
         )
 
@@ -98,7 +103,30 @@ def plan_load(
     need: int, count: int, rooms: Sequence[Room], tenants: Sequence[Tenant]
 ) -> Plan | None:
     """The best way to have `need` bytes on each of `count` cards, or None if there is none."""
+    plans = (_plan_on(group, need, tenants) for group in _groups(rooms, count))
+    return min(filter(None, plans), key=_cost, default=None)
+
+
+def plan_clearing(count: int, rooms: Sequence[Room], tenants: Sequence[Tenant]) -> Plan | None:
+    """The way to the most room that there can be, for a load that may need all of it."""
+
+    def cleared(group: tuple[Room, ...]) -> Plan:
+        read = [room for room in group if room.free is not None]  # elsewhere nothing is learned
+        evict = tuple(each for each in tenants if any(room.key in each.uses for room in read))
+        return Plan(group, evict, tuple(room for room in group if room.reclaimable))
+
+    def room_after(plan: Plan) -> int:
+        sources: list[Tenant | Room] = [*plan.evict, *plan.reclaim]
+        return sum((r.available or 0) + sum(_gain(s, r) for s in sources) for r in plan.rooms)
+
+    plans = list(map(cleared, _groups(rooms, count)))
+    most = max(map(room_after, plans), default=0)
+    return min(
+        (p for p in plans if room_after(p) >= most - _MUCH_THE_SAME), key=_cost, default=None
+    )
+
+
+def _groups(rooms: Sequence[Room], count: int) -> Iterator[tuple[Room, ...]]:
     roomiest_first = sorted(rooms, key=lambda room: -(room.available or 0))
     groups = (g for g in combinations(roomiest_first, count) if len({r.family for r in g}) == 1)
-    plans = (_plan_on(group, need, tenants) for group in islice(groups, _MOST_COMBINATIONS))
-    return min(filter(None, plans), key=_cost, default=None)
+    return islice(groups, _MOST_COMBINATIONS)

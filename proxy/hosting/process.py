@@ -8,28 +8,21 @@ import re
 import signal
 import socket
 import sys
-from collections import deque
 from collections.abc import Sequence
 
-from proxy.config.schema import Config
+from proxy.config.flags import INSTALLING_LLAMA_SERVER, is_llama_server
+from proxy.config.schema import DEFAULT_MARGIN, Config
 from proxy.config.secrets import Secrets
 from proxy.config.values import file_path
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, wait_at_most
 from proxy.gpus.cards import Card
 from proxy.hosting import handover, keeper
+from proxy.hosting.output import Output, causes_among
 
 _STOP_COMMAND_SECONDS = 60.0
-_REMEMBERED_LINES = 60
 _LONGEST_LINE = 1 << 13
 _LONGEST_QUOTE = 300
-_QUOTED_LINES = 3
-# The first pattern that any line matches names the cause best.
-_CAUSES = (
-    re.compile(r"out of memory|OutOfMemory|failed to allocate|Free memory on device", re.I),
-    re.compile(r"no such file|does not exist|cannot run|permission denied|already in use", re.I),
-    re.compile(r"error|fail", re.I),
-)
 
 
 def _free_port() -> int:
@@ -50,20 +43,36 @@ async def _keep(command: list[str], environment: dict[str, str]) -> asyncio.subp
     )
 
 
+def environment_of(
+    name: str, config: Config, secrets: Secrets, cards: Sequence[Card]
+) -> dict[str, str]:
+    settings = config.backends[name]
+    inherited = secrets.environment_for(config, name, os.environ)
+    own = {
+        key: text.replace("{gpus}", handover.handles(cards)) for key, text in settings.env.items()
+    }
+    return handover.with_cards(inherited, cards, settings.command or ()) | own
+
+
 class Process:
-    def __init__(self, name: str, config: Config, secrets: Secrets, cards: Sequence[Card]) -> None:
+    def __init__(
+        self, name: str, config: Config, secrets: Secrets, cards: Sequence[Card], output: Output
+    ) -> None:
         self._name = name
         self.settings = settings = config.backends[name]
         self._secrets = secrets
-        self._inherited = secrets.environment_for(config, name, os.environ)
-        self._cards = cards
+        self._variables = environment_of(name, config, secrets, cards)
         self._vulkan_warning = handover.vulkan_warning(name, settings)
-        self._port = _free_port()
-        self.cache_folder = ""
-        self._lines: deque[str] = deque(maxlen=_REMEMBERED_LINES)
+        self.fillings = {"{port}": str(_free_port()), "{gpus}": handover.handles(cards)}
+        self._output, self._lines_before = output, output.count
         self._keeper: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[None] | None = None
         self.url = self._filled(settings.url)
+
+    def leave_free(self, sizes: list[int]) -> None:
+        """On each card. llama-server keeps layers on the CPU so as to leave its own margin."""
+        if any(size != DEFAULT_MARGIN for size in sizes):
+            self._variables["LLAMA_ARG_FIT_TARGET"] = ",".join(str(size >> 20) for size in sizes)
 
     @property
     def has_ended(self) -> bool:
@@ -95,27 +104,33 @@ class Process:
         if self._keeper and self._reading and self.has_ended:
             await asyncio.wait([self._reading], timeout=1)
             ending = f"it exited with status {self._keeper.returncode}"
-        found = ([line for line in self._lines if cause.search(line)] for cause in _CAUSES)
-        lines = next(filter(None, found), list(self._lines))[-_QUOTED_LINES:]
-        return f"{ending}: {' | '.join(map(self._quoted, lines)) or 'nothing'}"
+        lines = causes_among(self._output.after(self._lines_before))
+        words = f"{ending}: {' | '.join(map(self._quoted, lines)) or 'nothing'}"
+        program = (self.settings.command or ("",))[0]
+        is_missing = f"cannot run {program}: No such file" in words
+        return (
+            f"{words}. {INSTALLING_LLAMA_SERVER}"
+            if is_missing and is_llama_server(program)
+            else words
+        )
 
     def _quoted(self, line: str) -> str:
         """Cut only after the keys are hidden, or half of one could stay."""
         return self._secrets.hide(line)[:_LONGEST_QUOTE]
 
     def _filled(self, text: str) -> str:
-        text = text.replace("{port}", str(self._port)).replace(
-            "{gpus}", handover.handles(self._cards)
-        )
-        return text.replace("{cache}", self.cache_folder)
+        for placeholder, value in self.fillings.items():
+            text = text.replace(placeholder, value)
+        return text
 
     def _command(self, words: Sequence[str] | None) -> list[str]:
-        filled = map(self._filled, words or ())
+        # The name of a folder's file is never a placeholder.
+        filled = (w if w.lower().endswith(".gguf") else self._filled(w) for w in words or ())
         return [str(file_path(word)) if word.startswith("~/") else word for word in filled]
 
     def _environment(self) -> dict[str, str]:
-        own = {name: self._filled(value) for name, value in self.settings.env.items()}
-        return handover.with_cards(self._inherited, self._cards, self.settings.command or ()) | own
+        own = {name: self._filled(self._variables[name]) for name in self.settings.env}
+        return self._variables | own
 
     async def _read_output(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdout is not None
@@ -127,12 +142,13 @@ class Process:
 
     def _remember(self, lines: list[bytes]) -> None:
         for line in filter(None, map(bytes.strip, lines)):
-            self._lines.append(line[:_LONGEST_LINE].decode(errors="replace"))
-            if self._vulkan_warning and handover.SECOND_VULKAN_DEVICE.search(self._lines[-1]):
+            text = line[:_LONGEST_LINE].decode(errors="replace")
+            self._output.add(text)
+            if self._vulkan_warning and handover.SECOND_VULKAN_DEVICE.search(text):
                 logger.warning("%s", self._vulkan_warning)
                 self._vulkan_warning = None
             if logger.isEnabledFor(logging.DEBUG):
-                logger.debug("%s: %s", self._name, self._quoted(self._lines[-1]))
+                logger.debug("%s: %s", self._name, self._quoted(text))
 
 
 async def _end(process: asyncio.subprocess.Process) -> int:

@@ -13,7 +13,7 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.hosting.ledger import Ledger, Site
-from proxy.hosting.planning import MARGIN, Tenant
+from proxy.hosting.planning import Tenant
 from proxy.telemetry.metrics import Metrics
 from proxy.upstream.client import OutOfDescriptors, Unreachable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
@@ -27,6 +27,8 @@ _TOO_LITTLE_BACK, _KEPT_AT_MOST = 0.25, 3 << 30
 _FAULTS = (*PEER_ERRORS, CannotSleep, TimeoutError)
 # After any other fault, a call is taken to have worked: SGLang crashes if one is repeated.
 _NOT_DONE = (BadAnswer, CannotSleep, Unreachable, OutOfDescriptors)
+
+MAKING_ROOM = ("evicted", "comfyui")
 
 Work = Coroutine[Any, Any, None]
 
@@ -42,6 +44,7 @@ class Resident:
         self.sites: list[Site] = []
         self.uses: dict[str, int] = {}  # bytes, by card, while it is awake
         self.retry_at = 0.0
+        self.is_dismissed = False  # by the operator, and it has yet to leave
         self._turn_ends = 0.0
         self._sleepless_until = 0.0
         self._gave_back: dict[str, int] = {}  # by card, if it was seen falling asleep
@@ -49,6 +52,16 @@ class Resident:
     @property
     def is_outdated(self) -> bool:
         return False
+
+    @property
+    def keys(self) -> set[str]:
+        """Of the cards that it is on."""
+        return {site.key for site in self.sites}
+
+    @property
+    def is_closing(self) -> bool:
+        """It takes no more requests, and leaves when it has none."""
+        return self.is_outdated or self.is_dismissed
 
     @property
     def can_sleep(self) -> bool:
@@ -68,7 +81,11 @@ class Resident:
         # What it kept is unknown, so a card that is nearly empty must do.
         most = (site.card.total - site.settings.reserve for site in self.sites if site.card.total)
         need = min(max(self.uses.values(), default=0), min(most, default=math.inf) - _KEPT_AT_MOST)
-        return int(max(need - MARGIN, 0))
+        return int(max(need - self._margin, 0))
+
+    @property
+    def _margin(self) -> int:
+        return max((site.settings.margin for site in self.sites), default=0)
 
     def as_tenant(self) -> Tenant:
         backend = self.backend
@@ -76,9 +93,14 @@ class Resident:
         last_used = 0 if backend.closed_since < math.inf else backend.last_used
         if backend.phase is Phase.ASLEEP:
             kept = {key: size - self._gave_back.get(key, size) for key, size in self.uses.items()}
-            return Tenant(backend.name, kept, last_used, idle=True)
+            return Tenant(backend.name, kept, last_used, idle=True, is_dormant=True)
         idle = self.turn_is_over(time.monotonic()) and not backend.in_flight
-        return Tenant(backend.name, self.uses, last_used, idle)
+        return Tenant(backend.name, self._would_free, last_used, idle, bool(backend.in_flight))
+
+    @property
+    def _would_free(self) -> dict[str, int]:
+        """No more than the last time that it slept."""
+        return {key: self._gave_back.get(key, size) for key, size in self.uses.items()}
 
     def turn_is_over(self, now: float) -> bool:
         paused = (
@@ -98,9 +120,26 @@ class Resident:
         backend.last_used = backend.last_used or now
         if backend.phase is Phase.FAILED and now >= self.retry_at:
             self.enter(Phase.ASLEEP)
+        self.is_dismissed = self.is_dismissed and self.can_sleep
 
     def why_leave(self, now: float) -> str | None:
-        return "idle" if self.can_sleep and self._has_idled(now) else None
+        if not self.can_sleep or self.backend.in_flight:
+            return None
+        return "config" if any(map(self._ledger.is_disabled, self.sites)) else self._why_go(now)
+
+    def _why_go(self, now: float) -> str | None:
+        """For one that has no request."""
+        backend, settings = self.backend, self.backend.settings
+        if self.is_dismissed:
+            return "unloaded"
+        if settings.pinned:
+            return None
+        if backend.phase is Phase.RUNNING and any(
+            map(self._ledger.is_wanted_by_comfyui, self.sites)
+        ):
+            return "comfyui"
+        has_idled = settings.idle_stop and now - backend.last_used >= settings.idle_stop
+        return "idle" if has_idled else None
 
     def leave(self, reason: str) -> Work:
         """It takes no more requests from this step on. The caller must run the rest."""
@@ -109,20 +148,15 @@ class Resident:
 
     def wake(self, sites: list[Site]) -> Work:
         """Its memory is promised from this step on. The caller must run the rest."""
-        self._ledger.promise(self, sites, self.need_to_wake + MARGIN)
+        self._ledger.promise(self, sites, self.need_to_wake + self._margin)
         self.enter(Phase.WAKING)
         return self._wake(sites)
-
-    def _has_idled(self, now: float) -> bool:
-        backend, settings = self.backend, self.backend.settings
-        may_leave = bool(settings.idle_stop) and not settings.pinned and not backend.in_flight
-        return may_leave and now - backend.last_used >= settings.idle_stop
 
     def _begin_turn(self, load_seconds: float) -> None:
         turn = min(max(_TURN_PER_LOAD * load_seconds, SHORTEST_TURN), _LONGEST_TURN)
         self.backend.last_used = now = time.monotonic()
         self._turn_ends, self.backend.start_failure = now + turn, ""
-        self._gave_back, self.backend.vram_to_wake, self.backend.sleep_mark = {}, None, None
+        self.backend.vram_to_wake = self.backend.sleep_mark = None
         self.enter(Phase.RUNNING)
 
     @property
@@ -149,7 +183,7 @@ class Resident:
             self.enter(Phase.RUNNING if backend.sleep_mark is None else Phase.ASLEEP)
             return
         self._metrics.sleeps.labels(backend.name, reason).inc()
-        if reason == "evicted":
+        if reason in MAKING_ROOM:
             self._metrics.evictions.labels(backend.name).inc()
         await self._measure_sleep(free_before)
         self.enter(Phase.ASLEEP)
@@ -161,7 +195,7 @@ class Resident:
                 continue
             size = self.uses.get(site.key, 0)
             self._gave_back[site.key] = back = await self._ledger.until_back(site, size, free)
-            needs.append(back - MARGIN + min(free - site.settings.reserve, 0))
+            needs.append(back - site.settings.margin + min(free - site.settings.reserve, 0))
             if back < _TOO_LITTLE_BACK * size:
                 self._fleet.hints.give(
                     f"backend {self.backend.name} gave back little of its {format_size(size)} "

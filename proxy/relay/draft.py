@@ -20,7 +20,8 @@ from proxy.chat.request import (
     wanted_thinking,
 )
 from proxy.config.repair_names import Repair
-from proxy.config.schema import ModelSettings, merged
+from proxy.config.schema import ModelSettings
+from proxy.config.section import merged
 from proxy.config.values import LIMIT_FIELDS
 from proxy.context.counter import TokenCounter
 from proxy.context.prompt import (

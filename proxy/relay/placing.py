@@ -41,6 +41,12 @@ def _listed(reasons: dict[str, str]) -> str:
     return "; ".join(f"{name}: {why}" for name, why in reasons.items())
 
 
+def no_backend(model: Model, refused: list[Waiter]) -> ApiError:
+    reasons = "; ".join(filter(None, (_listed(waiter.reasons) for waiter in refused)))
+    message = f"no backend can serve model {model.name} now ({reasons or 'none of them lists it'})"
+    return ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
+
+
 def _claim(
     draft: Draft, asked: Model, catalog: Catalog, record: Record, refused: tuple[Waiter, ...]
 ) -> Claim:
@@ -125,10 +131,11 @@ class Placer:
             elif fits_nowhere:
                 raise overflow_error(drafts, record.attempts, self.counter)
             else:
-                reasons = "; ".join(filter(None, (_listed(waiter.reasons) for waiter in refused)))
-                message = f"no backend can serve model {drafts[0].model.name} now "
-                message += f"({reasons or 'none of them lists it'})"
-                raise ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
+                raise no_backend(drafts[0].model, refused)
+
+    async def wait_for_a_lease(self, claim: Claim) -> Waiter:
+        """For a claim that is no client's request. The caller must release any lease."""
+        return await self._submit(claim, Record("", "", began=claim.since))
 
     async def _submit(self, claim: Claim, record: Record) -> Waiter:
         waiter = self.scheduler.submit(claim)
@@ -149,7 +156,7 @@ class Placer:
 
         def seconds_queued() -> float:
             """A start has its own timeout, so this clock stands still for it."""
-            return time.monotonic() - waiter.arrived - waiter.seconds_starting
+            return max(time.monotonic() - waiter.arrived - waiter.seconds_starting, 0)
 
         try:
             if self.scheduler.queued > config.limits.max_queued and not record.attempts:
@@ -157,6 +164,10 @@ class Placer:
             patience = config.timeouts.queue
             while not waiter.is_settled:
                 if (left := patience - record.queued - seconds_queued()) <= 0:
+                    if waiter.kept_off:
+                        self.scheduler.note_no_room(waiter, waiter.kept_off)
+                    if waiter.is_settled:
+                        break
                     raise self._busy(f"no slot came free within {patience:g} s", waiter)
                 changed.clear()
                 if (holding_out := waiter.holds_out_until - time.monotonic()) > 0:

@@ -20,6 +20,7 @@ from proxy.scheduling.choice import Candidate, Decision, choose, why_excluded, w
 from proxy.scheduling.waiter import Claim, Lease, Line, Need, Waiter
 
 _RUNNERS_UP_EXPLAINED = 7
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 class Demand(NamedTuple):
@@ -28,6 +29,8 @@ class Demand(NamedTuple):
     waiter: Waiter
     targets: list[Target]
     may_evict: bool
+    may_evict_only: frozenset[Backend] | None = None
+    has_a_fallback: bool = False  # that could serve it
 
 
 class Scheduler:
@@ -59,6 +62,8 @@ class Scheduler:
         """It is settled at once, or else put in line. It must be of the catalog in force."""
         self._follow_catalog()
         waiter = Waiter(claim, next(self._numbers), self._now())
+        if claim.model.settings.strategy == "ordered":
+            waiter.returning_to = self._worth_returning_to(waiter)
         view, decision = self._decide(waiter)
         # A slot with no line is taken at once, and so is every slot while nobody waits.
         if decision.pick is not None and not self._is_contested(view, decision.pick):
@@ -114,6 +119,7 @@ class Scheduler:
         """What would happen to this claim now, with every reason. Nothing is reserved."""
         self._follow_catalog()
         waiter = Waiter(claim, next(self._numbers), self._now())
+        waiter.returning_to = self._worth_returning_to(waiter)
         view, decision = self._decide(waiter)
         self._explain(waiter, view, decision, None)
         return view, decision
@@ -123,7 +129,8 @@ class Scheduler:
 
     def why_waiting(self, waiter: Waiter) -> dict[str, str]:
         view, decision = self._decide(waiter)
-        return self._explain(waiter, view, decision, None)
+        kept_off = {target.backend.name: why for target, why in (waiter.kept_off or {}).items()}
+        return self._explain(waiter, view, decision, None) | kept_off
 
     # For the fleet and the host
 
@@ -155,9 +162,15 @@ class Scheduler:
             cold = [t for t, c in sorted(usable, key=lambda p: not p[1].roomy) if c.needs_room]
             if waiter.turned_down:  # it could be served now, so it needs nothing else started
                 cold = [target for target in cold if target.backend is waiter.awaited]
+            if waiter.returning_to:
+                cold = [target for target in cold if target.backend is waiter.returning_to]
             if cold and not any(c.state is State.LOADING for _, c in usable):
                 loaded_could_serve = any(not c.needs_room and not c.closed for _, c in usable)
-                demands.append(Demand(waiter, cold, may_evict=not loaded_could_serve))
+                model = waiter.claim.model
+                own = frozenset(model.positions) if waiter.returning_to else None
+                spares = (target for each in model.fallbacks for target in each.targets)
+                has_a_fallback = waiter.claim.may_fall_back and any(map(self.is_available, spares))
+                demands.append(Demand(waiter, cold, not loaded_could_serve, own, has_a_fallback))
         # Or the evicted server's own requests could take the card straight back.
         return sorted(demands, key=lambda d: (not d.waiter.room_was_made, -d.waiter.claim.priority))
 
@@ -178,6 +191,30 @@ class Scheduler:
         self._follow_catalog()
         if waiter in self._holding_out:
             self._stop_holding_out(waiter)
+        elif waiter.returning_to and waiter in self._waiting:
+            waiter.returning_to = None
+            self._settle_all([waiter])
+
+    def _worth_returning_to(self, waiter: Waiter) -> Backend | None:
+        """The first backend that suits it, if a later one has taken its place and is at a pause."""
+        model, now = waiter.claim.model, self._now()
+        if model.settings.strategy != "ordered" or not any(t.needs_room for t in model.targets):
+            return None
+        suitable = [
+            t for t in model.targets if not _need(waiter, t).unsuitable and t.backend.enabled
+        ]
+        first = next((target for target in suitable if _need(waiter, target).roomy), None)
+        if first is None or not first.needs_room or first.backend.start_failure:
+            return None
+        loaded = [target.backend for target in suitable if not target.needs_room]
+        pause = min(max(_SHORTEST_PAUSE, first.backend.load_seconds), _LONGEST_PAUSE)
+        are_pausing = all(
+            (each.settings.command or each.settings.sleep)
+            and not each.in_flight
+            and now - each.last_used >= pause
+            for each in loaded
+        )
+        return first.backend if loaded and are_pausing else None
 
     # The queue
 
@@ -255,7 +292,7 @@ class Scheduler:
 
     def _could_start(self, backend: Backend, waiter: Waiter) -> bool:
         targets = (t for t, n in waiter.needs.items() if t.backend is backend and not n.unsuitable)
-        return waiter.claim.since <= backend.closed_since and any(
+        return not _is_closed_to(waiter, backend) and any(
             t.has_free_slot and not t.needs_room and (not t.min_free_vram or self.is_available(t))
             for t in targets
         )
@@ -360,6 +397,10 @@ class Scheduler:
     def _decide(self, waiter: Waiter) -> tuple[View, Decision]:
         claim, now = waiter.claim, self._now()
         model, queues = claim.model, {}
+        if (first := waiter.returning_to) and (
+            _may_be_excluded(first) or first not in waiter.backends
+        ):
+            waiter.returning_to = None
         for backend, line in self._lines.items() if self._waiting else ():
             if line.expecting and backend in model.positions:
                 queues[model.positions[backend]] = line.queue_for(waiter, backend.slots or 1)
@@ -425,7 +466,7 @@ class Scheduler:
             or not backend.requests.taken
             or backend.pool.has_room(target.window, need.tokens),
             needs_room=target.needs_room,
-            closed=waiter is not None and waiter.claim.since > backend.closed_since,
+            closed=waiter is not None and _is_closed_to(waiter, backend),
             has_turn=waiter not in self._waiting or self._next_for(backend) in (waiter, None),
             free_vram=self._fleet.gpus.free_on_tightest(cards) if cards else None,
             min_free_vram=target.min_free_vram,
@@ -436,6 +477,10 @@ def _may_be_excluded(backend: Backend) -> bool:
     return (
         not backend.enabled or backend.state is State.DOWN or bool(backend.settings.min_free_vram)
     )
+
+
+def _is_closed_to(waiter: Waiter, backend: Backend) -> bool:
+    return waiter.claim.since > backend.closed_since or waiter.returning_to not in (None, backend)
 
 
 def _need(waiter: Waiter, target: Target) -> Need:

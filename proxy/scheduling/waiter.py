@@ -15,6 +15,8 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Model, Target
 from proxy.prediction.profile import Visit
 
+_BYTES_A_TOKEN, _USUAL_REPLY = 3, 2048
+
 
 class Need(NamedTuple):
     """What a request would need on one target."""
@@ -35,6 +37,7 @@ class Claim(NamedTuple):
     prefixes: Prefixes = Prefixes()
     limit: int | None = None  # of its output
     refused: tuple["Waiter", ...] = ()  # for a fallback, the claims on the models before it
+    may_fall_back: bool = True
 
 
 class Lease(NamedTuple):
@@ -56,6 +59,9 @@ class Waiter:
     no_room: dict[object, Need] = field(default_factory=dict)  # by each target's key
     room_was_made: bool = False  # a server was stopped for it
     starting_before: dict[Backend, float] = field(default_factory=dict)
+    others_starting_before: dict[Backend, float] | None = None  # those that it has waited behind
+    kept_off: dict[Target, str] | None = None  # why, while it waits for ComfyUI
+    returning_to: Backend | None = None  # under `ordered`, though a later one is loaded
     # It may turn free slots down, to wait for a backend where it would finish sooner.
     awaited: Backend | None = None
     turned_down: set[Backend] = field(default_factory=set)
@@ -77,8 +83,21 @@ class Waiter:
     @property
     def seconds_starting(self) -> float:
         """How much of its wait went on starting a server."""
-        spans = (backend.seconds_starting - then for backend, then in self.starting_before.items())
-        return max(spans, default=0.0)
+        own, others = self.starting_before, self.others_starting_before or {}
+        longest = max((each.seconds_starting - then for each, then in own.items()), default=0.0)
+        return longest + sum(each.seconds_starting - then for each, then in others.items())
+
+    def wait_behind(self, other: Backend, now: float) -> None:
+        """Which is loading on a card that this one needs."""
+        if other not in self.starting_before:
+            so_far = now - max(self.arrived, other.phase_began)
+            self.others_starting_before = before = self.others_starting_before or {}
+            before.setdefault(other, other.seconds_starting - so_far)
+
+    def tokens_on(self, target: Target) -> int:
+        """Roughly. The need of a prompt that surely fits is only an upper bound."""
+        likely = self.claim.prefixes.size // _BYTES_A_TOKEN + _USUAL_REPLY
+        return min(self.needs[target].tokens, likely)
 
 
 class Queue(NamedTuple):

@@ -55,6 +55,7 @@ class SavedRun:
     load_seconds: _Amount
     configured_vram: NonNegativeInt | None
     measured_vram: NonNegativeInt
+    given_context: NonNegativeInt = 0
 
 
 @dataclass

@@ -32,6 +32,7 @@ class StateFolder:
         if setting != "auto":
             return cls(file_path(setting).absolute())
         urls = sorted(backend.url for backend in startup.config.backends.values())
+        urls += sorted(str(file_path(each.path).absolute()) for each in startup.config.folders)
         name = f"{file.stem}-{digest(os.path.normpath(file))}" if file else digest(urls)
         return cls(platformdirs.user_state_path("turnout", appauthor=False) / name)
 

@@ -27,6 +27,7 @@ from proxy.scheduling.scheduler import Scheduler
 NO_BACKEND = "none"
 
 # OpenTelemetry's GenAI buckets, extended for cold loads and long prompts.
+_REASONS_TO_LEAVE = ("idle", "evicted", "comfyui", "unloaded", "config")
 _DURATIONS = (*(0.01 * 2**n for n in range(16)), 600, 1800)
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _WAITS = (*_SHORT, 20, 40, 80, 160, 320, 600)
@@ -165,11 +166,11 @@ class Metrics:
             self.evictions.labels(name)
             for result in ("ok", "failed"):
                 self.starts.labels(name, result)
-            for reason in ("idle", "evicted", "config", "exited", "unresponsive"):
+            for reason in (*_REASONS_TO_LEAVE, "exited", "unresponsive"):
                 self.stops.labels(name, reason)
         for name in (name for name, each in catalog.config.backends.items() if each.sleep):
             self.evictions.labels(name)
-            for reason in ("idle", "evicted"):
+            for reason in _REASONS_TO_LEAVE:
                 self.sleeps.labels(name, reason)
         timings = (self.duration, self.queue_wait, self.first_token, self.first_answer)
         for name, model in catalog.models.items():

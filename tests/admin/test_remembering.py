@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from proxy.config.section import merged
 from proxy.store import learned
 from tests.hosting.conftest import box  # noqa: F401
 from tests.support.client import assistant, user, words
@@ -16,7 +17,8 @@ VERSION_1 = Path(__file__).parents[1] / "data" / "learned-v1.json"
 
 def test_version_1_opens_whole():
     stored = json.loads(VERSION_1.read_text())
-    assert json.loads(json.dumps(asdict(learned.parse(VERSION_1.read_bytes())))) == stored
+    read = json.loads(json.dumps(asdict(learned.parse(VERSION_1.read_bytes()))))
+    assert merged(read, stored) == read  # which may also have later keys, with their defaults
 
 
 async def predictions(proxy):

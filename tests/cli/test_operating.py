@@ -9,6 +9,7 @@ from proxy.config.loading import Startup
 from proxy.simulator.model import Script
 from tests.support.cards import Sysfs
 from tests.support.certificates import make_certificate
+from tests.support.gguf_files import write_model
 from tests.support.isolation import on_loopback_only
 from tests.support.lab import config_text
 from tests.support.processes import TURNOUT, Program, free_port, turnout
@@ -69,7 +70,12 @@ async def test_from_init_to_a_backend_toggled_off_and_on(lab):
 
 @on_loopback_only
 async def test_init_finds_servers_on_the_usual_ports_and_passes_over_other_programs(lab):
-    assert "no model server answers" in (await run(lab, "init")).stderr
+    home = dict.fromkeys(("HOME", "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"), str(lab.folder))
+    assert "no model server answers" in (await run(lab, "init", **home)).stderr
+    write_model(lab.folder / ".lmstudio/models/org/repo/tiny.gguf")
+    assert "models holds tiny" in (await run(lab, "init", "-c", "files.yaml", **home)).stdout
+    (folder,) = Startup.from_file(lab.folder / "files.yaml").config.folders
+    assert folder.path == "~/.lmstudio/models"
     await lab.server("ollama", port=11434, models=["odd\nname: x"])
     await lab.server("vllm", port=8000)
     (await lab.server(port=8080)).replaced_routes["/v1/models"] = failing(404, "some web app")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.config.loading import Startup, config_for_urls, parse_config
+from proxy.config.loading import Startup, config_for, parse_config
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Section
 
@@ -145,7 +145,16 @@ def test_a_model_adds_to_model_defaults_key_by_key():
         ("backends:\n  a:\n    command: run {port} > log", ":3: .*`>` would not work"),
         ("backends:\n  a:\n    command: X=1 run {port}", "put variables under `env`"),
         ("backends:\n  a:\n    command: [run, {port}]", "put a placeholder in quotes"),
-        ("backends:\n  a: {command: 'run {port}', place_on: 04:00.0}", "add `vram`"),
+        ("backends:\n  a: {url: x, gpus: 04:00.0, vram: auto}", "only a server that it starts"),
+        ("backends:\n  a: {command: 'run {port} -c {context}'}", "for a llama-server with `-m`"),
+        ("backends:\n  a: {url: x, group: desk}", "add a `command`"),
+        (
+            "backends:\n  a: {url: x, disabled_until: tomorrow}",
+            "write it like 2027-01-04T18:00:00Z",
+        ),
+        ("folders:\n  {path: m, contxt: 8K}", "did you mean `context`?"),
+        ("folders:\n  - {path: m, place_on: [0]}", "is a card's index"),
+        ("folders:\n  - {path: m, command: llama-server --port 1}", "Turnout adds them"),
         ("backends:\n  a: {command: 'run {port}', gpu_count: 2}", "at least 2 cards"),
         ("backends:\n  a: {url: x, idle_stop: 5m}", "add a `command`"),
         ("backends: [a]", ":1: backends: expected `name: value` lines"),
@@ -194,7 +203,7 @@ def test_errors_never_repeat_a_key(text):
 
 
 def test_backend_flags_are_named_after_their_address():
-    config = config_for_urls(["localhost:8080/v1", "http://me:secret@box:1"])
+    config = config_for(["localhost:8080/v1", "http://me:secret@box:1"])
     assert list(config.backends) == ["localhost:8080", "box:1"]
 
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from proxy.config import toggling
+from proxy.config.editing import NotEditable, with_switch
 from proxy.config.loading import parse_config
 from proxy.config.saving import save
-from proxy.config.toggling import NotEditable
+from proxy.config.schema import Switchable
 
 LAYOUTS = [
     (
@@ -40,7 +40,9 @@ LAYOUTS = [
 
 
 def with_enabled(content, name, enabled):
-    edited, config = toggling.with_enabled(content, parse_config(content, ""), name, enabled)
+    edited, config = with_switch(
+        content, parse_config(content, ""), "backends", name, Switchable(enabled=enabled)
+    )
     assert config == parse_config(edited, "")
     return edited
 

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from proxy.gpus.amdgpu import AmdReader
 from tests.support.cards import GIB, Sysfs
 from tests.support.engines import ROOT
+from tests.support.gguf_files import write_model
+from tests.support.processes import Program
 
 
 class Box:
@@ -21,6 +24,19 @@ class Box:
         command = [sys.executable, "-m", "tests.support.gpu_server", name, "--port", "{port}"]
         cards = {"place_on": list(on), "vram": f"{gib}GiB"} if on else {}
         return {"command": [*command, "--gib", str(gib), *flags], **cards, **settings}
+
+    def install_llama_server(self, monkeypatch):
+        """One that takes its file's size, 128 KiB for each token of its window, and 300 MiB."""
+        program = self.lab.folder / "bin/llama-server"
+        program.parent.mkdir()
+        program.write_text(
+            f'#!/bin/sh\nexec {sys.executable} -m tests.support.gpu_server "" "$@"\n'
+        )
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{program.parent}:{os.defpath}")
+
+    def model(self, name, gib, **fields):
+        return write_model(self.lab.folder / "models" / f"{name}.gguf", int(gib * GIB), **fields)
 
     async def proxy(self, backends, left=(), right=(), **config):
         gpus = {
@@ -54,3 +70,9 @@ def box(lab, monkeypatch):
     monkeypatch.setenv("TURNOUT_SYSFS", str(lab.folder / "sys"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     return Box(lab)
+
+
+@pytest.fixture
+def holder(tmp_path):
+    with Program(["sleep", "600"], tmp_path / "holder.log") as program:
+        yield program.process

@@ -3,7 +3,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.hosting.planning import MARGIN, Room, Tenant, plan_load
+from proxy.config.schema import DEFAULT_MARGIN as MARGIN
+from proxy.hosting.planning import Room, Tenant, plan_load
 
 GIB = 1 << 30
 KEYS = ("p", "q", "r")

@@ -3,57 +3,17 @@ import itertools
 import os
 
 import pytest
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse
 
 from proxy.gpus import host
 from proxy.hosting import ledger, resident
 from proxy.simulator.model import Script
 from tests.support.cards import GIB
-from tests.support.processes import Program, turnout
+from tests.support.comfyui import with_comfyui
+from tests.support.processes import turnout
 from tests.support.waiting import until
 
 LEFT = {"on": ["left"]}
-
-
-class StandInComfyUi:
-    def __init__(self, box, card, pid, gib):
-        self.box, self.card, self.pid = box, card, pid
-        self.held, self.jobs, self.looks, self.frees = int(gib * GIB), 0, 0, []
-        self.hidden_by = 1  # with dynamic VRAM, torch sees only a small part
-        box.sysfs.hold(card, pid, self.held)
-
-    async def __call__(self, scope, receive, send):
-        response = JSONResponse({"devices": [{"torch_vram_total": self.held // self.hidden_by}]})
-        if scope["path"] == "/prompt":
-            self.looks += 1
-            response = JSONResponse({"exec_info": {"queue_remaining": self.jobs}})
-        elif scope["path"] == "/free":  # it only sets a flag, and acts a little later
-            self.frees.append(await Request(scope, receive).json())
-            asyncio.get_running_loop().call_later(0.6, self.unload)
-            response = Response()
-        await response(scope, receive, send)
-
-    def unload(self):
-        self.box.sysfs.hold(self.card, self.pid, -self.held)
-        self.held = 0
-
-
-@pytest.fixture
-def holder(tmp_path):
-    with Program(["sleep", "600"], tmp_path / "holder.log") as program:
-        yield program.process
-
-
-async def with_comfyui(box, holder, backends, jobs=0, **section):
-    """ComfyUI holds 6.7 GiB of the left card."""
-    comfyui = StandInComfyUi(box, "card1", holder.pid, 6.7)
-    comfyui.jobs = jobs
-    proxy = await box.proxy(
-        backends, left={"comfyui": {"url": await box.lab.serve(comfyui), **section}}
-    )
-    await until(lambda: comfyui.looks > 2)
-    return comfyui, proxy
 
 
 async def test_the_model_goes_to_the_card_beside_comfyui_and_its_real_size_is_learnt(
@@ -83,9 +43,8 @@ async def test_the_model_goes_to_the_card_beside_comfyui_and_its_real_size_is_le
 async def test_when_nothing_fits_the_503_names_who_holds_the_card(
     box, holder, jobs, section, activity
 ):
-    comfyui, proxy = await with_comfyui(
-        box, holder, {"sim": box.backend("sim", 16.7, **LEFT)}, jobs, **section
-    )
+    backends, config = {"sim": box.backend("sim", 16.7, **LEFT)}, {"timeouts": {"queue": "600ms"}}
+    comfyui, proxy = await with_comfyui(box, holder, backends, jobs, config, **section)
     reply = await proxy.chat(stream=True)
     assert reply.status == 503
     assert (

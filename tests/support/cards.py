@@ -45,6 +45,9 @@ class Sysfs:
     def read(self, card, name):
         return int((self.root / "class/drm" / card / "device" / name).read_text())
 
+    def free(self, card):
+        return self.read(card, "mem_info_vram_total") - self.read(card, "mem_info_vram_used")
+
     def card_with(self, uuid):
         files = self.root.glob("class/drm/card?/device/unique_id")
         return next(f.parent.parent.name for f in files if f"GPU-{f.read_text().strip()}" == uuid)

@@ -45,15 +45,25 @@ async def main(options):
         for uuid in os.environ.get("ROCR_VISIBLE_DEVICES", "").split(",")
         if uuid
     ]
+    if options.model:
+        options.name = Path(options.model).stem
+        size = size or Path(options.model).stat().st_size + options.context * (128 << 10) + (
+            300 << 20
+        )
+        size //= len(cards) or 1
+        for card in cards if not options.layers else ():  # the rest stays on the CPU
+            size = min(
+                size, sysfs.free(card) - (int(os.getenv("LLAMA_ARG_FIT_TARGET", 1024)) << 20)
+            )
     detached = options.detach and subprocess.Popen(["sleep", "600"], start_new_session=True)
     record = {"name": options.name, "pid": os.getpid(), "cards": cards, "note": options.note}
     record["variables"] = {k: v for k, v in os.environ.items() if "VISIBLE" in k or k == "EXTRA"}
+    record |= {"arguments": sys.argv[2:], "context": options.context, "gib": size / GIB}
     record["detached"] = detached and detached.pid
     with (sysfs.root / "starts").open("a") as starts:
         print(json.dumps(record), file=starts)
     for card in cards:
-        free = sysfs.read(card, "mem_info_vram_total") - sysfs.read(card, "mem_info_vram_used")
-        if free < size or card == options.fail_on:
+        if sysfs.free(card) < size or card == options.fail_on:
             sys.exit("cudaMalloc failed: out of memory\nerror loading model\nmain: exiting")
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
@@ -72,6 +82,8 @@ async def main(options):
     server = SimulatedServer(
         options.engine, script=script, port=options.port, slots=2, loading=True, on_sleep=on_sleep
     )
+    if options.context:
+        server.slots, server.window = options.slots or 4, options.context // (options.slots or 1)
     server.can_sleep = not options.sleepless
     if (fault := sysfs.root / f"{options.name}.fails").exists():  # for this run of it alone
         server.replaced_routes["/v1/chat/completions"] = JSONResponse(
@@ -83,9 +95,17 @@ async def main(options):
         server.replaced_routes = {
             f"/slots/{n}": slot_route(options, server, n, stopping) for n in (0, 1)
         }
+    print(f"{options.name} is loading", flush=True)
+    may_doze = options.engine == "llamacpp"
     async with server.running():
         while not stopping.is_set():  # files steer it
             server.loading = (sysfs.root / f"{options.name}.loading").exists()
+            if (
+                server.asleep != (dozes := (sysfs.root / f"{options.name}.dozes").exists())
+                and may_doze
+            ):
+                server.asleep = dozes  # as after --sleep-idle-seconds
+                on_sleep(dozes)
             paused = (sysfs.root / f"{options.name}.paused").exists()
             server.gate.clear() if paused else server.gate.set()
             await asyncio.sleep(0.01)
@@ -94,7 +114,7 @@ async def main(options):
         os._exit(0)
 
 
-parser = argparse.ArgumentParser()
+parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("name")
 parser.add_argument("--port", type=int)
 parser.add_argument("--gib", type=float, default=0)
@@ -105,4 +125,10 @@ parser.add_argument("--sleepless", action="store_true")
 parser.add_argument("--cache")
 parser.add_argument("--slots-fail", choices=["save", "restore", "crash"])
 parser.add_argument("--detach", action="store_true")
-asyncio.run(main(parser.parse_args()))
+parser.add_argument("-m", dest="model")
+parser.add_argument("-c", dest="context", type=int, default=0)
+parser.add_argument("-np", dest="slots", type=int)
+parser.add_argument("-ngl", dest="layers")
+for flag in ("-ctk", "-ctv"):
+    parser.add_argument(flag)
+asyncio.run(main(parser.parse_known_args()[0]))

@@ -67,7 +67,7 @@ function describeCard(card, element) {
   return {
     name,
     free: isRead ? `${gib(card.free_bytes)} free of ${gib(card.total_bytes)}` : "free memory unknown",
-    about: joined([card.name && card.product, card.uuid ?? card.pci, card.unified && "unified memory"], " · "),
+    about: joined([card.name && card.product, card.uuid ?? card.pci, card.unified && "unified memory", !card.enabled && "disabled"], " · "),
     holders: joined(card.holders.map((h) => `${h.name} (pid ${h.pid})${h.bytes ? `: ${gib(h.bytes)}` : ""}`)),
   };
 }

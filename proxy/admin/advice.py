@@ -1,0 +1,106 @@
+"""Warnings about a config that is valid, but will not do what its author is likely to expect."""
+
+import shutil
+from collections.abc import Iterator
+
+from proxy.config.flags import INSTALLING_LLAMA_SERVER, is_llama_server, llama_flags
+from proxy.config.schema import BackendSettings, Config, FolderSettings
+from proxy.config.values import did_you_mean, file_path, format_size
+from proxy.fleet.catalog import Catalog
+from proxy.gpus.monitor import GpuMonitor
+from proxy.modelfiles.headers import MISSING, Unusable
+from proxy.modelfiles.survey import Survey
+
+_MOST_NAMES_SHOWN = 10
+
+
+def about_starts(file: Config, survey: Survey) -> Iterator[str]:
+    """It looks at the disk, so it blocks."""
+    for folder in file.folders:
+        if missing := _missing_program(folder):
+            yield f"the models in {folder.path} cannot be started: {missing}"
+    for name, backend in file.backends.items():
+        if missing := _missing_program(backend):
+            yield f"backend {name} cannot be started: {missing}"
+        flags = llama_flags(backend)
+        # A container or a script has files of its own.
+        for path in flags.files if flags and flags.program == (backend.command or [""])[0] else ():
+            if isinstance(header := survey.headers.get(path), Unusable):
+                why = "does not exist" if header is MISSING else f"is unusable: {header.why}"
+                yield f"backend {name} cannot be started: its file {path} {why}"
+    known = [*file.backends, *(name for models in survey.models.values() for name in models)]
+    for name, model in file.models.items():
+        for entry in (entry for entry in model.backends if entry.backend not in known):
+            yield (
+                f"model {name} uses `{entry.backend}`, which is no backend and no file in the "
+                f"folders; {did_you_mean(entry.backend, known)}"
+            )
+
+
+def _missing_program(settings: BackendSettings | FolderSettings) -> str | None:
+    if not settings.command:
+        return None
+    program = settings.command[0]
+    if shutil.which(file_path(program), path=settings.env.get("PATH")):
+        return None
+    fix = f". {INSTALLING_LLAMA_SERVER}" if is_llama_server(program) else ""
+    return f"`{program}` is not a program on its PATH{fix}"
+
+
+def about_sizes(config: Config, gpus: GpuMonitor) -> Iterator[str]:
+    entries = (entry for model in config.models.values() for entry in model.backends)
+    sizes = [(name, each.vram) for name, each in config.backends.items()]
+    sizes += [(e.backend, e.vram) for e in entries if e.backend in config.backends]
+    for name, vram in dict.fromkeys(sizes):
+        backend = config.backends[name]
+        cards = [(each, gpus.find(each)) for each in map(config.card, backend.cards)]
+        rooms = sorted(c.total - s.reserve - s.margin for s, c in cards if c and c.total)
+        is_known = vram and rooms and len(rooms) == len(cards)
+        if vram and is_known and vram > (room := rooms[-backend.card_count]):
+            yield (
+                f"no card can ever hold backend {name}: its vram is {format_size(vram)}, but "
+                f"only {format_size(max(room, 0))} is left after the card's `reserve` and `margin`"
+            )
+
+
+def about_clients(catalog: Catalog) -> Iterator[str]:
+    for name, client in catalog.config.clients.items():
+        for entry in client.models or ():
+            alone = client.model_copy(update={"models": (entry,)})
+            if not any(model.is_open_to(alone) for model in catalog.models.values()):
+                fix = did_you_mean(entry, catalog.names)
+                yield f"client {name} may use `{entry}`, which matches no model; {fix}"
+
+
+def hidden_names(catalog: Catalog) -> Iterator[str]:
+    """Those that an entry takes over though it seems to be meant as one more name."""
+    sharing = {t.backend for m in catalog.models.values() if len(m.targets) > 1 for t in m.targets}
+    for model in catalog.models.values():
+        for target in model.targets:
+            backend = target.backend
+            own = backend.name if backend.settings.command else target.upstream_name
+            is_a_variant = backend.settings.command or own in model.name
+            if is_a_variant and backend not in sharing and catalog.find(own) is None:
+                yield own
+
+
+def about_vanished(names: list[str], catalog: Catalog) -> Iterator[str]:
+    others = []
+    for name in dict.fromkeys(names):
+        users = (
+            (model, target)
+            for model in catalog.models.values()
+            for target in model.targets
+            if name in (target.backend.name, target.upstream_name)
+        )
+        if user := next(users, None):
+            yield (
+                f"`{name}` is no longer served, because the model `{user[0].name}` uses it. To "
+                f"keep it, add `{name}: {{backends: [{user[1].backend.name}]}}` under `models`"
+            )
+        else:
+            others.append(f"`{name}`")
+    if others:
+        more = len(others) - _MOST_NAMES_SHOWN
+        listed = ", ".join(others[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        yield f"{listed} {'is' if len(others) == 1 else 'are'} no longer served"

@@ -1,0 +1,1 @@
+"""Converting the config of llama-swap."""

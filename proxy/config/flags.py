@@ -1,0 +1,176 @@
+"""What the flags of a llama-server or a vLLM tell about it before it has ever run."""
+
+import os
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from proxy.config.schema import BackendSettings
+
+CONTEXT = "{context}"
+INSTALLING_LLAMA_SERVER = (
+    "Install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, or put "
+    "a build for your card from https://github.com/ggml-org/llama.cpp/releases on the PATH"
+)
+FILE_FLAGS = ("--model", "--mmproj", "--model-draft")
+RUNS_VLLM = re.compile(r"(?:^|[\s/])vllm(?:\s|$|\.entrypoints)")
+_LLAMA_SERVER = re.compile(r"(?:.*/)?(?:llama-server[\w.-]*|llama\.cpp:server.*)")
+_OTHER_READERS_OF_GGUF = re.compile(r"llama_cpp|kobold|sglang|sd-server|whisper|llamafile")
+_AUTOMATIC_SLOTS = 4
+_CELLS_AT_A_TIME = 256
+
+# Each flag's long name, with its other spellings and the variable that stands for it.
+_WITH_A_VALUE = {
+    "--model": ("-m", "MODEL"),
+    "--hf-repo": ("-hf", "-hfr", "HF_REPO"),
+    "--model-url": ("-mu", "MODEL_URL"),
+    "--mmproj": ("-mm", "MMPROJ"),
+    "--model-draft": ("-md", "--spec-draft-model", "MODEL_DRAFT"),
+    "--ctx-size": ("-c", "CTX_SIZE"),
+    "--parallel": ("-np", "N_PARALLEL"),
+    "--batch-size": ("-b", "BATCH"),
+    "--ubatch-size": ("-ub", "UBATCH"),
+    "--cache-type-k": ("-ctk", "CACHE_TYPE_K"),
+    "--cache-type-v": ("-ctv", "CACHE_TYPE_V"),
+    "--flash-attn": ("-fa", "FLASH_ATTN"),
+    "--n-gpu-layers": ("-ngl", "--gpu-layers", "N_GPU_LAYERS"),
+    "--n-cpu-moe": ("-ncmoe", "N_CPU_MOE"),
+    "--override-tensor": ("-ot", "OVERRIDE_TENSOR"),
+    "--override-kv": ("OVERRIDE_KV",),
+    "--device": ("-dev", "DEVICE"),
+    "--split-mode": ("-sm", "SPLIT_MODE"),
+    "--tensor-split": ("-ts", "TENSOR_SPLIT"),
+    "--fit-target": ("-fitt", "FIT_TARGET"),
+    "--pooling": ("POOLING",),
+    "--slot-save-path": ("SLOT_SAVE_PATH",),
+}
+_SWITCHES = {
+    "--kv-unified": ("-kvu", "KV_UNIFIED"),
+    "--swa-full": ("SWA_FULL",),
+    "--cpu-moe": ("-cmoe", "CPU_MOE"),
+    "--no-kv-offload": ("-nkvo", "NO_KV_OFFLOAD"),
+    "--no-mmproj": ("NO_MMPROJ",),
+    "--no-mmproj-offload": ("NO_MMPROJ_OFFLOAD",),
+}
+_KNOWN = _WITH_A_VALUE | _SWITCHES
+_LONG_NAMES = {each: name for name, others in _KNOWN.items() for each in (name, *others)}
+_ADDING_UP = ("--override-tensor", "--override-kv")
+
+
+def is_llama_server(program: str) -> bool:
+    return _LLAMA_SERVER.fullmatch(program) is not None
+
+
+def whole_cells(tokens: int) -> int:
+    return -(-tokens // _CELLS_AT_A_TIME) * _CELLS_AT_A_TIME
+
+
+@dataclass(frozen=True)
+class LlamaFlags:
+    """Those that bear on memory, window and slots, by their long names."""
+
+    values: dict[str, str]
+    program: str = ""  # if the command names llama-server itself
+
+    def number(self, name: str) -> int | None:
+        text = self.values.get(name, "")
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
+
+    def is_on(self, name: str) -> bool:
+        return self.values.get(name, "").lower() in ("1", "on", "true", "enabled")
+
+    def is_off(self, name: str) -> bool:
+        return self.values.get(name, "").lower() in ("0", "off", "false", "disabled")
+
+    def with_context(self, tokens: int) -> "LlamaFlags":
+        filled = {name: str(tokens) for name, text in self.values.items() if text == CONTEXT}
+        return LlamaFlags(self.values | filled, self.program)
+
+    def words(self, names: Sequence[str]) -> Iterator[str]:
+        for name in filter(self.values.__contains__, names):
+            if name in _WITH_A_VALUE:
+                yield from (name, self.values[name])
+            elif self.is_on(name):
+                yield name
+
+    @property
+    def files(self) -> list[str]:
+        return [self.values[name] for name in FILE_FLAGS if name in self.values]
+
+    @property
+    def has_open_window(self) -> bool:
+        """Whether Turnout chooses it."""
+        return self.values.get("--ctx-size") == CONTEXT and "--model" in self.values
+
+    @property
+    def slots(self) -> int:
+        return self.number("--parallel") or _AUTOMATIC_SLOTS
+
+    @property
+    def pools(self) -> int:
+        """How many parts `-c` is cut into. Slots that share one each have all of it."""
+        return 1 if self.is_on("--kv-unified") else self.number("--parallel") or 1
+
+    def window(self, trained: int | None) -> int | None:
+        """Of one request."""
+        if tokens := self.number("--ctx-size") or trained:
+            window = whole_cells(whole_cells(tokens) // self.pools)
+            return window if "--override-kv" in self.values else min(window, trained or window)
+        return None
+
+
+def read_llama_flags(words: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
+    variables = ((name, f"LLAMA_ARG_{others[-1]}") for name, others in _KNOWN.items())
+    values = {name: environment[each] for name, each in variables if each in environment}
+    for word, following in zip(words, (*words[1:], ""), strict=False):
+        flag = word.replace("_", "-") if word.startswith("-") else ""
+        if flag in ("-no-kvu", "--no-kv-unified"):
+            values["--kv-unified"] = "off"
+        elif (name := _LONG_NAMES.get(flag)) is None:
+            continue
+        elif name in _SWITCHES or (name == "--flash-attn" and not following.isalnum()):
+            values[name] = "on"  # older builds' -fa takes no value
+        elif name in _ADDING_UP and name in values:
+            values[name] += f",{following}"
+        else:
+            values[name] = following
+    return values
+
+
+def llama_flags(settings: BackendSettings) -> LlamaFlags | None:
+    """None unless its command starts a llama-server with one model."""
+    command = settings.command or ()
+    if not command or settings.engine not in ("auto", "llamacpp"):
+        return None
+    at = next((n for n, word in enumerate(command) if is_llama_server(word)), None)
+    values = read_llama_flags(command[at or 0 :], ChainMap(settings.env, os.environ))
+    if at is None and settings.engine == "auto":  # a script may pass its flags on to one
+        others = " ".join(word for word in command if not word.lower().endswith(".gguf"))
+        is_another = RUNS_VLLM.search(others) or _OTHER_READERS_OF_GGUF.search(others)
+        if is_another or not values.get("--model", "").lower().endswith(".gguf"):
+            return None
+    if values.keys().isdisjoint(("--model", "--hf-repo", "--model-url")):  # a router
+        return None
+    return LlamaFlags(values, "" if at is None else command[at])
+
+
+class Told(NamedTuple):
+    window: int | None = None
+    slots: int | None = None
+
+
+def told_by_vllm(settings: BackendSettings) -> Told:
+    text = " ".join(settings.command or ())
+    if not (RUNS_VLLM.search(text) or "vllm-openai" in text or settings.engine == "vllm"):
+        return Told()
+
+    def number(flag: str) -> int | None:
+        pattern = rf"(?:^|\s)--{flag.replace('-', '[-_]')}[ =]([0-9]{{1,9}}(?:\.[0-9]+)?)([kKmM]?)"
+        for amount, unit in reversed(re.findall(rf"{pattern}(?!\S)", text)):
+            scale = {"": 1, "k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[unit]
+            return int(float(amount) * scale) or None
+        return None
+
+    return Told(number("max-model-len"), number("max-num-seqs"))

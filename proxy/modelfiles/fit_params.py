@@ -1,0 +1,73 @@
+"""Asking llama.cpp's own `llama-fit-params` what a model takes. It loads no weights."""
+
+import asyncio
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from proxy.config.flags import LlamaFlags
+from proxy.config.values import file_path
+from proxy.modelfiles.memory import Estimator, Footprint, grows_with_slots
+
+PROGRAM = "llama-fit-params"
+_PATIENCE = 20.0
+# It refuses the server's other flags.
+_PASSED_ON = (
+    *("--ctx-size", "--batch-size", "--ubatch-size", "--cache-type-k", "--cache-type-v"),
+    *("--flash-attn", "--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor"),
+    *("--override-kv", "--device", "--split-mode", "--tensor-split", "--swa-full"),
+    "--no-kv-offload",
+)
+_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
+_CPU_BUFFER = re.compile(r"CPU compute buffer size = +([\d.]+) MiB")
+_MIB = 1 << 20
+
+
+def _program(flags: LlamaFlags, path: str | None) -> str | None:
+    """The one that came with this llama-server, since builds differ in what they support."""
+    server = shutil.which(file_path(flags.program or "llama-server"), path=path)
+    folders = [Path(server).parent, Path(server).resolve().parent] if server else []
+    return shutil.which(PROGRAM, path=os.pathsep.join([*map(str, folders), path or os.defpath]))
+
+
+def _footprint(table: str, log: str) -> Footprint | None:
+    rows = {name: [int(n) * _MIB for n in sizes] for name, *sizes in _ROW.findall(table)}
+    on_the_host = rows.pop("Host", None)
+    if rows:
+        return Footprint(*map(sum, zip(*rows.values(), strict=True)))
+    if on_the_host and (buffers := _CPU_BUFFER.findall(log)):
+        # With a BLAS library, its table counts the CPU's one buffer twice.
+        on_the_host[2] = int(float(buffers[-1]) * _MIB)
+    return Footprint(*on_the_host) if on_the_host else None
+
+
+async def corrected(
+    estimator: Estimator, context: int, environment: Mapping[str, str]
+) -> Estimator | None:
+    """None if the program is not installed, is too old, or fails."""
+    flags = estimator.flags.with_context(context)
+    if (program := await asyncio.to_thread(_program, flags, environment.get("PATH"))) is None:
+        return None
+    # It knows no shared pool. One slot has the same cache, unless each keeps something of its own.
+    slots = flags.slots if grows_with_slots(estimator.model) else flags.pools
+    arguments = ["--model", str(file_path(flags.values["--model"])), "--parallel", str(slots)]
+    with contextlib.suppress(OSError, TimeoutError):
+        process = await asyncio.create_subprocess_exec(
+            *(program, *arguments, *flags.words(_PASSED_ON), "--fit-print", "on", "-lv", "4"),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            env=environment,
+        )
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                table, log = (text.decode(errors="replace") for text in await process.communicate())
+        finally:
+            if process.returncode is None:
+                process.kill()
+        if exact := _footprint(table, log):
+            return estimator.corrected_by(exact, context)
+    return None

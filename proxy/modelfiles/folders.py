@@ -1,0 +1,182 @@
+"""The models below a folder, each with its projector. It reads the disk, so it blocks."""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from proxy.config.values import file_path
+from proxy.core.jsonio import well_formed
+from proxy.modelfiles.headers import SPLIT, Header, Kind, Unusable
+
+_DRAFT_HEADS = ("mtp-", "eagle3-", "dflash-", "dspark-")
+_MOST_ENTRIES = 200_000
+_WIDEST_OF_ITS_OWN = 1024
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([^/]+)/")
+_QUANTISATION = re.compile(r"ud|i1|[it]?q\d|b?fp?(16|32)|mxfp4|[01ksml]|x{1,2}[sl]|nl|gguf")
+
+
+@dataclass(frozen=True)
+class FolderModel:
+    path: str
+    kind: Kind
+    projector: str | None = None
+
+
+def usual_folders() -> list[Path]:
+    """Where people, Hugging Face's tools, LM Studio and llama.cpp keep models."""
+    home, cache = Path.home(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    hub = Path(os.environ.get("HF_HOME") or cache / "huggingface") / "hub"
+    folders = [home / "models", home / "Models", Path(os.environ.get("HF_HUB_CACHE") or hub)]
+    folders += [home / ".lmstudio/models", home / ".cache/lm-studio/models"]
+    if (pointer := home / ".lmstudio-home-pointer").is_file():
+        folders.append(Path(pointer.read_text(errors="replace").strip()) / "models")
+    folders.append(Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp")))
+    present = {_identity(f): f for f in reversed(folders) if os.path.isdir(f)}  # noqa: PTH112
+    return list(reversed(present.values()))
+
+
+def _identity(path: str | Path) -> tuple[int, int]:
+    facts = os.stat(path)  # noqa: PTH116
+    return facts.st_dev, facts.st_ino
+
+
+def gguf_files(folder: str) -> tuple[list[str], list[str]]:
+    """The first part of each one, and warnings."""
+    root = file_path(folder).absolute()
+    if root.suffix.lower() == ".gguf" and not os.path.isdir(root):  # noqa: PTH112
+        return [str(root)], []
+    files: dict[str, None] = {}
+    warnings: list[str] = []
+    visited, entries = set[str](), 0
+
+    def unreadable(error: OSError) -> None:
+        warnings.append(f"the folder {error.filename} cannot be read: {error.strerror}")
+
+    for parent, children, names in os.walk(root, onerror=unreadable, followlinks=True):
+        if (entries := entries + len(children) + len(names)) > _MOST_ENTRIES:
+            limit = f"more than {_MOST_ENTRIES:,} files, so the rest were not looked at"
+            warnings.append(f"the folder {root} has {limit}. Name a folder further in")
+            break
+        is_new = (real := os.path.realpath(parent)) not in visited  # links can go round in a loop
+        visited.add(real)
+        children[:] = sorted(filter(_is_shown, children)) if is_new else ()
+        for name in sorted(filter(_is_shown, names)) if is_new else ():
+            if name.lower().endswith(".gguf"):
+                files[SPLIT.sub(r"-00001-of-\2", f"{parent}/{name}")] = None
+    return _latest_revisions(files), warnings
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".")
+
+
+def place_of(path: str) -> tuple[str, ...]:
+    """Its folders and name. In Hugging Face's cache, those that it has in its repository."""
+    return Path(_SNAPSHOT.sub(lambda found: f"/{found[1].replace('--', '/')}/", path)).parts
+
+
+def _latest_revisions(paths: Iterable[str]) -> list[str]:
+    def is_newer(path: str) -> tuple[bool, int]:
+        if snapshot := _SNAPSHOT.search(path):
+            with contextlib.suppress(OSError):
+                main = Path(path[: snapshot.end(1)], "refs/main")
+                is_main = main.is_file() and main.read_bytes().strip() == os.fsencode(snapshot[2])
+                return is_main, Path(path).stat().st_mtime_ns
+        return False, 0
+
+    return sorted({place_of(path): path for path in sorted(paths, key=is_newer)}.values())
+
+
+def stem_of(path: str) -> str:
+    return SPLIT.sub("", Path(path).name)[: -len(".gguf")]
+
+
+def is_companion(path: str) -> bool:
+    name = Path(path).name.lower()
+    return "mmproj" in name or name.startswith(_DRAFT_HEADS)
+
+
+def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderModel]:
+    usable = {path: header for path, header in headers.items() if isinstance(header, Header)}
+    projectors = {p: h for p, h in usable.items() if h.is_projector or "mmproj" in _words(p)}
+    models = {p: h for p, h in usable.items() if h.is_servable and not is_companion(p)}
+    in_folder, widths = defaultdict(list), defaultdict[tuple[str, ...], dict[str, int]](dict)
+    for path in projectors:
+        in_folder[place_of(path)[:-1]].append(path)
+    for path, header in models.items() if projectors else ():
+        for folder in _folders_of(path):
+            widths[folder][_family(path)] = header.number("embedding_length")
+    for path, header in models.items():
+        kind = header.kind(stem_of(path))
+        fitting = (
+            (_nearness(path, each), each)
+            for folder in _folders_of(path)
+            for each in in_folder.get(folder, ())
+            if _family(path) in _families_for(each, projectors[each], widths[folder])
+        )
+        _, projector = max(fitting, default=((), None))
+        yield FolderModel(path, kind, projector if kind is Kind.CHAT else None)
+
+
+def _folders_of(path: str) -> tuple[tuple[str, ...], ...]:
+    """Its own, and the one above if its own is named after its quantisation."""
+    place = place_of(path)[:-1]
+    is_a_variant = place and _family(f"{place[-1]}.gguf") in ("", _family(path))
+    has_quantisation = place and any(map(_QUANTISATION.fullmatch, _words(f"{place[-1]}.gguf")))
+    return (place, place[:-1]) if is_a_variant and has_quantisation else (place,)
+
+
+def _words(path: str) -> list[str]:
+    return re.findall(r"[^\W_]+", stem_of(path).lower())
+
+
+def _family(path: str) -> str:
+    """Its name without what tells one quantisation from another."""
+    words = [word for word in _words(path) if word not in ("mmproj", "model", "ggml")]
+    while words and _QUANTISATION.fullmatch(words[-1]):
+        words.pop()
+    return "".join(words)
+
+
+def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[str]:
+    """Of those beside it. A wrong projector can fail the start, so a doubt means none."""
+    told = projector.number("vision.projection_dim") or projector.number("audio.projection_dim")
+    # Older projectors tell the width of their own layers, which is less than a model's.
+    possible = [
+        name for name, width in widths.items() if told == width or told <= _WIDEST_OF_ITS_OWN
+    ]
+    if own := _family(path):
+        by_name = [name for name in possible if name.startswith(own)]
+        return by_name or [name for name in possible if widths == {name: told}]
+    return possible if len(possible) == 1 else []  # as for mmproj-F16.gguf
+
+
+def _nearness(model: str, projector: str) -> tuple[int, ...]:
+    words, is_beside = _words(projector), place_of(model)[:-1] == place_of(projector)[:-1]
+    return is_beside, len(_family(projector)), "f16" in words, "bf16" in words
+
+
+def named(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
+    """By path. A file keeps its name, and a later one of that name gets its folder's in front."""
+    paths, used = list(paths), set(taken)
+    names = {path: before[path] for path in paths if path in before and before[path] not in used}
+    used.update(names.values())
+    for path in sorted((path for path in paths if path not in names), key=_age):
+        parts = (*place_of(path)[:-1], stem_of(path))
+        choices = (well_formed("/".join(parts[-n:])) for n in range(1, len(parts)))
+        names[path] = next((name for name in choices if name not in used), well_formed(path))
+        used.add(names[path])
+    return {path: names[path] for path in paths}
+
+
+def _age(path: str) -> tuple[int, str]:
+    try:
+        return os.lstat(path).st_ctime_ns, path
+    except OSError:
+        return 0, path

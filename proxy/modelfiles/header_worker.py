@@ -1,0 +1,99 @@
+"""Reads the GGUF files whose paths come as a JSON list, and prints a line of JSON for each.
+
+It is run as a script. The library maps files into memory, so a file that shrinks meanwhile kills
+the process; and it loads numpy, which the proxy has no other use for.
+"""
+
+import json
+import math
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
+
+_LONGEST_KEPT = 1024  # of a list, or of a text
+_LONGEST_LIST, _LARGEST_REMEMBERED = 4_000_000, 16 << 20
+_WANTED_TEXTS = ("general.architecture", "general.type")
+_length_at = struct.Struct("<Q").unpack_from
+_vocabularies: dict[int, bytes] = {}
+
+
+class _HeaderReader(GGUFReader):
+    """As it comes, the library makes arrays for every token, which takes seconds for each file."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        return np.frombuffer(self.data.data, dtype, int(count), offset)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type == GGUFValueType.ARRAY:
+            kind, count = struct.unpack_from("<IQ", self.data.data, orig_offs)
+            if count > _LONGEST_KEPT:
+                size = 12 + self._size_of_list(orig_offs + 12, GGUFValueType(kind), count)
+                return size, [np.array([count])], [0], [GGUFValueType.INT64]  # just its length
+        return super()._get_field_parts(orig_offs, raw_type)
+
+    def _size_of_list(self, start: int, kind: GGUFValueType, count: int) -> int:
+        if kind != GGUFValueType.STRING:
+            return count * int(np.dtype(self.gguf_scalar_to_np[kind]).itemsize)
+        data, end, known = self.data.data, start, _vocabularies.get(count)
+        if known and bytes(data[start : start + len(known)]) == known:  # as in a family of models
+            return len(known)
+        if count > _LONGEST_LIST:
+            raise ValueError("a list in it is longer than any vocabulary")
+        for _ in range(count):
+            end += 8 + _length_at(data, end)[0]
+        if end - start < _LARGEST_REMEMBERED:
+            _vocabularies[count] = bytes(data[start:end])
+        return end - start
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        """By their offsets, which also works for kinds of tensor that the library lacks."""
+        self.sizes: dict[str, int] = {}
+        self.end, following = 0, None
+        for field in sorted(fields, key=lambda field: -int(field.parts[-1][0])):
+            shape, kind, offset = (part.tolist() for part in field.parts[-3:])
+            if following is None:
+                values, size = GGML_QUANT_SIZES.get(kind[0], (1, 0))
+                following = offset[0] + math.prod(shape) * size // values
+                self.end = int(start_offs) + following
+            self.sizes[field.name], following = following - offset[0], offset[0]
+
+
+def _described(path: str) -> dict[str, Any]:
+    with open(path, "rb") as file:  # noqa: PTH123
+        if file.read(4) != b"GGUF":
+            return {"problem": "it does not begin as a GGUF file does"}
+    reader = _HeaderReader(path)
+    if reader.end > len(reader.data):
+        return {"problem": f"it has only {len(reader.data) * 100 // reader.end}% of its bytes"}
+    short = (f for f in reader.fields.values() if all(len(p) <= _LONGEST_KEPT for p in f.parts))
+    fields = {field.name: field.contents() for field in short if field.data and _is_wanted(field)}
+    experts = sum(size for name, size in reader.sizes.items() if "_exps" in name)
+    ranks = any(name.startswith("cls.") for name in reader.sizes)
+    return {
+        "fields": fields,
+        "size": sum(reader.sizes.values()),
+        "experts": experts,
+        "ranks": ranks,
+    }
+
+
+def _is_wanted(field: ReaderField) -> bool:
+    return GGUFValueType.STRING not in field.types or field.name in _WANTED_TEXTS
+
+
+def main() -> None:
+    for path in json.load(sys.stdin):
+        try:
+            answer = _described(path)
+        except OSError as error:
+            answer = {"problem": f"it cannot be read ({error.strerror})"}
+        except Exception:  # a damaged header can make the library raise anything
+            answer = {"problem": "its header is cut short or damaged"}
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Servers whose size is estimated, measured or unknown."""
+
+import asyncio
+import os
+
+import pytest
+
+from proxy.hosting import resident
+from tests.support.cards import GIB
+from tests.support.client import words
+from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def quick(box, monkeypatch):
+    monkeypatch.setattr(resident, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
+    box.install_llama_server(monkeypatch)
+
+
+def unsized(box, name, gib, **settings):
+    return box.backend(name, gib, on=(), gpus="left", **settings)
+
+
+def llama(box, name, gib, flags="-c 8192", **settings):
+    command = f"llama-server -m {box.model(name, gib)} {flags} --port {{port}}"
+    return {"command": command, "place_on": "left", **settings}
+
+
+async def answers(proxy, *names):
+    replies = [await proxy.chat(model=name) for name in names]
+    assert [r.content if r.status == 200 else r.error for r in replies] == [
+        f"I am {n}" for n in names
+    ]
+
+
+async def test_a_server_of_unknown_size_gets_a_cleared_card_and_then_shares_it_if_it_can(box):
+    sizes = {"a": 12, "b": 11.5, "big": 18}
+    backends = {name: unsized(box, name, gib) for name, gib in sizes.items()}
+    proxy = await box.proxy(backends, state="state")
+    await answers(proxy, "a", "b", "a", "b", "a")
+    assert ([name for name, _ in box.placements], box.used("card1")) == (["a", "b", "a"], 23.5)
+    await proxy.stop()
+    proxy = await box.proxy(backends, state="state")
+    await answers(proxy, "a", "b")
+    assert await proxy.metric("backend_evictions_total") == 0
+    await answers(proxy, "big")
+    assert await proxy.metric("backend_starts_total", result="failed") == 0
+
+
+@pytest.mark.parametrize(("gib", "starts"), [(4, "ab"), (18, "abb")])
+async def test_it_waits_for_a_busy_neighbour_only_once_it_has_run_out_of_memory(box, gib, starts):
+    proxy = await box.proxy({"a": unsized(box, "a", 18), "b": unsized(box, "b", gib)})
+    paused = box.flag("a.paused")
+    first = asyncio.create_task(proxy.chat(model="a", stream=True))
+    await until(lambda: proxy.backend("a").in_flight)
+    second = asyncio.create_task(proxy.chat(model="b"))
+    await until(lambda: second.done() or proxy.backend("b").start_failure)
+    paused.unlink()
+    assert [(await first).content, (await second).content] == ["I am a", "I am b"]
+    assert "".join(name for name, _ in box.placements) == starts
+
+
+async def test_estimates_let_two_share_and_what_is_measured_then_wins(box):
+    backends = {"a": llama(box, "a", 8), "b": llama(box, "b", 20, "-c 8192 --gib 5")}
+    backends["c"] = llama(box, "c", 6, vram="auto")
+    proxy = await box.proxy(backends)
+    await answers(proxy, "a", "c")
+    assert await proxy.metric("backend_evictions_total") == 0
+    await answers(proxy, "b", "a", "c", "b")
+    assert [name for name, _ in box.placements] == ["a", "c", "b", "a", "c"]
+
+
+async def test_an_estimate_that_no_card_holds_gets_all_there_is_but_the_reserve(box):
+    backends = {"small": llama(box, "small", 2), "huge": llama(box, "huge", 40)}
+    proxy = await box.proxy(backends, left={"reserve": "2GiB", "margin": "512MiB"})
+    await answers(proxy, "small", "huge")
+    assert (box.starts[-1]["gib"], proxy.backend("huge").measured_vram) == (21.5, 0)
+
+
+@pytest.mark.parametrize(("margin", "status"), [("1GiB", 503), ("256MiB", 200)])
+async def test_the_margin_can_be_set(box, margin, status):
+    proxy = await box.proxy({"sim": box.backend("sim", 23.5, on=["left"])}, left={"margin": margin})
+    assert (await proxy.chat()).status == status
+
+
+async def test_a_server_that_has_let_go_of_its_model_is_not_evicted_for_no_gain(box):
+    backends = {"a": box.backend("a", 12, on=["left"]), "b": box.backend("b", 18, on=["left"])}
+    proxy = await box.proxy(backends)
+    await answers(proxy, "a")
+    box.flag("a.dozes")
+    await until(lambda: not proxy.backend("a").facts_of("sim").loaded)
+    box.sysfs.hold("card1", os.getpid(), 10 * GIB)
+    assert (await proxy.chat(model="b")).status == 503
+    assert await proxy.metric("backend_evictions_total") == 0
+
+
+async def test_a_folder_gives_each_model_the_largest_window_that_fits(box):
+    box.model("small", 4), box.model("large", 17), box.model("vast", 34)
+    box.sysfs.hold("card3", os.getpid(), 2 * GIB)
+    proxy = await box.proxy({}, folders=str(box.lab.folder / "models"))
+    windows = {name: entry["context_length"] for name, entry in (await proxy.models()).items()}
+    assert windows == {"small": 131072, "large": 40960, "vast": 69632}
+    await answers(proxy, "large", "vast")
+    assert [(start["context"], *start["cards"]) for start in box.starts] == [
+        (40960, "card1"),
+        (69632, "card1", "card3"),
+    ]
+    assert [round(each["gib"], 1) for each in box.starts] == [22.3, 21.0]
+
+
+async def test_its_window_shrinks_beside_another_program_unless_a_prompt_needs_it(box):
+    box.model("m", 12)
+    proxy = await box.proxy(
+        {}, folders={"path": str(box.lab.folder / "models"), "place_on": "left"}
+    )
+    await answers(proxy, "m")
+    await proxy.http.post("/admin/unload")
+    box.sysfs.hold("card1", os.getpid(), 8 * GIB)
+    assert (await proxy.chat(words(30_000), model="m")).content == "I am m"
+    await proxy.http.post("/admin/unload")
+    await answers(proxy, "m")
+    first, second, third = (start["context"] for start in box.starts)
+    assert (first, third) == (81920, 16384)
+    assert 30_000 < second < first
+
+
+async def test_files_come_and_go_and_each_kind_gets_its_flags(box):
+    box.model("chat", 1)
+    proxy = await box.proxy({}, folders={"path": str(box.lab.folder / "models"), "context": "8K"})
+    path = box.model("{port} bge", 0.5, architecture="bert", shape={"context_length": 512})
+
+    async def is_listed():
+        return "{port} bge" in await proxy.models()
+
+    await until(is_listed)
+    assert (await proxy.post("/v1/embeddings", {"model": "{port} bge", "input": "a"})).status == 200
+    assert box.starts[0]["arguments"][:-1] == [
+        *("--jinja", "-m", str(path), "-b", "512", "-ub", "512", "--pooling", "mean"),
+        *("-c", "512", "--embeddings", "--port"),
+    ]
+    path.unlink()
+    await until(lambda: box.used("card1") + box.used("card3") == 0)
+    assert {n: e["context_length"] for n, e in (await proxy.models()).items()} == {"chat": 8192}
+
+
+async def test_with_no_cards_a_folders_chat_models_take_turns(box):
+    box.model("a", 0.1), box.model("b", 0.1)
+    proxy = await box.lab.proxy(folders=str(box.lab.folder / "models"))
+    await answers(proxy, "a", "b")
+    assert (box.placements, proxy.backend("a").phase) == ([("a",), ("b",)], "stopped")
+
+
+async def test_a_missing_llama_server_gets_the_way_to_install_it(box, caplog):
+    box.model("m", 1)
+    (box.lab.folder / "bin/llama-server").unlink()
+    proxy = await box.proxy({}, folders=str(box.lab.folder / "models"))
+    assert "is not a program on its PATH. Install it with" in caplog.text
+    assert "brew install llama.cpp" in (await proxy.chat(model="m")).error["message"]
