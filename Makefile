@@ -20,7 +20,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-real: .venv/.dev engines .cache/hermes/.done .cache/deploy-tools/.done
+test-real: .venv/.dev engines .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
 
 test-clients: .venv/.dev .cache/clients/.done
@@ -101,6 +101,10 @@ sglang := sglang==1.0.1
 
 .cache/smollm2-360M.gguf: .cache/smollm2.gguf
 	SIZE=360M .cache/converter/bin/python tests/real/make_test_model.py $@
+
+.cache/encoders/.done: .cache/smollm2.gguf
+	.cache/converter/bin/python tests/real/make_test_encoders.py $(@D)
+	touch $@
 
 .cache/node/.done:
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) nodejs=24.16.0
