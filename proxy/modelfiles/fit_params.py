@@ -56,11 +56,11 @@ async def corrected(
     arguments = ["--model", str(file_path(flags.values["--model"])), "--parallel", str(slots)]
     with contextlib.suppress(OSError, TimeoutError):
         process = await asyncio.create_subprocess_exec(
-            *(program, *arguments, *flags.words(_PASSED_ON), "--fit-print", "on", "-lv", "4"),
+            *(program, *arguments, *flags.words(_PASSED_ON), "--fit-print", "on", "-v"),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env=environment,
+            env=dict(environment),
         )
         try:
             async with asyncio.timeout(_PATIENCE):

@@ -20,7 +20,9 @@ HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 def add_vocabulary(writer, repository):
     """llama.cpp marks the start of a word, where WordPiece marks the rest."""
-    ids = json.loads(Path(hf_hub_download(repository, "tokenizer.json")).read_bytes())["model"]["vocab"]
+    ids = json.loads(Path(hf_hub_download(repository, "tokenizer.json")).read_bytes())["model"][
+        "vocab"
+    ]
     pieces = sorted(ids, key=ids.get)
     is_control = [len(each) > 2 and each[0] + each[-1] == "[]" for each in pieces]
     tokens = [
@@ -29,7 +31,9 @@ def add_vocabulary(writer, repository):
     ]
     writer.add_tokenizer_model("bert")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if c else gguf.TokenType.NORMAL for c in is_control])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if c else gguf.TokenType.NORMAL for c in is_control]
+    )
     writer.add_token_type_count(2)
 
 

@@ -35,15 +35,25 @@ async def test_one_command_serves_every_kind_of_model_in_a_folder(lab):
         client = await lab.client(url)
         windows = {name: entry["context_length"] for name, entry in (await client.models()).items()}
         assert windows == {"SmolLM2": 8192, "minilm": 512, "marco": 512}
-        reply = await client.sdk.chat.completions.create(
-            model="SmolLM2", messages=[user("What is the capital of France?")], temperature=0, max_tokens=20
+        reply = await client.sdk().chat.completions.create(
+            model="SmolLM2",
+            messages=[user("What is the capital of France?")],
+            temperature=0,
+            max_tokens=20,
         )
         assert "Paris" in reply.choices[0].message.content
         texts = ["A cat sleeps.", "A kitten naps.", "Interest rates rose."]
-        vectors = [each.embedding for each in (await client.sdk.embeddings.create(model="minilm", input=texts)).data]
+        vectors = [
+            each.embedding
+            for each in (await client.sdk().embeddings.create(model="minilm", input=texts)).data
+        ]
         near, far = (sum(a * b for a, b in zip(vectors[0], v, strict=True)) for v in vectors[1:])
         assert near > far + 0.3
-        ranking = {"model": "marco", "query": "What happened to interest rates?", "documents": texts}
+        ranking = {
+            "model": "marco",
+            "query": "What happened to interest rates?",
+            "documents": texts,
+        }
         results = (await client.http.post("/v1/rerank", json=ranking)).json()["results"]
         assert max(results, key=lambda each: each["relevance_score"])["index"] == 2
         assert {n: e["context_length"] for n, e in (await client.models()).items()} == windows
@@ -57,13 +67,16 @@ async def test_the_estimate_is_within_5_percent_of_what_is_allocated(tmp_path, w
     async with llama_server(tmp_path, *flags, "-lv", "4", "-fit", "off") as server:
         buffers = re.findall(r"buffer size = +([\d.]+) MiB", server.program.output)
     allocated = sum(map(float, buffers)) * MIB
-    result = turnout("fit", model, "--json", "--", *flags, cwd=tmp_path, env=with_llama_cpp(tmp_path))
+    result = turnout(
+        "fit", model, "--json", "--", *flags, cwd=tmp_path, env=with_llama_cpp(tmp_path)
+    )
     by_the_tool = json.loads(result.stdout)
     header = Headers().of([model])[model]
     by_the_header = from_header(header, LlamaFlags(read_llama_flags(flags, {})), on_cards=False)
     assert by_the_tool["source"] == "llama-fit-params"
-    print(window, cache, allocated / MIB, by_the_tool["total_bytes"] / MIB, by_the_header.total / MIB)
-    assert [by_the_tool["total_bytes"], by_the_header.total] == pytest.approx([allocated] * 2, rel=0.05)
+    assert [by_the_tool["total_bytes"], by_the_header.total] == pytest.approx(
+        [allocated] * 2, rel=0.05
+    )
 
 
 async def test_a_damaged_model_fails_with_its_cause_and_check_says_so_first(lab):
@@ -72,6 +85,8 @@ async def test_a_damaged_model_fails_with_its_cause_and_check_says_so_first(lab)
     command = [str(installed("llama/bin/llama-server")), "-m", str(path), "--port", "{port}"]
     proxy = await lab.proxy(backends={"sim": {"command": command}})
     message = (await proxy.chat()).error["message"]
-    assert re.search(r"exited with status 1: [^|]*model is corrupted or incomplete\)", message), message
+    assert re.search(r"exited with status 1: [^|]*model is corrupted or incomplete\)", message), (
+        message
+    )
     checked = await asyncio.to_thread(turnout, "check", "-c", proxy.path, "--url", proxy.url)
     assert "half.gguf is unusable: it has only 2% of its bytes" in checked.stderr
