@@ -71,7 +71,7 @@ class Steering:
                 message = f"{name} comes from a folder, so it has no entry to change"
                 fix = "Add it to that folder's `exclude`, or stop it for now with `turnout unload`"
                 raise ApiError(409, "config_read_only", f"{message}. {fix}")
-            message = f"no backend is named `{name}`; {did_you_mean(name, file.backends)}"
+            message = f"no backend is named `{name}`; {did_you_mean(name, self.fleet.backends)}"
             raise ApiError(404, "backend_not_found", message)
 
         changes = await self._file.edit(change, f"{_setting(wish)} on backend {name}")

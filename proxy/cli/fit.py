@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -16,15 +17,17 @@ from proxy.cli.common import (
     read_gpus,
     run,
 )
-from proxy.config.flags import CONTEXT, LlamaFlags, read_llama_flags
+from proxy.config.flags import CONTEXT, LlamaFlags, llama_flags, read_llama_flags
 from proxy.config.schema import Config, GpuSettings
-from proxy.config.values import format_size, parse_tokens
+from proxy.config.values import did_you_mean, format_size, parse_tokens
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
+from proxy.fleet.lineup import line_up
 from proxy.modelfiles import fit_params
-from proxy.modelfiles.folders import stem_of
+from proxy.modelfiles.folders import gguf_files, stem_of
 from proxy.modelfiles.headers import SPLIT, Headers, Unusable
 from proxy.modelfiles.memory import DRIVERS_SHARE, Estimator
+from proxy.modelfiles.survey import Surveyor
 
 
 def _tokens(context: click.Context, option: click.Parameter, value: str | None) -> int | None:
@@ -32,6 +35,22 @@ def _tokens(context: click.Context, option: click.Parameter, value: str | None) 
         return None if value is None else parse_tokens(value)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def _flags_for(asked: str, config: Config) -> dict[str, str]:
+    """Those that load this file, or else the backend or the folder's model of that name."""
+    if os.path.isdir(asked):  # noqa: PTH112
+        example = next((f", such as {path}" for path in gguf_files(asked)[0]), "")
+        raise Refusal(printable(f"{asked} is a folder; name one GGUF file{example}"))
+    if os.path.exists(asked) or asked.lower().endswith(".gguf"):  # noqa: PTH110
+        return {"--model": SPLIT.sub(r"-00001-of-\2", asked)}
+    backends = line_up(config, Surveyor().survey(config), (), datetime.now(UTC)).backends
+    flags = {name: llama_flags(each) for name, each in backends.items()}
+    known = {name: each.values for name, each in flags.items() if each and "--model" in each.values}
+    if asked not in known:
+        fix = did_you_mean(asked, known) if known else "name a GGUF file"
+        raise Refusal(printable(f"`{asked}` is no file, and no llama-server in the config; {fix}"))
+    return dict(known[asked])
 
 
 def _estimator(flags: LlamaFlags) -> Estimator:
@@ -91,19 +110,23 @@ def _print(answer: Json) -> None:
 
 
 @click.command()
-@click.argument("file")
+@click.argument("model", metavar="FILE|BACKEND")
 @click.argument("flags", metavar="[-- LLAMA-SERVER FLAGS]", nargs=-1)
 @click.option("--context", metavar="N", callback=_tokens, help="[default: what it was trained for]")
 @config_option
 @json_option
 def fit(
-    file: str, flags: tuple[str, ...], context: int | None, path: Path | None, as_json: bool
+    model: str, flags: tuple[str, ...], context: int | None, path: Path | None, as_json: bool
 ) -> None:
     """Show what a GGUF model needs, and on which cards it fits."""
-    file = SPLIT.sub(r"-00001-of-\2", file)
-    given = LlamaFlags(read_llama_flags(flags, os.environ))
+    config = optional_config(path)
+    own = _flags_for(model, config)
+    file = own["--model"]
+    given = LlamaFlags(read_llama_flags((), os.environ) | own | read_llama_flags(flags, {}))
     estimator = _estimator(LlamaFlags(given.values | {"--model": file, "--ctx-size": CONTEXT}))
     context = context or given.number("--ctx-size") or estimator.longest_window()
+    if (trained := estimator.model.trained_window) and context > trained * given.pools:
+        click.echo(f"warning: this model was trained for only {trained:,} tokens", err=True)
     estimator = run(fit_params.corrected(estimator, context, os.environ)) or estimator
     if not estimator.is_sound:
         click.echo(
@@ -119,6 +142,6 @@ def fit(
         "source": fit_params.PROGRAM if estimator.corrections else "its header",
         **{f"{name}_bytes": size for name, size in needs._asdict().items()},
         "total_bytes": needs.total,
-        "gpus": list(_on_each_card(optional_config(path), estimator, needs.total)),
+        "gpus": list(_on_each_card(config, estimator, needs.total)),
     }
     (print_json if as_json else _print)(answer)

@@ -147,9 +147,9 @@ def _written(value: object, quote: str) -> str:
 
 def _edit(text: str, root: Node, keys: _Keys, value: object) -> _Edit:
     """Follows the keys as far as the file has them, and writes the rest there."""
-    entry, depth = (root, root), 0
+    entry, section, depth = (root, root), root, 0
     while depth < len(keys) and (deeper := _entry(entry[1], keys[depth])):
-        entry, depth = deeper, depth + 1
+        entry, section, depth = deeper, entry[1], depth + 1
         if text[_span(text, *entry)[0] :].startswith("*"):
             break
     key, node = entry
@@ -158,6 +158,8 @@ def _edit(text: str, root: Node, keys: _Keys, value: object) -> _Edit:
     rest: Any = reduce(lambda inner, name: {name: inner}, reversed(keys[depth:]), value)
     if depth == len(keys) and "${" in text[start:end]:
         raise NotEditable(f"its `{keys[-1]}` comes from a variable")
+    if depth == len(keys) and value is None and (line := _whole_setting(text, section, key, end)):
+        return *line, ""
     if depth == len(keys) or str(node.tag).endswith(":null"):
         if start == end:  # the key has no value
             start = end = text.index(":", key.end_mark.index) + 1
@@ -176,6 +178,16 @@ def _edit(text: str, root: Node, keys: _Keys, value: object) -> _Edit:
         return node.end_mark.index - 1, node.end_mark.index - 1, setting
     start, new = _insertion(text, node, setting)
     return start, start, new
+
+
+def _whole_setting(text: str, section: Node, key: Node, end: int) -> tuple[int, int] | None:
+    """With the comma or line break before it. None if it is the first, or has a comment."""
+    if key is section.value[0][0]:
+        return None
+    start = len(text[: key.start_mark.index].rstrip())
+    if isinstance(section, MappingNode) and section.flow_style:
+        return (start - 1, end) if text[start - 1] == "," else None
+    return (start, end) if text[end : end + 1] in "\r\n" else None
 
 
 def _insertion(text: str, section: Node, setting: str) -> tuple[int, str]:

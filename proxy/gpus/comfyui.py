@@ -50,7 +50,9 @@ class ComfyUi:
     def may_let_go(self, free_after: float | None, patience: float, now: float) -> bool:
         """Whether its job, or the rest that follows one, may end within that many seconds."""
         rest = free_after if free_after and free_after < patience else 0
-        return self.working or now - self._worked_at < rest + _TIDYING_SECONDS
+        # Its rest also counts from when it was first seen, since nothing is known of before.
+        since = self.idle_since if rest and self.idle_since else self._worked_at
+        return self.working or now - since < rest + _TIDYING_SECONDS
 
     async def look(self) -> None:
         try:

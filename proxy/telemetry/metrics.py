@@ -26,8 +26,9 @@ from proxy.scheduling.scheduler import Scheduler
 
 NO_BACKEND = "none"
 
-# OpenTelemetry's GenAI buckets, extended for cold loads and long prompts.
 _REASONS_TO_LEAVE = ("idle", "evicted", "comfyui", "unloaded", "config")
+
+# OpenTelemetry's GenAI buckets, extended for cold loads and long prompts.
 _DURATIONS = (*(0.01 * 2**n for n in range(16)), 600, 1800)
 _SHORT = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _WAITS = (*_SHORT, 20, 40, 80, 160, 320, 600)

@@ -116,3 +116,4 @@ def test_a_card_is_disabled_for_a_while_and_enabled_again(text, name):
     assert b"2027-01-04T12:00:00Z" in content
     content, config = with_switch(content, config, "gpus", name, Switchable())
     assert (config.gpus[name].disabled_until, content.count(b"#")) == (None, text.count("#"))
+    assert b"disabled_until" not in content

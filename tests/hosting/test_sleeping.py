@@ -85,6 +85,15 @@ async def test_it_starts_on_another_card_if_its_own_stays_taken(box):
     assert box.placements == [("big", "card1"), ("coder", "card1"), ("big", "card3")]
 
 
+async def test_it_stays_asleep_if_no_other_card_has_room_either(box):
+    big = box.backend("big", 20, "--engine", "vllm", sleep=True)
+    coder = box.backend("coder", 18, pinned=True, **LEFT)
+    box.sysfs.hold("card3", 1, 10 * GIB)
+    proxy = await box.proxy({"big": big, "coder": coder})
+    statuses = [(await proxy.chat(model=name)).status for name in ("big", "coder", "big")]
+    assert (statuses, await state_of(proxy, "big")) == ([200, 200, 503], "asleep")
+
+
 @pytest.mark.parametrize(
     ("engine", "fix"), [("vllm", "VLLM_SERVER_DEV_MODE=1"), ("sglang", "--enable-memory-saver")]
 )
