@@ -47,8 +47,9 @@ def test_examples_load_and_links_lead_somewhere(page, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", text):
         monkeypatch.setenv(name, f"value-of-{name}")
     for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
-        if re.search(r"^backends:", example, re.MULTILINE):
-            assert parse_config(example.encode(), page.name).backends
+        if re.search(r"^(backends|folders):", example, re.MULTILINE):
+            config = parse_config(example.encode(), page.name)
+            assert config.backends or config.folders
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / link if link else page
         assert target.exists(), link
