@@ -1,5 +1,5 @@
 # A config of llama-swap, with most of what people put into one.
-healthCheckTimeout: 300
+healthCheckTimeout: "400"
 globalTTL: 600
 logRequests: true
 apiKeys: ["${env.SWAP_KEY}"]

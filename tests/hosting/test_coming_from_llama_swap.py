@@ -27,7 +27,7 @@ async def test_the_converted_file_serves_the_same_names_one_at_a_time(box, monke
     assert all(f"# - {each}" in (folder / "routes.yaml").read_text() for each in lost)
     config = Startup.from_file(folder / "routes.yaml").config
     assert [each.idle_stop for each in config.backends.values()] == [0, 600, 600, 0]
-    assert (config.timeouts.start, config.backends["small:q4"].slots) == (300, 2)
+    assert (config.timeouts.start, config.backends["small:q4"].slots) == (400, 2)
     assert config.models["big:terse"].overrides == {
         **dict.fromkeys(("top_k", "top_p")),
         "chat_template_kwargs": {"enable_thinking": False},

@@ -13,6 +13,7 @@ from proxy.config.commands import without_comments
 from proxy.config.references import check_references
 from proxy.config.schema import Config
 from proxy.config.section import merged
+from proxy.config.values import parse_duration
 from proxy.core.jsonio import Json, as_object
 
 _CARRIED = {
@@ -60,8 +61,7 @@ class Conversion:
             self._try(f"peers.{name}", self._peer, name, as_object(peer))
         for number, key in enumerate(_listed(expanded(source.get("apiKeys"), self._macros)), 1):
             self.clients[f"key-{number}"] = {"api_key": str(key)}
-        if isinstance(seconds := source.get("healthCheckTimeout"), int):
-            self.top["timeouts"] = {"start": f"{max(seconds, 15)}s"}
+        self._try("healthCheckTimeout", self._start_timeout)
         if source.get("logLevel") in ("debug", "warn", "error"):
             self.top["log"] = source["logLevel"]
 
@@ -93,7 +93,9 @@ class Conversion:
         model = expanded({key: model.get(key) for key in _CARRIED_OF_A_MODEL - {"macros"}}, macros)
         if not model["cmd"]:
             raise ValueError("it has no `cmd`")
-        ttl = model["ttl"] if model["ttl"] not in (None, -1) else self._source.get("globalTTL")
+        ttl = (
+            model["ttl"] if model["ttl"] not in (None, -1, "-1") else self._source.get("globalTTL")
+        )
         backend = {
             "command": _lines(model["cmd"]),
             "stop_command": model["cmdStop"] and _lines(model["cmdStop"]),
@@ -134,6 +136,10 @@ class Conversion:
             others = [alias for alias in aliases if alias not in by_name and alias != name]
             model = {"backends": [entry], "aliases": others if each == name else None}
             self.models[each] = {k: v for k, v in (model | {"overrides": overrides}).items() if v}
+
+    def _start_timeout(self) -> None:
+        if seconds := self._source.get("healthCheckTimeout"):
+            self.top["timeouts"] = {"start": f"{max(parse_duration(seconds), 15):g}s"}
 
     def _groups(self) -> None:
         router = as_object(as_object(self._source.get("routing")).get("router"))
