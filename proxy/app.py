@@ -65,9 +65,9 @@ class Turnout:
         self._reporter = reporter = Reporter(metrics, hints)
         ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
         self._host = Host(fleet, scheduler, ledger, metrics, caches)
-        self._rememberer = state and Rememberer(state, fleet, self.forecaster)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
         self.discovery = discovery = Discovery(fleet, self._apply)
+        self._rememberer = state and Rememberer(state, fleet, self.forecaster, discovery.surveyor)
         self.reloader = Reloader(startup, fleet, metrics, discovery) if startup.path else None
         placer, sender = Placer(fleet, scheduler, counter), Sender(fleet, counter, self._http)
         relay = Relay(scheduler, counter, placer, sender)
@@ -82,6 +82,8 @@ class Turnout:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._on_config(self._startup.config)
+        if self._rememberer:
+            await self._rememberer.open()
         await self.discovery.begin(self._startup.config)
         chores = [
             supervise("watching the models' files", self.discovery.watch),

@@ -1,9 +1,11 @@
 """Warnings about a config that is valid, but will not do what its author is likely to expect."""
 
+import os
 import shutil
 from collections.abc import Iterator
 
 from proxy.config.flags import INSTALLING_LLAMA_SERVER, is_llama_server, llama_flags
+from proxy.config.profiles import folder_paths_in
 from proxy.config.schema import BackendSettings, Config, FolderSettings
 from proxy.config.values import did_you_mean, file_path, format_size
 from proxy.fleet.catalog import Catalog
@@ -19,6 +21,10 @@ def about_starts(file: Config, survey: Survey) -> Iterator[str]:
     for folder in file.folders:
         if missing := _missing_program(folder):
             yield f"the models in {folder.path} cannot be started: {missing}"
+    for profile, overlay in file.profiles.items():
+        for path in folder_paths_in(overlay):
+            if profile != file.profile and not os.path.exists(file_path(path)):  # noqa: PTH110
+                yield f"the profile {profile} names the folder {path}, which does not exist"
     for name, backend in file.backends.items():
         if missing := _missing_program(backend):
             yield f"backend {name} cannot be started: {missing}"
@@ -79,8 +85,7 @@ def hidden_names(catalog: Catalog) -> Iterator[str]:
         for target in model.targets:
             backend = target.backend
             own = backend.name if backend.settings.command else target.upstream_name
-            is_a_variant = backend.settings.command or own in model.name
-            if is_a_variant and backend not in sharing and catalog.find(own) is None:
+            if own in model.name and backend not in sharing and catalog.find(own) is None:
                 yield own
 
 

@@ -38,7 +38,7 @@ class Discovery:
     ) -> None:
         self._fleet = fleet
         self._apply = apply
-        self._surveyor = Surveyor()
+        self.surveyor = Surveyor()
         self._turn = asyncio.Lock()
         self.file = Config()  # as it was saved
         self.latest = Look(self.file, Survey(), [])
@@ -51,7 +51,7 @@ class Discovery:
 
     async def put_in_force(self, file: Config) -> None:
         async with self._turn:
-            look = await asyncio.to_thread(look_at, file, self._surveyor, self._fleet.gpus)
+            look = await asyncio.to_thread(look_at, file, self.surveyor, self._fleet.gpus)
             self.file = file
             self._take(look)
 
@@ -69,7 +69,7 @@ class Discovery:
                     rest = _REST_AFTER_A_LOOK * (time.process_time() - began)
 
     def _look_for_changes(self) -> Look | None:
-        look = look_at(self.file, self._surveyor, self._fleet.gpus)
+        look = look_at(self.file, self.surveyor, self._fleet.gpus)
         return None if look == self.latest else look
 
     def _take(self, look: Look) -> None:

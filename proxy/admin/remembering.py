@@ -10,11 +10,13 @@ from typing import TypeVar
 from proxy.chat.repairs.table import Quirk
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Config
+from proxy.core.jsonio import well_formed
 from proxy.core.tasks import supervise
 from proxy.engines.base import ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
+from proxy.modelfiles.survey import Surveyor
 from proxy.prediction.forecaster import Forecaster
 from proxy.prediction.saving import recall_habits, recall_profile, saved_habits, saved_profile
 from proxy.store import learned
@@ -28,7 +30,10 @@ T = TypeVar("T")
 
 
 class Rememberer:
-    def __init__(self, state: StateFolder, fleet: Fleet, forecaster: Forecaster) -> None:
+    def __init__(
+        self, state: StateFolder, fleet: Fleet, forecaster: Forecaster, surveyor: Surveyor
+    ) -> None:
+        self._surveyor = surveyor
         self._state = state
         self._fleet = fleet
         self._forecaster = forecaster
@@ -40,7 +45,6 @@ class Rememberer:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self._open()
         await self._recall_backends()
         keeping = supervise("saving what was learned", self._keep_up)
         try:
@@ -49,7 +53,8 @@ class Rememberer:
             keeping.cancel()
             await self._save()
 
-    async def _open(self) -> None:
+    async def open(self) -> None:
+        """Before the folders are first looked at."""
         path = self._state.path / FILE
         try:
             if content := await asyncio.to_thread(self._state.read, FILE):
@@ -64,6 +69,7 @@ class Rememberer:
                 f"{path} is from a later release, so it is neither used nor changed. "
                 "Delete it, or set `state` to another folder"
             )
+        self._surveyor.names = dict(self._learned.file_names)
         for name, habits in self._learned.models.items():
             recall_habits(self._forecaster.habits[name], habits)
 
@@ -122,6 +128,7 @@ class Rememberer:
         stamps = {each.stamp for each in backends.values()}
         others = {name: each for name, each in before.backends.items() if each.stamp not in stamps}
         now = Learned(models=_over(models, before.models), backends=_over(backends, others))
+        now.file_names = {p: n for p, n in self._surveyor.names.items() if p == well_formed(p)}
         if now == before or not self._may_write:
             return
         self._writing = asyncio.get_running_loop().run_in_executor(None, self._write, now)

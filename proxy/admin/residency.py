@@ -63,6 +63,7 @@ class Residency:
         if (target := next(filter(_is_loaded, targets), None)) is None:
             waiter = await self.placer.wait_for_a_lease(claim(self.fleet.catalog))
             if waiter.lease is None:
+                waiter.reasons = {n: w for n, w in waiter.reasons.items() if wanted in (None, n)}
                 raise no_backend(model, [waiter])
             try:
                 await self._have_it_load(target := waiter.lease.target)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -13,11 +14,12 @@ from proxy.config.profiles import NO_PROFILE
 from proxy.config.schema import Config, GpuSettings, Switchable
 from proxy.config.values import did_you_mean, format_moment, parse_duration
 from proxy.core.errors import ApiError
-from proxy.core.jsonio import Json
+from proxy.core.jsonio import Json, as_object
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 
 _LONGEST_BREAK = 3650 * 86400
+_Change = Callable[[bytes, Config], tuple[bytes, Config]]
 
 
 def wish_for(enabled: bool, duration: str | None) -> Switchable:
@@ -38,6 +40,19 @@ def _setting(wish: Switchable) -> str:
     if wish.disabled_until:
         return f"`disabled_until: {format_moment(wish.disabled_until)}`"
     return f"`enabled: {str(wish.enabled).lower()}`"
+
+
+def _switched(
+    content: bytes, file: Config, section: str, name: str, wish: Switchable
+) -> tuple[bytes, Config]:
+    overlay = as_object(as_object(file.profiles.get(file.profile or "")).get(section))
+    is_off_by_the_profile = (
+        "enabled" in as_object(overlay.get(name)) and not getattr(file, section)[name].enabled
+    )
+    if wish.disabled_until and is_off_by_the_profile:  # it would come back with the profile on
+        message = f"{name} is disabled already, for as long as the profile {file.profile} applies"
+        raise ApiError(409, "config_read_only", f"{message}. `turnout profile none` ends that")
+    return with_switch(content, file, section, name, wish)
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,7 @@ class Steering:
 
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name in file.backends:
-                return with_switch(content, file, "backends", name, wish)
+                return _switched(content, file, "backends", name, wish)
             if is_served and file.folders:
                 message = f"{name} comes from a folder, so it has no entry to change"
                 fix = "Add it to that folder's `exclude`, or stop it for now with `turnout unload`"
@@ -74,10 +89,16 @@ class Steering:
             message = f"no backend is named `{name}`; {did_you_mean(name, self.fleet.backends)}"
             raise ApiError(404, "backend_not_found", message)
 
-        changes = await self._file.edit(change, f"{_setting(wish)} on backend {name}")
+        outcome = await self._toggle(change, f"{_setting(wish)} on backend {name}")
         backend = self.fleet.backends[name]
         state = {**switch_as_json(backend.settings), "in_flight": backend.in_flight}
-        return {"backend": name, **state, "changes": changes}
+        return {"backend": name, **state, **outcome}
+
+    async def _toggle(self, change: _Change, what: str) -> Json:
+        before = self.fleet.config.profiles
+        changes, config = await self._file.edit(change, what), self.fleet.config
+        warning = f"the profile {config.profile} sets this, so the change was made in that profile"
+        return {"changes": changes, "warnings": [warning] * (config.profiles != before)}
 
     async def toggle_card(self, asked: str, wish: Switchable) -> Json:
         name = self._card_named(asked)
@@ -85,17 +106,12 @@ class Steering:
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name not in file.gpus and not _is_an_address(name):
                 raise _no_such_card(name, list(file.gpus))
-            return with_switch(content, file, "gpus", name, wish)
+            return _switched(content, file, "gpus", name, wish)
 
-        changes = await self._file.edit(change, f"{_setting(wish)} on the card {name}")
+        outcome = await self._toggle(change, f"{_setting(wish)} on the card {name}")
         on_it = self.backends_on(name)
         state = {"in_flight": sum(b.in_flight for b in on_it), "backends": [b.name for b in on_it]}
-        return {
-            "gpu": name,
-            **switch_as_json(self.fleet.config.card(name)),
-            **state,
-            "changes": changes,
-        }
+        return {"gpu": name, **switch_as_json(self.fleet.config.card(name)), **state, **outcome}
 
     def _card_named(self, asked: str) -> str:
         """The name that the config has for it, or else the address by which it is known."""

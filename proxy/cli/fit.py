@@ -26,7 +26,7 @@ from proxy.fleet.lineup import line_up
 from proxy.modelfiles import fit_params
 from proxy.modelfiles.folders import gguf_files, stem_of
 from proxy.modelfiles.headers import SPLIT, Headers, Unusable
-from proxy.modelfiles.memory import DRIVERS_SHARE, Estimator
+from proxy.modelfiles.memory import BYTES_FOR_32_VALUES, DRIVERS_SHARE, Estimator
 from proxy.modelfiles.survey import Surveyor
 
 
@@ -54,6 +54,11 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
 
 
 def _estimator(flags: LlamaFlags) -> Estimator:
+    for kind in filter(None, (flags.values.get(f"--cache-type-{each}") for each in "kv")):
+        if kind not in BYTES_FOR_32_VALUES:
+            raise Refusal(
+                printable(f"`{kind}` is no cache type; {did_you_mean(kind, BYTES_FOR_32_VALUES)}")
+            )
     headers = Headers().of(flags.files)
     for path, header in headers.items():
         if isinstance(header, Unusable):
@@ -73,12 +78,18 @@ def _on_each_card(config: Config, estimator: Estimator, need: int) -> Iterator[J
         largest = estimator.largest_context(card.free - kept - DRIVERS_SHARE)
         yield {
             "name": name or card.pci or card.identity,
+            "enabled": settings.is_in_service(datetime.now(UTC)),
             "free_bytes": card.free,
             "total_bytes": card.total,
             "fits": need <= card.free - kept,
             "fits_when_empty": need <= card.total - kept,
             "largest_context": largest,
         }
+
+
+def _verdict(card: Json) -> str:
+    verdict = "yes" if card["fits"] else "once it is free" if card["fits_when_empty"] else "no"
+    return verdict if card["enabled"] else f"{verdict} (disabled)"
 
 
 def _print(answer: Json) -> None:
@@ -101,7 +112,7 @@ def _print(answer: Json) -> None:
         (
             (
                 *(each["name"], format_size(each["free_bytes"]), format_size(each["total_bytes"])),
-                "yes" if each["fits"] else "once it is free" if each["fits_when_empty"] else "no",
+                _verdict(each),
                 each["largest_context"],
             )
             for each in answer["gpus"]
@@ -119,13 +130,19 @@ def fit(
     model: str, flags: tuple[str, ...], context: int | None, path: Path | None, as_json: bool
 ) -> None:
     """Show what a GGUF model needs, and on which cards it fits."""
+    if path and not path.exists():
+        raise Refusal(
+            printable(f"there is no config file {path}. Give the window with --context, ")
+            + "and flags for llama-server after `--`"
+        )
     config = optional_config(path)
     own = _flags_for(model, config)
     file = own["--model"]
     given = LlamaFlags(read_llama_flags((), os.environ) | own | read_llama_flags(flags, {}))
     estimator = _estimator(LlamaFlags(given.values | {"--model": file, "--ctx-size": CONTEXT}))
     context = context or given.number("--ctx-size") or estimator.longest_window()
-    if (trained := estimator.model.trained_window) and context > trained * given.pools:
+    trained = estimator.model.trained_window
+    if trained and context > trained * given.pools and not given.is_stretched:
         click.echo(f"warning: this model was trained for only {trained:,} tokens", err=True)
     estimator = run(fit_params.corrected(estimator, context, os.environ)) or estimator
     if not estimator.is_sound:

@@ -56,6 +56,7 @@ def _report(answer: Json, as_json: bool) -> None:
     if answer["in_flight"] and not answer["enabled"]:
         line += f", and is finishing {counted(answer['in_flight'], 'request')}"
     click.echo(printable(f"{line}."))
+    _warn(answer)
 
 
 def _wait_until_drained(proxy: RunningProxy, answer: Json) -> None:

@@ -232,6 +232,10 @@ class _Builder:
                 return value
             if default is None:
                 message = f"the variable {name} is not set; export it, or write the value here"
+                if name == "PORT" and ("cmd" in path or "macros" in path):
+                    message = "this looks like llama-swap's config; convert it: turnout init --from"
+                elif name == "PORT" and _is_a_command(path):
+                    message += ". For a port that Turnout chooses, write {port}"
                 self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
             return default or ""
 

@@ -39,6 +39,10 @@ _WITH_A_VALUE = {
     "--n-cpu-moe": ("-ncmoe", "N_CPU_MOE"),
     "--override-tensor": ("-ot", "OVERRIDE_TENSOR"),
     "--override-kv": ("OVERRIDE_KV",),
+    "--rope-scaling": ("ROPE_SCALING_TYPE",),
+    "--rope-scale": ("ROPE_SCALE",),
+    "--rope-freq-scale": ("ROPE_FREQ_SCALE",),
+    "--yarn-orig-ctx": ("YARN_ORIG_CTX",),
     "--device": ("-dev", "DEVICE"),
     "--split-mode": ("-sm", "SPLIT_MODE"),
     "--tensor-split": ("-ts", "TENSOR_SPLIT"),
@@ -56,6 +60,14 @@ _SWITCHES = {
 }
 _KNOWN = _WITH_A_VALUE | _SWITCHES
 _LONG_NAMES = {each: name for name, others in _KNOWN.items() for each in (name, *others)}
+# With these, a window may be longer than the one that the header gives.
+_STRETCHING = (
+    "--override-kv",
+    "--rope-scaling",
+    "--rope-scale",
+    "--rope-freq-scale",
+    "--yarn-orig-ctx",
+)
 _ADDING_UP = ("--override-tensor", "--override-kv")
 
 
@@ -113,11 +125,15 @@ class LlamaFlags:
         """How many parts `-c` is cut into. Slots that share one each have all of it."""
         return 1 if self.is_on("--kv-unified") else self.number("--parallel") or 1
 
+    @property
+    def is_stretched(self) -> bool:
+        return not self.values.keys().isdisjoint(_STRETCHING)
+
     def window(self, trained: int | None) -> int | None:
         """Of one request."""
         if tokens := self.number("--ctx-size") or trained:
             window = whole_cells(whole_cells(tokens) // self.pools)
-            return window if "--override-kv" in self.values else min(window, trained or window)
+            return window if self.is_stretched else min(window, trained or window)
         return None
 
 

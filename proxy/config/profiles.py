@@ -26,6 +26,11 @@ def overlaid(file: Any, overlay: dict[str, Any] | None) -> Any:
     return _over(Config, file, {key: each for key, each in (overlay or {}).items() if each})
 
 
+def folder_paths_in(overlay: dict[str, Any] | None) -> list[str]:
+    folders = _listed((overlay or {}).get("folders") or [])
+    return [str(each["path"]) for each in folders if each.get("path")]
+
+
 def _over(kind: Any, base: Any, change: Any) -> Any:
     """Sections and maps merge key by key. Any other value is replaced, and null unsets it."""
     if base is None or change is None:

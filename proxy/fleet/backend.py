@@ -77,6 +77,8 @@ class Backend:
         self.load_seconds = self.wake_seconds = 0.0  # the latest
         self.measured_vram = 0  # if that was more than its config says
         self.given_context = 0  # what `{context}` was at its latest start
+        self.window_after_a_restart: int | None = None  # if that can be longer than it is now
+        self.outgrown_by = 0
         self.flags: LlamaFlags | None = None
         self.estimator: Estimator | None = None
         self.told = Told()  # by its command, for as long as it has not said so itself
@@ -111,13 +113,21 @@ class Backend:
     def _files(self) -> list[str]:
         return self.flags.files if self.flags else []
 
-    def offer(self, window: int | None) -> None:
-        """That of its next start, where its command leaves it open."""
-        if window != self.told.window:
-            self.told = self.told._replace(window=window)
+    def offer(
+        self, window: int | None, *, is_running: bool = False, needs_a_restart: bool = False
+    ) -> None:
+        """The longest that it can be started with, where its command leaves that open."""
+        longer = window if needs_a_restart else None
+        if (window, longer) != (self.told.window, self.window_after_a_restart):
+            self.told, self.window_after_a_restart = self.told._replace(window=window), longer
             self._on_discovery()
-        models = {name: replace(each, window=window) for name, each in self.facts.models.items()}
-        self.learn(replace(self.facts, models=models))
+        if not is_running:
+            models = {n: replace(each, window=window) for n, each in self.facts.models.items()}
+            self.learn(replace(self.facts, models=models))
+
+    def outgrow(self, tokens: int) -> None:
+        """It takes no more requests until it has been started again with room for these."""
+        self.outgrown_by, self.closed_since = max(self.outgrown_by, tokens), -math.inf
 
     def learn(self, facts: ServerFacts, engine: Engine | None = None) -> None:
         if facts != self.facts or engine not in (None, self.engine):
@@ -135,7 +145,7 @@ class Backend:
     def forget_facts(self) -> None:
         self.has_run_out_of_shared_context, self.facts = False, ServerFacts()
         self.stamp, self.load_seconds, self.wake_seconds, self.measured_vram = "", 0.0, 0.0, 0
-        self.quirks, self.given_context = {}, 0
+        self.quirks, self.given_context, self.window_after_a_restart = {}, 0, None
         self._on_discovery()
 
     def learn_quirks(self, model: tuple[str, str], quirks: Quirks) -> list[Repair]:

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import TypeVar
 
 from proxy.config.flags import CONTEXT, LlamaFlags, read_llama_flags, whole_cells
-from proxy.config.schema import DEFAULT_MARGIN, BackendSettings, Config, FolderSettings, Switchable
+from proxy.config.schema import BackendSettings, Config, FolderSettings, Switchable
 from proxy.gpus.cards import Card
 from proxy.modelfiles.folders import FolderModel
 from proxy.modelfiles.headers import Header, Kind
@@ -23,15 +23,25 @@ _SHORT = {"--model": "-m", "--ctx-size": "-c", "--batch-size": "-b", "--ubatch-s
 _Entry = TypeVar("_Entry", bound=Switchable)
 
 
+class _FolderBackend(BackendSettings):
+    file_written: int
+
+    @property
+    def server(self) -> object:
+        """So that a file which is replaced is loaded again."""
+        return super().server, self.file_written
+
+
 def line_up(file: Config, survey: Survey, cards: Sequence[Card], now: datetime) -> Config:
     backends = {name: _at(now, each) for name, each in file.backends.items()}
+    file = file.model_copy(update={"gpus": {n: _at(now, each) for n, each in file.gpus.items()}})
     for folder in file.folders:
         on = _cards_for(folder, file, cards)
+        rooms = _rooms_by_vendor(file, on)
         for name, model in survey.models.get(folder.path, {}).items():
             if name not in backends:
-                backends[name] = _backend(folder, model, survey, on)
-    gpus = {name: _at(now, each) for name, each in file.gpus.items()}
-    return file.model_copy(update={"backends": backends, "gpus": gpus})
+                backends[name] = _backend(folder, model, survey, on, rooms)
+    return file.model_copy(update={"backends": backends})
 
 
 def _at(now: datetime, entry: _Entry) -> _Entry:
@@ -61,17 +71,20 @@ def _cards_for(
     }
 
 
-def _cards_needed(estimator: Estimator | None, cards: Sequence[Card | None]) -> int:
+def _rooms_by_vendor(file: Config, cards: dict[str, Card | None]) -> list[list[int]]:
+    """What each card in service has for models, the largest first."""
+    rooms = defaultdict(list)
+    for name, card in cards.items():
+        if card and card.total and (settings := file.card(name)).enabled:
+            rooms[card.vendor].append(card.total - settings.reserve - settings.margin)
+    return [sorted(each, reverse=True) for each in rooms.values()]
+
+
+def _cards_needed(estimator: Estimator | None, rooms: list[list[int]]) -> int:
     """The fewest of one vendor that hold it, or else as many as there are."""
-    totals = defaultdict(list)
-    for card in cards:
-        if card and card.total:
-            totals[card.vendor].append(card.total - DEFAULT_MARGIN)
-    most = max(map(len, totals.values()), default=1)
+    most = max(map(len, rooms), default=1)
     need = estimator.at(SHORTEST_WINDOW).total if estimator and most > 1 else 0
-    largest_first = [sorted(each, reverse=True) for each in totals.values()]
-    enough = (n for n in range(1, most) if any(sum(each[:n]) >= need for each in largest_first))
-    return next(enough, most)
+    return next((n for n in range(1, most) if any(sum(each[:n]) >= need for each in rooms)), most)
 
 
 def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list[str]:
@@ -102,7 +115,11 @@ def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list
 
 
 def _backend(
-    folder: FolderSettings, model: FolderModel, survey: Survey, cards: dict[str, Card | None]
+    folder: FolderSettings,
+    model: FolderModel,
+    survey: Survey,
+    cards: dict[str, Card | None],
+    rooms: list[list[int]],
 ) -> BackendSettings:
     header = survey.headers[model.path]
     assert isinstance(header, Header)
@@ -111,7 +128,8 @@ def _backend(
     estimator = Estimator.of(flags, survey.headers, on_cards=True)
     # Where no memory can be read, one of each kind runs at a time.
     is_blind = not any(card and card.total for card in cards.values())
-    return BackendSettings.model_construct(
+    return _FolderBackend.model_construct(
+        file_written=header.written,
         url="http://127.0.0.1:{port}",
         enabled=folder.enabled,
         engine="llamacpp",
@@ -120,7 +138,7 @@ def _backend(
         context=folder.context,
         shared_context=model.kind is Kind.CHAT and flags.pools < flags.slots,
         place_on=tuple(cards),
-        gpu_count=_cards_needed(estimator, list(cards.values())),
+        gpu_count=_cards_needed(estimator, rooms),
         idle_stop=folder.idle_stop,
         timeouts=folder.timeouts,
         group=folder.group or (f"{model.kind} models of the folders" if is_blind else None),

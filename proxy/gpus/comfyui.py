@@ -12,7 +12,7 @@ from proxy.upstream.client import Pool, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
-_TIDYING_SECONDS = 2.0
+_TIDYING_SECONDS, _PAUSE_BETWEEN_JOBS = 2.0, 60.0
 _ITS_PROCESS = re.compile(r"comfy|^python\S* (?:\S*/)?main\.py", re.IGNORECASE)
 _MAY_BE_ITS_PROCESS = re.compile(r"python|unknown process")
 
@@ -46,6 +46,9 @@ class ComfyUi:
 
     def has_rested(self, seconds: float | None, now: float) -> bool:
         return bool(seconds and self.idle_since is not None and now - self.idle_since >= seconds)
+
+    def has_just_worked(self, now: float) -> bool:
+        return now - self._worked_at < _PAUSE_BETWEEN_JOBS
 
     def may_let_go(self, free_after: float | None, patience: float, now: float) -> bool:
         """Whether its job, or the rest that follows one, may end within that many seconds."""

@@ -152,10 +152,10 @@ class Host:
         """Not while memory is on the move, which would be counted twice or not at all."""
         space, is_moving = cache(self._ledger.space), cache(self._is_memory_moving)
         for backend, launcher in self._launchers.items():
-            settings = backend.settings
-            is_due = not backend.told.window or not is_moving(settings.cards)
-            if backend.estimator and not launcher.process and not backend.removed and is_due:
-                launcher.sizing.plan_window(space(settings.cards, settings.card_count))
+            settings, sizing = backend.settings, launcher.sizing
+            is_due = not (backend.told.window and sizing.is_planned and is_moving(settings.cards))
+            if backend.estimator and not backend.removed and is_due:
+                launcher.plan_window(space(settings.cards, settings.card_count))
 
     def _is_memory_moving(self, cards: tuple[str, ...]) -> bool:
         ledger, sites = self._ledger, self._ledger.usable_sites(cards)
@@ -178,6 +178,8 @@ class Host:
 
     def _round(self) -> None:
         self._retire()
+        if not all(launcher.sizing.is_planned for launcher in self._launchers.values()):
+            self._plan_windows()
         this, demands = _Round(Placement(self._ledger, self._residents)), self._scheduler.demands()
         for demand in demands:
             for target in demand.targets:
@@ -245,8 +247,10 @@ class Host:
         }
         leeways = (Leeway.NONE_YET, Leeway.EVICT, Leeway.SQUEEZE)
         shortages: dict[Target, Shortage] = {}
+        is_optional = not demand.may_evict or demand.may_evict_only is not None
         for leeway in leeways if demand.may_evict else (Leeway.NONE,):
-            if leeway is Leeway.SQUEEZE and any(each.may_pass for each in shortages.values()):
+            may_pass = any(each.may_pass for each in shortages.values())
+            if leeway is Leeway.SQUEEZE and (may_pass or is_optional):
                 break
             for target, load in loads.items():
                 step = self._advance(load, leeway, demand.may_evict_only, this)
@@ -258,7 +262,7 @@ class Host:
                     return
                 shortages[target] = step
         reasons = {target: each.reason for target, each in shortages.items()}
-        if not demand.may_evict or demand.may_evict_only is not None:
+        if is_optional:
             scheduler.note_no_start(waiter)
         elif any(each.may_pass for each in shortages.values()) and not demand.has_a_fallback:
             waiter.kept_off = reasons
@@ -327,6 +331,7 @@ class Host:
         elif isinstance(load, Start):
             launcher = self._launchers[load.backend]
             launcher.claim(step.sites, load.size, load.context, is_crowded=step.is_crowded)
+            launcher.plan_window(self._ledger.space(load.cards, load.count))
             self._spawn(launcher.start({s.key for s in self._ledger.usable_sites(load.cards)}))
         elif isinstance(load, SelfLoad) and load.model not in load.backend.may_load:
             self._ledger.promise(load, step.sites, load.size.on_each or 0)

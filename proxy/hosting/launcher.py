@@ -19,7 +19,7 @@ from proxy.hosting.planning import Tenant
 from proxy.hosting.process import Process, environment_of
 from proxy.hosting.resident import MAKING_ROOM, Resident, Work
 from proxy.hosting.saved_caches import SavedCaches, Shelf
-from proxy.hosting.sizing import Size, Sizing
+from proxy.hosting.sizing import Size, Sizing, Space
 from proxy.modelfiles import fit_params
 from proxy.store.stamps import stamp_of
 from proxy.telemetry.metrics import Metrics
@@ -51,7 +51,7 @@ class Launcher(Resident):
         self.preloaded = False
         self.sizing = Sizing(backend)
         self.output = Output()
-        self._is_crowded = False
+        self._may_have_shrunk = False  # to fit into the room that it got
         self._holds_now: dict[str, int] = {}  # by card, where the driver names its processes
         self._shelf: Shelf | None = None
         self._failures = 0
@@ -88,6 +88,10 @@ class Launcher(Resident):
         )
 
     @property
+    def is_closing(self) -> bool:
+        return super().is_closing or bool(self.process and self.backend.outgrown_by)
+
+    @property
     def can_make_way(self) -> bool:
         has_a_process = self.backend.phase in (Phase.RUNNING, Phase.ASLEEP)
         return has_a_process and (self.is_closing or not self.backend.settings.pinned)
@@ -108,6 +112,8 @@ class Launcher(Resident):
             return None
         if self.is_outdated:
             return "config"
+        if backend.outgrown_by and not self.is_dismissed:
+            return "window"
         is_down = backend.health.state is State.DOWN
         has_stayed_down = is_down and now - backend.last_used >= _UNRESPONSIVE_SECONDS
         if has_stayed_down or backend.health.has_lost_its_gpu:
@@ -136,6 +142,9 @@ class Launcher(Resident):
             self.backend.start_failure = ""
             self.backend.forget_facts()
             self.sizing = Sizing(self.backend)
+
+    def plan_window(self, space: Space) -> None:
+        self.sizing.plan_window(space, is_running=self.process is not None)
 
     async def check_estimate(self) -> None:
         """With the cards that it could get, since llama.cpp reckons by the devices that it sees."""
@@ -170,7 +179,8 @@ class Launcher(Resident):
         all_that_is_free = max((site.card.free or 1 for site in sites), default=0)
         need = min(size.on_each or 0, all_that_is_free) if is_crowded else size.on_each or 0
         self.sites, self.uses = sites, {site.key: need for site in sites}
-        self._is_crowded, self._holds_now, self._gave_back = is_crowded, {}, {}
+        self._may_have_shrunk = is_crowded or bool(backend.flags and size.on_each is None)
+        self._holds_now, self._gave_back = {}, {}
         self._ledger.promise(self, sites, all_that_is_free if size.on_each is None else need)
         backend.placed_on = {site.name: site.settings for site in sites}
         backend.connect_to(self.process.url)
@@ -185,9 +195,13 @@ class Launcher(Resident):
         alone = not any(self._ledger.is_loading(site, besides=self) for site in self.sites)
         try:
             problem = await self._load()
-            if not problem and not await self._survives_its_cache():
+            if problem and self.is_closing:  # which is no failure
+                logger.info("backend %s was not started after all: %s", backend.name, problem)
+                self.preloaded |= self.is_dismissed
+            # A server that died of its cache finds none at its next start.
+            if self.is_closing if problem else not await self._survives_its_cache():
                 await self._end_process()
-                self.enter(Phase.STOPPED)  # and the next start has no cache to restore
+                self.enter(Phase.STOPPED)
                 return
             self._metrics.starts.labels(backend.name, "failed" if problem else "ok").inc()
             if problem:
@@ -200,7 +214,8 @@ class Launcher(Resident):
             self._begin_turn(seconds)
             await self._ledger.until_taken(self, self.sites, max(self.uses.values(), default=0))
             self.measure(by_difference=alone)
-            self.sizing.is_unmeasurable = not any(self.uses.values())
+            is_still_there = backend.phase is Phase.RUNNING
+            self.sizing.is_unmeasurable = is_still_there and not any(self.uses.values())
             self.sizing.needs_a_clear_card &= not (
                 backend.measured_vram or self.sizing.is_unmeasurable
             )
@@ -255,15 +270,14 @@ class Launcher(Resident):
 
     async def _fail(self, reason: str, other_sites: set[str]) -> None:
         logger.warning("backend %s: %s", self.backend.name, reason)
-        superseded = self.is_closing
-        if self._may_fit_alone(reason):
-            self.sizing.needs_a_clear_card = superseded = True
+        if may_fit_alone := self._may_fit_alone(reason):
+            self.sizing.needs_a_clear_card = True
         else:
             self.failed_sites |= self.keys
         await self._end_process()
         self.backend.start_failure = reason
         if (
-            superseded
+            may_fit_alone
             or len(other_sites - self.failed_sites) >= self.backend.settings.card_count > 0
         ):
             self.enter(Phase.STOPPED)
@@ -307,7 +321,7 @@ class Launcher(Resident):
         planned = max(backend.settings.vram or 0, backend.measured_vram)
         self.uses[site.key] = used
         room = (site.card.free or used + settings.margin) - settings.reserve
-        if self.sizing.is_automatic and self._is_crowded and room - used < _NEARLY_FULL:
+        if self.sizing.is_automatic and self._may_have_shrunk and room - used < _NEARLY_FULL:
             return  # it may have taken less than it wants
         # It has been seen to fit into that room, so the margin must not bar it from there.
         needed = min(used, room - self.sizing.size(backend.settings.vram).margin_on(settings))

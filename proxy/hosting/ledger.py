@@ -80,12 +80,12 @@ class Ledger:
         comfyui = self.comfyui_on(site.settings)
         return comfyui.held_on(site.card, self.used_by_ours(site.key)) if comfyui else 0
 
-    def is_wanted_by_comfyui(self, site: Site) -> bool:
+    def is_wanted_by_comfyui(self, site: Site, *, between_jobs: bool = False) -> bool:
         settings = self._settings_of(site.card, site.settings)
         comfyui = self.comfyui_on(settings)
-        return bool(
-            comfyui and comfyui.working and settings.comfyui and settings.comfyui.comes_first
-        )
+        if not (comfyui and settings.comfyui and settings.comfyui.comes_first):
+            return False
+        return comfyui.working or (between_jobs and comfyui.has_just_worked(time.monotonic()))
 
     def waits_for_comfyui(self, site: Site) -> bool:
         comfyui, section = self.comfyui_on(site.settings), site.settings.comfyui
@@ -125,21 +125,21 @@ class Ledger:
         """On the best of these cards. With none, it is half of the main memory."""
         if not names:
             half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-            return Space(half, half)
+            return Space(half, half, half)
         sites = self.usable_sites(names) or list(filter(None, map(self.site, names)))
         spaces = [self._space_on(site) for site in sites]
-        now = sum(sorted(space.now for space in spaces)[-count:])
-        at_most = sum(sorted(space.at_most for space in spaces)[-count:])
-        return Space(now - now % _STEADY_TO, at_most)
+        spare, now, at_most = (sum(sorted(each[n] for each in spaces)[-count:]) for n in range(3))
+        return Space(spare - spare % _STEADY_TO, now - now % _STEADY_TO, at_most)
 
     def _space_on(self, site: Site) -> Space:
         card, settings, comfyui = site.card, site.settings, self.comfyui_on(site.settings)
         at_most = (card.total or 0) - settings.reserve - settings.margin
         if card.free is None or card.total is None:
-            return Space(at_most, at_most)
+            return Space(at_most, at_most, at_most)
         taken = card.total - card.free - self.movable_by_us(site.key)
         room = self.once_comfyui_is_done(site, self.room(site, may_reclaim=comfyui is not None))
-        return Space(at_most - max(taken - room.reclaimable, 0), at_most)
+        spare = 0 if self.is_wanted_by_comfyui(site) else at_most - (card.total - card.free)
+        return Space(spare, at_most - max(taken - room.reclaimable, 0), at_most)
 
     def free_now(self, site: Site) -> int | None:
         card = self._gpus.find(site.settings)

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Target
+from proxy.fleet.health import State
 from proxy.hosting.launcher import Launcher
 from proxy.hosting.ledger import Ledger, Site
 from proxy.hosting.planning import Plan, Room, Tenant, plan_clearing, plan_load
@@ -123,10 +124,21 @@ class Placement:
         others = [each for each in self._residents.values() if each.backend is not backend]
         present = [each for each in others if each.backend.phase not in _ABSENT]
         movable = [r for r in present if r.can_make_way and (only is None or r.backend in only)]
+        is_behind_others = only is not None and self._is_behind_others(load, present, only)
         step = self._on_cards(load, leeway, present, movable) if load.cards else Begin([])
-        if isinstance(step, Shortage) or isinstance(load, SelfLoad):
-            return step
-        return self._in_its_group(backend, present, movable if _may_evict(leeway) else []) or step
+        if not isinstance(step, Shortage) and not isinstance(load, SelfLoad):
+            step = self._in_its_group(backend, present, movable * _may_evict(leeway)) or step
+        return Shortage("others go first") if is_behind_others and isinstance(step, Wait) else step
+
+    def _is_behind_others(
+        self, load: Load, present: list[Resident], own: frozenset[Backend]
+    ) -> bool:
+        keys, group = {site.key for site in self._sites_for(load)}, load.backend.settings.group
+        return bool(keys & self._claimed_cards or group in self._claimed_groups) or any(
+            keys & each.keys or (group and group == each.backend.settings.group)
+            for each in present
+            if each.backend not in own and each.backend.phase in (*_ARRIVING, *LEAVING)
+        )
 
     def _in_its_group(
         self, backend: Backend, present: list[Resident], movable: list[Resident]
@@ -135,7 +147,7 @@ class Placement:
         if (group := backend.settings.group) is None:
             return None
         members = (each for each in present if each.backend.settings.group == group)
-        rivals = [each for each in members if each.backend.phase is not Phase.ASLEEP]
+        rivals = [each for each in members if _takes_its_groups_place(each.backend)]
         is_next = self._claimed_groups.get(group, backend) is backend
         changing = [each for each in rivals if each.backend.phase in (*_ARRIVING, *LEAVING)]
         if staying := [each for each in rivals if each not in movable and each not in changing]:
@@ -155,7 +167,8 @@ class Placement:
         self, load: Load, leeway: Leeway, present: list[Resident], movable: list[Resident]
     ) -> Step:
         ledger, sites = self._ledger, self._sites_for(load)
-        open_sites = [site for site in sites if not ledger.is_wanted_by_comfyui(site)]
+        can_wait = leeway is Leeway.NONE  # as a preload can
+        open_sites = [s for s in sites if not ledger.is_wanted_by_comfyui(s, between_jobs=can_wait)]
         if load.size.on_each == 0 and len(open_sites) == load.count:
             return Begin(open_sites)
         tenants = {each.as_tenant(): each for each in movable}
@@ -255,6 +268,11 @@ class Placement:
         may_pass = may_pass or (is_barred and not (need and load.size.is_firm))
         margin = max((room.margin for room in rooms), default=0)
         return Shortage(ledger.describe_shortage(load.cards, need, margin, load.count), may_pass)
+
+
+def _takes_its_groups_place(backend: Backend) -> bool:
+    is_away = not backend.settings.command and (not backend.enabled or backend.state is State.DOWN)
+    return backend.phase is not Phase.ASLEEP and not is_away
 
 
 def _may_evict(leeway: Leeway) -> bool:

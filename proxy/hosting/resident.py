@@ -22,7 +22,7 @@ from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
 _TURN_PER_LOAD = 3
 _PAUSE_THAT_ENDS_A_TURN = 1.0
-_PAUSE_AFTER_NO_SLEEP, _PAUSE_AFTER_NO_WAKING = 60.0, 5.0
+_PAUSE_AFTER_NO_SLEEP, _PAUSE_AFTER_NO_WAKING, _PAUSE_WHILE_BUSY = 60.0, 5.0, 1.0
 _TOO_LITTLE_BACK, _KEPT_AT_MOST = 0.25, 3 << 30
 _FAULTS = (*PEER_ERRORS, CannotSleep, TimeoutError)
 # After any other fault, a call is taken to have worked: SGLang crashes if one is repeated.
@@ -46,7 +46,7 @@ class Resident:
         self.retry_at = 0.0
         self.is_dismissed = False  # by the operator, and it has yet to leave
         self._turn_ends = 0.0
-        self._sleepless_until = 0.0
+        self._sleepless_until = self._busy_until = 0.0
         self._gave_back: dict[str, int] = {}  # by card, if it was seen falling asleep
 
     @property
@@ -123,7 +123,7 @@ class Resident:
         self.is_dismissed = self.is_dismissed and self.can_sleep
 
     def why_leave(self, now: float) -> str | None:
-        if not self.can_sleep or self.backend.in_flight:
+        if not self.can_sleep or self.backend.in_flight or now < self._busy_until:
             return None
         return "config" if any(map(self._ledger.is_disabled, self.sites)) else self._why_go(now)
 
@@ -132,7 +132,7 @@ class Resident:
         backend, settings = self.backend, self.backend.settings
         if self.is_dismissed:
             return "unloaded"
-        if settings.pinned:
+        if settings.pinned or now < self._busy_until:
             return None
         if backend.phase is Phase.RUNNING and any(
             map(self._ledger.is_wanted_by_comfyui, self.sites)
@@ -169,6 +169,7 @@ class Resident:
         try:
             async with asyncio.timeout(self._patience):
                 if await backend.engine.is_busy(backend.peer):  # with callers other than Turnout
+                    self._busy_until = time.monotonic() + _PAUSE_WHILE_BUSY
                     self._begin_turn(0)
                     return
                 logger.info("putting backend %s to sleep (%s)", backend.name, reason)

@@ -7,7 +7,7 @@ from proxy.config.schema import GpuSettings
 from proxy.fleet.backend import Backend
 from proxy.modelfiles.memory import DRIVERS_SHARE, SHORTEST_WINDOW, Estimator
 
-_WINDOW_WHERE_NONE_FITS = 16384
+_USEFUL_WINDOW = 16384
 _WORTH_GROWING = 1.25  # a saved cache is lost when the window changes
 
 
@@ -23,6 +23,7 @@ class Size(NamedTuple):
 class Space(NamedTuple):
     """For one server, over all of its cards."""
 
+    spare: int  # with nothing evicted
     now: int  # once everything has gone that can be made to
     at_most: int
 
@@ -33,7 +34,8 @@ class Sizing:
         self.is_unmeasurable = False  # it has run, and no reading showed it
         self.needs_a_clear_card = False  # it has run out of memory beside others
         self.checked: Estimator | None = None  # with llama.cpp's own reckoning
-        self._fitting = 0
+        # Values of `{context}`: to begin with, once room has been made, and for clients to see.
+        self._first = self._fitting = self._offered = 0
         self._planned_for: object = None
 
     @property
@@ -76,41 +78,52 @@ class Sizing:
     def note_start(self, context: int) -> None:
         if self._backend.measured_vram:
             self._backend.measured_vram = self._measured_at(context)
-        self._backend.given_context = context
+        self._backend.given_context, self._backend.outgrown_by = context, 0
 
-    def plan_window(self, space: Space) -> None:
-        """While it is stopped, it goes on offering the window that it had, if its cards can."""
+    @property
+    def is_planned(self) -> bool:
+        return self._planned_for is not None or self._backend.estimator is None
+
+    def plan_window(self, space: Space, *, is_running: bool) -> None:
+        """It goes on offering the longest window that it could have had, if its cards hold that."""
         backend, estimator = self._backend, self._backend.estimator
-        given = backend.given_context
-        inputs = (estimator, space, given, backend.measured_vram, backend.facts, backend.told)
+        given, learned = backend.given_context, (backend.measured_vram, backend.facts, backend.told)
+        inputs = (estimator, space, is_running, given, learned)
         if estimator is None or inputs == self._planned_for:
             return
-        self._planned_for, flags = inputs, estimator.flags
+        self._planned_for, flags, trained = inputs, estimator.flags, estimator.model.trained_window
         if flags.has_open_window:
-            fitting = self._largest_within(estimator, space.now)
-            self._fitting = given if given <= fitting < given * _WORTH_GROWING else fitting
-            offered = max(self._fitting, min(given, self._largest_within(estimator, space.at_most)))
-            backend.offer(flags.with_context(offered).window(estimator.model.trained_window))
-        elif not flags.number("--ctx-size") and not backend.facts.models:
+            useful = min(estimator.longest_window(backend.settings.context), _USEFUL_WINDOW)
+            spare, now, at_most = (self._largest_within(estimator, room) for room in space)
+            self._fitting = now or useful * flags.pools
+            # A useful window beside the others is better than a longer one in their place.
+            first = spare if spare and spare >= useful * flags.pools else self._fitting
+            self._first = given if given <= first < given * _WORTH_GROWING else first
+            before = min(max(self._offered, given), at_most or self._fitting)
+            self._offered = max(self._fitting, before, given * is_running)
+            window = flags.with_context(self._offered).window(trained)
+            is_short = is_running and window != flags.with_context(given).window(trained)
+            backend.offer(window, is_running=is_running, needs_a_restart=is_short)
+        elif not flags.number("--ctx-size") and not backend.facts.models and not is_running:
             # Left to itself, llama-server shortens the window until it fits.
             fits = not estimator.on_cards or estimator.at().total <= space.now
-            backend.offer(flags.window(estimator.model.trained_window) if fits else None)
+            backend.offer(flags.window(trained) if fits else None)
 
     def context_for(self, longest_request: int) -> int:
         """What fills in `{context}`. A request that it has taken on must fit, however slowly."""
         backend, estimator = self._backend, self._backend.estimator
         if estimator is None or not estimator.flags.has_open_window:
             return 0
-        steps = -(-longest_request // SHORTEST_WINDOW)
-        needed = min(steps * SHORTEST_WINDOW, backend.told.window or 0)
-        return max(self._fitting, whole_cells(needed) * estimator.flags.pools)
+        steps = -(-max(longest_request, backend.outgrown_by) // SHORTEST_WINDOW)
+        window = min(steps * SHORTEST_WINDOW, backend.told.window or 0)
+        needed = whole_cells(window) * estimator.flags.pools
+        return self._first if needed <= self._first else max(self._fitting, needed)
 
-    def _largest_within(self, estimator: Estimator, room: int) -> int:
+    def _largest_within(self, estimator: Estimator, room: int) -> int | None:
         backend, limit = self._backend, self._backend.settings.context
         if backend.measured_vram:
             measured = backend.measured_vram * (backend.settings.card_count or 1)
             room -= measured - estimator.at(backend.given_context).total
         elif estimator.on_cards:
             room -= DRIVERS_SHARE * backend.settings.card_count
-        otherwise = min(estimator.longest_window(limit), _WINDOW_WHERE_NONE_FITS)
-        return estimator.largest_context(room, limit) or otherwise * estimator.flags.pools
+        return estimator.largest_context(room, limit)

@@ -163,15 +163,20 @@ def _nearness(model: str, projector: str) -> tuple[int, ...]:
 
 
 def named(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
-    """By path. A file keeps its name, and a later one of that name gets its folder's in front."""
+    """By path. A file keeps its name, and a later one of that name gets a folder's in front."""
     paths, used = list(paths), set(taken)
     names = {path: before[path] for path in paths if path in before and before[path] not in used}
     used.update(names.values())
+    holders = {name: path for path, name in names.items()}
     for path in sorted((path for path in paths if path not in names), key=_age):
-        parts = (*place_of(path)[:-1], stem_of(path))
-        choices = (well_formed("/".join(parts[-n:])) for n in range(1, len(parts)))
+        folders, stem = place_of(path)[1:-1], stem_of(path)
+        shared = place_of(holders[stem]) if stem in holders else ()
+        telling = (f"{each}/{stem}" for each in reversed(folders) if each not in shared)
+        longer = ("/".join((*folders[n:], stem)) for n in reversed(range(len(folders))))
+        choices = map(well_formed, (stem, *telling, *longer))
         names[path] = next((name for name in choices if name not in used), well_formed(path))
         used.add(names[path])
+        holders[names[path]] = path
     return {path: names[path] for path in paths}
 
 

@@ -36,6 +36,7 @@ class Header:
     size: int  # of its tensors
     experts: int = 0  # the part of that in a mixture's experts
     ranks: bool = False  # it has a classifier
+    written: int = 0  # when its file was, in nanoseconds
 
     @property
     def architecture(self) -> str:
@@ -125,7 +126,11 @@ class Headers:
         stale = [part for part in files if part not in known or known[part][0] != files[part]]
         # A download is not read again and again while it grows.
         due = [part for part in stale if not self._is_growing(part, files[part])]
-        known |= {part: (files[part], header) for part, header in _read(due)}
+        for part, header in _read(due):
+            dated = (
+                replace(header, written=files[part][1]) if isinstance(header, Header) else header
+            )
+            known[part] = files[part], dated
         self._known, self._changing = known, {part: files[part] for part in stale}
 
         def found(part: str) -> Header | Unusable:

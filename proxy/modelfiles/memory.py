@@ -4,12 +4,13 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from proxy.config.flags import FILE_FLAGS, LlamaFlags, whole_cells
 from proxy.modelfiles.headers import Header, Unusable
 
-_BYTES_FOR_32_VALUES = {
+BYTES_FOR_32_VALUES = {
     "f32": 128,
     "f16": 64,
     "bf16": 64,
@@ -94,7 +95,7 @@ def _heads_with_cache(header: Header) -> list[int]:
 
 def _bytes_of_a_cell(header: Header, flags: LlamaFlags, heads: int, is_sliding: bool) -> float:
     for_key, for_value = (
-        _BYTES_FOR_32_VALUES.get(flags.values.get(f"--cache-type-{each}", ""), 64) / 32
+        BYTES_FOR_32_VALUES.get(flags.values.get(f"--cache-type-{each}", ""), 64) / 32
         for each in "kv"
     )
     if header.number("attention.key_length_mla"):
@@ -197,6 +198,15 @@ class Estimator:
 
     def at(self, context: int = 0) -> Footprint:
         """`context` fills in `{context}`, if the command has that."""
+        if context not in self._known:
+            self._known[context] = self._worked_out(context)
+        return self._known[context]
+
+    @cached_property
+    def _known(self) -> dict[int, Footprint]:
+        return {}
+
+    def _worked_out(self, context: int) -> Footprint:
         flags = self.flags.with_context(context)
         own = from_header(self.model, flags, on_cards=self.on_cards)
         ratios = self.corrections or (1, 1, 1)

@@ -20,7 +20,7 @@ class Survey:
 class Surveyor:
     def __init__(self) -> None:
         self._headers = Headers()
-        self._names: dict[str, str] = {}
+        self.names: dict[str, str] = {}  # by path
 
     def survey(self, config: Config) -> Survey:
         in_folders, warnings = dict[str, list[str]](), list[str]()
@@ -32,6 +32,12 @@ class Surveyor:
             )
             in_folders.setdefault(folder.path, list(wanted))
             warnings += unread
+            stems = [stem_of(path).lower() for path in paths]
+            warnings += (
+                f"`exclude` has `{each}`, which matches no file in {folder.path}"
+                for each, pattern in zip(folder.exclude, patterns, strict=True)
+                if "*" not in each and not any(map(pattern.fullmatch, stems))
+            )
             if not paths and not unread:
                 warnings.append(f"the folder {folder.path} has no GGUF file yet")
         commands = filter(None, map(llama_flags, config.backends.values()))
@@ -47,8 +53,8 @@ class Surveyor:
         for root, paths in in_folders.items():
             for model in models_among({path: headers[path] for path in paths}):
                 once.setdefault((os.path.realpath(model.path), stem_of(model.path)), (root, model))
-        self._names = named((m.path for _, m in once.values()), self._names, config.backends)
+        self.names = named((m.path for _, m in once.values()), self.names, config.backends)
         models: dict[str, dict[str, FolderModel]] = {root: {} for root in in_folders}
         for root, model in once.values():
-            models[root][self._names[model.path]] = model
+            models[root][self.names[model.path]] = model
         return Survey(models, headers, warnings)

@@ -43,7 +43,11 @@ def _listed(reasons: dict[str, str]) -> str:
 
 def no_backend(model: Model, refused: list[Waiter]) -> ApiError:
     reasons = "; ".join(filter(None, (_listed(waiter.reasons) for waiter in refused)))
-    message = f"no backend can serve model {model.name} now ({reasons or 'none of them lists it'})"
+    files = ", ".join(entry.backend for entry in model.settings.backends if not model.targets)
+    reasons = reasons or (
+        f"the folders have no usable {files}" if files else "none of them lists it"
+    )
+    message = f"no backend can serve model {model.name} now ({reasons})"
     return ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
 
 

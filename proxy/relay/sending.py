@@ -23,7 +23,7 @@ from proxy.engines.failures import (
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
-from proxy.relay.draft import Draft
+from proxy.relay.draft import Draft, Sizing
 from proxy.relay.receiving import Receiver
 from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
@@ -89,12 +89,24 @@ class Sender:
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
         attempt.requested_limit = sizing.requested
         if draft.step.action is Action.BEGIN:
+            if target.can_grow:
+                await self._ask_for_room(sizing, target)
             _tell_of_changes(attempt, reply.outlet.headers)
         if repairs := draft.repairs.get(target.dialect):
             reply.note_repairs(repairs)
         if len(attempts) > 1 and any(each.deserves_another_try for each in attempts):
             reply.note_repairs([Repair.UNPARSED_OUTPUT])
         return with_limit(sizing.prompt.body, attempt.limit, target.engine.limit_field)
+
+    async def _ask_for_room(self, sizing: Sizing, target: Target) -> None:
+        """Raises Failed if its server must first be given more of the window that is on offer."""
+        if target.window and target.cap and target.window < target.cap:
+            budget = sizing.budget.with_cap(target.window)
+            count = await self.counter.count(sizing.prompt, target, budget, picked=True)
+            if (tokens := count.tokens + budget.likely_output) > target.window:
+                # With room to go on, or a conversation would outgrow it every few turns.
+                target.backend.outgrow(max(tokens, 2 * target.window))
+                raise Failed(Failure(Cause.OUTGROWN, "it is being given a longer window"))
 
     async def _wake(self, attempt: Attempt) -> None:
         """Only a loaded model tells its real window."""
@@ -157,7 +169,8 @@ class Sender:
         self.fleet.request_failed(backend, failure)
         if attempt.step.partial and (quirks := refused_prefill(failure.message)):
             backend.learn_quirks(attempt.target.model_key, quirks)
-        attempt.backend_returns = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
+        is_away = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
+        attempt.backend_returns = is_away or failure.cause is Cause.OUTGROWN
         if failure.cause is Cause.LOST_GPU and _count(Cause.LOST_GPU, attempts) > 1:
             attempt.backend_returns = False  # this request may be what does it
         if failure.cause is Cause.BROKEN and backend.settings.command:

@@ -81,6 +81,7 @@ class Learned:
     version: int = VERSION
     models: dict[str, SavedHabits] = field(default_factory=dict)
     backends: dict[str, SavedBackend] = field(default_factory=dict)
+    file_names: dict[str, str] = field(default_factory=dict)  # of the folders' models, by path
 
 
 class FromALaterRelease(Exception):

@@ -167,7 +167,7 @@ class Metrics:
             self.evictions.labels(name)
             for result in ("ok", "failed"):
                 self.starts.labels(name, result)
-            for reason in (*_REASONS_TO_LEAVE, "exited", "unresponsive"):
+            for reason in (*_REASONS_TO_LEAVE, "window", "exited", "unresponsive"):
                 self.stops.labels(name, reason)
         for name in (name for name, each in catalog.config.backends.items() if each.sleep):
             self.evictions.labels(name)

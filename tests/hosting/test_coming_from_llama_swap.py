@@ -17,6 +17,8 @@ async def test_the_converted_file_serves_the_same_names_one_at_a_time(box, monke
     text = (ROOT / "tests/data/llama-swap.yaml").read_text()
     (folder / "config.yaml").write_text(text.replace("http://127.0.0.1:9", peer.url))
     result = await asyncio.to_thread(turnout, "init", "--from", "config.yaml", cwd=folder)
+    unconverted = await asyncio.to_thread(turnout, "check", "-c", "config.yaml", cwd=folder)
+    assert "convert it: turnout init --from" in unconverted.stderr
     lost = [line.split()[0].rstrip(":") for line in result.stdout.splitlines()[1:-1]]
     assert lost == [
         "logRequests",

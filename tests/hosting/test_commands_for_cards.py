@@ -73,10 +73,13 @@ async def test_fit_says_where_a_file_or_a_backend_fits(box, run):
     assert json.loads(await run("fit", "coder", "--json"))["kv_bytes"] == 4 * GIB * 18 // 64
     assert "trained for only 131,072" in await run("fit", "coder", "--", "-c", "200000")
     assert "did you mean `coder`" in await run("fit", "codr", status=1)
+    assert "after `--`" in await run("fit", model, "-ctk", "q8_0", status=1)
+    assert "no cache type" in await run("fit", model, "--", "-ctk", "q9_0", status=1)
     assert f"such as {model}" in await run("fit", "models", status=1)
 
 
 async def test_check_warns_of_what_can_never_work(box, run):
+    box.model("minilm", 0.1)
     (box.lab.folder / "routes.yaml").write_text(
         """
         backends:
@@ -84,14 +87,20 @@ async def test_check_warns_of_what_can_never_work(box, run):
           gone: {command: "llama-server -m gone.gguf --port {port}"}
           huge: {command: "sleep {port}", place_on: ["04:00.0"], vram: 30GiB}
           qwen: {command: "sleep {port}"}
+          renamed: {command: "sleep {port}"}
         models:
           qwen-nothink: {backends: [qwen], reasoning: off}
+          chat: {backends: [renamed]}
+        folders: {path: models, exclude: [minlm]}
+        profiles: {short: {folders: {path: modles, context: 4K}}}
         clients:
           ann: {api_key: secret, models: [hug, "g*"]}
         """
     )
     warnings = (await run("check")).splitlines()[1:]
     expected = [
+        "`exclude` has `minlm`",
+        "names the folder modles",
         "`lama-server` is not a program",
         "gone.gguf does not exist",
         "no card can ever hold backend huge",

@@ -9,6 +9,7 @@ from proxy.hosting import resident
 from proxy.scheduling import scheduler
 from tests.support.cards import GIB
 from tests.support.comfyui import with_comfyui
+from tests.support.processes import free_port
 from tests.support.waiting import until
 
 LEFT = {"on": ["left"]}
@@ -154,6 +155,54 @@ async def test_ordered_does_not_go_back_at_the_cost_of_another_model(box, monkey
     )
     await asyncio.gather(admin(proxy, "models/other/load"), admin(proxy, "models/second/load"))
     assert ((await proxy.chat()).backend, len(box.starts)) == ("second", 2)
+
+
+async def test_ordered_does_not_wait_for_another_models_load_to_go_back(box, monkeypatch):
+    monkeypatch.setattr(scheduler, "_LONGEST_PAUSE", 0)
+    backends = {name: box.backend(name, 20, **LEFT) for name in ("first", "other")}
+    backends["second"] = box.backend("second", 20, on=["right"])
+    proxy = await box.proxy(
+        backends, models={"sim": {"backends": ["first", "second"], "strategy": "ordered"}}
+    )
+    await admin(proxy, "models/second/load")
+    loading, other = box.flag("other.loading"), asyncio.create_task(proxy.chat(model="other"))
+    await until(lambda: len(box.starts) == 2)
+    assert (await proxy.chat()).backend == "second"
+    loading.unlink()
+    await other
+
+
+@pytest.mark.parametrize("steps", [["unload"], ["gpus/left/disable", "gpus/left/enable"]])
+async def test_a_load_that_is_called_off_is_no_failure(box, steps):
+    loading = box.flag("sim.loading")
+    proxy = await box.proxy({"sim": box.backend("sim", 8, preload=True, **LEFT)})
+    await until(lambda: box.starts)
+    await admin(proxy, steps[0])
+    await until(lambda: proxy.backend("sim").phase == "stopped")
+    loading.unlink()
+    for step in steps[1:]:
+        await admin(proxy, step)
+        await until(lambda: proxy.backend("sim").phase == "running")
+    assert (await proxy.chat()).content == "I am sim"
+    assert await proxy.metric("backend_starts_total", result="failed") == 0
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+async def test_a_member_that_is_away_does_not_hold_its_group(box, enabled):
+    away = {"url": f"127.0.0.1:{free_port()}", "sleep": True, "group": "g", "enabled": enabled}
+    proxy = await box.proxy({"away": away, "sim": box.backend("sim", 1, on=(), group="g")})
+    assert (await proxy.chat()).content == "I am sim"
+
+
+async def test_a_preload_stays_away_between_two_jobs(box, holder):
+    backends = {"sim": box.backend("sim", 8, preload=True, **LEFT)}
+    comfyui, proxy = await with_comfyui(box, holder, backends, comes_first=True)
+    await until(lambda: proxy.backend("sim").phase == "running")
+    comfyui.jobs = 1
+    await until(lambda: proxy.backend("sim").phase == "stopped")
+    comfyui.jobs = comfyui.looks = 0
+    await until(lambda: comfyui.looks > 15)
+    assert (proxy.backend("sim").phase, (await proxy.chat()).status) == ("stopped", 200)
 
 
 async def test_unload_lets_a_reply_finish_and_the_log_outlives_the_server(box):

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from proxy.hosting import resident
+from proxy.scheduling import scheduler
 from tests.support.cards import GIB
 from tests.support.client import words
 from tests.support.waiting import until
@@ -24,6 +25,10 @@ def unsized(box, name, gib, **settings):
 def llama(box, name, gib, flags="-c 8192", **settings):
     command = f"llama-server -m {box.model(name, gib)} {flags} --port {{port}}"
     return {"command": command, "place_on": "left", **settings}
+
+
+def one_card(box):
+    return {"path": str(box.lab.folder / "models"), "place_on": "left"}
 
 
 async def answers(proxy, *names):
@@ -110,9 +115,7 @@ async def test_a_folder_gives_each_model_the_largest_window_that_fits(box):
 
 async def test_its_window_shrinks_beside_another_program_unless_a_prompt_needs_it(box):
     box.model("m", 12)
-    proxy = await box.proxy(
-        {}, folders={"path": str(box.lab.folder / "models"), "place_on": "left"}
-    )
+    proxy = await box.proxy({}, folders=one_card(box))
     await answers(proxy, "m")
     await proxy.http.post("/admin/unload")
     box.sysfs.hold("card1", os.getpid(), 8 * GIB)
@@ -120,8 +123,99 @@ async def test_its_window_shrinks_beside_another_program_unless_a_prompt_needs_i
     await proxy.http.post("/admin/unload")
     await answers(proxy, "m")
     first, second, third = (start["context"] for start in box.starts)
-    assert (first, third) == (81920, 16384)
-    assert 30_000 < second < first
+    assert 16384 <= third < 30_000 < second < first == 81920
+
+
+async def test_a_shorter_window_on_a_free_card_is_better_than_an_eviction(box):
+    box.model("a", 17), box.model("b", 17)
+    box.sysfs.hold("card3", os.getpid(), 2 * GIB)
+    proxy = await box.proxy({}, folders=str(box.lab.folder / "models"))
+    await answers(proxy, *"abab")
+    assert [(s["context"], *s["cards"]) for s in box.starts] == [(40960, "card1"), (24576, "card3")]
+    assert (await proxy.models())["b"]["context_length"] == 40960
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_prompt_that_outgrows_the_window_gets_a_longer_one(box, stream):
+    box.model("m", 12)
+    box.sysfs.hold("card1", os.getpid(), 8 * GIB)
+    proxy = await box.proxy({}, folders=one_card(box))
+    await answers(proxy, "m")
+    box.sysfs.hold("card1", os.getpid(), -8 * GIB)
+
+    async def offers_more():
+        return (await proxy.models())["m"]["context_length"] > 80_000
+
+    await until(offers_more)
+    assert (await proxy.chat(words(9_000), model="m")).content == "I am m"
+    paused = box.flag("m.paused")
+    running = asyncio.create_task(proxy.chat(model="m", stream=True, max_tokens=50))
+    await until(lambda: proxy.backend("m").in_flight)
+    longer = [proxy.chat(words(n), model="m", stream=stream) for n in (15_000, 30_000)]
+    longer = asyncio.gather(*longer)
+    await proxy.until_queued(2)
+    paused.unlink()
+    assert [each.content for each in (await running, *await longer)] == ["I am m"] * 3
+    assert [start["context"] // 10_000 for start in box.starts] == [1, 8]
+    assert await proxy.metric("backend_stops_total", reason="window") == 1
+    assert (await proxy.chat(words(90_000), model="m")).error["code"] == "context_length_exceeded"
+
+
+async def test_a_chat_model_and_an_embedding_model_settle_on_one_card(box):
+    box.model("a", 8), box.model("bge", 0.6, architecture="bert", shape={"context_length": 512})
+    proxy = await box.proxy({}, folders=one_card(box))
+    for _ in range(3):
+        await answers(proxy, "a")
+        assert (await proxy.post("/v1/embeddings", {"model": "bge", "input": "a"})).status == 200
+    assert [name for name, _ in box.placements] == ["a", "bge", "a"]
+
+
+async def test_a_changed_command_keeps_its_window_for_a_request_that_was_waiting(box):
+    box.model("m", 0.1)
+    folder = {"path": str(box.lab.folder / "models")}
+    proxy, paused = await box.lab.proxy(folders=folder), box.flag("m.paused")
+    running = asyncio.create_task(proxy.chat(model="m", stream=True))
+    await until(lambda: proxy.backend("m").in_flight)
+    await proxy.save(folders=folder | {"command": "llama-server --note new"})
+    waiting = asyncio.create_task(proxy.chat(model="m"))
+    await proxy.until_queued(1)
+    paused.unlink()
+    assert [(await running).status, (await waiting).status] == [200, 200]
+    assert box.starts[1]["context"] == box.starts[0]["context"]
+
+
+async def test_a_model_for_two_cards_makes_do_while_one_is_disabled(box):
+    box.model("m", 26)
+    proxy = await box.proxy({}, right={"enabled": False}, folders=str(box.lab.folder / "models"))
+    await answers(proxy, "m")
+    assert box.placements == [("m", "card1")]
+
+
+async def test_what_a_server_shrank_to_is_not_taken_for_its_size(box):
+    backends = {"m": llama(box, "m", 17, "-c 8192 -ot x=CPU"), "n": llama(box, "n", 15)}
+    box.sysfs.hold("card1", os.getpid(), 18 * GIB)
+    proxy = await box.proxy(backends)
+    await answers(proxy, "m")
+    await proxy.http.post("/admin/unload")
+    box.sysfs.hold("card1", os.getpid(), -18 * GIB)
+    await answers(proxy, "n", "m")
+    assert [round(start["gib"]) for start in box.starts] == [5, 16, 18]
+
+
+async def test_a_stretched_window_is_not_cut_to_the_trained_one(box):
+    model = box.model("m", 2, shape={"context_length": 32768})
+    command = f"llama-server -m {model} -c 131072 --port {{port}}"
+    backends = {"plain": {"command": command}, "yarn": {"command": f"{command} --rope-scale 4"}}
+    listed = await (await box.proxy(backends)).models()
+    assert [each["context_length"] for each in listed.values()] == [32768, 131072]
+
+
+async def test_ordered_does_not_go_back_to_a_backend_that_would_be_squeezed(box, monkeypatch):
+    monkeypatch.setattr(scheduler, "_LONGEST_PAUSE", 0)
+    box.sysfs.hold("card1", os.getpid(), 20 * GIB)
+    backends = {"a": llama(box, "a", 17), "b": llama(box, "b", 17, place_on="right")}
+    proxy = await box.proxy(backends, models={"m": {"backends": ["a", "b"], "strategy": "ordered"}})
+    assert [(await proxy.chat(model="m")).backend for _ in range(2)] == ["b", "b"]
 
 
 async def test_files_come_and_go_and_each_kind_gets_its_flags(box):
@@ -141,6 +235,22 @@ async def test_files_come_and_go_and_each_kind_gets_its_flags(box):
     path.unlink()
     await until(lambda: box.used("card1") + box.used("card3") == 0)
     assert {n: e["context_length"] for n, e in (await proxy.models()).items()} == {"chat": 8192}
+
+
+async def test_a_file_that_is_downloaded_again_is_loaded_again_and_keeps_its_name(box):
+    first, _ = box.model("ann/repo/m", 1), box.model("bo/repo/m", 2)
+    config = {"folders": str(box.lab.folder / "models"), "state": "state"}
+    proxy = await box.proxy({}, **config)
+    await answers(proxy, "m")
+    box.model(".new", 1).replace(first)
+    await proxy.until_metric("backend_stops_total", 1, reason="config")
+    await proxy.stop()
+    proxy = await box.proxy({}, **config)
+    await answers(proxy, "m")
+    assert (list(await proxy.models()), str(first) in box.starts[1]["arguments"]) == (
+        ["m", "bo/m"],
+        True,
+    )
 
 
 async def test_with_no_cards_a_folders_chat_models_take_turns(box):

@@ -133,6 +133,19 @@ async def test_it_finishes_its_work_first_even_for_other_callers(box, engine):
     assert server.misuses == []
 
 
+async def test_one_that_others_keep_busy_is_not_asked_again_at_once(box, monkeypatch):
+    monkeypatch.setattr(resident, "_PAUSE_WHILE_BUSY", 600)
+    _, big = await outsider(box, "vllm", others_waiting=1)
+    proxy = await box.proxy({"big": big, "coder": box.backend("coder", 1, on=["right"])})
+    began = proxy.backend("big").phase_began
+    await proxy.http.post("/admin/gpus/left/disable")
+    await until(lambda: proxy.backend("big").phase_began > began)
+    await until_state(proxy, "big", "up")
+    asked = proxy.backend("big").phase_began
+    await proxy.chat(model="coder")  # which takes many rounds
+    assert proxy.backend("big").phase_began == asked
+
+
 async def test_a_vllm_that_someone_else_put_to_sleep_is_woken_once(box):
     server, big = await outsider(box, "vllm", asleep=True)
     proxy = await box.proxy({"big": big})

@@ -75,3 +75,6 @@ async def test_comfyui_and_the_profile_take_the_second_card_back(box, desk):
     assert (await proxy.http.post("/admin/profiles/render")).json()["profile"] == "render"
     assert (await proxy.chat(model="coder")).content == "I am coder"
     assert box.placements[2:] == [("coder", "card1")]
+    assert (await proxy.http.post("/admin/gpus/xfx/disable?for=1h")).status_code == 409
+    (warning,) = (await proxy.http.post("/admin/gpus/xfx/enable")).json()["warnings"]
+    assert "the profile render sets this" in warning
