@@ -69,8 +69,15 @@ async def main(options):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     for card in cards:
         sysfs.hold(card, os.getpid(), size)
-    script = Script(answer=f"I am {options.name}", pause_at=1)
     held = size
+
+    def follow_the_pause():
+        paused = (sysfs.root / f"{options.name}.paused").exists()
+        server.gate.clear() if paused else server.gate.set()
+
+    def script(body):
+        follow_the_pause()  # or a request could slip through before the next look
+        return Script(answer=f"I am {options.name}", pause_at=1)
 
     def on_sleep(asleep):
         nonlocal held
@@ -106,8 +113,7 @@ async def main(options):
             ):
                 server.asleep = dozes  # as after --sleep-idle-seconds
                 on_sleep(dozes)
-            paused = (sysfs.root / f"{options.name}.paused").exists()
-            server.gate.clear() if paused else server.gate.set()
+            follow_the_pause()
             await asyncio.sleep(0.01)
         for card in cards:
             sysfs.hold(card, os.getpid(), -held)
