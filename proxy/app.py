@@ -28,12 +28,14 @@ from proxy.relay.loop import Relay
 from proxy.relay.placing import Placer
 from proxy.relay.sending import Sender
 from proxy.scheduling.scheduler import Scheduler
+from proxy.store.responses import ResponseStore
 from proxy.store.state import StateFolder
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
 from proxy.upstream.client import Pool
 from proxy.web.access import Gate, is_loopback
 from proxy.web.endpoint import Endpoint
+from proxy.web.pages import Pages
 from proxy.web.routes import http_app
 from proxy.web.server import HttpServer
 
@@ -74,8 +76,11 @@ class Turnout:
         steering = Steering(fleet, discovery, self.reloader)
         residency = Residency(fleet, scheduler, placer, self._host)
         admin = Admin(gate, fleet, scheduler, metrics, reporter, steering, residency)
+        self.responses = ResponseStore()
         app = http_app(
-            fleet, gate, lambda api: Endpoint(api, gate, fleet, relay, reporter), admin.routes()
+            Pages(fleet, gate, self.responses, residency),
+            lambda api: Endpoint(api, gate, fleet, relay, reporter, residency),
+            admin.routes(),
         )
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))
 
@@ -88,6 +93,7 @@ class Turnout:
         chores = [
             supervise("watching the models' files", self.discovery.watch),
             supervise("watching for unread cards", self._warn_about_cards),
+            supervise("dropping old responses", self._tidy_responses),
             supervise("sampling speeds", self._reporter.sample_speeds),
         ]
         if self.reloader:
@@ -109,6 +115,8 @@ class Turnout:
         self._gate.configure(config)
         self.fleet.apply(config, headers)
         self._host.configure(config)
+        self.responses.most_bytes = config.limits.stored_responses
+        self.responses.most_seconds = config.timeouts.stored_response
         self.server.set_drain_time(config.timeouts.drain)
         self.server.patience.with_requests = config.timeouts.upload
         self.server.patience.with_readers = config.timeouts.idle
@@ -119,6 +127,11 @@ class Turnout:
                 f"listening on {self._address} with no keys: anyone who can reach this port can "
                 "use your models. Add `clients` with keys to the config"
             )
+
+    async def _tidy_responses(self) -> None:
+        while True:
+            await asyncio.sleep(self.fleet.config.poll)
+            self.responses.tidy()
 
     async def _warn_about_cards(self) -> None:
         while True:

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TypeVar
 
 from proxy.chat.repairs.table import Quirk
+from proxy.config.capabilities import Capability
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Config
 from proxy.core.jsonio import well_formed
@@ -169,10 +170,7 @@ def _over(present: dict[str, T], earlier: dict[str, T]) -> dict[str, T]:
 def _saved_run(backend: Backend) -> SavedRun:
     return SavedRun(
         engine=backend.engine.name,
-        models={
-            name: SavedModel(m.window, m.fingerprint, m.can_think, m.template_reads_effort)
-            for name, m in backend.facts.models.items()
-        },
+        models={name: _saved_model(facts) for name, facts in backend.facts.models.items()},
         slots=backend.facts.slots,
         shares_context=backend.has_run_out_of_shared_context,
         load_seconds=backend.load_seconds,
@@ -182,8 +180,19 @@ def _saved_run(backend: Backend) -> SavedRun:
     )
 
 
+def _saved_model(facts: ModelFacts) -> SavedModel:
+    capabilities = {each.value: has for each, has in facts.capabilities.items()}
+    thinking = (facts.can_think, facts.template_reads_effort)
+    return SavedModel(facts.window, facts.fingerprint, *thinking, capabilities)
+
+
+def _recalled_model(saved: SavedModel) -> ModelFacts:
+    told = {each: saved.capabilities[each] for each in Capability if each in saved.capabilities}
+    return replace(ModelFacts(**asdict(saved)), capabilities=told)
+
+
 def _recall_run(backend: Backend, run: SavedRun) -> None:
-    models = {name: ModelFacts(**asdict(model)) for name, model in run.models.items()}
+    models = {name: _recalled_model(model) for name, model in run.models.items()}
     engine = ENGINES.get(run.engine) if backend.settings.engine == "auto" else None
     backend.learn(ServerFacts(models, run.slots), engine)
     backend.load_seconds, backend.given_context = run.load_seconds, run.given_context

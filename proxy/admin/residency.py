@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,12 +23,7 @@ from proxy.upstream.peer import PEER_ERRORS
 from proxy.web.models import find_model
 
 _OPERATOR = "admin"
-
-
-def _is_loaded(target: Target) -> bool:
-    backend = target.backend
-    is_up = backend.enabled and backend.state is State.UP
-    return is_up and target.facts.loaded and not target.needs_room
+_NOT_ASKED_FOR = "it was not asked for"
 
 
 @dataclass(frozen=True)
@@ -47,32 +43,53 @@ class Residency:
         return find_model(self.fleet, name, ClientSettings()), None
 
     async def load(self, name: str, on_backend: str | None) -> Json:
-        """It takes its place in the queue, so that it evicts only what a request would."""
         model, only = self._meant_by(name, is_a_backend=name == on_backend)
         wanted, began = on_backend or (only and only.name), time.monotonic()
+        on = [each for each in model.positions if each.name == wanted] if wanted else None
+        backend = (await self.load_for(_OPERATOR, model, on)).backend
+        cards, seconds = list(backend.placed_on) or backend.settings.gpus, time.monotonic() - began
+        answer = {"model": model.name, "backend": backend.name, "gpus": cards}
+        return answer | {"seconds": round(seconds, 2)}
+
+    async def load_for(
+        self, client: str, model: Model, on: Container[Backend] | None = None
+    ) -> Target:
+        """It takes its place in the queue, so that it evicts only what a request would."""
+        began = time.monotonic()
 
         def need_on(target: Target) -> Need:
-            return Need(None if wanted in (None, target.backend.name) else "it was not asked for")
+            return Need(None if on is None or target.backend in on else _NOT_ASKED_FOR)
 
         def claim(catalog: Catalog) -> Claim:
-            return Claim(
-                catalog.latest(model), need_on, claim, _OPERATOR, since=began, may_fall_back=False
-            )
+            latest = catalog.latest(model)
+            return Claim(latest, need_on, claim, client, since=began, may_fall_back=False)
 
-        targets = (each for each in model.targets if not need_on(each).unsuitable)
-        if (target := next(filter(_is_loaded, targets), None)) is None:
+        loaded = (each for each in model.targets if each.is_loaded and not need_on(each).unsuitable)
+        if (target := next(loaded, None)) is None:
             waiter = await self.placer.wait_for_a_lease(claim(self.fleet.catalog))
             if waiter.lease is None:
-                waiter.reasons = {n: w for n, w in waiter.reasons.items() if wanted in (None, n)}
+                telling = {n: why for n, why in waiter.reasons.items() if why != _NOT_ASKED_FOR}
+                waiter.reasons = telling or waiter.reasons
                 raise no_backend(model, [waiter])
             try:
                 await self._have_it_load(target := waiter.lease.target)
             finally:
                 self.scheduler.release(waiter.lease)
-        backend, seconds = target.backend, round(time.monotonic() - began, 2)
-        backend.last_used = time.monotonic()
-        cards = list(backend.placed_on) or backend.settings.gpus
-        return {"model": model.name, "backend": backend.name, "gpus": cards, "seconds": seconds}
+        target.backend.last_used = time.monotonic()
+        return target
+
+    def let_go(self, model: Model) -> Callable[[], Awaitable[object]]:
+        """Stop those of its servers that Turnout started and that nobody is using."""
+        awaited = {backend for waiter in self.scheduler.waiting() for backend in waiter.backends}
+        unused = [
+            backend
+            for backend in self.fleet.catalog.latest(model).positions
+            if backend.settings.command and self.host.can_unload(backend)
+            if not (backend.settings.pinned or backend.in_flight or backend in awaited)
+        ]
+        for backend in unused:
+            self.host.dismiss(backend)
+        return lambda: asyncio.gather(*map(self.host.until_gone, unused))
 
     async def _have_it_load(self, target: Target) -> None:
         """A server that loads by itself does so for any request, even one that it then refuses."""

@@ -25,7 +25,7 @@ from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
 from proxy.web.access import Gate
 from proxy.web.models import find_model
-from proxy.web.routes import json_reply
+from proxy.web.pages import json_reply
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 _Answer = Callable[[Request], Awaitable[Json]]
@@ -89,8 +89,7 @@ class Admin:
         }
         return [
             Route("/metrics", self._metrics),
-            # Relative, so that they work under any prefix of a reverse proxy.
-            Route("/", _redirect("ui")),
+            # Relative, so that it works under any prefix of a reverse proxy.
             Route("/ui/", _redirect("../ui")),
             *(Route(path, _page_file(*file)) for path, file in _PAGE_FILES.items()),
             *(

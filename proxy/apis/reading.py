@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from proxy.chat.events import Writer
 from proxy.chat.request import Request
-from proxy.config.schema import Limits
+from proxy.config.schema import ANONYMOUS, Limits
 from proxy.core import jsonio
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
+from proxy.upstream.sse import EVENT_STREAM
 
 _USUAL_MESSAGES = Limits().messages
 _CONTAINERS_A_MESSAGE, _VALUES_A_MESSAGE = 10, 50
@@ -26,6 +27,7 @@ class Upload(NamedTuple):
     headers: Mapping[str, str]
     content: bytes
     limits: Limits
+    client: str = ANONYMOUS
 
     def json(self) -> Json:
         messages = max(self.limits.messages, _USUAL_MESSAGES)
@@ -46,7 +48,7 @@ class Upload(NamedTuple):
         return body
 
 
-# A chat's comes with what makes its writer, from the model's name and the field for reasoning.
+# With what makes its writer, from the model's name and the field for reasoning. A chat needs one.
 Reading = tuple[Request, Callable[[str, str], Writer] | None]
 
 
@@ -54,6 +56,8 @@ class Api(NamedTuple):
     read: Callable[[Upload], Reading]  # raises an ApiError that names the field at fault
     error_body: Callable[[ApiError], bytes]
     write_count: Callable[[int], bytes] | None = None  # for a route that only counts the prompt
+    stream_type: str = EVENT_STREAM
+    is_slow_to_read: Callable[[bytes], bool] | None = None  # though it is not large
 
 
 def _is_whole_float(value: object, kind: type) -> bool:

@@ -14,7 +14,15 @@ _SESSION_HEADERS = (
     *("x-session-affinity", "x-session-id", "x-opencode-session-id", "x-openwebui-chat-id"),
     *("x-claude-code-session-id", "session-id", "thread-id"),
 )
-_INPUT_FIELDS = ("prompt", "input", "query", "documents")
+_INPUT_FIELDS = (
+    "input_extra",
+    "input_prefix",
+    "prompt",
+    "input_suffix",
+    "input",
+    "query",
+    "documents",
+)
 _MEDIA_BYTES = 4096  # an image or a sound costs about as much as this much text
 _SHORTEST_MARKED = 256
 _LONGEST_MARKED = 8 << 20

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes
+from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
 from proxy.core.jsonio import JSON, Json, as_object, objects_in
 
@@ -19,6 +20,8 @@ class Kind(Enum):
     COMPLETION = auto()
     PLAIN = auto()  # embeddings and rerank
     MEDIA = auto()  # audio and images, whose replies may be sound, text or events
+    LOOKUP = auto()  # in a model's vocabulary or template, which runs no model
+    LOAD = auto()  # it asks only that a model be loaded or unloaded
 
 
 class Request(NamedTuple):
@@ -30,6 +33,9 @@ class Request(NamedTuple):
     encode_form: Callable[[Json], bytes] | None = None  # for a body that is not JSON
     omitted: str = ""  # the kinds of thing that a translation left out
     expects_thinking: bool = True
+    needs: tuple[Capability, ...] = ()  # besides what its kind and its messages call for
+    fills_in: bool = False  # between its `prompt` and its `suffix`, by whichever route that takes
+    unloads: bool = False  # its model is to be unloaded afterwards
     # The endpoint adds these.
     model: str = ""  # as the client spelt it
     streamed: bool = False

@@ -27,6 +27,9 @@ _WITH_A_VALUE = {
     "--hf-repo": ("-hf", "-hfr", "HF_REPO"),
     "--model-url": ("-mu", "MODEL_URL"),
     "--mmproj": ("-mm", "MMPROJ"),
+    "--mmproj-url": ("-mmu", "MMPROJ_URL"),
+    "--chat-template": ("CHAT_TEMPLATE",),
+    "--chat-template-file": ("CHAT_TEMPLATE_FILE",),
     "--model-draft": ("-md", "--spec-draft-model", "MODEL_DRAFT"),
     "--ctx-size": ("-c", "CTX_SIZE"),
     "--parallel": ("-np", "N_PARALLEL"),
@@ -52,6 +55,8 @@ _WITH_A_VALUE = {
 }
 _SWITCHES = {
     "--kv-unified": ("-kvu", "KV_UNIFIED"),
+    "--embeddings": ("--embedding", "EMBEDDINGS"),
+    "--reranking": ("--rerank", "RERANKING"),
     "--swa-full": ("SWA_FULL",),
     "--cpu-moe": ("-cmoe", "CPU_MOE"),
     "--no-kv-offload": ("-nkvo", "NO_KV_OFFLOAD"),
@@ -81,7 +86,7 @@ def whole_cells(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class LlamaFlags:
-    """Those that bear on memory, window and slots, by their long names."""
+    """Those that bear on memory, window, slots and capabilities, by their long names."""
 
     values: dict[str, str]
     program: str = ""  # if the command names llama-server itself

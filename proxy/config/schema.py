@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from proxy.config import card_ids
+from proxy.config.capabilities import PUBLISHED
 from proxy.config.commands import Command
 from proxy.config.marker_families import FAMILIES, Markers
 from proxy.config.repair_names import ALL_REPAIRS, Repair
@@ -127,6 +128,7 @@ class Timeouts(BackendTimeouts):
     queue: Duration = 300
     upload: Duration = 120
     drain: Duration = 120
+    stored_response: Duration = 86400
 
 
 class BackendSettings(Switchable):
@@ -287,6 +289,9 @@ def _repairs(value: object) -> frozenset[Repair]:
     return frozenset(map(Repair, names))
 
 
+_Published = Annotated[str, one_of(*PUBLISHED, insert="infill", embeddings="embedding")]
+
+
 class ModelDefaults(Section):
     strategy: Annotated[Strategy, one_of("balanced", "ordered", "free_vram")] = "balanced"
     affinity: bool = True
@@ -296,6 +301,7 @@ class ModelDefaults(Section):
         PlainValidator(_repairs, json_schema_input_type=bool | tuple[Repair, ...]),
     ] = ALL_REPAIRS
     loops: Annotated[Literal["stop", "keep"], one_of("stop", "keep")] = "stop"
+    capabilities: Annotated[tuple[_Published, ...], OneOrMore] | None = None
     defaults: Parameters = Field(default_factory=dict)
     overrides: Parameters = Field(default_factory=dict)
     context: ContextSettings = ContextSettings()
@@ -327,6 +333,7 @@ class Limits(Section):
     reply: Size = 256 << 20
     max_queued: NonNegativeInt = 1000
     cache_disk: Size = 20 << 30
+    stored_responses: Size = 128 << 20
 
 
 class LogSettings(Section):

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from proxy.chat.repairs.table import Quirks
 from proxy.chat.request import Thinking
+from proxy.config.capabilities import PUBLISHED, Capabilities, known
 from proxy.core import promtext
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.upstream.peer import BadAnswer, Peer
@@ -24,6 +25,8 @@ class ModelFacts:
     described: bool = False  # it has been asked what it can do
     template_reads_effort: bool = False
     slots: int | None = None  # if it has its own
+    capabilities: Capabilities = field(default_factory=dict)
+    size: int = 0  # of its weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,15 @@ def is_listed_as_loaded(entry: Json) -> bool:
     return as_object(entry.get("status")).get("value") in (None, "loaded")
 
 
+def listed_capabilities(entry: Json) -> Capabilities:
+    """As another Turnout or llama.cpp's router lists them."""
+    names, inputs = entry.get("capabilities"), as_object(entry.get("architecture"))
+    told = {each: True for each in PUBLISHED if isinstance(names, list) and each in names}
+    if isinstance(kinds := inputs.get("input_modalities"), list):
+        told |= known(vision="image" in kinds, audio="audio" in kinds)
+    return told
+
+
 class Engine:
     name: ClassVar[str] = "openai"
     # Where it reads earlier reasoning; None leaves the client's own spelling alone.
@@ -81,6 +93,8 @@ class Engine:
     counts_tokens: ClassVar[bool] = False
     prompt_fields: ClassVar[tuple[str, ...]] = ()  # those of a request that change its count
     has_budget: ClassVar[bool] = False
+    # An unknown server may be a gateway to one that has them.
+    has_llamacpp_routes: ClassVar[bool | None] = None
     quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
@@ -104,7 +118,10 @@ class Engine:
     def _listed(self, entry: Json) -> ModelFacts:
         window = next((n for key in _WINDOW_KEYS if (n := positive_int(entry.get(key)))), None)
         return ModelFacts(
-            window, is_listed_as_loaded(entry), fingerprint=str(entry.get("root") or "")
+            window,
+            is_listed_as_loaded(entry),
+            fingerprint=str(entry.get("root") or ""),
+            capabilities=listed_capabilities(entry),
         )
 
     def listed_name(self, model: str, facts: ServerFacts) -> str | None:
@@ -139,6 +156,10 @@ class Engine:
         if thinking.off:
             with_template_arguments(body, enable_thinking=False)
             body["reasoning_effort"] = "none"
+
+    def filling_in(self, body: Json) -> tuple[str, Json]:
+        """The path and the body that make it write between a `prompt` and a `suffix`."""
+        return "/v1/completions", body
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         """The request that makes it go on from a partial reply."""

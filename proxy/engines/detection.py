@@ -30,6 +30,8 @@ async def detect(peer: Peer, listing: list[Json]) -> Engine:
     for name in ("llamacpp", "vllm", "sglang"):
         if name in owners(listing):
             return ENGINES[name]
+    if "turnout" in owners(listing):  # which also speaks Ollama's API
+        return ENGINES["openai"]
     # Ollama's owner is the model's namespace, and other servers imitate its /api paths.
     try:
         is_ollama = (await peer.get_text("/")).startswith("Ollama is running")

@@ -174,6 +174,8 @@ def _classify(status: int, message: str, error: Json) -> Failure:
         cause = Cause.POOL_FULL
     elif status == 503 and "loading" in message.lower():
         cause = Cause.LOADING
+    elif status == 501 and message.startswith("Infill is not supported"):
+        cause, status = Cause.DECLINED, 400
     elif status == 500 and _MISTAKE.search(message):
         cause, status = Cause.MISTAKE, 400
     elif status >= 500 and _LOST_GPU.match(message):

@@ -8,6 +8,7 @@ from zlib import crc32
 
 from proxy.chat.repairs.table import Quirk
 from proxy.chat.request import Thinking
+from proxy.config.capabilities import Capabilities, known, shown_by_template
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import (
@@ -16,6 +17,7 @@ from proxy.engines.base import (
     Partial,
     ServerFacts,
     is_listed_as_loaded,
+    listed_capabilities,
     with_template_arguments,
 )
 from proxy.upstream.peer import BadAnswer, Peer
@@ -40,18 +42,50 @@ def _facts(entry: Json, props: Json) -> ModelFacts:
         fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{checksum}",
         # Only gpt-oss: other templates take any effort level as "start thinking".
         template_reads_effort="reasoning_effort" in template and "<|channel|>" in template,
+        capabilities={**listed_capabilities(entry), **_capabilities(props, template)},
+        size=positive_int(meta.get("size")) or 0,
     )
 
 
-async def _behind_router(peer: Peer, entry: Json, known: ModelFacts | None) -> ModelFacts:
+def _capabilities(props: Json, template: str) -> Capabilities:
+    media, tried = as_object(props.get("modalities")), as_object(props.get("chat_template_caps"))
+    return shown_by_template(template) | known(
+        vision=media.get("vision"), audio=media.get("audio"), tools=tried.get("supports_tools")
+    )
+
+
+async def _behind_router(peer: Peer, entry: Json, before: ModelFacts | None) -> ModelFacts:
     """Each model is a server of its own, which can be asked only while it runs."""
     listed = _facts(entry, {})
-    is_unchanged = known and known.loaded and known.slots and listed.window in (None, known.window)
+    is_unchanged = (
+        before and before.loaded and before.slots and listed.window in (None, before.window)
+    )
     if listed.loaded and not is_unchanged:
         with contextlib.suppress(BadAnswer):  # it was unloaded meanwhile
             props = await peer.get(f"/props?model={quote(entry['id'], safe='')}&autoload=false")
             return replace(_facts(entry, props), slots=positive_int(props.get("total_slots")))
-    return replace(known, loaded=listed.loaded) if known else listed
+    return replace(before, loaded=listed.loaded) if before else listed
+
+
+def as_completion(payload: Json) -> Json:
+    """A reply or a chunk of its own routes, in the shape of /v1/completions."""
+    if "choices" in payload:
+        return payload
+    # With `response_fields`, only the fields that were asked for come, under names with a slash.
+    flat = {k.removeprefix("timings/"): v for k, v in payload.items() if k.startswith("timings/")}
+    timings, is_last = as_object(payload.get("timings")) or flat, payload.get("stop") is not False
+    reason = "length" if payload.get("stop_type") == "limit" else "stop"
+    choice = {"index": payload.get("index", 0), "text": payload.get("content")}
+    completion: Json = {"choices": [choice | {"finish_reason": reason if is_last else None}]}
+    if is_last:
+        cached, read = (positive_int(timings.get(name)) or 0 for name in ("cache_n", "prompt_n"))
+        completion["timings"] = timings
+        completion["usage"] = {
+            "prompt_tokens": payload.get("tokens_evaluated") or cached + read,
+            "completion_tokens": payload.get("tokens_predicted") or timings.get("predicted_n"),
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+    return completion
 
 
 class LlamaCpp(Engine):
@@ -64,6 +98,7 @@ class LlamaCpp(Engine):
     takes_any_request_id = True
     counts_tokens = True
     has_budget = True
+    has_llamacpp_routes = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     continues_answers = True
     continues_thinking = True
@@ -78,9 +113,9 @@ class LlamaCpp(Engine):
         if props.get("role") != "router" and not any("status" in entry for entry in listing):
             models = {entry["id"]: _facts(entry, props) for entry in listing}
             return ServerFacts(models, positive_int(props.get("total_slots")))
-        known = previous.models
+        before = previous.models
         return ServerFacts(
-            {e["id"]: await _behind_router(peer, e, known.get(e["id"])) for e in listing},
+            {e["id"]: await _behind_router(peer, e, before.get(e["id"])) for e in listing},
             has_slots_by_model=True,
         )
 
@@ -109,6 +144,11 @@ class LlamaCpp(Engine):
             # That template writes any word into the prompt, and its model knows only three.
             level = "high" if thinking.level in ("xhigh", "max") else thinking.level
             with_template_arguments(body, reasoning_effort=level)
+
+    def filling_in(self, body: Json) -> tuple[str, Json]:
+        """Its /v1/completions ignores a suffix."""
+        rest = {name: each for name, each in body.items() if name not in ("prompt", "suffix")}
+        return "/infill", rest | {"input_prefix": body["prompt"], "input_suffix": body["suffix"]}
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         # The template writes its own line break before the closing marker.

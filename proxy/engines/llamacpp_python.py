@@ -13,6 +13,7 @@ class LlamaCppPython(Engine):
     limit_field = "max_tokens"
     refuses_long_output = False
     needs_well_formed_text = True
+    has_llamacpp_routes = False
     listing_ends_replies = True
     hides_errors_in_streams = True
 

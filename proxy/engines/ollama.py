@@ -1,15 +1,26 @@
 """Ollama."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable
 from dataclasses import replace
 
 from proxy.chat.repairs.table import Quirk
 from proxy.chat.request import Thinking
+from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, ServerFacts
-from proxy.upstream.peer import BadAnswer, Peer
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
+
+_TIME_FOR_DESCRIBING = 0.5
+_CAPABILITIES = {
+    **{name: Capability(name) for name in ("completion", "tools", "vision", "thinking")},
+    "audio": Capability.AUDIO,
+    "embedding": Capability.EMBEDDING,
+    "insert": Capability.INFILL,
+}
 
 
 class Ollama(Engine):
@@ -19,6 +30,7 @@ class Ollama(Engine):
     default_completion_limit = None
     refuses_long_output = False
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
+    has_llamacpp_routes = False
     cuts_long_prompts = True
     window_needs_loading = True
     takes_any_request_id = True
@@ -32,6 +44,12 @@ class Ollama(Engine):
             if known is None or known.fingerprint != version:
                 known = ModelFacts(fingerprint=version)
             models[name] = self._as_running(known, name, running)
+        # A few at each probe, since this reads each model's file.
+        with contextlib.suppress(TimeoutError, *PEER_ERRORS):
+            async with asyncio.timeout(_TIME_FOR_DESCRIBING):
+                for name in [name for name, facts in models.items() if not facts.described]:
+                    with contextlib.suppress(BadAnswer):
+                        models[name] = await _described(peer, name, models[name])
         return ServerFacts(models)
 
     def listed_name(self, model: str, facts: ServerFacts) -> str | None:
@@ -39,9 +57,7 @@ class Ollama(Engine):
 
     async def prepare(self, peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
         if not facts.described:
-            shown = await _if_passed_on(peer.post("/api/show", {"model": model}))
-            can_think = None if shown is None else "thinking" in str(shown.get("capabilities"))
-            facts = replace(facts, can_think=can_think, described=True)
+            facts = await _described(peer, model, facts)
         if not facts.loaded:  # only a loaded model tells its real window
             await _if_passed_on(peer.post("/api/generate", {"model": model, "stream": False}))
             facts = self._as_running(facts, model, await self._running(peer))
@@ -89,6 +105,15 @@ class Ollama(Engine):
         window = positive_int(entry.get("context_length")) or facts.window
         vram = positive_int(entry.get("size_vram")) or 0
         return replace(facts, window=window, vram=vram, loaded=running is None or model in running)
+
+
+async def _described(peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
+    shown = await _if_passed_on(peer.post("/api/show", {"model": model}))
+    names, told = as_object(shown).get("capabilities"), dict[Capability, bool]()
+    if isinstance(names, list) and names:
+        told = {each: name in names for name, each in _CAPABILITIES.items()}
+    can_think = None if shown is None else told.get(Capability.THINKING, False)
+    return replace(facts, can_think=can_think, capabilities=told, described=True)
 
 
 async def _if_passed_on(call: Awaitable[Json]) -> Json | None:

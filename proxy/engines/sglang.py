@@ -1,16 +1,18 @@
 """SGLang."""
 
 import contextlib
+from dataclasses import replace
 from typing import ClassVar
 
+from proxy.config.capabilities import known
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import CannotSleep, ServerFacts
 from proxy.engines.vllm import VllmDialect
 from proxy.upstream.peer import BadAnswer, Peer
 
 
-async def _info(peer: Peer) -> Json:
-    for path in ("/server_info", "/get_server_info"):
+async def _info(peer: Peer, about: str = "server") -> Json:
+    for path in (f"/{about}_info", f"/get_{about}_info"):
         with contextlib.suppress(BadAnswer):
             return await peer.get(path)
     return {}
@@ -34,9 +36,19 @@ class Sglang(VllmDialect):
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         # Its /health generates a token, so the model list is the only probe.
         models = (await super().inspect(peer, listing, previous)).models
-        if models == previous.models:
+        if models == {n: replace(each, capabilities={}) for n, each in previous.models.items()}:
             return previous
-        return ServerFacts(models, positive_int((await _info(peer)).get("max_running_requests")))
+        server, model = await _info(peer), await _info(peer, "model")
+        capabilities = known(
+            vision=model.get("has_image_understanding"),
+            audio=model.get("has_audio_understanding"),
+            completion=model.get("is_generation"),
+            embedding=model.get("is_generation") is False or None,
+            tools=bool(server.get("tool_call_parser")) or None,
+            thinking=bool(server.get("reasoning_parser")) or None,
+        )
+        models = {name: replace(each, capabilities=capabilities) for name, each in models.items()}
+        return ServerFacts(models, positive_int(server.get("max_running_requests")))
 
     def _set_budget(self, body: Json, tokens: int) -> None:
         body["custom_params"] = {**as_object(body.get("custom_params")), "thinking_budget": tokens}

@@ -27,6 +27,7 @@ class VllmDialect(Engine):
         *("reasoning_effort", "chat_template_kwargs", "chat_template", "continue_final_message"),
     )
     has_budget = True
+    has_llamacpp_routes = False
     continues_answers = True
     stream_options: ClassVar = {"include_usage": True, "continuous_usage_stats": True}
 

@@ -9,12 +9,14 @@ from dataclasses import replace
 from enum import StrEnum
 
 from proxy.chat.repairs.table import Quirks, with_quirks
+from proxy.config.capabilities import Capabilities, Capability
 from proxy.config.flags import LlamaFlags, Told, llama_flags, told_by_vllm
 from proxy.config.repair_names import Repair
 from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.health import Health, State
+from proxy.modelfiles.capabilities import foreseen
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.modelfiles.memory import Estimator
 from proxy.store.slots import Slots
@@ -61,6 +63,7 @@ class Backend:
         self.facts = ServerFacts()
         # What each model has refused, by its name and fingerprint.
         self.quirks: dict[tuple[str, str], Quirks] = {}
+        self.lacks: dict[tuple[str, str], Capabilities] = {}  # likewise
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
         self.requests = Slots()
@@ -81,6 +84,7 @@ class Backend:
         self.outgrown_by = 0
         self.flags: LlamaFlags | None = None
         self.estimator: Estimator | None = None
+        self.foreseen: Capabilities = {}
         self.told = Told()  # by its command, for as long as it has not said so itself
         self._told_from: object = None
         self.sleep_mark: str | None = None
@@ -104,6 +108,7 @@ class Backend:
         self._told_from = (source[0], [headers.get(path) for path in self._files])
         self.estimator = Estimator.of(flags, headers, on_cards=bool(settings.cards))
         self.told = told_by_vllm(settings)
+        self.foreseen = foreseen(flags, self.estimator) if flags else {}
         if flags:
             trained = self.estimator.model.trained_window if self.estimator else None
             window = flags.window(trained) if flags.number("--ctx-size") else None
@@ -145,7 +150,8 @@ class Backend:
     def forget_facts(self) -> None:
         self.has_run_out_of_shared_context, self.facts = False, ServerFacts()
         self.stamp, self.load_seconds, self.wake_seconds, self.measured_vram = "", 0.0, 0.0, 0
-        self.quirks, self.given_context, self.window_after_a_restart = {}, 0, None
+        self.quirks, self.lacks = {}, {}
+        self.given_context, self.window_after_a_restart = 0, None
         self._on_discovery()
 
     def learn_quirks(self, model: tuple[str, str], quirks: Quirks) -> list[Repair]:
@@ -156,9 +162,13 @@ class Backend:
             self._on_discovery()
         return news
 
+    def learn_lacks(self, model: tuple[str, str], lacks: list[Capability]) -> None:
+        self.lacks[model] = {**self.lacks.get(model, {}), **dict.fromkeys(lacks, False)}
+        self._on_discovery()
+
     def forget_quirks(self) -> None:
-        if self.quirks:
-            self.quirks = {}
+        if self.quirks or self.lacks:
+            self.quirks, self.lacks = {}, {}
             self._on_discovery()
 
     def ran_out_of_shared_context(self) -> None:

@@ -9,13 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from proxy.config.capabilities import PUBLISHED, Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.config.values import name_pattern
 from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.health import State
 
 Vocabulary = tuple[str, str, str]
 _MLX_MODEL = re.compile(r"mlx_lm\b.*\0--model[\0=]([^\0]+)")
+_SENSES = (Capability.VISION, Capability.AUDIO)
 _NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING, Phase.FALLING_ASLEEP, Phase.ASLEEP)
 
 
@@ -64,6 +67,10 @@ class Target:
         self._configured_cards = tuple(map(config.card, settings.gpus))
         self._is_on_a_disabled_card = not all(card.enabled for card in self._configured_cards)
         self.quirks = backend.quirks.get(self.model_key, engine.quirks)
+        refused = backend.lacks.get(self.model_key, {})
+        self.capabilities = {**backend.foreseen, **facts.capabilities, **refused}
+        if engine.has_llamacpp_routes is not None:
+            self.capabilities[Capability.LLAMACPP_ROUTES] = engine.has_llamacpp_routes
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
         thinking = (facts.can_think, facts.template_reads_effort)
@@ -95,6 +102,11 @@ class Target:
     def cards(self) -> tuple[GpuSettings, ...]:
         placed_on = self.backend.placed_on
         return tuple(placed_on.values()) if placed_on else self._configured_cards
+
+    @property
+    def is_loaded(self) -> bool:
+        is_up = self.backend.enabled and self.backend.state is State.UP
+        return is_up and self.facts.loaded and not self.needs_room
 
     @property
     def needs_room(self) -> bool:
@@ -129,6 +141,29 @@ class Model:
         """Backends that are down or disabled count, since agents remember a smaller figure."""
         return max(filter(None, (target.cap for target in self.targets)), default=None)
 
+    def lacks(self, target: Target, capability: Capability) -> bool:
+        """The config's list wins, but does not hide a difference between the backends."""
+        is_denied, given = target.capabilities.get(capability) is False, self.settings.capabilities
+        if given is None or capability not in PUBLISHED:
+            return is_denied
+        return capability not in given or (is_denied and capability in self._reported)
+
+    @cached_property
+    def _reported(self) -> set[Capability]:
+        return {each for t in self.targets for each, has in t.capabilities.items() if has}
+
+    @cached_property
+    def ever_lacking(self) -> frozenset[Capability]:
+        """On any of its targets."""
+        return frozenset(c for c in Capability if any(self.lacks(t, c) for t in self.targets))
+
+    @cached_property
+    def capabilities(self) -> list[Capability]:
+        """Those that it is known to have. It sees and hears by its fallbacks too."""
+        own = self._reported if self.settings.capabilities is None else self.settings.capabilities
+        lent = {each for model in self.fallbacks for each in model.capabilities if each in _SENSES}
+        return [each for each in PUBLISHED if each in own or each in lent]
+
     def is_open_to(self, client: ClientSettings) -> bool:
         if client.models is None:
             return True
@@ -145,7 +180,10 @@ class Catalog:
         self._patterns = [(name_pattern(alias), model) for alias, model in aliases if "*" in alias]
 
     def find(self, name: str) -> Model | None:
-        if model := self.names.get(name) or self.names.get(f"{name}:latest"):
+        names = self.names
+        if model := names.get(name) or names.get(f"{name}:latest"):
+            return model
+        if model := names.get(name.removesuffix(":latest")):  # as Ollama's clients ask for it
             return model
         return next((model for pattern, model in self._patterns if pattern.fullmatch(name)), None)
 

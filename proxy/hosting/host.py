@@ -95,14 +95,20 @@ class Host:
 
     async def unload(self, backend: Backend) -> bool:
         """Returns once its replies have finished and it has gone. False if it was not there."""
-        resident = self._residents[backend]
         was_there = backend.phase in (Phase.STARTING, Phase.RUNNING, Phase.WAKING)
-        resident.is_dismissed = True
+        self.dismiss(backend)
+        await self.until_gone(backend)
+        return was_there
+
+    def dismiss(self, backend: Backend) -> None:
+        self._residents[backend].is_dismissed = True
         self._retire()
         self.nudge()
-        while resident.is_dismissed or backend.phase is Phase.FALLING_ASLEEP:
+
+    async def until_gone(self, backend: Backend) -> None:
+        resident = self._residents.get(backend)
+        while resident and (resident.is_dismissed or backend.phase is Phase.FALLING_ASLEEP):
             await asyncio.sleep(_ROUND_SECONDS / 5)
-        return was_there
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

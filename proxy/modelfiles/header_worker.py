@@ -16,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 _LONGEST_KEPT = 1024  # of a list, or of a text
 _LONGEST_LIST, _LARGEST_REMEMBERED = 4_000_000, 16 << 20
 _WANTED_TEXTS = ("general.architecture", "general.type")
+_TEMPLATE, _LONGEST_TEMPLATE = "tokenizer.chat_template", 64 << 10
 _length_at = struct.Struct("<Q").unpack_from
 _vocabularies: dict[int, bytes] = {}
 
@@ -70,6 +71,8 @@ def _described(path: str) -> dict[str, Any]:
         return {"problem": f"it has only {len(reader.data) * 100 // reader.end}% of its bytes"}
     short = (f for f in reader.fields.values() if all(len(p) <= _LONGEST_KEPT for p in f.parts))
     fields = {field.name: field.contents() for field in short if field.data and _is_wanted(field)}
+    if template := reader.fields.get(_TEMPLATE):
+        fields[_TEMPLATE] = bytes(template.parts[-1][:_LONGEST_TEMPLATE]).decode(errors="replace")
     experts = sum(size for name, size in reader.sizes.items() if "_exps" in name)
     ranks = any(name.startswith("cls.") for name in reader.sizes)
     return {

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
+from proxy.chat import media
 from proxy.chat.choice import Treatment
 from proxy.chat.history import is_continuation, rewrite_history, without_empty_tail
 from proxy.chat.repairs.table import Quirks, mended
@@ -19,6 +20,7 @@ from proxy.chat.request import (
     declared_tools,
     wanted_thinking,
 )
+from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ModelSettings
 from proxy.config.section import merged
@@ -37,6 +39,7 @@ from proxy.context.truncation import shortened
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.failures import Cause, Failed, Failure
 from proxy.fleet.catalog import Model, Target
+from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
 from proxy.scheduling.waiter import Need
 
@@ -44,6 +47,7 @@ from proxy.scheduling.waiter import Need
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
 _MESSAGES_MENDED_AT_ONCE = 300  # which takes a few milliseconds
 _MORE_THAN_ANY_POOL = 1 << 40
+_WRITING, _COMPLETION = (Kind.CHAT, Kind.COMPLETION), (Capability.COMPLETION,)
 
 
 class Sizing(NamedTuple):
@@ -54,6 +58,8 @@ class Sizing(NamedTuple):
 
 
 class Draft:
+    may_lose_media = False  # of earlier turns, since no target that takes them can serve
+
     def __init__(self, request: Request, model: Model, step: Step, dropped: int = 0) -> None:
         self.request = request
         self.model = model
@@ -67,6 +73,7 @@ class Draft:
             self.messages = without_empty_tail(self.body)
             self.messages = shortened(self.messages, dropped) if dropped else self.messages
         self.repairs: dict[object, list[Repair]] = {}  # that the body of each dialect needed
+        self._needs: tuple[Capability, ...] | None = None
         self._prompts: dict[object, Prompt] = {}
         self._sizings: dict[object, Sizing] = {}
 
@@ -84,7 +91,25 @@ class Draft:
         return twin
 
     def without(self, dropped: int) -> "Draft":
-        return Draft(self.request, self.model, self.step, dropped)
+        shorter = Draft(self.request, self.model, self.step, dropped)
+        shorter.may_lose_media = self.may_lose_media
+        return shorter
+
+    def losing_media(self) -> "Draft":
+        twin = copy(self)
+        twin.may_lose_media, twin._needs = True, None
+        return twin
+
+    def lack_on(self, target: Target) -> Capability | None:
+        """Something that the request needs, and that the target is known to lack."""
+        if self._needs is None:
+            find = media.needed_for_the_newest_turn if self.may_lose_media else media.needed_for
+            writes = _COMPLETION * (self.request.kind in _WRITING)
+            self._needs = (*self.request.needs, *writes, *find(self.messages))
+        for each in self._needs:
+            if each in self.model.ever_lacking and self.model.lacks(target, each):
+                return each
+        return None
 
     @property
     def choices_asked(self) -> int:
@@ -158,7 +183,7 @@ class Draft:
     def sizing_on(self, target: Target) -> Sizing | None:
         """None if this kind of request has no prompt to fit."""
         sizing = self._sizings.get(target.shape)
-        if sizing is None and self.request.kind in (Kind.CHAT, Kind.COMPLETION):
+        if sizing is None and self.request.kind in _WRITING:
             context, is_chat = self.model.settings.context, self.request.kind is Kind.CHAT
             prompt = self._prompts.get(target.dialect)
             if prompt is None:
@@ -206,6 +231,8 @@ class Draft:
                 return Need("it cannot continue this reply")
             if self.refusal_by(target, attempts):
                 return Need("it found the prompt too large", too_small=True)
+        if self.model.ever_lacking and (lack := self.lack_on(target)):
+            return Need(why_unsuitable(lack), lack=lack)
         if (sizing := self.sizing_on(target)) is None:
             return Need()
         prompt = sizing.prompt

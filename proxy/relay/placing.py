@@ -13,6 +13,7 @@ from proxy.core.tasks import wait_at_most
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Catalog, Model
 from proxy.fleet.fleet import Fleet
+from proxy.relay.capabilities import not_capable
 from proxy.relay.draft import Draft
 from proxy.relay.overflow import overflow_error, truncated
 from proxy.relay.record import Action, Attempt, Record, Step
@@ -123,7 +124,14 @@ class Placer:
                 if waiter.must_look_afresh or self.fleet.catalog is not catalog:
                     return None
                 refused.append(waiter)
-            too_small = [need.too_small for waiter in refused for need in waiter.needs.values()]
+            needs = [need for waiter in refused for need in waiter.needs.values()]
+            lacks = [need.lack for need in needs if need.lack]
+            if lacks and not drafts[0].may_lose_media:
+                drafts = [draft.losing_media() for draft in drafts]
+                continue
+            if lacks and len(lacks) == len(needs):
+                raise not_capable(drafts[0].model, lacks[0], drafts[0].request.path)
+            too_small = [need.too_small for need in needs if not need.lack]
             # If one that is away would fit, this is no overflow: agents would compact for good.
             fits_nowhere = any(too_small) and all(too_small)
             if fits_nowhere and (shorter := await self._truncated(drafts, record)):
@@ -190,7 +198,8 @@ class Placer:
     async def _truncated(self, drafts: list[Draft], record: Record) -> list[Draft] | None:
         for draft in drafts:
             may_cut = draft.model.settings.context.overflow == "truncate"
-            usable = list(filter(self.scheduler.is_available, draft.model.targets))
+            able = (target for target in draft.model.targets if not draft.lack_on(target))
+            usable = list(filter(self.scheduler.is_available, able))
             if may_cut and usable and draft.step.action is Action.BEGIN:
                 largest = max(usable, key=lambda target: target.cap or 0)
                 if cut := await truncated(draft, largest, record.attempts, self.counter):

@@ -1,14 +1,15 @@
-"""Replies that are passed on with only the model's name changed."""
+"""Replies that are passed on with only the model's name changed, unless an API has a writer."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from proxy.chat.events import Usage
+from proxy.chat.events import Event, Finish, Text, Usage, Writer
 from proxy.chat.loops import LoopWatch
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.failures import Failed, failure_from_payload
+from proxy.engines.llamacpp import as_completion
 from proxy.relay.draft import Draft
 from proxy.relay.record import Attempt, Ending
 from proxy.relay.reply import Outlet, Reply, is_error, payload_of
@@ -49,6 +50,18 @@ class PlainReply(Reply):
         return jsonio.dumps(payload)
 
 
+class WrittenReply(PlainReply):
+    """A whole reply, which the writer gets as its envelope."""
+
+    def __init__(self, outlet: Outlet, writer: Writer) -> None:
+        super().__init__(outlet)
+        self._writer = writer
+
+    def read_whole(self, data: bytes) -> None:
+        self._attempt.add_figures(payload := payload_of(data))
+        self.outlet.put(self._writer.whole([], payload, self._attempt.usage))
+
+
 class CompletionReply(PlainReply):
     def __init__(self, outlet: Outlet, request_id: str) -> None:
         super().__init__(outlet)
@@ -78,7 +91,7 @@ class CompletionReply(PlainReply):
     def read_frame(self, frame: Frame) -> bool:
         if frame.data == DONE:
             return False
-        chunk, attempt = payload_of(frame.data, frame.event), self._attempt
+        chunk, attempt = self._read(frame), self._attempt
         if self._watches is not None and chunk.get("choices"):
             chunk["choices"] = list(self._until_they_loop(chunk["choices"], self._watches))
         choices = self._note_finishes(chunk)
@@ -89,9 +102,15 @@ class CompletionReply(PlainReply):
         option = "include_usage" if not choices or self.may_end else "continuous_usage_stats"
         if not as_object(self._draft.body.get("stream_options")).get(option):
             attempt.add_figures({"usage": chunk.pop("usage", None)})
+        self._pass_on(chunk, choices)
+        return pieces > 0
+
+    def _read(self, frame: Frame) -> Json:
+        return payload_of(frame.data, frame.event)
+
+    def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
         if choices or chunk.get("usage"):
             self.outlet.put(Frame(self._renamed(chunk)).encode())
-        return pieces > 0
 
     def _until_they_loop(self, choices: object, watches: dict[str, LoopWatch]) -> Iterator[Json]:
         for choice in objects_in(choices):
@@ -120,4 +139,76 @@ class CompletionReply(PlainReply):
     def finish(self, usage: Usage | None) -> Ending:
         if self._draft.request.streamed:
             self.outlet.put(Frame(DONE).encode())
-        return Ending(next((str(each) for each in self._finish_reasons.values() if each), None))
+        return Ending(self._finish_reason)
+
+    @property
+    def _finish_reason(self) -> str | None:
+        return next((str(each) for each in self._finish_reasons.values() if each), None)
+
+
+class WrittenCompletionReply(CompletionReply):
+    """Its text goes to the writer as events."""
+
+    def __init__(self, outlet: Outlet, writer: Writer) -> None:
+        super().__init__(outlet, "")
+        self._writer = writer
+        self._held: list[Event] = []
+        self._envelope: Json = {}
+
+    def heartbeat(self) -> bytes:
+        return self._writer.heartbeat()
+
+    def read_whole(self, data: bytes) -> None:
+        self._envelope = self._read(Frame(data))
+        self._attempt.add_figures(self._envelope)
+        self._held = _texts(self._note_finishes(self._envelope))
+
+    def _read(self, frame: Frame) -> Json:
+        return as_completion(super()._read(frame))
+
+    def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
+        self._envelope = chunk
+        self.outlet.put(self._writer.write(_texts(choices), chunk))
+
+    def finish(self, usage: Usage | None) -> Ending:
+        write = self._writer.end if self._draft.request.streamed else self._writer.whole
+        self.outlet.put(write([*self._held, Finish(0, self._finish_reason)], self._envelope, usage))
+        return Ending(self._finish_reason)
+
+
+def _texts(choices: list[Json]) -> list[Event]:
+    return [Text(0, str(choice.get("text") or "")) for choice in choices[:1]]
+
+
+class LlamaCppReply(CompletionReply):
+    """Of its own routes, which are passed on in their own shape."""
+
+    def heartbeat(self) -> bytes:
+        return Frame(b'{"content":"","stop":false}').encode()
+
+    def read_whole(self, data: bytes) -> None:
+        is_a_batch = data.lstrip().startswith(b"[")
+        whole = payload_of(b'{"each":%b}' % data)["each"] if is_a_batch else payload_of(data)
+        replies = objects_in(whole) if is_a_batch else [whole]
+        for reply in replies:
+            self._note(reply)
+        self.outlet.put(jsonio.dumps(whole))
+
+    def read_frame(self, frame: Frame) -> bool:
+        if frame.data == DONE:
+            return False
+        self._note(chunk := payload_of(frame.data, frame.event))
+        self.delivered = True
+        self._attempt.add_output(has_text := bool(chunk.get("content")))
+        self.outlet.put(Frame(jsonio.dumps(chunk)).encode())
+        return has_text
+
+    def _note(self, payload: Json) -> None:
+        completion = as_completion(payload)
+        self._note_finishes(completion)
+        self._attempt.add_figures(completion)
+        if "model" in payload:
+            payload["model"] = self._draft.request.model
+
+    def finish(self, usage: Usage | None) -> Ending:
+        return Ending(self._finish_reason)

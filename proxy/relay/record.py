@@ -48,6 +48,7 @@ class Attempt:
     model: Model
     target: Target
     dropped: int  # messages that were cut
+    runs_the_model: bool = True
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
     waking: float = 0.0  # seconds that a server which loads by itself took to do so
@@ -70,6 +71,7 @@ class Attempt:
     backend_returns: bool = False  # it failed because it is loading or being started again
     remedy: Quirks | None = None  # with which its target may take what it refused
     deserves_another_try: bool = False  # its model's next output may parse
+    showed_a_lack: bool = False  # of its target, which placing now knows of
     repairs: tuple[Repair, ...] = ()  # of its request and its reply
     looped: bool = False
 
@@ -93,7 +95,7 @@ class Attempt:
     def rules_out_its_target(self) -> bool:
         if self.failure is None or self.backend_returns or self.overflowed:
             return False
-        may_work = self.remedy is not None or self.deserves_another_try
+        may_work = self.remedy is not None or self.deserves_another_try or self.showed_a_lack
         return not may_work and self.failure.cause is not Cause.POOL_FULL
 
     def add_output(self, pieces: int, *, thinking: bool = False) -> None:
@@ -120,7 +122,7 @@ class Attempt:
 
     def outcome(self) -> Outcome | None:
         """What it showed of its backend's speed and cache. None if that never began the work."""
-        if self.failure and not self.has_output:
+        if (self.failure and not self.has_output) or not self.runs_the_model:
             return None
         timings, seconds = as_object(self.timings), self.ended - self.began
         prompt, output = min(self.prompt, MOST_TOKENS), min(self.output, MOST_TOKENS)

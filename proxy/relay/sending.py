@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
+from proxy.chat.media import lacks_shown_by
 from proxy.chat.repairs.table import proven, refused_prefill, remedy
 from proxy.chat.request import Kind, Request
 from proxy.config.repair_names import Repair
@@ -43,7 +44,8 @@ class Sender:
 
     async def send(self, draft: Draft, target: Target, reply: Reply, record: Record) -> None:
         """Adds an attempt to the record, and what the backend wrote to the reply."""
-        attempt = Attempt(draft.step, draft.model, target, draft.dropped)
+        runs_the_model = draft.request.kind is not Kind.LOOKUP
+        attempt = Attempt(draft.step, draft.model, target, draft.dropped, runs_the_model)
         record.attempts.append(attempt)
         reply.begin_attempt(draft, attempt)
         try:
@@ -201,9 +203,21 @@ async def _look_for_a_cure(draft: Draft, attempts: list[Attempt], failure: Failu
         and draft.request.kind is Kind.CHAT
         and not attempt.has_output
         and sum(each.remedy is not None for each in attempts) < _MOST_REMEDIES
+        and not _note_lacks(draft, attempts, failure)
     ):
         body, quirks = draft.unmended_body_for(attempt.target), draft.quirks_on(attempt.target)
         attempt.remedy = await asyncio.to_thread(remedy, failure.message, body, quirks, allowed)
+
+
+def _note_lacks(draft: Draft, attempts: list[Attempt], failure: Failure) -> bool:
+    """Whether another target should be offered the media before a repair drops any."""
+    attempt, model, target = attempts[-1], draft.model, attempts[-1].target
+    shown = lacks_shown_by(failure.message, draft.body, draft.messages)
+    if news := [each for each in shown if target.capabilities.get(each) is not False]:
+        target.backend.learn_lacks(target.model_key, news)
+        has_others = len(model.targets) > 1 or bool(model.fallbacks)
+        attempt.showed_a_lack = has_others and draft.step.action is Action.BEGIN
+    return attempt.showed_a_lack
 
 
 def _tell_of_changes(attempt: Attempt, headers: dict[str, str]) -> None:
@@ -229,6 +243,7 @@ def _sent(
     http: Pool, request: Request, body: Json, target: Target, request_id: str
 ) -> Awaitable[Connection]:
     """None of the client's headers is forwarded: not its key, and not its Host."""
+    path, body = target.engine.filling_in(body) if request.fills_in else (request.path, body)
     if request.encode_form:
         content = request.encode_form(body)
     else:
@@ -236,4 +251,4 @@ def _sent(
     if not target.engine.takes_any_request_id:
         request_id = _as_uuid(request_id)
     headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
-    return target.backend.peer.send(http, request.path, content, headers, target.timeouts.connect)
+    return target.backend.peer.send(http, path, content, headers, target.timeouts.connect)

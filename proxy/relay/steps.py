@@ -35,7 +35,7 @@ def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
         if not is_refusal and has_tries_left:
             return Step(Action.FOLLOW_UP, step.rescued, thinks=False)
         return _next_follow_up(draft, reply, last)  # and the first reply stands
-    if failure.cause is Cause.MISTAKE or not has_tries_left:
+    if (failure.cause is Cause.MISTAKE and not last.showed_a_lack) or not has_tries_left:
         return _FAIL
     return _resumption(draft, reply, last) if reply.delivered else BEGIN
 

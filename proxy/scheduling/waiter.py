@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes
+from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Model, Target
@@ -25,6 +26,7 @@ class Need(NamedTuple):
     roomy: bool = True
     tokens: int = 0
     too_small: bool = False
+    lack: Capability | None = None  # if that is why it is unsuitable
 
 
 class Claim(NamedTuple):

@@ -42,6 +42,7 @@ class SavedModel:
     fingerprint: str
     can_think: bool | None
     template_reads_effort: bool
+    capabilities: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from urllib.parse import quote
 
@@ -30,7 +30,32 @@ def _header_value(text: str) -> bytes:
     return (text if plain else quote(text, safe=' ;=,/:"', errors="replace")).encode()
 
 
+async def receive_body(
+    receive: Receive, headers: Mapping[str, str], limit: int, patience: float | None
+) -> bytes:
+    if headers.get("content-encoding", "identity").lower() != "identity":
+        raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
+    declared, size, parts = int(headers.get("content-length", 0)), 0, []
+    try:
+        async with nullcontext() if patience is None else asyncio.timeout(patience):
+            while max(declared, size) <= limit:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise client_left()
+                parts.append(message.get("body", b""))
+                size += len(parts[-1])
+                if not message.get("more_body") and size <= limit:
+                    return b"".join(parts)
+    except TimeoutError:
+        problem = f"the body did not arrive within {patience:g} s (timeouts.upload)"
+        raise ApiError(408, "request_timeout", problem) from None
+    problem = f"the body is over {format_size(limit)} (limits.body)"
+    raise ApiError(413, "request_too_large", problem)
+
+
 class Channel:
+    stream_type = EVENT_STREAM
+
     def __init__(self, receive: Receive, send: Send, request_id: str, *, has_body: bool) -> None:
         """Made by the task that handles the request."""
         handler = asyncio.current_task()
@@ -50,31 +75,14 @@ class Channel:
         self.sending = False
         self.client_left = False
 
-    async def body(self, headers: Mapping[str, str], config: Config) -> bytes:
-        limit, patience = config.limits.body, config.timeouts.upload
-        if headers.get("content-encoding", "identity").lower() != "identity":
-            raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
-        declared, size, parts = int(headers.get("content-length", 0)), 0, []
-        try:
-            # Most bodies come with their headers, and need no timer.
-            async with nullcontext() if self._has_body else asyncio.timeout(patience):
-                while max(declared, size) <= limit:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise client_left()
-                    parts.append(message.get("body", b""))
-                    size += len(parts[-1])
-                    if not message.get("more_body") and size <= limit:
-                        return b"".join(parts)
-        except TimeoutError:
-            problem = f"the body did not arrive within {patience:g} s (timeouts.upload)"
-            raise ApiError(408, "request_timeout", problem) from None
-        problem = f"the body is over {format_size(limit)} (limits.body)"
-        raise ApiError(413, "request_too_large", problem)
+    def body(self, headers: Mapping[str, str], config: Config) -> Awaitable[bytes]:
+        # Most bodies come with their headers, and need no timer.
+        patience = None if self._has_body else config.timeouts.upload
+        return receive_body(self._receive, headers, config.limits.body, patience)
 
     def stream_events(self, heartbeat: Callable[[], bytes]) -> None:
         """The reply is a stream, and from now on its silences are filled."""
-        self.headers["content-type"] = EVENT_STREAM
+        self.headers["content-type"] = self.stream_type
         if self._heartbeat is None:
             self._last_sent = time.monotonic()
         self._heartbeat = heartbeat
@@ -111,7 +119,7 @@ class Channel:
                 self.headers["retry-after"] = str(error.retry_after)
             if error.status in (408, 413):  # the rest of the body is still on its way
                 self.headers["connection"] = "close"
-        elif error and self.headers["content-type"] == EVENT_STREAM:
+        elif error and self.headers["content-type"] == self.stream_type:
             self.put(self.error_frame(error) if self.error_frame else data_frame(error_body(error)))
         elif error and self._is_padded:
             self._parts = [error_body(error)]
@@ -122,7 +130,7 @@ class Channel:
 
     def _head(self, *, complete: bool) -> Message:
         headers = [(name.encode(), _header_value(value)) for name, value in self.headers.items()]
-        if self.headers["content-type"] == EVENT_STREAM:
+        if self.headers["content-type"] == self.stream_type:
             headers += _STREAM_HEADERS
         elif complete:
             headers.append((b"content-length", b"%d" % sum(map(len, self._parts))))

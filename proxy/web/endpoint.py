@@ -4,23 +4,33 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Protocol
 
 from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
 from proxy.apis.reading import Api, Upload
+from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.chat.request import Kind, Request
+from proxy.config.capabilities import Capability
 from proxy.config.schema import MODES, ClientSettings, ReasoningSettings
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
-from proxy.fleet.catalog import Model
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.relay.loop import Relay
-from proxy.relay.plain_replies import CompletionReply, PlainReply
+from proxy.relay.plain_replies import (
+    CompletionReply,
+    LlamaCppReply,
+    PlainReply,
+    WrittenCompletionReply,
+    WrittenReply,
+)
 from proxy.relay.record import Record
 from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
@@ -30,12 +40,24 @@ from proxy.web.connection import BODY_IS_IN
 from proxy.web.models import find_model, not_allowed
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
+_WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)
 _USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 def request_id(headers: Mapping[str, str]) -> str:
     given = headers.get("x-request-id", "")
     return given if _USABLE_REQUEST_ID.fullmatch(given) else f"{random.getrandbits(64):016x}"
+
+
+class Loader(Protocol):
+    """For the clients that ask for a model to be loaded or unloaded."""
+
+    async def load_for(
+        self, client: str, model: Model, on: Container[Backend] | None = None
+    ) -> Target: ...
+
+    def let_go(self, model: Model) -> Callable[[], Awaitable[object]]:
+        """Returns a way to wait until it has gone."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +69,7 @@ class Endpoint:
     fleet: Fleet
     relay: Relay
     reporter: Reporter
+    loader: Loader
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
@@ -76,11 +99,12 @@ class Endpoint:
     async def _answer(
         self, headers: dict[str, str], client: ClientSettings, channel: Channel, record: Record
     ) -> None:
-        config = self.fleet.config
-        upload = Upload(record.path, headers, await channel.body(headers, config), config.limits)
-        read, is_large = self.api.read, len(upload.content) > _LARGE_BODY
+        config, api = self.fleet.config, self.api
+        content, read, is_slow = await channel.body(headers, config), api.read, api.is_slow_to_read
+        upload = Upload(record.path, headers, content, config.limits, record.client)
+        is_large = len(content) > _LARGE_BODY or (is_slow is not None and is_slow(content))
         request, make_writer = await asyncio.to_thread(read, upload) if is_large else read(upload)
-        del upload  # or every open stream would hold its body twice
+        del upload, content  # or every open stream would hold its body twice
         record.body, record.omitted = request.body, request.omitted
         if request.omitted:
             channel.headers["x-turnout-omitted"] = request.omitted
@@ -92,25 +116,48 @@ class Endpoint:
         if not model.is_open_to(client):
             raise not_allowed(model)
         prefixes = Prefixes()
-        if request.kind is not Kind.MEDIA:
+        if request.kind not in _WITHOUT_A_PROMPT:
             marking = partial(prefixes_of, request.body, headers)
             prefixes = await asyncio.to_thread(marking) if is_large else marking()
         request = _as_sent_by(request, model, record.client, client, headers, prefixes)
         if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:
             channel.fill_with_spaces(config.heartbeat)
         channel.start_watching(config.heartbeat)
-        if self.api.write_count:
-            channel.put(self.api.write_count(await self.relay.count(request, model)))
+        if api.write_count:
+            channel.put(api.write_count(await self.relay.count(request, model)))
             return
-        reply: Reply
+        writer = None
         if make_writer:
             writer = make_writer(request.model, request.reasoning_on(model.settings).field)
-            reply, channel.error_frame = ChatReply(channel, writer), writer.fail
-        elif request.kind is Kind.COMPLETION:
-            reply = CompletionReply(channel, record.id)
+            channel.error_frame, channel.stream_type = writer.fail, api.stream_type
+        if writer and request.kind is Kind.LOAD:
+            channel.put(writer.whole([await self._load_or_unload(request, model)], {}, None))
+            return
+        try:
+            await self.relay.answer(
+                request, model, _reply(request, channel, writer, record), record
+            )
+        finally:
+            if request.unloads:
+                self.loader.let_go(model)
+
+    async def _load_or_unload(self, request: Request, model: Model) -> Finish:
+        if request.unloads:
+            await self.loader.let_go(model)()
         else:
-            reply = PlainReply(channel)
-        await self.relay.answer(request, model, reply, record)
+            await self.loader.load_for(request.client, model)
+        return Finish(0, "unload" if request.unloads else "load")
+
+
+def _reply(request: Request, channel: Channel, writer: Writer | None, record: Record) -> Reply:
+    if request.kind is Kind.COMPLETION:
+        if writer:
+            return WrittenCompletionReply(channel, writer)
+        is_native = Capability.LLAMACPP_ROUTES in request.needs
+        return (LlamaCppReply if is_native else CompletionReply)(channel, record.id)
+    if writer:
+        return (ChatReply if request.kind is Kind.CHAT else WrittenReply)(channel, writer)
+    return PlainReply(channel)
 
 
 def _as_sent_by(

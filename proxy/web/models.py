@@ -9,8 +9,8 @@ from proxy.fleet.catalog import Catalog, Model
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 
-_STARTED = int(time.time())
-_STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED))
+STARTED = int(time.time())
+_STARTED_AT = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(STARTED))
 _MOST_NAMES_SHOWN = 50
 
 
@@ -47,9 +47,15 @@ def not_allowed(model: Model) -> ApiError:
     return ApiError(403, "model_not_allowed", f"this key may not use model {model.name}")
 
 
+def allowed_model(fleet: Fleet, name: str | None, client: ClientSettings) -> Model:
+    if not (model := find_model(fleet, name, client)).is_open_to(client):
+        raise not_allowed(model)
+    return model
+
+
 def model_entry(name: str, model: Model) -> Json:
     """Hermes reads the first window key that it meets, and distrusts `owned_by: llamacpp`."""
-    entry: Json = {"id": name, "object": "model", "created": _STARTED, "owned_by": "turnout"}
+    entry: Json = {"id": name, "object": "model", "created": STARTED, "owned_by": "turnout"}
     # As Anthropic's clients read it.
     entry |= {
         "type": "model",
@@ -59,7 +65,7 @@ def model_entry(name: str, model: Model) -> Json:
     }
     if cap := model.cap:
         entry |= {"context_length": cap, "max_model_len": cap, "max_input_tokens": cap}
-    return entry
+    return entry | {"capabilities": model.capabilities}
 
 
 def model_page(models: dict[str, Model]) -> Json:

@@ -7,33 +7,41 @@ from functools import lru_cache
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.apis.anthropic.reader import COUNT_TOKENS, MESSAGES
+from proxy.apis.llamacpp import reader as llamacpp
+from proxy.apis.ollama import reader as ollama
 from proxy.apis.openai.chat import CHAT
 from proxy.apis.openai.plain import COMPLETIONS, MEDIA, PLAIN
 from proxy.apis.reading import Api
-from proxy.apis.responses.reader import RESPONSES
-from proxy.core import jsonio
+from proxy.apis.responses.reader import responses_api
 from proxy.core.errors import ApiError
-from proxy.fleet.fleet import Fleet
-from proxy.web.access import Gate
-from proxy.web.endpoint import Endpoint, request_id
-from proxy.web.models import find_model, model_entry, model_page, not_allowed, visible_names
+from proxy.web.endpoint import Endpoint
+from proxy.web.ollama_pages import OllamaPages
+from proxy.web.pages import Pages, bytes_reply
 
+_LLAMACPP = {
+    **dict.fromkeys(("/completion", "/infill"), llamacpp.GENERATION),
+    **dict.fromkeys(("/tokenize", "/detokenize", "/apply-template"), llamacpp.LOOKUP),
+}
 _APIS = {
     "/v1/chat/completions": CHAT,
     "/v1/messages": MESSAGES,
     "/v1/messages/count_tokens": COUNT_TOKENS,
-    "/v1/responses": RESPONSES,
     "/v1/completions": COMPLETIONS,
     "/v1/embeddings": PLAIN,
     "/v1/rerank": PLAIN,
     "/v1/audio/{rest:path}": MEDIA,
     "/v1/images/{rest:path}": MEDIA,
+    "/api/chat": ollama.CHAT,
+    "/api/generate": ollama.GENERATE,
+    "/api/embed": ollama.EMBED,
+    "/api/embeddings": ollama.EMBED,
+    **_LLAMACPP,
 }
+_FOR_CLIENTS = ("/v1/", "/api/", "/props", *_LLAMACPP)
 _HEADERS_FOR_PAGES = (
     "x-request-id",
     "x-turnout-backend",
@@ -52,62 +60,43 @@ _CLIENT_PATH = re.compile(
 )
 
 
-def _reply(request: Request, body: bytes, status: int) -> Response:
-    return Response(body, status, {"x-request-id": request_id(request.headers)}, jsonio.JSON)
-
-
-def json_reply(request: Request, value: object, status: int = 200) -> Response:
-    return _reply(request, jsonio.dumps(value), status)
-
-
-class _Pages:
-    """The routes for clients that Turnout answers by itself."""
-
-    def __init__(self, fleet: Fleet, gate: Gate) -> None:
-        self._fleet = fleet
-        self._gate = gate
-
-    async def models(self, request: Request) -> Response:
-        _, client = self._gate.identify(request.scope, request.headers)
-        if name := request.path_params.get("name"):
-            model = find_model(self._fleet, name, client)
-            if not model.is_open_to(client):
-                raise not_allowed(model)
-            return json_reply(request, model_entry(name, model))
-        return json_reply(request, model_page(visible_names(self._fleet.catalog, client)))
-
-    async def health(self, request: Request) -> Response:
-        return json_reply(request, {"status": "ok"})
-
-    async def ready(self, request: Request) -> Response:
-        if self._fleet.ready:
-            return json_reply(request, {"status": "ready"})
-        return json_reply(request, {"status": "no backend can serve yet"}, 503)
+# The routes outside /v1, from a client whose base URL has it or ends in a slash.
+_OUTSIDE_V1 = re.compile(
+    rf"(?:/+v1)?/+(api/(?:chat|generate|embed|embeddings|tags|show|ps|version|pull)"
+    rf"|{'|'.join(path[1:] for path in _LLAMACPP)})/?"
+)
 
 
 def _not_found(scope: Scope, status: int) -> ApiError:
     if status == 405:
         return ApiError(405, "method_not_allowed", f"this route does not take {scope['method']}")
-    hint = "; a client's base URL ends in /v1"
+    served = "the routes are under /v1 and /api, and /v1/models lists the models"
     if scope["path"].startswith("/v1/responses/"):
-        hint = "; of this API, only POST /v1/responses is served"
-    elif f"{scope['path']}/".startswith("/v1/"):
-        hint = "; /v1/models lists the models"
-    return ApiError(404, "not_found", f"there is no such route{hint}")
+        served = "a response can be created, retrieved and deleted"
+    elif scope["path"].startswith("/api/"):
+        served = "of Ollama's API, it serves chat, generate, embed, tags, show, ps and version"
+    return ApiError(404, "not_found", f"Turnout has no such route; {served}")
+
+
+def _api_for_errors(request: Request) -> Api:
+    path = request.scope["path"]
+    if path.startswith("/api/"):
+        return ollama.CHAT
+    if path == "/props" or path in _LLAMACPP:
+        return llamacpp.LOOKUP
+    return MESSAGES if "anthropic-version" in request.headers or "/v1/messages" in path else CHAT
 
 
 def http_app(
-    fleet: Fleet, gate: Gate, endpoint_for: Callable[[Api], Endpoint], for_operators: list[Route]
+    pages: Pages, endpoint_for: Callable[[Api], Endpoint], for_operators: list[Route]
 ) -> ASGIApp:
-    pages = _Pages(fleet, gate)
-    endpoints = {path: endpoint_for(api) for path, api in _APIS.items()}
+    apis, fleet = _APIS | {"/v1/responses": responses_api(pages.responses)}, pages.fleet
+    endpoints = {path: endpoint_for(api) for path, api in apis.items()}
     router = Router(
         [
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
-            Route("/v1/models", pages.models),
-            Route("/v1/models/{name:path}", pages.models),
-            Route("/health", pages.health),
-            Route("/ready", pages.ready),
+            *pages.routes(),
+            *OllamaPages(fleet, pages.gate).routes(),
             *for_operators,
         ],
         redirect_slashes=False,
@@ -122,16 +111,15 @@ def http_app(
                 raised if isinstance(raised, ApiError) else _not_found(scope, raised.status_code)
             )
             request = Request(scope)
-            is_anthropic = "anthropic-version" in request.headers or "/v1/messages" in scope["path"]
-            body = (MESSAGES if is_anthropic else CHAT).error_body(error)
-            await _reply(request, body, error.status)(scope, receive, send)
+            body = _api_for_errors(request).error_body(error)
+            await bytes_reply(request, body, error.status)(scope, receive, send)
 
     @lru_cache(maxsize=1)
     def with_cors(origins: tuple[str, ...]) -> ASGIApp:
         return CORSMiddleware(
             routed,
             origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             allow_private_network=True,
             expose_headers=_HEADERS_FOR_PAGES,
@@ -139,10 +127,13 @@ def http_app(
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         origins, path = fleet.config.cors_origins, scope["path"]
-        if path not in endpoints and (meant := _CLIENT_PATH.fullmatch(path)):
-            path = scope["path"] = f"/v1/{meant[1]}"
+        if path not in endpoints:
+            if meant := _CLIENT_PATH.fullmatch(path):
+                path = scope["path"] = f"/v1/{meant[1]}"
+            elif meant := _OUTSIDE_V1.fullmatch(path):
+                path = scope["path"] = f"/{meant[1]}"
         # Never the admin routes: a page that may use the models still may not steer them.
-        if origins and path.startswith("/v1/"):
+        if origins and path.startswith(_FOR_CLIENTS):
             return with_cors(origins)(scope, receive, send)
         # The router's layers would be woken again for every token.
         if scope["method"] == "POST" and path in endpoints:

@@ -1,18 +1,17 @@
-"""OpenAI's Responses API, read as a chat request. Nothing is stored between requests."""
+"""OpenAI's Responses API, read as a chat request."""
 
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.openai.errors import error_body
 from proxy.apis.reading import Api, Reading, Upload, required_objects
+from proxy.apis.responses.storing import Conversation
 from proxy.apis.responses.writer import CUSTOM_INPUT, ResponsesWriter, Tool
 from proxy.core import jsonio
 from proxy.core.jsonio import Json
+from proxy.store.responses import ResponseStore
 
-_NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
-_NOT_STORED = (
-    "cannot be used: Turnout stores nothing, so set `store: false` and send the whole "
-    "conversation in `input`"
-)
+_NEED_STORAGE = ("conversation", "prompt", "background")
+_NOT_STORED = "is not supported; send the conversation in `input`, or use `previous_response_id`"
 _CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {
@@ -25,7 +24,12 @@ _OWN_FIELDS = frozenset(
         *("input", "instructions", "max_output_tokens", "text", "reasoning", *_NEED_STORAGE),
         *("store", "include", "metadata", "client_metadata", "truncation", "max_tool_calls"),
         *("parallel_tool_calls", "top_logprobs", "service_tier", "context_management"),
-        *("prompt_cache_retention", "prompt_cache_options", "safety_identifier"),
+        *(
+            "previous_response_id",
+            "prompt_cache_retention",
+            "prompt_cache_options",
+            "safety_identifier",
+        ),
     )
 )
 
@@ -35,27 +39,27 @@ def _flat_name(name: str, namespace: str | None) -> str:
 
 
 class _Reader:
-    def __init__(self, upload: Upload) -> None:
+    def __init__(self, upload: Upload, store: ResponseStore) -> None:
         self._request, self._chat = Fields(upload.json()), ChatRequest()
+        self._conversation = Conversation(store, upload, self._request)
         self._limits = upload.limits
         self._tools: dict[str, Tool] = {}
 
     def read(self) -> Reading:
-        request, chat, limits, tools = self._request, self._chat, self._limits, self._tools
+        request, chat, conversation, tools = (
+            self._request,
+            self._chat,
+            self._conversation,
+            self._tools,
+        )
         for name in _NEED_STORAGE:
             if request.values.get(name):
                 raise request.complaint(name, _NOT_STORED)
         chat.add_system([request.optional("instructions", str) or ""])
         for tool in request.each("tools"):
             self._read_tool(tool)
-        if isinstance(text := request.values.get("input"), str):
-            chat.add("user", [text])
-        elif not isinstance(text, list):
-            raise request.complaint("input", "must be a string or an array")
-        else:
-            required_objects(request.values, "input", limits.messages)
-            for item in request.each("input"):
-                self._read_item(item)
+        for item in conversation.items(self._own_items()):
+            self._read_item(item)
         if not (messages := chat.messages()):
             raise request.complaint("input", "has no content")
         fields = self._tool_fields() | given(
@@ -67,8 +71,19 @@ class _Reader:
         call_ids = chat.call_ids
         return (
             chat.as_request(request, _OWN_FIELDS, fields),
-            lambda model, _: ResponsesWriter(model, call_ids, request.values, tools),
+            lambda model, _: ResponsesWriter(model, call_ids, request.values, tools, conversation),
         )
+
+    def _own_items(self) -> list[Fields]:
+        request, given_input = self._request, self._request.values.get("input")
+        if isinstance(given_input, str):
+            return [Fields({"role": "user", "content": given_input})]
+        if given_input in (None, []) and request.values.get("previous_response_id"):
+            return []
+        if not isinstance(given_input, list):
+            raise request.complaint("input", "must be a string or an array")
+        required_objects(request.values, "input", self._limits.messages)
+        return list(request.each("input"))
 
     def _read_item(self, item: Fields) -> None:
         chat, kind = self._chat, item.optional("type", str) or "message"
@@ -86,8 +101,6 @@ class _Reader:
             chat.add_call(item.required("call_id", str), name, _arguments(item, kind))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             chat.add_result(item.required("call_id", str), self._parts(item, "output"))
-        elif kind == "item_reference":
-            raise item.complaint("id", _NOT_STORED)
         else:
             chat.leave_out(kind)
 
@@ -176,4 +189,11 @@ def _response_format(wanted: Fields) -> Json | None:
     return {"type": kind} if kind == "json_object" else None
 
 
-RESPONSES = Api(lambda upload: _Reader(upload).read(), error_body)
+def _may_recall(content: bytes) -> bool:
+    return b'"resp_' in content or b'"item_reference"' in content
+
+
+def responses_api(store: ResponseStore) -> Api:
+    return Api(
+        lambda upload: _Reader(upload, store).read(), error_body, is_slow_to_read=_may_recall
+    )

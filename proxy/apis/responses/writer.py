@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from proxy.apis.blocks import Block, BlockWriter, new_id
 from proxy.apis.fields import given
 from proxy.apis.openai.errors import error_fields
+from proxy.apis.responses.storing import Conversation
 from proxy.chat.events import Usage
 from proxy.core import jsonio
 from proxy.core.errors import ApiError
@@ -18,7 +19,7 @@ CUSTOM_INPUT = "input"
 
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "reasoning")),
-    **dict.fromkeys(("safety_identifier", "prompt_cache_key", "user")),
+    **dict.fromkeys(("safety_identifier", "prompt_cache_key", "user", "previous_response_id")),
     # These may not be null, so they have OpenAI's defaults. An engine's own may differ.
     **dict.fromkeys(("temperature", "top_p"), 1.0),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
@@ -64,10 +65,16 @@ def _usage(usage: Usage) -> Json:
 
 class ResponsesWriter(BlockWriter):
     def __init__(
-        self, model: str, earlier_call_ids: Set[str], request: Json, tools: dict[str, Tool]
+        self,
+        model: str,
+        earlier_call_ids: Set[str],
+        request: Json,
+        tools: dict[str, Tool],
+        conversation: Conversation,
     ) -> None:
         super().__init__(model, earlier_call_ids)
         self._tools = tools
+        self._conversation = conversation
         self._numbers = itertools.count()
         self._item_ids: dict[Block, str] = {}
         self._head = {
@@ -75,12 +82,12 @@ class ResponsesWriter(BlockWriter):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "store": False,
+            "store": conversation.is_kept,
             "background": False,
             "truncation": "disabled",
             "service_tier": "default",
             "completed_at": None,
-            **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
             **{k: usual if request.get(k) is None else request[k] for k, usual in _ECHOED.items()},
         }
 
@@ -183,10 +190,11 @@ class ResponsesWriter(BlockWriter):
 
     def _as_whole(self, usage: Usage) -> Json:
         reason = _WHY_INCOMPLETE.get(self._finish.reason or "")
-        return self._response(
+        response = self._response(
             "incomplete" if reason else "completed",
             self._blocks,
             incomplete_details=reason and {"reason": reason},
             completed_at=None if reason else int(time.time()),
             usage=_usage(usage),
         )
+        return response | {"store": self._conversation.keep(response)}

@@ -76,11 +76,11 @@ def unknown_parts(messages: Messages, refused: Container[str]) -> Messages:
         note = f"[A part of type {kind} was left out: this model cannot read it.]"
         return text_part(next(texts, note))
 
-    newest = _newest_turn(messages)
+    newest = newest_turn(messages)
     return [_with_parts(m, partial(known, n >= newest)) for n, m in enumerate(messages)]
 
 
-def _newest_turn(messages: Messages) -> int:
+def newest_turn(messages: Messages) -> int:
     """Where the user's latest words begin. A tool's image only looks like the user's."""
     start = len(messages)
     while start and messages[start - 1]["role"] == "user":
@@ -91,7 +91,7 @@ def _newest_turn(messages: Messages) -> int:
 
 def old_media(messages: Messages, kinds: tuple[str, ...], allowed: int) -> Messages:
     """A note stands for the oldest ones, but never for what the user has just sent."""
-    newest = _newest_turn(messages)
+    newest = newest_turn(messages)
     excess = sum(part.get("type") in kinds for m in messages for part in parts_of(m)) - allowed
     note = text_part(f"[{_MEDIA[kinds]} was left out here: this model cannot take it.]")
 

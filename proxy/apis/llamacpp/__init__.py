@@ -1,0 +1,1 @@
+"""The routes that only llama.cpp has."""

@@ -1,0 +1,38 @@
+"""What the images and recordings in a conversation ask of a model."""
+
+import re
+
+from proxy.chat.repairs.content import AUDIO, IMAGES, newest_turn
+from proxy.chat.repairs.messages import Messages
+from proxy.config.capabilities import Capability
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, objects_in
+
+_PARTS = {Capability.VISION: IMAGES, Capability.AUDIO: AUDIO}
+_TAKES_NONE = (
+    r"{0} inputs? (?:is|are) not supported|At most 0 {0}|does not support {0}|data required for {0}"
+    r"|not a multimodal model|not support multimodal|only supports text input"
+)
+_REFUSALS = {
+    Capability.VISION: re.compile(_TAKES_NONE.format("image"), re.IGNORECASE),
+    Capability.AUDIO: re.compile(_TAKES_NONE.format("audio"), re.IGNORECASE),
+}
+
+
+def needed_for(messages: Messages) -> tuple[Capability, ...]:
+    lists = [each for message in messages if type(each := message.get("content")) is list]
+    if not lists:  # as in most requests
+        return ()
+    kinds = [part.get("type") for content in lists for part in objects_in(content)]
+    return tuple(need for need, parts in _PARTS.items() if any(each in kinds for each in parts))
+
+
+def needed_for_the_newest_turn(messages: Messages) -> tuple[Capability, ...]:
+    """No repair leaves those out."""
+    return needed_for(messages[newest_turn(messages) :])
+
+
+def lacks_shown_by(refusal: str, body: Json, messages: Messages) -> list[Capability]:
+    """Not by words that the refusal only quotes from the request."""
+    found = ((each, _REFUSALS[each].search(refusal)) for each in needed_for(messages))
+    return [each for each, words in found if words and words[0].encode() not in jsonio.dumps(body)]

@@ -1,0 +1,28 @@
+"""The words for a model that cannot do what a request needs."""
+
+from proxy.config.capabilities import Capability
+from proxy.core.errors import ApiError
+from proxy.fleet.catalog import Model
+
+_CANNOT = {
+    Capability.VISION: "cannot see images",
+    Capability.AUDIO: "cannot hear audio",
+    Capability.COMPLETION: "only makes embeddings or rankings",
+    Capability.LLAMACPP_ROUTES: "is not served by llama.cpp",
+}
+_INSTEAD = "in the newest message, ask a model that can, or give this one a `fallback` that can"
+_FIXES = {
+    Capability.VISION: f"Leave out the image {_INSTEAD}",
+    Capability.AUDIO: f"Leave out the recording {_INSTEAD}",
+    Capability.COMPLETION: "Ask a chat model, or use /v1/embeddings or /v1/rerank",
+    Capability.LLAMACPP_ROUTES: "Only that engine has the route {path}; use the routes under /v1",
+}
+
+
+def why_unsuitable(lack: Capability) -> str:
+    return f"its model {_CANNOT[lack]}"
+
+
+def not_capable(model: Model, lack: Capability, path: str) -> ApiError:
+    message = f"model {model.name} {_CANNOT[lack]}. {_FIXES[lack].format(path=path)}"
+    return ApiError(400, "model_not_capable", message, param="model")
