@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-real test-clients test-conformance test-engines record-engines fuzz soak engines
+.PHONY: demo test lint test-real test-clients test-open-webui test-conformance test-engines record-engines fuzz soak engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -23,8 +23,11 @@ lint: .venv/.dev
 test-real: .venv/.dev engines .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
 
-test-clients: .venv/.dev .cache/clients/.done
+test-clients: .venv/.dev engines .cache/encoders/.done .cache/clients/.done .cache/python-clients/.done
 	$(BIN)/pytest -q --timeout=600 tests/clients/test_*.py
+
+test-open-webui: .venv/.dev engines .cache/encoders/.done .cache/open-webui/.done
+	$(BIN)/pytest -q --timeout=900 tests/clients/with_open_webui.py
 
 test-conformance: .venv/.dev
 	ENGINES= $(BIN)/pytest -q -n 4 tests/conformance
@@ -113,7 +116,18 @@ sglang := sglang==1.0.1
 .cache/clients/.done: .cache/node/.done
 	PATH="$(CURDIR)/$(<D)/bin:$$PATH" npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) \
 		@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5 ai@7.1.5 zod@4.6.7 \
-		@ai-sdk/openai-compatible@3.0.103 @ai-sdk/openai@4.0.133 @ai-sdk/anthropic@4.0.119
+		@ai-sdk/openai-compatible@3.0.103 @ai-sdk/openai@4.0.133 @ai-sdk/anthropic@4.0.119 ollama@0.6.4
+	touch $@
+
+.cache/python-clients/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP_INSTALL) ollama==0.6.5 openai-agents==0.30.0
+	touch $@
+
+# It takes several gigabytes, so it is not part of CI.
+.cache/open-webui/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP_INSTALL) open-webui==0.12.4
 	touch $@
 
 .cache/hermes/.done:

@@ -40,7 +40,7 @@ def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenC
     """With the numbers of the largest window. Where none is known, none is made up."""
     numbers, told = [], ""
     for draft in drafts:
-        for target in draft.model.targets:
+        for target in (each for each in draft.model.targets if not draft.lack_on(each)):
             refusal, sizing = draft.refusal_by(target, attempts), draft.sizing_on(target)
             budget = draft.budget_as_told(target, refusal)
             tokens = refusal.prompt_tokens if refusal else None

@@ -18,7 +18,9 @@ async def test_a_stream_passes_in_its_own_shape_and_is_counted(lab, path):
     server, proxy = await lab.pair(model={"aliases": "coder"})
     pieces = [{"content": text, "stop": False} for text in "ab"]
     server.replaced_routes[path] = raw(*map(frame, [*pieces, END]))
-    reply = await proxy.post(path, {"model": "coder", "prompt": "x", "stream": True, "n_predict": 5})
+    reply = await proxy.post(
+        path, {"model": "coder", "prompt": "x", "stream": True, "n_predict": 5}
+    )
     assert (reply.chunks, "[DONE]" in reply.frames) == ([*pieces, END | {"model": "coder"}], False)
     assert sent_to(server, path)[0]["max_tokens"] == 5
     assert [await proxy.metric(f"{n}_tokens_total") for n in ("prompt", "completion")] == [9, 2]

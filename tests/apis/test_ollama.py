@@ -15,7 +15,11 @@ both_ways = pytest.mark.parametrize("stream", [None, False])
 
 async def ask(proxy, route="chat", status=200, **body):
     """Its lines."""
-    body = {"model": "sim:latest", **({"messages": [user("Hi")]} if route == "chat" else {}), **body}
+    body = {
+        "model": "sim:latest",
+        **({"messages": [user("Hi")]} if route == "chat" else {}),
+        **body,
+    }
     response = await proxy.http.post(f"/api/{route}", json=body)
     assert response.status_code == status, response.text
     is_a_stream = response.headers["content-type"] == "application/x-ndjson"

@@ -160,10 +160,10 @@ async def test_instructions_developer_messages_images_and_hosted_tools(lab):
 
 
 @both_ways
-async def test_stored_state_and_overflow_are_refused_as_clients_expect(lab, stream):
+async def test_conversations_and_overflow_are_refused_as_clients_expect(lab, stream):
     _, proxy = await lab.pair(window=1000)
-    with pytest.raises(openai.BadRequestError, match="`previous_response_id` cannot be used"):
-        await ask(proxy, stream, previous_response_id="resp_1")
+    with pytest.raises(openai.BadRequestError, match="`conversation` is not supported"):
+        await ask(proxy, stream, conversation="conv_1")
     with pytest.raises(openai.BadRequestError) as caught:
         await ask(proxy, stream, input=words(2000))
     assert caught.value.code == "context_length_exceeded"
@@ -178,12 +178,6 @@ async def test_a_broken_stream_fails_for_the_sdk_and_for_codex(lab):
         "response.failed",
         "backend_failed",
     )
-
-
-async def test_a_reference_is_refused_with_the_setting_that_avoids_it(lab):
-    _, proxy = await lab.pair()
-    reply = await proxy.post(PATH, {"input": [{"type": "item_reference", "id": "msg_1"}]})
-    assert (reply.status, "set `store: false`" in reply.error["message"]) == (400, True)
 
 
 async def test_every_response_has_what_open_responses_requires(lab):

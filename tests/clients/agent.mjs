@@ -16,7 +16,6 @@ const reply = await ask({
   stopWhen: stepCountIs(3),
   providerOptions: {
     anthropic: { thinking: { type: "enabled", budgetTokens: 1024 } },
-    openai: process.argv.includes("stored") ? {} : { store: false },
   },
 });
 console.log(await reply.text);

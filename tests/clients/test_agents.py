@@ -1,35 +1,25 @@
 """The real command lines, each in a throwaway home, with only loopback. `make test-clients`."""
 
-import asyncio
 import json
 import re
-import subprocess
 
 from proxy.simulator.model import Script
-from tests.support.engines import ROOT, clean_environment, installed
+from tests.clients.stage import Home, recipe
+from tests.support.engines import installed
 from tests.support.isolation import on_loopback_only
 
 NOTE, ANSWER = "the gate code is 4711", "Rescued: the note gives a code."
-
-
-def recipe(heading, language, url):
-    """The tests run the very lines that the manual gives."""
-    page = (ROOT / "docs/clients.md").read_text().partition(f"## {heading}\n")[2]
-    text = re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1]
-    return text.replace("http://127.0.0.1:4000", url)
 
 
 def program(pattern):
     return next(installed("clients/node_modules").glob(pattern))
 
 
-class Stage:
+class Stage(Home):
     """A model that calls one tool, and then only thinks."""
 
     def __init__(self, lab):
-        self.lab, self.home, self.work = lab, lab.folder / "home", lab.folder / "work"
-        self.home.mkdir()
-        self.work.mkdir()
+        super().__init__(lab)
         self.note = self.work / "note.txt"
         self.note.write_text(NOTE)
 
@@ -44,26 +34,13 @@ class Stage:
         self.proxy = await self.lab.proxy(self.server, models=models, clients={"me": "KEY"})
         return self.proxy.url
 
-    async def run(self, *command, **environment):
-        result = await asyncio.to_thread(
-            subprocess.run,
-            command,
-            cwd=self.work,
-            env=clean_environment(self.home) | environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=200,
-        )
-        print(result.stdout, result.stderr)
-        return result
-
-    def assert_round_trip(self, result, thought="I should read it."):
+    def assert_round_trip(self, result):
         assert (result.returncode, ANSWER in result.stdout) == (0, True)
         sent = [r.body["messages"] for r in self.server.requests if r.body.get("tools")]
         first, last = sent[0], sent[-1]
         assert NOTE in next(m["content"] for m in last if m["role"] == "tool")
-        assert next(m for m in last if m.get("tool_calls")).get("reasoning_content") == thought
+        calling = next(m for m in last if m.get("tool_calls"))
+        assert calling.get("reasoning_content") == "I should read it."
         assert [m["role"] for m in last].count("system") == 1
         assert last[: len(first)] == first, "the engine's cache would be lost"
         assert "billing" not in json.dumps(last)
@@ -123,10 +100,7 @@ async def run_ai_sdk(stage, url, provider, *arguments):
     if provider in _PROVIDERS:
         settings = json.dumps({"baseURL": f"{url}/v1", "apiKey": "KEY"})
         opening = f'{_PROVIDERS[provider]}\nconst model = create({settings})("qwen");\n'
-    if not (modules := stage.work / "node_modules").exists():
-        modules.symlink_to(installed("clients/node_modules"))
-    (stage.work / "agent.mjs").write_text(opening + (ROOT / "tests/clients/agent.mjs").read_text())
-    return await stage.run(installed("node/bin/node"), "agent.mjs", *arguments)
+    return await stage.run_script("agent.mjs", opening, *arguments)
 
 
 @on_loopback_only
@@ -136,6 +110,15 @@ async def test_vercel_ai_sdk(lab):
     for provider in ("openai-compatible", *_PROVIDERS):
         for way in ("whole", "stream"):
             stage.server.requests.clear()
-            thought = None if provider == "openai" else "I should read it."
-            stage.assert_round_trip(await run_ai_sdk(stage, url, provider, way), thought)
-    assert "store: false" in (await run_ai_sdk(stage, url, "openai", "whole", "stored")).stderr
+            stage.assert_round_trip(await run_ai_sdk(stage, url, provider, way))
+
+
+@on_loopback_only
+async def test_the_agents_sdk_goes_on_by_previous_response_id(lab):
+    stage = Stage(lab)
+    url = await stage.start(("read", {"path": "note.txt"}))
+    opening = recipe("OpenAI's Agents SDK", "python", url)
+    stage.assert_round_trip(await stage.run_script("with_agents_sdk.py", opening))
+    last = stage.server.requests[-1].body["messages"]
+    assert [m["content"] for m in last if m["role"] == "user"][1:] == ["Sure?", "Thanks."]
+    assert [m["role"] for m in last].count("tool") == 1

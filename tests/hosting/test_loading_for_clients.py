@@ -28,10 +28,16 @@ async def test_an_empty_prompt_loads_and_no_keep_alive_unloads_what_nobody_uses(
     await until(lambda: proxy.backend("sim").in_flight)
     await post(proxy, "generate", keep_alive=0)
     paused.unlink()
-    assert ((await other).content, (await proxy.chat()).status, len(box.starts)) == ("I am sim", 200, 2)
+    assert ((await other).content, (await proxy.chat()).status, len(box.starts)) == (
+        "I am sim",
+        200,
+        2,
+    )
 
     for name in ("sim", "kept"):
-        assert (await post(proxy, "generate", model=name, keep_alive="0s"))["done_reason"] == "unload"
+        assert (await post(proxy, "generate", model=name, keep_alive="0s"))[
+            "done_reason"
+        ] == "unload"
     assert await running(proxy) == {"kept:latest": 2}
     reply = await post(proxy, "chat", messages=[user("Hi")], stream=False, keep_alive=0)
     assert reply["message"]["content"] == "I am sim"
@@ -40,7 +46,11 @@ async def test_an_empty_prompt_loads_and_no_keep_alive_unloads_what_nobody_uses(
 
 async def test_props_loads_only_a_model_that_is_named(box):
     proxy = await box.proxy({"sim": box.backend("sim", 8)})
-    for query, site in (("", "none"), ("model=sim&autoload=false", "none"), ("model=sim", "cross-site")):
+    for query, site in (
+        ("", "none"),
+        ("model=sim&autoload=false", "none"),
+        ("model=sim", "cross-site"),
+    ):
         response = await proxy.http.get(f"/props?{query}", headers={"sec-fetch-site": site})
         assert (response.status_code, box.starts) == (400, [])
     assert (await proxy.http.get("/props?model=sim")).json()["total_slots"] == 2
@@ -49,7 +59,9 @@ async def test_props_loads_only_a_model_that_is_named(box):
 async def test_a_folders_files_tell_what_their_models_can_do_before_they_run(box, monkeypatch):
     box.install_llama_server(monkeypatch)
     template = "{% if tools %}{% endif %}<think>" + " " * 5000
-    box.model("coder", 1, **{"tokenizer.chat_template": template, "tokenizer.ggml.fim_pre_token_id": 3})
+    box.model(
+        "coder", 1, **{"tokenizer.chat_template": template, "tokenizer.ggml.fim_pre_token_id": 3}
+    )
     box.model("bge", 0.1, architecture="bert")
     eyes = box.model("vl/eyes", 1)
     fields = {"general.architecture": "clip", "clip.has_vision_encoder": True}

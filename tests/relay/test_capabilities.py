@@ -23,11 +23,23 @@ def has_an_image(request):
 
 
 async def test_they_come_from_each_engine_or_from_the_config(lab):
-    sglang, ollama = await lab.server("sglang", models=["s"]), await lab.server("ollama", models=["o"])
+    sglang, ollama = (
+        await lab.server("sglang", models=["s"]),
+        await lab.server("ollama", models=["o"]),
+    )
     sglang.replaced_routes["/model_info"] = as_json({"has_audio_understanding": True})
     ollama.replaced_routes["/api/show"] = as_json({"capabilities": ["completion", "insert"]})
-    servers = (await llamacpp(lab, vision=True), sglang, ollama, await lab.server("vllm", models=["v"]))
-    models = {"v": {"fallback": "sim"}, "told": {"backends": "d", "capabilities": ["Tools"]}}
+    servers = (
+        await llamacpp(lab, vision=True),
+        sglang,
+        ollama,
+        await lab.server("vllm", models=["v"]),
+    )
+    models = {
+        "sim": {},
+        "v": {"fallback": "sim"},
+        "told": {"backends": "d", "capabilities": ["Tools"]},
+    }
     proxy = await lab.proxy(*servers, models=models)
     assert {name: entry["capabilities"] for name, entry in (await proxy.models()).items()} == {
         "sim": ["tools", "vision", "thinking"],
@@ -69,7 +81,11 @@ async def test_an_old_image_is_dropped_only_when_nothing_that_sees_can_serve(lab
 async def test_a_new_one_that_nothing_can_take_is_refused_and_nothing_is_sent(lab, message, text):
     proxy = await lab.proxy(server := await llamacpp(lab, vision=False))
     reply = await proxy.chat([message], stream=True)
-    assert (reply.status, reply.error["code"], len(server.requests)) == (400, "model_not_capable", 0)
+    assert (reply.status, reply.error["code"], len(server.requests)) == (
+        400,
+        "model_not_capable",
+        0,
+    )
     assert f"model sim cannot {text}" in reply.error["message"]
 
 
