@@ -60,7 +60,7 @@ async def test_options_format_and_thinking_reach_the_engine(lab):
     assert (joined(lines, "thinking"), lines[-1]["done_reason"]) == ("", "length")
     await ask(proxy, think="low", format="json", options={"num_predict": -1}, keep_alive="5m")
     sent = server.requests[-1].body
-    assert (sent["reasoning_effort"], sent["response_format"]) == ("low", {"type": "json_object"})
+    assert (sent["reasoning_effort"], sent["response_format"]["type"]) == ("low", "json_schema")
 
 
 @both_ways

@@ -83,11 +83,11 @@ def _sampling(request: Fields) -> Json:
 
 def _format(request: Fields) -> Json:
     wanted = request.values.get("format")
-    if wanted and isinstance(wanted, dict):
-        return {"response_format": schema_format(wanted)}
-    if wanted and wanted != "json":
+    if wanted == "json":  # llama.cpp enforces nothing without a schema
+        wanted = {"type": "object"}
+    if wanted and not isinstance(wanted, dict):
         raise request.complaint("format", 'must be "json" or a JSON schema')
-    return {"response_format": {"type": "json_object"}} if wanted else {}
+    return {"response_format": schema_format(wanted)} if wanted else {}
 
 
 def _thinking(request: Fields) -> Json:
