@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,25 @@ REQUESTS = {
         "reasoning": {"effort": "low"},
     },
 }
+IN_OLLAMA = {"options": {"num_predict": 9, "stop": ["x"]}, "think": "low", "keep_alive": "5m"}
+OTHER_REQUESTS = {
+    "/api/chat": {
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "Hi", "images": ["R0lGODlh"]},
+            assistant("", thinking="t", tool_calls=[{"function": {"name": "f", "arguments": {}}}]),
+            {"role": "tool", "content": "ok", "tool_name": "f"},
+        ],
+        "tools": [tool("f", **SCHEMA["properties"])],
+        "format": SCHEMA,
+        **IN_OLLAMA,
+    },
+    "/api/generate": {"prompt": "a", "suffix": "b", "system": "s", "format": "json", **IN_OLLAMA},
+    "/api/embed": {"input": ["a"], "dimensions": 1},
+    "/api/show": {"name": "sim"},
+    "/completion": {"prompt": ["a", [1, 2]], "n_predict": 5},
+    "/infill": {"input_prefix": "a", "input_extra": [{"text": "b"}], "prompt": "c", "n": 1},
+}
 REQUESTS["/v1/messages/count_tokens"] = REQUESTS["/v1/messages"]
 
 USAGE = {
@@ -136,7 +156,24 @@ def sending(stream, chunks):
     return raw(b"".join(frames) + DONE) if stream else as_json(chunks[0] if chunks else None)
 
 
-async def scripted(lab, engine, answer):
+NATIVE = {
+    "content": "a",
+    "stop": True,
+    "index": 0,
+    "tokens_predicted": 1,
+    "timings": {"cache_n": 1},
+}
+
+
+def native_app(server, spoil):
+    async def app(scope, receive, send):
+        stream = server.side_requests[-1].body.get("stream") is True
+        await sending(stream, spoil([NATIVE]))(scope, receive, send)
+
+    return app
+
+
+async def scripted(lab, engine, answer, spoil=lambda chunks: chunks):
     """A proxy whose backends answer any work with `answer(stream)`, and count anything."""
     servers = [await lab.server(engine, window=2500) for _ in range(2)]
     for server in servers:
@@ -147,14 +184,19 @@ async def scripted(lab, engine, answer):
         counted = as_json({"prompt": "", "tokens": [1], "count": 1, "prompt_eval_count": 1})
         server.replaced_routes |= dict.fromkeys(REQUESTS, app)
         server.replaced_routes |= dict.fromkeys(
+            ("/completion", "/infill"), native_app(server, spoil)
+        )
+        server.replaced_routes |= dict.fromkeys(
             ("/apply-template", "/tokenize", "/api/chat", "/api/generate"), counted
         )
     model = {"context": {"overflow": "truncate"}, "defaults": {"top_k": 1}}
     return await lab.proxy(*servers, model=model, poll="1h", log="error")
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", "ollama"])
-@pytest.mark.parametrize("path", REQUESTS)
+@pytest.mark.parametrize(
+    ("path", "engine"),
+    [*product(REQUESTS, ["llamacpp", "ollama"]), *product(OTHER_REQUESTS, ["llamacpp"])],
+)
 async def test_a_spoilt_request_is_served_or_gets_a_4xx(lab, path, engine):
     chance = chance_for(path + engine)
     proxy = await scripted(
@@ -162,7 +204,7 @@ async def test_a_spoilt_request_is_served_or_gets_a_4xx(lab, path, engine):
     )
     statuses = set()
     for _ in range(ROUNDS):
-        body = mutated({**COMMON, **REQUESTS[path]}, chance)
+        body = mutated({**COMMON, **(REQUESTS | OTHER_REQUESTS)[path]}, chance)
         reply = await proxy.post(path, body)
         assert reply.status in (200, 400, 404), (body, reply.response.text)
         statuses.add(reply.status)
@@ -192,6 +234,27 @@ async def test_a_spoilt_reply_is_passed_on_or_blamed_on_the_backend(lab, path):
         statuses.add(reply.status)
     assert 200 in statuses
     assert await proxy.metric("requests_total") == ROUNDS
+
+
+@pytest.mark.parametrize("path", [each for each in OTHER_REQUESTS if each != "/api/show"])
+async def test_so_is_one_for_ollamas_and_llamacpps_routes(lab, path):
+    chance = chance_for(path)
+    vectors = {"data": [{"index": 0, "embedding": [3, 4]}], "usage": USAGE}
+
+    def answer(stream):
+        chunks = [vectors] if "embed" in path else reply_of(stream, DELTAS)
+        chunks[-1]["timings"] = {"predicted_ms": 1.5, "predicted_n": 2, "prompt_ms": 1}
+        return sending(stream, mutated(chunks, chance))
+
+    proxy = await scripted(lab, "llamacpp", answer, lambda chunks: mutated(chunks, chance))
+    statuses = set()
+    for _ in range(ROUNDS):
+        for backend in proxy.fleet.backends.values():
+            backend.health.probe_succeeded()
+        reply = await proxy.post(path, OTHER_REQUESTS[path] | {"stream": chance.random() < 0.5})
+        assert reply.status in (200, 502), reply.response.text
+        statuses.add(reply.status)
+    assert 200 in statuses
 
 
 def test_a_spoilt_config_is_accepted_or_explained():

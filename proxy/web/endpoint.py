@@ -23,14 +23,9 @@ from proxy.core.log import logger
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
+from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
 from proxy.relay.loop import Relay
-from proxy.relay.plain_replies import (
-    CompletionReply,
-    LlamaCppReply,
-    PlainReply,
-    WrittenCompletionReply,
-    WrittenReply,
-)
+from proxy.relay.plain_replies import PlainReply, WrittenReply
 from proxy.relay.record import Record
 from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter

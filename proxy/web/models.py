@@ -53,7 +53,7 @@ def allowed_model(fleet: Fleet, name: str | None, client: ClientSettings) -> Mod
     return model
 
 
-def model_entry(name: str, model: Model) -> Json:
+def model_entry(name: str, model: Model, *, for_anthropic: bool) -> Json:
     """Hermes reads the first window key that it meets, and distrusts `owned_by: llamacpp`."""
     entry: Json = {"id": name, "object": "model", "created": STARTED, "owned_by": "turnout"}
     # As Anthropic's clients read it.
@@ -65,10 +65,11 @@ def model_entry(name: str, model: Model) -> Json:
     }
     if cap := model.cap:
         entry |= {"context_length": cap, "max_model_len": cap, "max_input_tokens": cap}
-    return entry | {"capabilities": model.capabilities}
+    # Anthropic's clients have a field of that name, and of another type.
+    return entry if for_anthropic else entry | {"capabilities": model.capabilities}
 
 
-def model_page(models: dict[str, Model]) -> Json:
-    entries = [model_entry(name, model) for name, model in models.items()]
+def model_page(models: dict[str, Model], *, for_anthropic: bool) -> Json:
+    entries = [model_entry(n, model, for_anthropic=for_anthropic) for n, model in models.items()]
     ends = {"first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
     return {"object": "list", "data": entries, "has_more": False, **ends}

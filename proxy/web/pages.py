@@ -62,9 +62,12 @@ class Pages:
 
     async def _models(self, request: Request) -> Response:
         _, client = self.gate.identify(request.scope, request.headers)
+        for_anthropic = "anthropic-version" in request.headers
         if name := request.path_params.get("name"):
-            return json_reply(request, model_entry(name, allowed_model(self.fleet, name, client)))
-        return json_reply(request, model_page(visible_names(self.fleet.catalog, client)))
+            model = allowed_model(self.fleet, name, client)
+            return json_reply(request, model_entry(name, model, for_anthropic=for_anthropic))
+        names = visible_names(self.fleet.catalog, client)
+        return json_reply(request, model_page(names, for_anthropic=for_anthropic))
 
     async def _response(self, request: Request) -> Response:
         client, _ = self.gate.identify(request.scope, request.headers)

@@ -73,6 +73,8 @@ def _not_found(scope: Scope, status: int) -> ApiError:
     served = "the routes are under /v1 and /api, and /v1/models lists the models"
     if scope["path"].startswith("/v1/responses/"):
         served = "a response can be created, retrieved and deleted"
+    elif scope["path"].find("/v1/") > 0:
+        served = "a client's base URL ends in /v1, with nothing between that and the port"
     elif scope["path"].startswith("/api/"):
         served = "of Ollama's API, it serves chat, generate, embed, tags, show, ps and version"
     return ApiError(404, "not_found", f"Turnout has no such route; {served}")
@@ -80,7 +82,7 @@ def _not_found(scope: Scope, status: int) -> ApiError:
 
 def _api_for_errors(request: Request) -> Api:
     path = request.scope["path"]
-    if path.startswith("/api/"):
+    if path.startswith("/api/") and "/v1/" not in path:
         return ollama.CHAT
     if path == "/props" or path in _LLAMACPP:
         return llamacpp.LOOKUP

@@ -18,7 +18,7 @@ async def running(proxy):
 
 async def test_an_empty_prompt_loads_and_no_keep_alive_unloads_what_nobody_uses(box):
     backends = {"sim": box.backend("sim", 8), "kept": box.backend("kept", 2, pinned=True)}
-    proxy = await box.proxy(backends)
+    proxy = await box.proxy(backends, models={"sim": "sim"})
     assert (await post(proxy, "generate"))["done_reason"] == "load"
     assert (await post(proxy, "chat", model="kept", messages=[]))["done_reason"] == "load"
     assert await running(proxy) == {"sim:latest": 8, "kept:latest": 2}

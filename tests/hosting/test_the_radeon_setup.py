@@ -64,9 +64,11 @@ async def test_a_short_prompt_uses_the_long_mode_while_that_is_at_work(box, desk
 
 async def test_comfyui_and_the_profile_take_the_second_card_back(box, desk):
     comfyui, proxy = desk
-    await until(lambda: comfyui.looks > 15)  # so that it has rested
-    await mode_for(proxy, 10)
+    paused, chat = box.flag("qwen.paused"), asyncio.create_task(mode_for(proxy, 10))
+    await until(lambda: proxy.backend("qwen-32k").in_flight)
     assert (await proxy.chat(model="coder")).content == "I am coder"
+    paused.unlink()
+    await chat
     assert box.placements == [("qwen", "card1"), ("coder", "card3")]
     comfyui.jobs = 1
     await until(lambda: box.used("card3") == 0)

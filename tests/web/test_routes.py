@@ -198,7 +198,7 @@ async def test_the_only_model_needs_no_name(lab):
     [
         ("POST", "/api/v1/chat/completions", 404, "ends in /v1"),
         ("GET", CHAT, 405, "does not take GET"),
-        ("GET", "/api/tags", 404, "no such route"),
+        ("GET", "/slots", 404, "no such route"),
         ("POST", "/v1/audio/%2e%2e/%2e%2e/slots", 404, "no such audio or image route"),
     ],
 )

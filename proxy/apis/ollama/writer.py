@@ -150,5 +150,8 @@ class EmbedWriter(ChatWriter):
             raise broken("its reply has no embedding")
         if self._dimensions is None or len(vector) <= self._dimensions:
             return vector
-        length = math.hypot(*(kept := vector[: self._dimensions])) or 1
+        try:
+            length = math.hypot(*(kept := vector[: self._dimensions])) or 1
+        except (TypeError, OverflowError):
+            raise broken("its embedding is not made of numbers") from None
         return [each / length for each in kept]
