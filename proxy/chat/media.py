@@ -4,18 +4,17 @@ import re
 
 from proxy.chat.repairs.content import AUDIO, IMAGES, newest_turn
 from proxy.chat.repairs.messages import Messages
+from proxy.chat.repairs.table import NO_MEDIA, NOT_MULTIMODAL
 from proxy.config.capabilities import Capability
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, objects_in
 
 _PARTS = {Capability.VISION: IMAGES, Capability.AUDIO: AUDIO}
-_TAKES_NONE = (
-    r"{0} inputs? (?:is|are) not supported|At most 0 {0}|does not support {0}|data required for {0}"
-    r"|not a multimodal model|not support multimodal|only supports text input"
-)
+# Not a refusal of some images only, for their type or their number.
+_OF_SOME = re.compile(r"At most [1-9]|(?:image|audio)(?:/|.(?:format|type|url))", re.IGNORECASE)
 _REFUSALS = {
-    Capability.VISION: re.compile(_TAKES_NONE.format("image"), re.IGNORECASE),
-    Capability.AUDIO: re.compile(_TAKES_NONE.format("audio"), re.IGNORECASE),
+    need: re.compile(f"{NO_MEDIA.format(word)}|{NOT_MULTIMODAL}", re.IGNORECASE)
+    for need, word in ((Capability.VISION, "image"), (Capability.AUDIO, "audio"))
 }
 
 
@@ -34,5 +33,7 @@ def needed_for_the_newest_turn(messages: Messages) -> tuple[Capability, ...]:
 
 def lacks_shown_by(refusal: str, body: Json, messages: Messages) -> list[Capability]:
     """Not by words that the refusal only quotes from the request."""
+    if _OF_SOME.search(refusal):
+        return []
     found = ((each, _REFUSALS[each].search(refusal)) for each in needed_for(messages))
     return [each for each, words in found if words and words[0].encode() not in jsonio.dumps(body)]

@@ -34,7 +34,6 @@ class Request(NamedTuple):
     omitted: str = ""  # the kinds of thing that a translation left out
     expects_thinking: bool = True
     needs: tuple[Capability, ...] = ()  # besides what its kind and its messages call for
-    fills_in: bool = False  # between its `prompt` and its `suffix`, by whichever route that takes
     unloads: bool = False  # its model is to be unloaded afterwards
     # The endpoint adds these.
     model: str = ""  # as the client spelt it

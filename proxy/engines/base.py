@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from proxy.chat.repairs.table import Quirks
 from proxy.chat.request import Thinking
-from proxy.config.capabilities import PUBLISHED, Capabilities, known
+from proxy.config.capabilities import PUBLISHED, Capabilities, Capability, known
 from proxy.core import promtext
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.upstream.peer import BadAnswer, Peer
@@ -22,7 +22,8 @@ class ModelFacts:
     # Equal fingerprints mean the same template and tokenizer.
     fingerprint: str = ""
     can_think: bool | None = None
-    described: bool = False  # it has been asked what it can do
+    described: bool = False  # it has said what it can do
+    was_asked: bool = False  # that, by a probe
     template_reads_effort: bool = False
     slots: int | None = None  # if it has its own
     capabilities: Capabilities = field(default_factory=dict)
@@ -93,8 +94,7 @@ class Engine:
     counts_tokens: ClassVar[bool] = False
     prompt_fields: ClassVar[tuple[str, ...]] = ()  # those of a request that change its count
     has_budget: ClassVar[bool] = False
-    # An unknown server may be a gateway to one that has them.
-    has_llamacpp_routes: ClassVar[bool | None] = None
+    lacks: ClassVar[tuple[Capability, ...]] = ()  # whatever its model can do
     quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
@@ -160,6 +160,10 @@ class Engine:
     def filling_in(self, body: Json) -> tuple[str, Json]:
         """The path and the body that make it write between a `prompt` and a `suffix`."""
         return "/v1/completions", body
+
+    def as_completion(self, payload: Json) -> Json:
+        """What that path answers, in the shape of /v1/completions."""
+        return payload
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         """The request that makes it go on from a partial reply."""

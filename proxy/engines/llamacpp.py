@@ -98,7 +98,6 @@ class LlamaCpp(Engine):
     takes_any_request_id = True
     counts_tokens = True
     has_budget = True
-    has_llamacpp_routes = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     continues_answers = True
     continues_thinking = True
@@ -149,6 +148,9 @@ class LlamaCpp(Engine):
         """Its /v1/completions ignores a suffix."""
         rest = {name: each for name, each in body.items() if name not in ("prompt", "suffix")}
         return "/infill", rest | {"input_prefix": body["prompt"], "input_suffix": body["suffix"]}
+
+    def as_completion(self, payload: Json) -> Json:
+        return as_completion(payload)
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         # The template writes its own line break before the closing marker.

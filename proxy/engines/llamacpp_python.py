@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 
+from proxy.config.capabilities import Capability
 from proxy.core.jsonio import Json
 from proxy.engines.base import Engine, ServerFacts
 from proxy.upstream.peer import BadAnswer, Peer
@@ -13,7 +14,7 @@ class LlamaCppPython(Engine):
     limit_field = "max_tokens"
     refuses_long_output = False
     needs_well_formed_text = True
-    has_llamacpp_routes = False
+    lacks = (Capability.LLAMACPP_ROUTES,)
     listing_ends_replies = True
     hides_errors_in_streams = True
 

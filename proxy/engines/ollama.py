@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import Engine, ModelFacts, ServerFacts
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
-_TIME_FOR_DESCRIBING = 0.5
+_TIME_FOR_DESCRIBING, _PATIENCE_WITH_EACH = 0.5, 2.0
 _CAPABILITIES = {
     **{name: Capability(name) for name in ("completion", "tools", "vision", "thinking")},
     "audio": Capability.AUDIO,
@@ -30,7 +31,7 @@ class Ollama(Engine):
     default_completion_limit = None
     refuses_long_output = False
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
-    has_llamacpp_routes = False
+    lacks = (Capability.LLAMACPP_ROUTES,)
     cuts_long_prompts = True
     window_needs_loading = True
     takes_any_request_id = True
@@ -44,12 +45,14 @@ class Ollama(Engine):
             if known is None or known.fingerprint != version:
                 known = ModelFacts(fingerprint=version)
             models[name] = self._as_running(known, name, running)
-        # A few at each probe, since this reads each model's file.
-        with contextlib.suppress(TimeoutError, *PEER_ERRORS):
-            async with asyncio.timeout(_TIME_FOR_DESCRIBING):
-                for name in [name for name, facts in models.items() if not facts.described]:
-                    with contextlib.suppress(BadAnswer):
-                        models[name] = await _described(peer, name, models[name])
+        # A few at each probe, and each only once, since this reads the model's file.
+        until = time.monotonic() + _TIME_FOR_DESCRIBING
+        for name, facts in models.items():
+            if not (facts.described or facts.was_asked) and time.monotonic() < until:
+                models[name] = replace(facts, was_asked=True)
+                with contextlib.suppress(TimeoutError, *PEER_ERRORS):
+                    async with asyncio.timeout(_PATIENCE_WITH_EACH):
+                        models[name] = await _described(peer, name, facts)
         return ServerFacts(models)
 
     def listed_name(self, model: str, facts: ServerFacts) -> str | None:

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from proxy.chat.request import Thinking
+from proxy.config.capabilities import Capability
 from proxy.core.jsonio import Json, objects_in
 from proxy.engines.base import (
     CannotSleep,
@@ -27,7 +28,7 @@ class VllmDialect(Engine):
         *("reasoning_effort", "chat_template_kwargs", "chat_template", "continue_final_message"),
     )
     has_budget = True
-    has_llamacpp_routes = False
+    lacks: ClassVar[tuple[Capability, ...]] = (Capability.LLAMACPP_ROUTES,)
     continues_answers = True
     stream_options: ClassVar = {"include_usage": True, "continuous_usage_stats": True}
 
@@ -63,6 +64,7 @@ class VllmDialect(Engine):
 
 class Vllm(VllmDialect):
     name = "vllm"
+    lacks = (*VllmDialect.lacks, Capability.INFILL)
     history_field = "reasoning"
     # SGLang's chat ignores these, though its /tokenize does not.
     prompt_fields = (*VllmDialect.prompt_fields, "add_generation_prompt", "add_special_tokens")

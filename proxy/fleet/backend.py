@@ -63,7 +63,7 @@ class Backend:
         self.facts = ServerFacts()
         # What each model has refused, by its name and fingerprint.
         self.quirks: dict[tuple[str, str], Quirks] = {}
-        self.lacks: dict[tuple[str, str], Capabilities] = {}  # likewise
+        self.lacks: dict[tuple[str, str], set[Capability]] = {}  # likewise
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
         self.requests = Slots()
@@ -81,7 +81,8 @@ class Backend:
         self.measured_vram = 0  # if that was more than its config says
         self.given_context = 0  # what `{context}` was at its latest start
         self.window_after_a_restart: int | None = None  # if that can be longer than it is now
-        self.outgrown_by = 0
+        self.has_room_to_grow = False  # with no layers on the CPU
+        self.outgrown_by, self.outgrown_at = 0, 0.0
         self.flags: LlamaFlags | None = None
         self.estimator: Estimator | None = None
         self.foreseen: Capabilities = {}
@@ -133,6 +134,7 @@ class Backend:
     def outgrow(self, tokens: int) -> None:
         """It takes no more requests until it has been started again with room for these."""
         self.outgrown_by, self.closed_since = max(self.outgrown_by, tokens), -math.inf
+        self.outgrown_at = time.monotonic()
 
     def learn(self, facts: ServerFacts, engine: Engine | None = None) -> None:
         if facts != self.facts or engine not in (None, self.engine):
@@ -163,7 +165,7 @@ class Backend:
         return news
 
     def learn_lacks(self, model: tuple[str, str], lacks: list[Capability]) -> None:
-        self.lacks[model] = {**self.lacks.get(model, {}), **dict.fromkeys(lacks, False)}
+        self.lacks.setdefault(model, set()).update(lacks)
         self._on_discovery()
 
     def forget_quirks(self) -> None:

@@ -67,10 +67,9 @@ class Target:
         self._configured_cards = tuple(map(config.card, settings.gpus))
         self._is_on_a_disabled_card = not all(card.enabled for card in self._configured_cards)
         self.quirks = backend.quirks.get(self.model_key, engine.quirks)
-        refused = backend.lacks.get(self.model_key, {})
-        self.capabilities = {**backend.foreseen, **facts.capabilities, **refused}
-        if engine.has_llamacpp_routes is not None:
-            self.capabilities[Capability.LLAMACPP_ROUTES] = engine.has_llamacpp_routes
+        self.surely_lacks = {*engine.lacks, *backend.lacks.get(self.model_key, ())}
+        denied = dict.fromkeys(self.surely_lacks, False)
+        self.capabilities = {**backend.foreseen, **facts.capabilities, **denied}
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
         thinking = (facts.can_think, facts.template_reads_effort)
@@ -144,7 +143,7 @@ class Model:
     def lacks(self, target: Target, capability: Capability) -> bool:
         """The config's list wins, but does not hide a difference between the backends."""
         is_denied, given = target.capabilities.get(capability) is False, self.settings.capabilities
-        if given is None or capability not in PUBLISHED:
+        if given is None or capability not in PUBLISHED or capability in target.surely_lacks:
             return is_denied
         return capability not in given or (is_denied and capability in self._reported)
 

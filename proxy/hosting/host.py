@@ -44,6 +44,7 @@ from proxy.telemetry.metrics import Metrics
 
 _ROUND_SECONDS = 0.25
 _QUICKEST_NOTICE_OF_A_JOB = 0.5
+_TIME_TO_QUEUE_AGAIN = 1.0
 
 
 @dataclass(slots=True)
@@ -224,6 +225,8 @@ class Host:
         now = time.monotonic()
         for backend, resident in list(self._residents.items()):
             resident.keep_up(now)
+            if backend.outgrown_by and not self._is_room_still_wanted(backend, now):
+                backend.outgrown_by = 0
             if resident.is_closing:
                 backend.closed_since = -math.inf
             launcher = self._launchers.get(backend)
@@ -233,6 +236,14 @@ class Host:
                 self._launchers.pop(backend, None)
             elif reason := resident.why_leave(now):
                 self._see_through(resident.leave(reason))
+
+    def _is_room_still_wanted(self, backend: Backend, now: float) -> bool:
+        """The request that outgrew its window may have left, or gone elsewhere."""
+        given = backend.given_context // (backend.flags.pools if backend.flags else 1)
+        needs = (each for waiter in self._scheduler.waiting() for each in waiter.needs.items())
+        return now - backend.outgrown_at < _TIME_TO_QUEUE_AGAIN or any(
+            target.backend is backend and need.tokens > given for target, need in needs
+        )
 
     def _take_in(self, backend: Backend) -> None:
         parts = (backend, self._fleet, self._ledger, self._metrics)

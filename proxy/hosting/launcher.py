@@ -358,7 +358,7 @@ class Launcher(Resident):
             # After an exit, a local card has that memory back already.
             if reason != "exited" or site.card.exporter:
                 self._ledger.expect_back(site, held.get(site.key, 0), free)
-        is_kept_off = reason == "comfyui" or any(map(self._ledger.is_disabled, sites))
+        is_kept_off = reason in ("comfyui", "window") or any(map(self._ledger.is_disabled, sites))
         self.preloaded = self.preloaded and self.backend.enabled and not is_kept_off
         self.enter(Phase.STOPPED)
 

@@ -103,6 +103,7 @@ class Sizing:
             self._offered = max(self._fitting, before, given * is_running)
             window = flags.with_context(self._offered).window(trained)
             is_short = is_running and window != flags.with_context(given).window(trained)
+            backend.has_room_to_grow = bool(now and now > given)
             backend.offer(window, is_running=is_running, needs_a_restart=is_short)
         elif not flags.number("--ctx-size") and not backend.facts.models and not is_running:
             # Left to itself, llama-server shortens the window until it fits.

@@ -118,7 +118,7 @@ class WrittenCompletionReply(CompletionReply):
         self._held = _texts(self._note_finishes(self._envelope))
 
     def _read(self, frame: Frame) -> Json:
-        return as_completion(super()._read(frame))
+        return self._attempt.target.engine.as_completion(super()._read(frame))
 
     def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
         self._envelope = chunk

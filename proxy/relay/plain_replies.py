@@ -1,6 +1,5 @@
 """Replies that are passed on with only the model's name changed, unless an API has a writer."""
 
-
 from proxy.chat.events import Writer
 from proxy.core import jsonio
 from proxy.core.jsonio import Json

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from proxy.chat.media import lacks_shown_by
 from proxy.chat.repairs.table import proven, refused_prefill, remedy
 from proxy.chat.request import Kind, Request
+from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.context.counter import TokenCounter
 from proxy.context.prompt import with_limit
@@ -62,6 +63,8 @@ class Sender:
                 raise
         except Failed as failed:
             message = self.fleet.secrets.hide(failed.failure.message)[:_LONGEST_MESSAGE]
+            if Capability.LLAMACPP_ROUTES in draft.request.needs and failed.failure.status == 404:
+                message += f". It seems not to have llama.cpp's route {draft.request.path}"
             attempt.failure = replace(failed.failure, message=message)
         finally:
             attempt.ended = time.monotonic()
@@ -105,9 +108,11 @@ class Sender:
         if target.window and target.cap and target.window < target.cap:
             budget = sizing.budget.with_cap(target.window)
             count = await self.counter.count(sizing.prompt, target, budget, picked=True)
-            if (tokens := count.tokens + budget.likely_output) > target.window:
+            tokens, backend = count.tokens + budget.likely_output, target.backend
+            # A shorter reply is better than one from the CPU.
+            if tokens > target.window and (backend.has_room_to_grow or not budget.may_fit(count)):
                 # With room to go on, or a conversation would outgrow it every few turns.
-                target.backend.outgrow(max(tokens, 2 * target.window))
+                backend.outgrow(max(tokens, target.window * 5 // 4))
                 raise Failed(Failure(Cause.OUTGROWN, "it is being given a longer window"))
 
     async def _wake(self, attempt: Attempt) -> None:
@@ -213,7 +218,7 @@ def _note_lacks(draft: Draft, attempts: list[Attempt], failure: Failure) -> bool
     """Whether another target should be offered the media before a repair drops any."""
     attempt, model, target = attempts[-1], draft.model, attempts[-1].target
     shown = lacks_shown_by(failure.message, draft.body, draft.messages)
-    if news := [each for each in shown if target.capabilities.get(each) is not False]:
+    if news := [each for each in shown if each not in target.capabilities]:
         target.backend.learn_lacks(target.model_key, news)
         has_others = len(model.targets) > 1 or bool(model.fallbacks)
         attempt.showed_a_lack = has_others and draft.step.action is Action.BEGIN
@@ -243,7 +248,9 @@ def _sent(
     http: Pool, request: Request, body: Json, target: Target, request_id: str
 ) -> Awaitable[Connection]:
     """None of the client's headers is forwarded: not its key, and not its Host."""
-    path, body = target.engine.filling_in(body) if request.fills_in else (request.path, body)
+    path = request.path
+    if Capability.INFILL in request.needs:
+        path, body = target.engine.filling_in(body)
     if request.encode_form:
         content = request.encode_form(body)
     else:

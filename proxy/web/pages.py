@@ -19,7 +19,7 @@ from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.relay.capabilities import not_capable
 from proxy.store.responses import ResponseStore
-from proxy.upstream.peer import PEER_ERRORS
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 from proxy.web.access import Gate
 from proxy.web.channel import receive_body
 from proxy.web.endpoint import Loader, request_id
@@ -54,7 +54,7 @@ class Pages:
         return [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            Route("/v1/responses/{id}", self._response, methods=["GET", "DELETE"]),
+            Route("/v1/responses/resp_{id}", self._response, methods=["GET", "DELETE"]),
             Route("/props", self._props),
             Route("/health", self._health),
             Route("/ready", self._ready),
@@ -71,7 +71,7 @@ class Pages:
 
     async def _response(self, request: Request) -> Response:
         client, _ = self.gate.identify(request.scope, request.headers)
-        identity = request.path_params["id"]
+        identity = f"resp_{request.path_params['id']}"
         if request.method == "DELETE":
             if not self.responses.delete(client, identity):
                 raise no_such_response(identity)
@@ -114,6 +114,9 @@ async def _props_of(target: Target) -> Json:
         async with asyncio.timeout(_PATIENCE_WITH_PROPS):
             props = await backend.peer.get(f"/props?model={name}")
     except (TimeoutError, *PEER_ERRORS) as error:
+        if isinstance(error, BadAnswer) and error.status == 404:
+            message = f"backend {backend.name} does not have llama.cpp's route /props"
+            raise ApiError(404, "model_not_capable", message) from None
         message = f"backend {backend.name} failed: {str(error) or 'it did not answer in time'}"
         raise ApiError(502, "backend_failed", message) from None
     if cap := target.as_it_is_now().cap:

@@ -67,6 +67,12 @@ async def test_only_llamacpp_gets_them_and_the_error_says_so(lab):
     assert (refusal["code"], "not supported by this model" in refusal["message"]) == (400, True)
 
 
+async def test_an_unknown_server_is_tried_and_its_404_is_explained(lab):
+    proxy = await lab.proxy(backends={"a": {"url": await lab.server("sglang"), "engine": "openai"}})
+    for response in (await proxy.http.post("/infill", json={}), await proxy.http.get("/props")):
+        assert (response.status_code, "llama.cpp's route" in response.text) == (404, True)
+
+
 async def test_an_unknown_path_does_not_blame_the_base_url(lab):
     _, proxy = await lab.pair()
     message = (await proxy.http.get("/slots")).json()["error"]["message"]

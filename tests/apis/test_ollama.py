@@ -112,9 +112,11 @@ async def test_a_suffix_goes_to_the_route_that_the_engine_has_for_it(lab):
     (sent,) = (each.body for each in server.side_requests if each.path == "/infill")
     assert (sent["input_prefix"], sent["input_suffix"], "prompt" in sent) == ("a", "c", False)
     assert (joined(lines, "response"), lines[-1]["prompt_eval_count"]) == ("b", 9)
-    server, proxy = await lab.pair("ollama")
+    unable, able = await lab.server("vllm"), await lab.server("ollama")
+    able.replaced_routes["/api/show"] = as_json({"capabilities": ["completion", "insert"]})
+    proxy = await lab.proxy(unable, able, model={"strategy": "ordered"})
     await ask(proxy, "generate", prompt="a", suffix="c")
-    assert server.requests[-1].body["suffix"] == "c"
+    assert able.requests[-1].body["suffix"] == "c"
 
 
 async def test_embeddings_in_both_forms(lab):
@@ -163,7 +165,7 @@ async def test_errors_are_strings(lab, route, body, status, text):
 
 
 async def test_a_client_sees_only_its_own_models(lab):
-    server = await lab.server("vllm", models=["sim", "big:8b", "secret"], window=4096)
+    server = await lab.server("sglang", models=["sim", "big:8b", "secret"], window=4096)
     clients = {"ann": {"api_key": "ann-key", "models": ["sim", "big*"]}}
     models = {"sim": {"capabilities": ["infill", "tools"]}}
     proxy = await lab.proxy(server, clients=clients, models=models)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from proxy.hosting import resident
+from proxy.hosting import host, resident
 from proxy.scheduling import scheduler
 from tests.support.cards import GIB
 from tests.support.client import words
@@ -159,6 +159,29 @@ async def test_a_prompt_that_outgrows_the_window_gets_a_longer_one(box, stream):
     assert [start["context"] // 10_000 for start in box.starts] == [1, 8]
     assert await proxy.metric("backend_stops_total", reason="window") == 1
     assert (await proxy.chat(words(90_000), model="m")).error["code"] == "context_length_exceeded"
+
+
+async def test_a_server_is_not_started_again_for_a_request_that_has_left(box, monkeypatch):
+    monkeypatch.setattr(host, "_TIME_TO_QUEUE_AGAIN", 0.2)
+    box.model("m", 12)
+    proxy = await box.proxy({}, folders=one_card(box))
+    await answers(proxy, "m")
+    await proxy.http.post("/admin/unload")
+    box.sysfs.hold("card1", os.getpid(), 8 * GIB)
+    await answers(proxy, "m")
+    nearly_full = words(box.starts[1]["context"] - 3000)
+    assert (await proxy.chat(nearly_full, model="m")).status == 200
+    paused = box.flag("m.paused")
+    running = asyncio.create_task(proxy.chat(model="m", stream=True, max_tokens=50))
+    await until(lambda: proxy.backend("m").in_flight)
+    longer = asyncio.create_task(proxy.chat(words(40_000), model="m"))
+    await until(lambda: proxy.backend("m").outgrown_by)
+    longer.cancel()
+    await until(lambda: not proxy.backend("m").outgrown_by)
+    paused.unlink()
+    await running
+    await answers(proxy, "m")
+    assert len(box.starts) == 2
 
 
 async def test_a_chat_model_and_an_embedding_model_settle_on_one_card(box):

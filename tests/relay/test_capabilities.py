@@ -89,11 +89,13 @@ async def test_a_new_one_that_nothing_can_take_is_refused_and_nothing_is_sent(la
     assert f"model sim cannot {text}" in reply.error["message"]
 
 
-@pytest.mark.parametrize("messages", [[IMAGE], OLD_IMAGE])
-async def test_what_is_unknown_is_tried_and_a_refusal_is_learned(lab, messages):
+@pytest.mark.parametrize(("messages", "listed"), [([IMAGE], ["vision"]), (OLD_IMAGE, None)])
+async def test_what_is_unknown_is_tried_and_a_refusal_is_learned(lab, messages, listed):
     unknown, seeing = await lab.server("vllm"), await llamacpp(lab, vision=True)
-    models = {"sim": {"backends": "a", "fallback": "eyes"}, "eyes": "b"}
+    models = {"sim": {"backends": "a", "fallback": "eyes", "capabilities": listed}, "eyes": "b"}
     proxy = await lab.proxy(unknown, seeing, models=models)
+    unknown.next_replies.append(failing(400, "this server does not support image/avif"))
+    assert (await proxy.chat([IMAGE])).status == 400
     assert (await proxy.chat(messages)).backend == "a"
     quoted = "this is not a multimodal model"
     unknown.next_replies.append(failing(400, f"bad field: {quoted}"))
@@ -101,4 +103,16 @@ async def test_what_is_unknown_is_tried_and_a_refusal_is_learned(lab, messages):
     assert (await proxy.chat(messages)).backend == "a"
     unknown.next_replies.append(failing(400, "sim is not a multimodal model"))
     assert [(await proxy.chat(messages)).backend for _ in range(2)] == ["b", "b"]
-    assert (len(unknown.requests), all(map(has_an_image, seeing.requests))) == (4, True)
+    assert (len(unknown.requests), all(map(has_an_image, seeing.requests))) == (5, True)
+
+
+async def test_an_ollama_that_fails_to_describe_a_model_is_not_asked_at_every_probe(lab):
+    server = await lab.server("ollama", models=["a", "b"])
+    server.replaced_routes["/api/show"] = failing(500, "no such file")
+    await lab.proxy(server)
+
+    def asked(path):
+        return sum(each.path == path for each in server.side_requests)
+
+    await until(lambda: asked("/api/ps") > 3)
+    assert asked("/api/show") == 2

@@ -67,9 +67,9 @@ class Day:
             },
         }
         backends |= {f"shaky-{number}": server for number, server in enumerate(self.shaky)}
-        text = config_text(
-            {"backends": backends, "models": models, "poll": "200ms", "heartbeat": "100ms"}
-        )
+        config = {"backends": backends, "models": models, "poll": "200ms", "heartbeat": "100ms"}
+        # So that the store is full, and turning over, by the end of the warm-up.
+        text = config_text(config | {"limits": {"stored_responses": "256KiB"}})
         draft = self.lab.folder / "draft"
         draft.write_text(text if calm or chance.random() < 0.9 else text[: len(text) // 2])
         draft.replace(self.lab.folder / "routes.yaml")

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections import deque
+from collections import OrderedDict, deque
 
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
@@ -15,6 +15,7 @@ from proxy.apis.ollama.writer import (
 )
 from proxy.apis.reading import Api, Reading, Upload, required_objects
 from proxy.chat.request import Kind, Request
+from proxy.config.capabilities import Capability
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, positive_int
 
@@ -114,7 +115,7 @@ class _History:
     def __init__(self) -> None:
         self.chat = ChatRequest()
         self._count = 0
-        self._open: dict[str, str] = {}  # the names of the calls that have no result, by id
+        self._open = OrderedDict[str, None]()  # the ids of the calls that have no result
         self._by_name: dict[str, deque[str]] = {}
 
     def add(self, message: Fields) -> None:
@@ -129,7 +130,7 @@ class _History:
             chat.add_reasoning(message.optional("thinking", str) or "")
             chat.add(role, parts)
             if message.values.get("tool_calls"):
-                self._open, self._by_name = {}, {}
+                self._open, self._by_name = OrderedDict(), {}
             for call in message.each("tool_calls"):
                 self._add_call(call)
         else:
@@ -147,7 +148,7 @@ class _History:
         name, arguments = function.required("name", str), function.values.get("arguments") or {}
         text = arguments if isinstance(arguments, str) else jsonio.dumps(arguments).decode()
         self.chat.add_call(identity, name, text)
-        self._open[identity] = name
+        self._open[identity] = None
         self._by_name.setdefault(name, deque()).append(identity)
 
     def _answered_by(self, result: Fields) -> str:
@@ -195,9 +196,8 @@ def _read_generate(upload: Upload) -> Reading:
         raise request.complaint("images", "cannot be used with `raw` or `suffix`")
     body = given(model=request.optional("model", str), prompt=prompt, suffix=suffix)
     body |= _sampling(request) | _format(request)
-    completion = Request(
-        Kind.COMPLETION, "/v1/completions", body, fills_in=bool(suffix), unloads=_unloads(request)
-    )
+    needs, unloads = (Capability.INFILL,) * bool(suffix), _unloads(request)
+    completion = Request(Kind.COMPLETION, "/v1/completions", body, needs=needs, unloads=unloads)
     return completion, lambda model, _: TextWriter(model)
 
 
@@ -210,7 +210,7 @@ def _read_embed(upload: Upload) -> Reading:
             name, "must be a string" + ", or an array of them" * (not is_old_form)
         )
     dimensions = positive_int(int(request.optional("dimensions", int) or 0))
-    body = given(model=request.optional("model", str), input=texts, dimensions=dimensions)
+    body = given(model=request.optional("model", str), input=texts)
     embedding = Request(Kind.PLAIN, "/v1/embeddings", body, unloads=_unloads(request))
     return (
         embedding if given_input else _load(request),

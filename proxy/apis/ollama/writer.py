@@ -145,7 +145,7 @@ class EmbedWriter(ChatWriter):
         return jsonio.dumps({"model": self._model, "embeddings": vectors, **figures})
 
     def _shortened(self, vector: object) -> list[float]:
-        """llama.cpp ignores `dimensions`."""
+        """Some engines ignore `dimensions`, and others refuse it."""
         if not isinstance(vector, list):
             raise broken("its reply has no embedding")
         if self._dimensions is None or len(vector) <= self._dimensions:

@@ -190,7 +190,7 @@ def _response_format(wanted: Fields) -> Json | None:
 
 
 def _may_recall(content: bytes) -> bool:
-    return b'"resp_' in content or b'"item_reference"' in content
+    return any(prefix in content for prefix in (b'"resp_', b'"msg_', b'"rs_', b'"fc_'))
 
 
 def responses_api(store: ResponseStore) -> Api:

@@ -83,8 +83,8 @@ _AFTER_ROLE = r"Unexpected role '%s' after role"
 _NO_RESULTS = r"Not the same number of function calls"
 _SCHEMA = r"JSON schema (?:conversion failed|error)"
 _GRAMMAR = r"failed to parse grammar"
-_NO_MEDIA = r"{0} inputs? (?:is|are) not supported|At most \d+ {0}|does not support {0}"
-_NOT_MULTIMODAL = r"not a multimodal model|not support multimodal|only supports text input"
+NO_MEDIA = r"{0} inputs? (?:is|are) not supported|At most \d+ {0}|does not support {0}"
+NOT_MULTIMODAL = r"not a multimodal model|not support multimodal|only supports text input"
 
 TABLE: dict[Repair, _Row] = {
     Repair.EFFORT_LEVEL: _Row(
@@ -139,13 +139,13 @@ TABLE: dict[Repair, _Row] = {
     ),
     Repair.OLD_IMAGES: _of_media(
         content.IMAGES,
-        _NO_MEDIA.format("image"),
+        NO_MEDIA.format("image"),
         r"data required for image input",
         r'can only concatenate str \(not "list"',  # a template that takes nothing but text
-        _NOT_MULTIMODAL,
+        NOT_MULTIMODAL,
     ),
-    Repair.OLD_VIDEOS: _of_media(content.VIDEOS, _NO_MEDIA.format("video"), _NOT_MULTIMODAL),
-    Repair.OLD_AUDIO: _of_media(content.AUDIO, _NO_MEDIA.format("audio"), _NOT_MULTIMODAL),
+    Repair.OLD_VIDEOS: _of_media(content.VIDEOS, NO_MEDIA.format("video"), NOT_MULTIMODAL),
+    Repair.OLD_AUDIO: _of_media(content.AUDIO, NO_MEDIA.format("audio"), NOT_MULTIMODAL),
     Repair.UNKNOWN_PARTS: _of_names(
         content.unknown_parts,
         content.unusual_parts,
