@@ -34,6 +34,8 @@ class Request(NamedTuple):
     omitted: str = ""  # the kinds of thing that a translation left out
     expects_thinking: bool = True
     needs: tuple[Capability, ...] = ()  # besides what its kind and its messages call for
+    may_take_a_detour: bool = False  # by another route of its engine's, which loses less
+    cuts_inputs: bool = False  # for embeddings, to the window
     unloads: bool = False  # its model is to be unloaded afterwards
     # The endpoint adds these.
     model: str = ""  # as the client spelt it

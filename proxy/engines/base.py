@@ -1,8 +1,9 @@
 """Any OpenAI-compatible server, and the facts in which the other engines differ from it."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from proxy.chat.repairs.table import Quirks
 from proxy.chat.request import Thinking
@@ -28,6 +29,8 @@ class ModelFacts:
     slots: int | None = None  # if it has its own
     capabilities: Capabilities = field(default_factory=dict)
     size: int = 0  # of its weights
+    details: Json = field(default_factory=dict)  # as Ollama shows them
+    sampling: Json = field(default_factory=dict)  # of its Modelfile, which Ollama's /v1 overrules
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,14 @@ class Partial:
     reasoning: str
     answer: str
     still_thinking: bool = False
+
+
+class Detour(NamedTuple):
+    """Another route for a request."""
+
+    path: str
+    body: Json
+    translate: Callable[[Json], Json] | None = None  # its reply or a chunk, to the usual shape
 
 
 class CannotSleep(Exception):
@@ -157,13 +168,13 @@ class Engine:
             with_template_arguments(body, enable_thinking=False)
             body["reasoning_effort"] = "none"
 
-    def filling_in(self, body: Json) -> tuple[str, Json]:
-        """The path and the body that make it write between a `prompt` and a `suffix`."""
-        return "/v1/completions", body
+    def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
+        """For a request of Ollama's API, if its usual route would not do all that is asked."""
+        return None
 
-    def as_completion(self, payload: Json) -> Json:
-        """What that path answers, in the shape of /v1/completions."""
-        return payload
+    async def cut_inputs(self, peer: Peer, body: Json, window: int) -> Json:
+        """The request for embeddings, with no input longer than the window, if it can cut them."""
+        return body
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         """The request that makes it go on from a partial reply."""

@@ -85,7 +85,7 @@ _PROMPT_TOKENS = _any_of(
 _MISTAKE = _any_of(
     r"^\d+ validation errors?:",
     r"surrogates not allowed",
-    r"json\.exception\.(?:parse|type)_error",
+    r"json\.exception\.(?:parse_error|type_error|out_of_range\.403)",
     r"failed to parse (?:tools|messages|tool call arguments|grammar)",
     r"(?:image|audio) input is not supported",
     "too large to process",
@@ -115,6 +115,7 @@ _LOST_GPU = _any_of(
     "EngineCore encountered an issue",
     "Background loop (?:has errored already|is stopped)",
 )
+_NOT_FOR_THIS_MODEL = ("Infill is not supported", "This server does not support embeddings")
 _LONGEST_MESSAGE = 10_000  # more than is shown, so that a key is hidden before the text is cut
 
 
@@ -174,7 +175,7 @@ def _classify(status: int, message: str, error: Json) -> Failure:
         cause = Cause.POOL_FULL
     elif status == 503 and "loading" in message.lower():
         cause = Cause.LOADING
-    elif status == 501 and message.startswith("Infill is not supported"):
+    elif status == 501 and message.startswith(_NOT_FOR_THIS_MODEL):
         cause, status = Cause.DECLINED, 400
     elif status == 500 and _MISTAKE.search(message):
         cause, status = Cause.MISTAKE, 400

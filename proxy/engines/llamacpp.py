@@ -12,6 +12,7 @@ from proxy.config.capabilities import Capabilities, known, shown_by_template
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import (
+    Detour,
     Engine,
     ModelFacts,
     Partial,
@@ -144,13 +145,26 @@ class LlamaCpp(Engine):
             level = "high" if thinking.level in ("xhigh", "max") else thinking.level
             with_template_arguments(body, reasoning_effort=level)
 
-    def filling_in(self, body: Json) -> tuple[str, Json]:
+    def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
         """Its /v1/completions ignores a suffix."""
+        if not body.get("suffix"):
+            return None
         rest = {name: each for name, each in body.items() if name not in ("prompt", "suffix")}
-        return "/infill", rest | {"input_prefix": body["prompt"], "input_suffix": body["suffix"]}
+        around = {"input_prefix": body.get("prompt"), "input_suffix": body["suffix"]}
+        return Detour("/infill", rest | around, as_completion)
 
-    def as_completion(self, payload: Json) -> Json:
-        return as_completion(payload)
+    async def cut_inputs(self, peer: Peer, body: Json, window: int) -> Json:
+        async def cut(text: object) -> object:
+            if not isinstance(text, str) or len(text.encode(errors="replace")) + 2 < window:
+                return text
+            request = {"model": body["model"], "content": text, "add_special": True}
+            tokens = (await peer.post("/tokenize", request)).get("tokens")
+            if not isinstance(tokens, list) or len(tokens) < window:
+                return text
+            return [*tokens[: window - 2], tokens[-1]]  # the last one closes the input
+
+        inputs = body["input"] if isinstance(body["input"], list) else [body["input"]]
+        return body | {"input": [await cut(each) for each in inputs]}
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         # The template writes its own line break before the closing marker.

@@ -2,24 +2,25 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Awaitable
 from dataclasses import replace
 
 from proxy.chat.repairs.table import Quirk
 from proxy.chat.request import Thinking
-from proxy.config.capabilities import Capability
+from proxy.config.capabilities import Capability, known
 from proxy.config.repair_names import Repair
-from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
-from proxy.engines.base import Engine, ModelFacts, ServerFacts
+from proxy.engines import ollama_native
+from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIME_FOR_DESCRIBING, _PATIENCE_WITH_EACH = 0.5, 2.0
+_SAMPLING = re.compile(r"^(temperature|top_p) +(\d+(?:\.\d+)?)$", re.MULTILINE)
 _CAPABILITIES = {
     **{name: Capability(name) for name in ("completion", "tools", "vision", "thinking")},
     "audio": Capability.AUDIO,
-    "embedding": Capability.EMBEDDING,
     "insert": Capability.INFILL,
 }
 
@@ -41,10 +42,10 @@ class Ollama(Engine):
         models = {}
         for entry in listing:
             name, version = entry["id"], str(entry.get("created"))
-            known = previous.models.get(name)
-            if known is None or known.fingerprint != version:
-                known = ModelFacts(fingerprint=version)
-            models[name] = self._as_running(known, name, running)
+            before = previous.models.get(name)
+            if before is None or before.fingerprint != version:
+                before = ModelFacts(fingerprint=version)
+            models[name] = self._as_running(before, name, running)
         # A few at each probe, and each only once, since this reads the model's file.
         until = time.monotonic() + _TIME_FOR_DESCRIBING
         for name, facts in models.items():
@@ -75,7 +76,7 @@ class Ollama(Engine):
             request["think"] = False
         if "messages" in body:
             path = "/api/chat"
-            request["messages"] = [n for m in body["messages"] for n in _native_messages(m)]
+            request["messages"] = ollama_native.messages_of(body)
             request["tools"] = body.get("tools")
         else:
             path = "/api/generate"
@@ -84,6 +85,14 @@ class Ollama(Engine):
         if answer is not None and not positive_int(answer.get("prompt_eval_count")):
             raise BadAnswer(path, 200, b"")
         return answer["prompt_eval_count"] if answer else None
+
+    def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
+        is_raw = "prompt" in body and not body.get("suffix")
+        # Where it has not described its model, a gateway may pass on only /v1.
+        if facts.capabilities and (is_raw or not body.keys().isdisjoint(ollama_native.LOST_IN_V1)):
+            return ollama_native.detour_for(body)
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        return Detour(path, facts.sampling | body) if facts.sampling else None
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
         if not thinking.off and not thinking.effort:
@@ -115,7 +124,11 @@ async def _described(peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
     names, told = as_object(shown).get("capabilities"), dict[Capability, bool]()
     if isinstance(names, list) and names:
         told = {each: name in names for name, each in _CAPABILITIES.items()}
+        told |= known(embedding="embedding" in names or None)  # some embed with any model
     can_think = None if shown is None else told.get(Capability.THINKING, False)
+    parameters, details = str(as_object(shown).get("parameters")), as_object(shown).get("details")
+    sampling = {name: float(value) for name, value in _SAMPLING.findall(parameters)}
+    facts = replace(facts, details=as_object(details), sampling=sampling)
     return replace(facts, can_think=can_think, capabilities=told, described=True)
 
 
@@ -127,27 +140,3 @@ async def _if_passed_on(call: Awaitable[Json]) -> Json | None:
         if error.status in (401, 403, 404, 405, 501):
             return None
         raise
-
-
-def _native_messages(message: Json) -> list[Json]:
-    """As Ollama converts them itself: one message for each part."""
-    role, content = message.get("role"), message.get("content")
-    natives: list[Json] = []
-    for part in objects_in(content):
-        image = part.get("image_url")
-        if url := as_object(image).get("url", image):
-            natives.append({"role": role, "images": [str(url).partition("base64,")[2]]})
-        else:
-            natives.append({"role": role, "content": part.get("text", "")})
-    natives = natives or [{"role": role, "content": content or ""}]
-    natives[-1]["thinking"] = message.get("reasoning")
-    natives[-1]["tool_calls"] = [
-        _native_call(call) for call in objects_in(message.get("tool_calls"))
-    ]
-    return natives
-
-
-def _native_call(call: Json) -> Json:
-    function = as_object(call.get("function"))
-    arguments = jsonio.object_or_none(str(function.get("arguments"))) or {}
-    return {"id": call.get("id"), "function": {**function, "arguments": arguments}}

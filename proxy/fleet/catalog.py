@@ -74,7 +74,7 @@ class Target:
         # room, and with one vocabulary they count it alike.
         thinking = (facts.can_think, facts.template_reads_effort)
         self.dialect = (engine, self.upstream_name, *thinking, self.quirks)
-        self.shape = (*self.dialect, self.cap, self.shares_context)
+        self.shape = (*self.dialect, self.cap, self.window, self.shares_context)
         self.vocabulary: Vocabulary = (self.engine.name, self.upstream_name, facts.fingerprint)
 
     def as_it_is_now(self) -> "Target":
@@ -143,9 +143,11 @@ class Model:
     def lacks(self, target: Target, capability: Capability) -> bool:
         """The config's list wins, but does not hide a difference between the backends."""
         is_denied, given = target.capabilities.get(capability) is False, self.settings.capabilities
-        if given is None or capability not in PUBLISHED or capability in target.surely_lacks:
+        if given is None or capability in target.surely_lacks:
             return is_denied
-        return capability not in given or (is_denied and capability in self._reported)
+        if capability in given:
+            return is_denied and capability in self._reported
+        return is_denied or capability in _SENSES
 
     @cached_property
     def _reported(self) -> set[Capability]:

@@ -10,7 +10,9 @@ _FILLS_IN = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id"
 
 
 def foreseen(flags: LlamaFlags, files: Estimator | None) -> Capabilities:
-    told = known(embedding=flags.is_on("--embeddings") or None)
+    # One that reranks also answers with embeddings, which mean nothing.
+    embeds = flags.is_on("--embeddings") and not flags.is_on("--reranking")
+    told = known(embedding=embeds if flags.program else embeds or None)
     if files is None:
         return told
     model, projector = files.model, files.projector

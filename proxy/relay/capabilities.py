@@ -7,6 +7,7 @@ from proxy.fleet.catalog import Model
 _CANNOT = {
     Capability.VISION: "cannot see images",
     Capability.AUDIO: "cannot hear audio",
+    Capability.EMBEDDING: "makes no embeddings",
     Capability.INFILL: "cannot write between a prompt and a suffix",
     Capability.COMPLETION: "only makes embeddings or rankings",
     Capability.LLAMACPP_ROUTES: "is not served by llama.cpp",
@@ -15,6 +16,7 @@ _INSTEAD = "in the newest message, ask a model that can, or give this one a `fal
 _FIXES = {
     Capability.VISION: f"Leave out the image {_INSTEAD}",
     Capability.AUDIO: f"Leave out the recording {_INSTEAD}",
+    Capability.EMBEDDING: "Ask a model that has `embedding` among its capabilities in /v1/models",
     Capability.INFILL: "That takes a model that was trained for it, on llama.cpp or Ollama",
     Capability.COMPLETION: "Ask a chat model, or use /v1/embeddings or /v1/rerank",
     Capability.LLAMACPP_ROUTES: "Only that engine has the route {path}; use the routes under /v1",

@@ -45,7 +45,7 @@ class CompletionReply(PlainReply):
     def read_frame(self, frame: Frame) -> bool:
         if frame.data == DONE:
             return False
-        chunk, attempt = self._read(frame), self._attempt
+        chunk, attempt = payload_of(frame.data, frame.event), self._attempt
         if self._watches is not None and chunk.get("choices"):
             chunk["choices"] = list(self._until_they_loop(chunk["choices"], self._watches))
         choices = self._note_finishes(chunk)
@@ -58,9 +58,6 @@ class CompletionReply(PlainReply):
             attempt.add_figures({"usage": chunk.pop("usage", None)})
         self._pass_on(chunk, choices)
         return pieces > 0
-
-    def _read(self, frame: Frame) -> Json:
-        return payload_of(frame.data, frame.event)
 
     def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
         if choices or chunk.get("usage"):
@@ -113,12 +110,9 @@ class WrittenCompletionReply(CompletionReply):
         return self._writer.heartbeat()
 
     def read_whole(self, data: bytes) -> None:
-        self._envelope = self._read(Frame(data))
+        self._envelope = payload_of(data)
         self._attempt.add_figures(self._envelope)
         self._held = _texts(self._note_finishes(self._envelope))
-
-    def _read(self, frame: Frame) -> Json:
-        return self._attempt.target.engine.as_completion(super()._read(frame))
 
     def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
         self._envelope = chunk

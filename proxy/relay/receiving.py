@@ -1,12 +1,14 @@
 """Reading one answer into the reply, within the timeouts and the limits."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from proxy.chat.request import Kind
 from proxy.config.schema import Limits
 from proxy.config.values import format_size
+from proxy.core import jsonio
 from proxy.core.errors import ApiError
+from proxy.core.jsonio import Json
 from proxy.engines.failures import (
     Cause,
     Failed,
@@ -17,19 +19,28 @@ from proxy.engines.failures import (
 )
 from proxy.relay.draft import Draft
 from proxy.relay.record import Attempt
-from proxy.relay.reply import Reply
+from proxy.relay.reply import Reply, payload_of
 from proxy.upstream.client import Connection, UpstreamError
-from proxy.upstream.sse import DONE, EVENT_STREAM, FrameParser
+from proxy.upstream.sse import DONE, EVENT_STREAM, LINES_OF_JSON, Frame, FrameParser, LineParser
 
 _LONGEST_ERROR_BODY = 1 << 20
 # After [DONE], how long to wait for the end of the body that lets the socket be used again.
 _LINGER = 0.25
 _SLACK = 0.01  # of a timeout, so that its timer need not move at every token
 _IDLES_FOR_A_CALL = 5
+_LINES = LINES_OF_JSON.encode()
 
 
 class Receiver:
-    def __init__(self, draft: Draft, reply: Reply, attempt: Attempt, limits: Limits) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        reply: Reply,
+        attempt: Attempt,
+        limits: Limits,
+        translate: Callable[[Json], Json] | None = None,
+    ) -> None:
+        self._translate = translate
         self._request = request = draft.request
         self._reply = reply
         self._attempt = attempt
@@ -81,7 +92,7 @@ class Receiver:
         if kind == b"text/html":
             raise broken("it sent an HTML page in place of JSON")
         if self._request.streamed or (is_media and is_stream):
-            await self._read_frames(answer)
+            await self._read_frames(answer, LineParser() if kind == _LINES else FrameParser())
         elif is_media and not kind.endswith(b"json"):
             while data := await answer.read():
                 reply.read_bytes(data, answer.headers)
@@ -90,10 +101,15 @@ class Receiver:
         elif is_stream:
             raise broken("it sent a stream in place of a whole reply")
         else:
-            reply.read_whole(await answer.read_all(self._limits.reply))
+            data = await answer.read_all(self._limits.reply)
+            reply.read_whole(self._translated(Frame(data)).data if self._translate else data)
 
-    async def _read_frames(self, answer: Connection) -> None:
-        parser = FrameParser()
+    def _translated(self, frame: Frame) -> Frame:
+        if self._translate is None or frame.data == DONE:
+            return frame
+        return Frame(jsonio.dumps(self._translate(payload_of(frame.data, frame.event))))
+
+    async def _read_frames(self, answer: Connection, parser: FrameParser) -> None:
         while data := await answer.read():
             if not self._done:
                 saw_done = self._take(parser, data)
@@ -106,14 +122,16 @@ class Receiver:
             for frame in parser.end():
                 # A line cut short by the end is a break, and says nothing about the JSON.
                 if frame.data.endswith((b"}", b"]")) or frame.event == b"error":
-                    self._reply.read_frame(frame)
+                    self._reply.read_frame(self._translated(frame))
             self._end_stream()
 
     def _take(self, parser: FrameParser, data: bytes) -> bool:
         """Returns whether the last frame has come."""
         has_output = saw_done = False
         for frame in parser.feed(data):
-            has_output |= self._reply.read_frame(frame)
+            has_output |= self._reply.read_frame(
+                self._translated(frame) if self._translate else frame
+            )
             if saw_done := frame.data == DONE:
                 break
             if self._attempt.looped and self._reply.is_complete:

@@ -51,9 +51,12 @@ class Sender:
         reply.begin_attempt(draft, attempt)
         try:
             body = await self._prepare(draft, reply, record.attempts)
-            receiver = Receiver(draft, reply, attempt, self.fleet.config.limits)
+            request, target = draft.request, attempt.target
+            detour = target.engine.detour(body, target.facts) if request.may_take_a_detour else None
+            path, sent, translate = detour or (request.path, body, None)
+            receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
             try:
-                await receiver.run(_sent(self.http, draft.request, body, attempt.target, record.id))
+                await receiver.run(_sent(self.http, request, path, sent, target, record.id))
             except asyncio.CancelledError:  # the backend has the prompt, and will never report it
                 self._guess_prompt(draft, attempt)
                 raise
@@ -90,7 +93,8 @@ class Sender:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
             draft = draft.at(draft.step._replace(spent=attempt.spent_before))
         if (sizing := draft.sizing_on(target)) is None:
-            return draft.body_for(target)
+            body = draft.body_for(target)
+            return await _with_inputs_cut(body, target) if draft.request.cuts_inputs else body
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
         attempt.requested_limit = sizing.requested
         if draft.step.action is Action.BEGIN:
@@ -185,6 +189,14 @@ class Sender:
             await self.fleet.probe_afresh(backend, patience=1)
 
 
+async def _with_inputs_cut(body: Json, target: Target) -> Json:
+    if not (window := target.as_it_is_now().window):
+        return body
+    with failures_of_side_call("cut the inputs"):
+        async with asyncio.timeout(target.timeouts.first_token):
+            return await target.engine.cut_inputs(target.backend.peer, body, window)
+
+
 async def _ask_why(request: Request, body: Json, target: Target) -> None:
     """Raises the refusal that a stream hid. The same request for a whole reply is told it."""
     if request.streamed and target.engine.hides_errors_in_streams and not request.encode_form:
@@ -245,12 +257,9 @@ def _as_uuid(request_id: str) -> str:
 
 
 def _sent(
-    http: Pool, request: Request, body: Json, target: Target, request_id: str
+    http: Pool, request: Request, path: str, body: Json, target: Target, request_id: str
 ) -> Awaitable[Connection]:
     """None of the client's headers is forwarded: not its key, and not its Host."""
-    path = request.path
-    if Capability.INFILL in request.needs:
-        path, body = target.engine.filling_in(body)
     if request.encode_form:
         content = request.encode_form(body)
     else:

@@ -3,17 +3,20 @@
 import re
 from dataclasses import dataclass
 
-EVENT_STREAM = "text/event-stream"
+EVENT_STREAM, LINES_OF_JSON = "text/event-stream", "application/x-ndjson"
 DONE = b"[DONE]"
 _UNICODE_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 _ONE_WHOLE_FRAME = re.compile(rb"data: (\{.*+)\n\n").fullmatch  # as nearly every read is
 
 
+def as_one_line(json: bytes) -> bytes:
+    for line_end, escape in _UNICODE_LINE_ENDS:  # some clients cut lines at these too
+        json = json.replace(line_end, escape)
+    return json
+
+
 def data_frame(data: bytes) -> bytes:
-    if not data.isascii():  # some clients cut lines at these too
-        for line_end, escape in _UNICODE_LINE_ENDS:
-            data = data.replace(line_end, escape)
-    return b"data: %b\n\n" % data
+    return b"data: %b\n\n" % (data if data.isascii() else as_one_line(data))
 
 
 @dataclass(slots=True)
@@ -76,3 +79,10 @@ class FrameParser:
                 event = value.strip() if name == b"event" else name
         data = b"\n".join(lines)
         return Frame(data, event) if data.strip() else None
+
+
+class LineParser(FrameParser):
+    """Each line of JSON is a frame."""
+
+    def feed(self, data: bytes) -> list[Frame]:
+        return super().feed(data.replace(b"\n", b"\n\n"))

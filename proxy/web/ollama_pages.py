@@ -33,7 +33,12 @@ def _tagged(name: str) -> str:
 
 def _architecture(model: Model) -> str:
     files = (target.backend.estimator for target in model.targets)
-    return next((each.model.architecture for each in files if each), _UNKNOWN)
+    otherwise = str(_told_by_ollama(model).get("family") or _UNKNOWN)
+    return next((each.model.architecture for each in files if each), otherwise)
+
+
+def _told_by_ollama(model: Model) -> Json:
+    return next(filter(None, (target.facts.details for target in model.targets)), {})
 
 
 def _file_size(target: Target) -> int:
@@ -42,14 +47,13 @@ def _file_size(target: Target) -> int:
 
 
 def _details(model: Model) -> Json:
-    family = _architecture(model)
+    family, told = _architecture(model), _told_by_ollama(model)
     return {
         "parent_model": "",
         "format": "gguf",
         "family": family,
         "families": [family],
-        "parameter_size": "",
-        "quantization_level": "",
+        **{name: str(told.get(name, "")) for name in ("parameter_size", "quantization_level")},
     }
 
 
@@ -152,8 +156,8 @@ class OllamaPages:
         try:
             await self._named(request)
         except ApiError as error:
-            prefix = "Turnout downloads no models, and " * (error.status == 404)
-            raise ApiError(error.status, error.code, prefix + error.message) from None
+            more = ". Turnout downloads no models" * (error.status == 404)
+            raise ApiError(error.status, error.code, error.message + more) from None
         return Response(b'{"status":"success"}\n', media_type="application/json")
 
     async def _refuse(self, request: Request) -> Response:

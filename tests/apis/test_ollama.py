@@ -129,6 +129,34 @@ async def test_embeddings_in_both_forms(lab):
     assert (await ask(proxy, "embed", input=[]))[0]["embeddings"] == []
 
 
+async def test_no_character_can_be_taken_for_the_end_of_a_line(lab):
+    _, proxy = await lab.pair(script=Script(answer="a\u2028b\x85c"))
+    response = await proxy.http.post("/api/generate", json={"prompt": "Hi"})
+    assert joined(map(json.loads, response.text.splitlines()), "response") == "a\u2028b\x85c"
+
+
+@both_ways
+async def test_an_ollama_gets_its_own_api_only_where_v1_would_lose_something(lab, stream):
+    server = await lab.server("ollama")
+    shown = {"capabilities": ["completion"], "parameters": "temperature    0.3\nstop x"}
+    call = {"id": "c1", "function": {"index": 0, "name": "read", "arguments": {"path": "a"}}}
+    line = {"message": {"content": "", "thinking": "Hm.", "tool_calls": [call]}, "done": True}
+    server.replaced_routes["/api/show"] = as_json(shown)
+    server.replaced_routes["/api/chat"] = raw(
+        json.dumps(line | {"eval_count": 4}).encode() + b"\n", content_type="application/x-ndjson"
+    )
+    proxy = await lab.proxy(server)
+    await ask(proxy, stream=stream)
+    assert server.requests[-1].body["temperature"] == 0.3
+    lines = await ask(proxy, stream=stream, options={"top_k": 1}, tools=[tool("read")])
+    assert [c for each in lines for c in each["message"].get("tool_calls", ())] == [call]
+    assert (joined(lines, "thinking"), lines[-1]["eval_count"], len(server.requests)) == (
+        "Hm.",
+        4,
+        1,
+    )
+
+
 async def test_silence_is_filled_and_a_break_is_the_last_line(lab):
     script = Script(answer="One two three", pause_at=0, die_at=2)
     server, proxy = await lab.pair(script=script, config={"heartbeat": "20ms"})

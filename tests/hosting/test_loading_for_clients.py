@@ -75,6 +75,7 @@ async def test_a_folders_files_tell_what_their_models_can_do_before_they_run(box
     }
     assert (await post(proxy, "show", model="bge"))["capabilities"] == ["embedding"]
     assert "only makes embeddings" in (await proxy.chat(model="bge")).error["message"]
+    assert "makes no embeddings" in (await post(proxy, "embed", model="coder", input="a"))["error"]
     image = user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])
     assert (await proxy.chat([image], model="coder")).content == "I am eyes"
     assert [name for name, _ in box.placements] == ["eyes"]

@@ -163,8 +163,7 @@ async def test_a_prompt_that_outgrows_the_window_gets_a_longer_one(box, stream):
 
 async def test_a_server_is_not_started_again_for_a_request_that_has_left(box, monkeypatch):
     monkeypatch.setattr(host, "_TIME_TO_QUEUE_AGAIN", 0.2)
-    box.model("m", 12)
-    proxy = await box.proxy({}, folders=one_card(box))
+    proxy = await box.proxy({"m": llama(box, "m", 12, "-c {context}")})
     await answers(proxy, "m")
     await proxy.http.post("/admin/unload")
     box.sysfs.hold("card1", os.getpid(), 8 * GIB)

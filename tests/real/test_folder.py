@@ -49,6 +49,10 @@ async def test_one_command_serves_every_kind_of_model_in_a_folder(lab):
         ]
         near, far = (sum(a * b for a, b in zip(vectors[0], v, strict=True)) for v in vectors[1:])
         assert near > far + 0.3
+        long = {"model": "minilm", "input": [texts[1], "A cat sleeps. " * 300]}
+        short, cut = (await client.http.post("/api/embed", json=long)).json()["embeddings"]
+        assert sum(a * b for a, b in zip(short, cut, strict=True)) > far + 0.2
+        assert (await client.post("/api/embed", long | {"truncate": False})).status == 400
         ranking = {
             "model": "marco",
             "query": "What happened to interest rates?",

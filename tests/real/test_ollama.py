@@ -1,3 +1,6 @@
+import json
+from itertools import product
+
 from tests.support.client import assistant, user, words
 
 QUESTION = "What is the capital of France?"
@@ -31,3 +34,29 @@ async def test_a_prompt_that_it_would_cut_is_refused_even_before_the_model_is_lo
     assert (await direct.chat(history, max_tokens=1)).usage["prompt_tokens"] < 100  # cut silently
     assert (await proxy.models())["sim:latest"]["context_length"] == 512
     assert (await proxy.chat(words(480), max_tokens=1)).usage["prompt_tokens"] > 480
+
+
+async def test_its_own_api_gives_through_turnout_what_it_gives_directly(lab, ollama):
+    direct, proxy = await lab.client(ollama.url), await lab.proxy(ollama)
+    options = {"temperature": 2, "top_k": 1, "num_predict": 6}
+    requests = {
+        "chat": {"messages": [user("Tell a story")], "think": False, "options": options},
+        "generate": {"prompt": "The capital of France is", "raw": True, "options": options},
+    }
+
+    async def said(client, route, stream):
+        body = {"model": "sim", "stream": stream, **requests[route]}
+        text = (await client.http.post(f"/api/{route}", json=body)).text
+        lines = list(map(json.loads, text.splitlines()))
+        pieces = (
+            each["message"]["content"] if route == "chat" else each["response"] for each in lines
+        )
+        return "".join(pieces), lines[-1]["done_reason"], lines[-1]["eval_count"]
+
+    for route, stream in product(requests, (False, True)):
+        assert await said(proxy, route, stream) == await said(direct, route, stream)
+    (listed,) = (await proxy.http.get("/api/tags")).json()["models"]
+    assert (listed["details"]["family"], listed["details"]["quantization_level"]) == (
+        "llama",
+        "Q8_0",
+    )

@@ -18,8 +18,8 @@ from proxy.chat.request import Kind, Request
 from proxy.config.capabilities import Capability
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.upstream.sse import LINES_OF_JSON
 
-_LINES_OF_JSON = "application/x-ndjson"
 # The rest, such as num_ctx and num_gpu, are settings of a launch.
 _SAMPLING_OPTIONS = (
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "repeat_last_n"),
@@ -104,9 +104,12 @@ def _thinking(request: Fields) -> Json:
 def _as_chat(request: Fields, chat: ChatRequest, fields: Json) -> Request:
     for name in filter(request.values.get, _UNSUPPORTED):
         chat.leave_out(name)
+    if request.section("options").values.get("num_ctx"):
+        chat.leave_out("num_ctx")
     fields |= {"messages": chat.messages() or [{"role": "user", "content": ""}]}
     fields |= _sampling(request) | _format(request) | _thinking(request)
-    return chat.as_request(request, _OWN_FIELDS, fields)._replace(unloads=_unloads(request))
+    translated = chat.as_request(request, _OWN_FIELDS, fields)
+    return translated._replace(may_take_a_detour=True, unloads=_unloads(request))
 
 
 class _History:
@@ -197,7 +200,14 @@ def _read_generate(upload: Upload) -> Reading:
     body = given(model=request.optional("model", str), prompt=prompt, suffix=suffix)
     body |= _sampling(request) | _format(request)
     needs, unloads = (Capability.INFILL,) * bool(suffix), _unloads(request)
-    completion = Request(Kind.COMPLETION, "/v1/completions", body, needs=needs, unloads=unloads)
+    completion = Request(
+        Kind.COMPLETION,
+        "/v1/completions",
+        body,
+        needs=needs,
+        may_take_a_detour=True,
+        unloads=unloads,
+    )
     return completion, lambda model, _: TextWriter(model)
 
 
@@ -211,13 +221,16 @@ def _read_embed(upload: Upload) -> Reading:
         )
     dimensions = positive_int(int(request.optional("dimensions", int) or 0))
     body = given(model=request.optional("model", str), input=texts)
-    embedding = Request(Kind.PLAIN, "/v1/embeddings", body, unloads=_unloads(request))
+    needs, cuts = (Capability.EMBEDDING,), request.optional("truncate", bool) is not False
+    embedding = Request(
+        Kind.PLAIN, "/v1/embeddings", body, needs=needs, cuts_inputs=cuts, unloads=_unloads(request)
+    )
     return (
         embedding if given_input else _load(request),
         lambda model, _: EmbedWriter(model, dimensions, is_old_form=is_old_form),
     )
 
 
-CHAT = Api(_read_chat, error_body, stream_type=_LINES_OF_JSON)
-GENERATE = Api(_read_generate, error_body, stream_type=_LINES_OF_JSON)
+CHAT = Api(_read_chat, error_body, stream_type=LINES_OF_JSON)
+GENERATE = Api(_read_generate, error_body, stream_type=LINES_OF_JSON)
 EMBED = Api(_read_embed, error_body)

@@ -12,12 +12,15 @@ from proxy.core import jsonio
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.failures import broken
+from proxy.upstream.sse import as_one_line
 
 _NANOSECONDS = 10**9
 
 
 def error_body(error: ApiError) -> bytes:
-    return jsonio.dumps({"error": error.public_message})
+    # Its command line leaves a session at any error but one with these words.
+    opening = "model not found: " * (error.code == "model_not_found")
+    return as_one_line(jsonio.dumps({"error": opening + error.public_message}))
 
 
 def timestamp(seconds: float) -> str:
@@ -60,7 +63,7 @@ class ChatWriter(BlockWriter):
         return {**head, **self._output(text, thinking, calls or []), "done": False}
 
     def _line(self, chunk: Json) -> None:
-        self._frames.append(jsonio.dumps(chunk) + b"\n")
+        self._frames.append(as_one_line(jsonio.dumps(chunk)) + b"\n")
 
     def _begin(self) -> None:
         return

@@ -7,6 +7,7 @@ from proxy.apis.openai.errors import error_body
 from proxy.apis.openai.multipart import Form
 from proxy.apis.reading import Api, Reading, Upload, check_types
 from proxy.chat.request import Kind, Request
+from proxy.config.capabilities import Capability
 from proxy.core.errors import ApiError, bad_request
 
 
@@ -20,7 +21,8 @@ def _read_completion(upload: Upload) -> Reading:
 def _read_plain(upload: Upload) -> Reading:
     check_types(body := upload.json(), {"model": str})
     body.pop("stream", None)
-    return Request(Kind.PLAIN, upload.path, body), None
+    needs = (Capability.EMBEDDING,) * upload.path.endswith("embeddings")
+    return Request(Kind.PLAIN, upload.path, body, needs=needs), None
 
 
 def _read_media(upload: Upload) -> Reading:

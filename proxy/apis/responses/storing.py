@@ -10,7 +10,7 @@ from proxy.core.jsonio import Json
 from proxy.store.responses import ResponseStore, Stored
 
 _LONGEST_ID_SHOWN = 80
-_WHY_GONE = "It has expired, was deleted or was never stored, or Turnout has restarted since."
+_WHY_GONE = "It may have expired, been deleted, been made with another key, or predate a restart."
 
 
 def _not_found(what: str, identity: str) -> str:
