@@ -128,8 +128,12 @@ class Backend:
             self.told, self.window_after_a_restart = self.told._replace(window=window), longer
             self._on_discovery()
         if not is_running:
-            models = {n: replace(each, window=window) for n, each in self.facts.models.items()}
-            self.learn(replace(self.facts, models=models))
+            self.expect_window(window)
+
+    def expect_window(self, window: int | None) -> None:
+        """In place of the one that it had when it last ran."""
+        models = {name: replace(each, window=window) for name, each in self.facts.models.items()}
+        self.learn(replace(self.facts, models=models))
 
     def outgrow(self, tokens: int) -> None:
         """It takes no more requests until it has been started again with room for these."""

@@ -79,6 +79,9 @@ class Sizing:
         if self._backend.measured_vram:
             self._backend.measured_vram = self._measured_at(context)
         self._backend.given_context, self._backend.outgrown_by = context, 0
+        if context and (estimator := self._backend.estimator):
+            flags, trained = estimator.flags.with_context(context), estimator.model.trained_window
+            self._backend.expect_window(flags.window(trained))
 
     @property
     def is_planned(self) -> bool:

@@ -16,7 +16,7 @@ from tests.support.wire import Recording
         ("llamacpp/overflow", Cause.OVERFLOW, 400),
         ("llamacpp/shared_context_exhausted", Cause.POOL_FULL, 500),
         ("llamacpp/loading_chat", Cause.LOADING, 503),
-        ("llamacpp/embeddings_disabled", Cause.DECLINED, 501),
+        ("llamacpp/embeddings_disabled", Cause.DECLINED, 400),
         ("llamacpp/error_unauthorized", Cause.DECLINED, 401),
         ("ollama/error_unknown_model", Cause.DECLINED, 404),
         ("ollama/error_tools_unsupported", Cause.MISTAKE, 400),

@@ -9,11 +9,14 @@ import subprocess
 import pytest
 
 from proxy.config.flags import LlamaFlags, read_llama_flags
+from proxy.gpus.amdgpu import AmdReader
 from proxy.modelfiles.headers import Headers
 from proxy.modelfiles.memory import from_header
-from tests.support.client import user
+from tests.support.cards import GIB, Sysfs
+from tests.support.client import user, words
 from tests.support.engines import installed, llama_server
 from tests.support.processes import serving, turnout
+from tests.support.waiting import until
 
 MIB = 1 << 20
 
@@ -62,6 +65,25 @@ async def test_one_command_serves_every_kind_of_model_in_a_folder(lab):
         assert max(results, key=lambda each: each["relevance_score"])["index"] == 2
         assert {n: e["context_length"] for n, e in (await client.models()).items()} == windows
         await program.says("half.gguf is not served: it has only 2% of its bytes")
+
+
+async def test_a_prompt_that_outgrows_the_window_is_answered_after_a_restart(lab, monkeypatch):
+    """The card is simulated, and decides only the window."""
+    monkeypatch.setenv("TURNOUT_SYSFS", str(lab.folder / "sys"))
+    sysfs, taken = Sysfs(lab.folder / "sys"), 22 * GIB + 24 * MIB
+    sysfs.add("card1", "0000:04:00.0", "1a2b3c4d5e6f7081")
+    sysfs.hold("card1", os.getpid(), taken)
+    folder = {
+        "path": str(installed("smollm2.gguf")),
+        "command": [str(installed("llama/bin/llama-server"))],
+    }
+    proxy = await lab.proxy(folders=folder, gpu_readers=lambda: [AmdReader()])
+    assert (await proxy.chat(model="smollm2", max_tokens=1)).status == 200
+    assert proxy.backend("smollm2").given_context == 4096
+    sysfs.hold("card1", os.getpid(), -taken)
+    await until(lambda: proxy.backend("smollm2").window_after_a_restart)
+    reply = await proxy.chat(words(4200), model="smollm2", max_tokens=1)
+    assert (reply.error, reply.usage["prompt_tokens"] > 4200) == (None, True)
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
