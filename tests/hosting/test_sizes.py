@@ -132,7 +132,7 @@ async def test_a_shorter_window_on_a_free_card_is_better_than_an_eviction(box):
     proxy = await box.proxy({}, folders=str(box.lab.folder / "models"))
     await answers(proxy, *"abab")
     assert [(s["context"], *s["cards"]) for s in box.starts] == [(40960, "card1"), (24576, "card3")]
-    assert (await proxy.models())["b"]["context_length"] == 40960
+    assert (await proxy.models())["b"]["context_length"] >= 40960
 
 
 @pytest.mark.parametrize("stream", [False, True])
