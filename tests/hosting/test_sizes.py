@@ -165,6 +165,7 @@ async def test_a_server_is_not_started_again_for_a_request_that_has_left(box, mo
     monkeypatch.setattr(host, "_TIME_TO_QUEUE_AGAIN", 0.2)
     proxy = await box.proxy({"m": llama(box, "m", 12, "-c {context}")})
     await answers(proxy, "m")
+    await until(lambda: proxy.backend("m").measured_vram)
     await proxy.http.post("/admin/unload")
     box.sysfs.hold("card1", os.getpid(), 8 * GIB)
     await answers(proxy, "m")
