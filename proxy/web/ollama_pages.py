@@ -1,9 +1,11 @@
 """The routes of Ollama's API that Turnout answers by itself."""
 
 import time
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from hashlib import sha256
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
@@ -23,6 +25,7 @@ from proxy.web.pages import json_reply, small_body
 _VERSION = "0.24.0"
 _FOR_EVER = 100 * 365 * 86400
 _UNKNOWN = "unknown"
+_MOST_GUESSERS, _TIME_TO_GUESS = 100, 2.0
 _SPELLINGS = {Capability.INFILL: "insert"}
 
 
@@ -100,16 +103,44 @@ def _shown(model: Model) -> Json:
     }
 
 
+class _Guessers:
+    """Callers that are going through the routes of several servers, to tell which this is.
+
+    Hermes asks for LM Studio's list and then for Ollama's. If it takes this for an Ollama, it
+    refuses a window under 64,000 tokens, even where its own config overrides that.
+    """
+
+    def __init__(self) -> None:
+        self._recent = deque[tuple[object, float]](maxlen=_MOST_GUESSERS)
+
+    def note(self, request: Request) -> None:
+        self._recent.append((self._caller(request), time.monotonic() + _TIME_TO_GUESS))
+
+    def is_next_guess(self, request: Request) -> bool:
+        for caller, until in self._recent:
+            if caller == self._caller(request) and time.monotonic() < until:
+                self._recent.remove((caller, until))
+                return True
+        return False
+
+    @staticmethod
+    def _caller(request: Request) -> object:
+        headers = map(request.headers.get, ("user-agent", "authorization"))
+        return hash((request.client and request.client.host, *headers))
+
+
 @dataclass(frozen=True)
 class OllamaPages:
     fleet: Fleet
     gate: Gate
+    _guessers: _Guessers = field(default_factory=_Guessers)
 
     def routes(self) -> list[Route]:
         changing = ("push", "create", "copy", "delete", "blobs/{digest}")
         return [
             Route("/", self._root),
             Route("/api/version", self._version),
+            Route("/api/v1/models", self._lm_studios_list),
             Route("/api/tags", self._tags),
             Route("/api/ps", self._running),
             Route("/api/show", self._show, methods=["POST"]),
@@ -132,7 +163,13 @@ class OllamaPages:
         self.gate.identify(request.scope, request.headers)
         return json_reply(request, {"version": _VERSION})
 
+    async def _lm_studios_list(self, request: Request) -> Response:
+        self._guessers.note(request)
+        raise HTTPException(404)
+
     async def _tags(self, request: Request) -> Response:
+        if self._guessers.is_next_guess(request):
+            raise ApiError(404, "not_found", "this is not Ollama; /v1/models lists the models")
         names = self._visible(request)
         listed = (n for n in names if _tagged(n) == n or _tagged(n) not in names)
         return json_reply(request, {"models": [_entry(name, names[name]) for name in listed]})

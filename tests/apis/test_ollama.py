@@ -224,6 +224,13 @@ async def test_turnout_behind_turnout_is_not_taken_for_ollama(lab):
         assert (await inner.http.get("/", headers=headers)).headers["location"] == "ui"
 
 
+async def test_an_agent_that_guesses_the_kind_of_server_does_not_take_it_for_ollama(lab):
+    _, proxy = await lab.pair()
+    steps = [("v1/models", "agent"), ("tags", "other"), ("tags", "agent"), ("tags", "agent")]
+    answers = [await proxy.http.get(f"/api/{p}", headers={"user-agent": who}) for p, who in steps]
+    assert [each.status_code for each in answers] == [404, 200, 404, 200]
+
+
 async def test_a_client_that_leaves_frees_its_slot(lab):
     server, proxy = await lab.pair(script=Script(pause_at=1))
     asking = asyncio.create_task(ask(proxy))

@@ -69,7 +69,7 @@ async def test_markers_switches_sockets_and_mistakes(lab, start_llama):
         assert (await proxy.chat(retried, stream=True, max_tokens=1)).finish == "length"
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     refused = await proxy.chat([user([image])], max_tokens=1)
-    assert (refused.status, "image input is not supported" in refused.error["message"]) == (
+    assert (refused.status, "cannot see images" in refused.error["message"]) == (
         400,
         True,
     )
