@@ -10,7 +10,7 @@ from proxy.upstream.peer import Peer
 from tests.support.client import CHAT, user, words
 
 WINDOW = 4000
-KINDS = {CHAT: 10, "/v1/messages": 3, "/v1/responses": 3, "/v1/completions": 1}
+KINDS = {CHAT: 10, "/v1/messages": 3, "/v1/responses": 3, "/v1/completions": 1, "/api/chat": 3}
 ODDITIES = {
     "none": 16,
     "silent": 2,
@@ -39,7 +39,8 @@ def script(body):
 
 
 def _events(text):
-    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+    lines = (line.removeprefix("data: ") for line in text.split("\n"))
+    return [json.loads(line) for line in lines if line.startswith("{")]
 
 
 def _read_stream(path, text):
@@ -51,6 +52,9 @@ def _read_stream(path, text):
     if path == "/v1/responses":
         parts = [e["delta"] for e in events if e["type"] == "response.output_text.delta"]
         return "".join(parts), events[-1]["type"] == "response.completed"
+    if path == "/api/chat":
+        parts = [event["message"]["content"] for event in events if "message" in event]
+        return "".join(parts), events[-1].get("done_reason") == "stop"
     choices = [choice for event in events for choice in event.get("choices", ())]
     parts = [
         choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices
@@ -65,12 +69,15 @@ def _read_whole(path, reply):
         return reply["content"][-1]["text"]
     if path == "/v1/responses":
         return reply["output"][-1]["content"][0]["text"]
+    if path == "/api/chat":
+        return reply["message"]["content"]
     return reply["choices"][0].get("text") or reply["choices"][0]["message"]["content"]
 
 
 def _error_in(status, text):
     errors = [json.loads(text)] if status != 200 else _events(text)[-2:]
-    return next((each["error"]["message"] for each in errors if each.get("error")), None)
+    error = next((each["error"] for each in errors if each.get("error")), None)
+    return error["message"] if isinstance(error, dict) else error
 
 
 class Traffic:
