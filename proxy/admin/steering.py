@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from proxy.admin.discovering import Discovery
-from proxy.admin.reloading import Reloader
+from proxy.admin.reloading import Change, Reloader
 from proxy.config import card_ids
 from proxy.config.editing import with_profile, with_switch
 from proxy.config.profiles import NO_PROFILE
@@ -19,7 +18,6 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 
 _LONGEST_BREAK = 3650 * 86400
-_Change = Callable[[bytes, Config], tuple[bytes, Config]]
 
 
 def wish_for(enabled: bool, duration: str | None) -> Switchable:
@@ -94,7 +92,7 @@ class Steering:
         state = {**switch_as_json(backend.settings), "in_flight": backend.in_flight}
         return {"backend": name, **state, **outcome}
 
-    async def _toggle(self, change: _Change, what: str) -> Json:
+    async def _toggle(self, change: Change, what: str) -> Json:
         before = self.fleet.config.profiles
         changes, config = await self._file.edit(change, what), self.fleet.config
         warning = f"the profile {config.profile} sets this, so the change was made in that profile"

@@ -23,6 +23,12 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
+def arguments_as_object(text: str) -> Json:
+    """Broken ones keep their text, which the tool's complaint needs."""
+    arguments = jsonio.object_or_none(text.strip() or "{}")
+    return {"invalid_json": text} if arguments is None else arguments
+
+
 @dataclass(eq=False, slots=True)
 class Block:
     kind: Kind

@@ -25,9 +25,9 @@ from proxy.core.log import printable
 from proxy.fleet.lineup import line_up
 from proxy.modelfiles import fit_params
 from proxy.modelfiles.folders import gguf_files, stem_of
-from proxy.modelfiles.headers import SPLIT, Headers, Unusable
+from proxy.modelfiles.headers import Headers, Unusable, parts_of
 from proxy.modelfiles.memory import BYTES_FOR_32_VALUES, DRIVERS_SHARE, Estimator
-from proxy.modelfiles.survey import Surveyor
+from proxy.modelfiles.survey import Survey, Surveyor
 
 
 def _tokens(context: click.Context, option: click.Parameter, value: str | None) -> int | None:
@@ -43,7 +43,7 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
         example = next((f", such as {path}" for path in gguf_files(asked)[0]), "")
         raise Refusal(printable(f"{asked} is a folder; name one GGUF file{example}"))
     if os.path.exists(asked) or asked.lower().endswith(".gguf"):  # noqa: PTH110
-        return {"--model": SPLIT.sub(r"-00001-of-\2", asked)}
+        return {"--model": parts_of(asked)[0]}
     backends = line_up(config, Surveyor().survey(config), (), datetime.now(UTC)).backends
     flags = {name: llama_flags(each) for name, each in backends.items()}
     known = {name: each.values for name, each in flags.items() if each and "--model" in each.values}
@@ -70,6 +70,7 @@ def _estimator(flags: LlamaFlags) -> Estimator:
 
 
 def _on_each_card(config: Config, estimator: Estimator, need: int) -> Iterator[Json]:
+    config = line_up(config, Survey(), (), datetime.now(UTC))  # for each `disabled_until`
     for name, card in read_gpus(config).cards():
         if card.free is None or card.total is None:
             continue
@@ -78,7 +79,7 @@ def _on_each_card(config: Config, estimator: Estimator, need: int) -> Iterator[J
         largest = estimator.largest_context(card.free - kept - DRIVERS_SHARE)
         yield {
             "name": name or card.pci or card.identity,
-            "enabled": settings.is_in_service(datetime.now(UTC)),
+            "enabled": settings.enabled,
             "free_bytes": card.free,
             "total_bytes": card.total,
             "fits": need <= card.free - kept,

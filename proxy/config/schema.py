@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -80,9 +79,6 @@ class ComfyUiSettings(Section):
 class Switchable(Section):
     enabled: bool = True
     disabled_until: Moment | None = None
-
-    def is_in_service(self, now: datetime) -> bool:
-        return self.enabled and (self.disabled_until is None or self.disabled_until <= now)
 
 
 class GpuSettings(Switchable):

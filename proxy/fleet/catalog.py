@@ -58,8 +58,8 @@ class Target:
         self.window = _smallest(
             entry.context or settings.context, facts.window or backend.told.window
         )
-        self.can_grow = backend.window_after_a_restart is not None
         self.cap = _smallest(backend.window_after_a_restart or self.window, self.configured_cap)
+        self.can_grow = bool(self.window and self.cap and self.window < self.cap)
         self.shares_context = backend.shares_context
         self.vram = entry.vram or settings.vram
         self.min_free_vram = settings.min_free_vram

@@ -195,11 +195,12 @@ class Launcher(Resident):
         alone = not any(self._ledger.is_loading(site, besides=self) for site in self.sites)
         try:
             problem = await self._load()
-            if problem and self.is_closing:  # which is no failure
+            is_called_off = bool(problem) and self.is_closing  # which is no failure
+            if is_called_off:
                 logger.info("backend %s was not started after all: %s", backend.name, problem)
                 self.preloaded |= self.is_dismissed
             # A server that died of its cache finds none at its next start.
-            if self.is_closing if problem else not await self._survives_its_cache():
+            if is_called_off or not (problem or await self._survives_its_cache()):
                 await self._end_process()
                 self.enter(Phase.STOPPED)
                 return

@@ -127,7 +127,8 @@ class Placement:
         is_behind_others = only is not None and self._is_behind_others(load, present, only)
         step = self._on_cards(load, leeway, present, movable) if load.cards else Begin([])
         if not isinstance(step, Shortage) and not isinstance(load, SelfLoad):
-            step = self._in_its_group(backend, present, movable * _may_evict(leeway)) or step
+            evictable = movable if _may_evict(leeway) else []
+            step = self._in_its_group(backend, present, evictable) or step
         return Shortage("others go first") if is_behind_others and isinstance(step, Wait) else step
 
     def _is_behind_others(

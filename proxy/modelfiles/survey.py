@@ -27,16 +27,14 @@ class Surveyor:
         for folder in config.folders:
             paths, unread = gguf_files(folder.path)
             patterns = [name_pattern(each.lower().removesuffix(".gguf")) for each in folder.exclude]
-            wanted = (
-                p for p in paths if not any(x.fullmatch(stem_of(p).lower()) for x in patterns)
-            )
+            stems = {path: stem_of(path).lower() for path in paths} if patterns else {}
+            wanted = (p for p in paths if not any(x.fullmatch(stems[p]) for x in patterns))
             in_folders.setdefault(folder.path, list(wanted))
             warnings += unread
-            stems = [stem_of(path).lower() for path in paths]
             warnings += (
                 f"`exclude` has `{each}`, which matches no file in {folder.path}"
                 for each, pattern in zip(folder.exclude, patterns, strict=True)
-                if "*" not in each and not any(map(pattern.fullmatch, stems))
+                if "*" not in each and not any(map(pattern.fullmatch, stems.values()))
             )
             if not paths and not unread:
                 warnings.append(f"the folder {folder.path} has no GGUF file yet")

@@ -293,8 +293,7 @@ def need_with(target: Target, budget: Budget, count: Count) -> Need:
     if budget.may_fit(count) or (may_grow and budget.cap != target.configured_cap):
         # One that would have to be started again for it comes second.
         present = budget.with_cap(target.window) if target.can_grow and target.window else budget
-        is_roomy = budget.is_roomy(count) and (present is budget or present.is_roomy(count))
-        return Need(None, is_roomy, count.high + budget.likely_output)
+        return Need(None, present.is_roomy(count), count.high + budget.likely_output)
     size = f"{count.tokens} tokens and {budget.least_room} for the reply"
     return Need(f"{size} do not fit its cap of {budget.cap}", too_small=True)
 

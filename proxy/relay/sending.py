@@ -109,15 +109,15 @@ class Sender:
 
     async def _ask_for_room(self, sizing: Sizing, target: Target) -> None:
         """Raises Failed if its server must first be given more of the window that is on offer."""
-        if target.window and target.cap and target.window < target.cap:
-            budget = sizing.budget.with_cap(target.window)
-            count = await self.counter.count(sizing.prompt, target, budget, picked=True)
-            tokens, backend = count.tokens + budget.likely_output, target.backend
-            # A shorter reply is better than one from the CPU.
-            if tokens > target.window and (backend.has_room_to_grow or not budget.may_fit(count)):
-                # With room to go on, or a conversation would outgrow it every few turns.
-                backend.outgrow(max(tokens, target.window * 5 // 4))
-                raise Failed(Failure(Cause.OUTGROWN, "it is being given a longer window"))
+        window, backend = target.window or 0, target.backend
+        budget = sizing.budget.with_cap(window)
+        count = await self.counter.count(sizing.prompt, target, budget, picked=True)
+        tokens = count.tokens + budget.likely_output
+        # A shorter reply is better than one from the CPU.
+        if tokens > window and (backend.has_room_to_grow or not budget.may_fit(count)):
+            # With room to go on, or a conversation would outgrow it every few turns.
+            backend.outgrow(max(tokens, window * 5 // 4))
+            raise Failed(Failure(Cause.OUTGROWN, "it is being given a longer window"))
 
     async def _wake(self, attempt: Attempt) -> None:
         """Only a loaded model tells its real window."""

@@ -43,6 +43,8 @@ async def test_from_a_folder_to_a_card_that_is_taken_back(box, run):
 
         assert "amd-1 is disabled until" in await run("disable", "amd-1", "--for", "1h", "--wait")
         assert (box.used("card1"), "disabled_until" in path.read_text()) == (0, True)
+        cards = json.loads(await run("fit", "m", "--json"))["gpus"]
+        assert [each["enabled"] for each in cards] == [False, True]
         assert "The profile short is in force." in await run("profile", "short")
         assert await run("profile") == "* short\n"
         assert json.loads(await run("load", "m", "--json"))["gpus"] == ["amd-2"]

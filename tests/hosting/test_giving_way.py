@@ -146,24 +146,24 @@ async def test_a_preload_that_did_not_fit_starts_when_there_is_room(box, caplog)
     assert caplog.text.count("was not preloaded") == 1
 
 
-async def test_ordered_does_not_go_back_at_the_cost_of_another_model(box, monkeypatch):
-    monkeypatch.setattr(scheduler, "_SHORTEST_PAUSE", 0)
+async def ordered_beside_another_model(box):
     backends = {name: box.backend(name, 20, **LEFT) for name in ("first", "other")}
     backends["second"] = box.backend("second", 20, on=["right"])
-    proxy = await box.proxy(
+    return await box.proxy(
         backends, models={"sim": {"backends": ["first", "second"], "strategy": "ordered"}}
     )
+
+
+async def test_ordered_does_not_go_back_at_the_cost_of_another_model(box, monkeypatch):
+    monkeypatch.setattr(scheduler, "_SHORTEST_PAUSE", 0)
+    proxy = await ordered_beside_another_model(box)
     await asyncio.gather(admin(proxy, "models/other/load"), admin(proxy, "models/second/load"))
     assert ((await proxy.chat()).backend, len(box.starts)) == ("second", 2)
 
 
 async def test_ordered_does_not_wait_for_another_models_load_to_go_back(box, monkeypatch):
     monkeypatch.setattr(scheduler, "_LONGEST_PAUSE", 0)
-    backends = {name: box.backend(name, 20, **LEFT) for name in ("first", "other")}
-    backends["second"] = box.backend("second", 20, on=["right"])
-    proxy = await box.proxy(
-        backends, models={"sim": {"backends": ["first", "second"], "strategy": "ordered"}}
-    )
+    proxy = await ordered_beside_another_model(box)
     await admin(proxy, "models/second/load")
     loading, other = box.flag("other.loading"), asyncio.create_task(proxy.chat(model="other"))
     await until(lambda: len(box.starts) == 2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-from proxy.apis.blocks import Block, BlockWriter, new_id
+from proxy.apis.blocks import Block, BlockWriter, arguments_as_object, new_id
 from proxy.chat.events import Usage
 from proxy.core import jsonio
 from proxy.core.errors import ApiError
@@ -41,9 +41,7 @@ def _content(block: Block, text: str) -> Json:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
-    arguments = jsonio.object_or_none(text.strip() or "{}")
-    if arguments is None:  # the input must be an object, and the tool's complaint needs the text
-        arguments = {"invalid_json": text}
+    arguments = arguments_as_object(text)
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Set
 from datetime import UTC, datetime
 
-from proxy.apis.blocks import Block, BlockWriter
+from proxy.apis.blocks import Block, BlockWriter, arguments_as_object
 from proxy.apis.fields import given
 from proxy.chat.events import Event, Usage
 from proxy.core import jsonio
@@ -28,9 +28,7 @@ def timestamp(seconds: float) -> str:
 
 
 def _call(block: Block, index: int) -> Json:
-    arguments = jsonio.object_or_none(block.text.strip() or "{}")
-    arguments = {"invalid_json": block.text} if arguments is None else arguments
-    function = {"index": index, "name": block.name, "arguments": arguments}
+    function = {"index": index, "name": block.name, "arguments": arguments_as_object(block.text)}
     return {"id": block.call_id, "function": function}
 
 
