@@ -20,7 +20,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-real: .venv/.dev engines .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done
+test-real: .venv/.dev engines .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done \
+		.cache/valkey/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
 
 test-clients: .venv/.dev engines .cache/encoders/.done .cache/clients/.done .cache/python-clients/.done
@@ -92,6 +93,10 @@ sglang := sglang==1.0.1
 .cache/smollm2/config.json: | .cache/front-sglang/.done
 	.cache/front-sglang/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir $(@D) \
 		config.json model.safetensors tokenizer.json tokenizer_config.json
+
+.cache/valkey/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) valkey-server=9.1.0
+	touch $@
 
 .cache/deploy-tools/.done:
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) kustomize=5.8.1 docker-compose=5.5.1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 
@@ -15,6 +16,7 @@ from proxy.config.loading import Startup
 from proxy.config.schema import Config
 from proxy.config.tls import tls_context
 from proxy.context.counter import TokenCounter
+from proxy.core.addresses import is_loopback
 from proxy.core.log import Hints
 from proxy.core.tasks import supervise
 from proxy.fleet.fleet import Fleet
@@ -28,12 +30,19 @@ from proxy.relay.loop import Relay
 from proxy.relay.placing import Placer
 from proxy.relay.sending import Sender
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.sharing import Sharing
+from proxy.store.cluster import Cluster
+from proxy.store.quotas import Quotas
 from proxy.store.responses import ResponseStore
+from proxy.store.shared_responses import SharedResponses
 from proxy.store.state import StateFolder
+from proxy.store.valkey import Valkey
+from proxy.telemetry.books import Books
 from proxy.telemetry.metrics import Metrics
-from proxy.telemetry.reporter import Reporter
+from proxy.telemetry.reporter import Reporter, Tracer
 from proxy.upstream.client import Pool
-from proxy.web.access import Gate, is_loopback
+from proxy.web.access import Gate
+from proxy.web.admission import Admission
 from proxy.web.endpoint import Endpoint
 from proxy.web.pages import Pages
 from proxy.web.routes import http_app
@@ -50,36 +59,45 @@ class Turnout:
         listener: socket.socket,
         *,
         state: StateFolder | None = None,
+        tracer: Tracer | None = None,
         gpu_readers: Callable[[], list[Reader]] = local_readers,
         on_config: Callable[[Config], None] = lambda config: None,
     ) -> None:
         self._startup = startup
-        self._on_config = on_config
+        self._on_config, self._tracer = on_config, tracer
         self._address: str = listener.getsockname()[0]
         self._http, self._side_calls = Pool(), Pool()  # probes and counting have their own
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
         self.fleet = fleet = Fleet(self._side_calls, gpus, hints)
         self.forecaster = Forecaster(gpus)
         self.scheduler = scheduler = Scheduler(fleet, self.forecaster)
+        run, url = secrets.token_hex(6), startup.config.cluster  # this process, among all others
+        quotas = Quotas(run)
+        self.cluster = cluster = Cluster(Valkey(url), run, quotas) if url else None
+        sharing = Sharing(cluster, fleet, scheduler) if cluster else None
+        self.responses = SharedResponses(cluster, hints) if cluster else ResponseStore()
         self._counter = counter = TokenCounter(hints)
         self._gate = gate = Gate()
-        metrics = Metrics(fleet, scheduler)
-        self._reporter = reporter = Reporter(metrics, hints)
+        self._admission = admission = Admission(quotas, cluster)
+        self._books = books = Books(state, run, fleet, quotas, cluster)
+        metrics = Metrics(fleet, scheduler, quotas, books, cluster)
+        self._reporter = reporter = Reporter(metrics, books, tracer, hints)
         ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
         self._host = Host(fleet, scheduler, ledger, metrics, caches)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
         self.discovery = discovery = Discovery(fleet, self._apply)
         self._rememberer = state and Rememberer(state, fleet, self.forecaster, discovery.surveyor)
         self.reloader = Reloader(startup, fleet, metrics, discovery) if startup.path else None
-        placer, sender = Placer(fleet, scheduler, counter), Sender(fleet, counter, self._http)
-        relay = Relay(scheduler, counter, placer, sender)
+        placer = Placer(fleet, scheduler, counter, sharing)
+        relay = Relay(scheduler, counter, placer, Sender(fleet, counter, self._http))
         steering = Steering(fleet, discovery, self.reloader)
         residency = Residency(fleet, scheduler, placer, self._host)
-        admin = Admin(gate, fleet, scheduler, metrics, reporter, steering, residency)
-        self.responses = ResponseStore()
+        admin = Admin(
+            gate, fleet, scheduler, metrics, reporter, steering, residency, books, sharing
+        )
         app = http_app(
             Pages(fleet, gate, self.responses, residency),
-            lambda api: Endpoint(api, gate, fleet, relay, reporter, residency),
+            lambda api: Endpoint(api, gate, admission, fleet, relay, reporter, residency),
             admin.routes(),
         )
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))
@@ -89,6 +107,7 @@ class Turnout:
         self._on_config(self._startup.config)
         if self._rememberer:
             await self._rememberer.open()
+        await self._books.open()
         await self.discovery.begin(self._startup.config)
         chores = [
             supervise("watching the models' files", self.discovery.watch),
@@ -99,7 +118,10 @@ class Turnout:
         if self.reloader:
             chores.append(supervise("watching the config file", self.reloader.watch))
         try:
-            async with self._rememberer.running() if self._rememberer else contextlib.nullcontext():
+            async with contextlib.AsyncExitStack() as parts:
+                for part in (self._rememberer, self.cluster, self._books):
+                    if part:
+                        await parts.enter_async_context(part.running())
                 await self.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
                 async with self._host.running(), self.server.running():
                     yield
@@ -109,10 +131,13 @@ class Turnout:
             await self.fleet.close()
             self._http.close()
             self._side_calls.close()
+            if self._tracer:
+                await asyncio.to_thread(self._tracer.close)
 
     def _apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> None:
         self._on_config(config)
         self._gate.configure(config)
+        self._admission.configure(config)
         self.fleet.apply(config, headers)
         self._host.configure(config)
         self.responses.most_bytes = config.limits.stored_responses
@@ -125,13 +150,13 @@ class Turnout:
         if config.is_open_to_anyone and not is_loopback(self._address):
             self.fleet.hints.give(
                 f"listening on {self._address} with no keys: anyone who can reach this port can "
-                "use your models. Add `clients` with keys to the config"
+                "use your models. Add a key with `turnout key add NAME`"
             )
 
     async def _tidy_responses(self) -> None:
         while True:
             await asyncio.sleep(self.fleet.config.poll)
-            self.responses.tidy()
+            await asyncio.to_thread(self.responses.tidy)
 
     async def _warn_about_cards(self) -> None:
         while True:

@@ -69,6 +69,21 @@ def about_sizes(config: Config, gpus: GpuMonitor) -> Iterator[str]:
             )
 
 
+def about_the_cluster(file: Config) -> Iterator[str]:
+    own = [f"backend {name}" for name, each in file.backends.items() if each.command]
+    own += [f"the folder {folder.path}" for folder in file.folders]
+    if file.cluster and own:
+        yield (
+            f"servers that Turnout starts belong to one replica ({', '.join(own)}): each replica "
+            "starts its own and shares none of their slots. Keep them in one replica's config"
+        )
+    for name in (name for name, each in file.backends.items() if each.sleep and file.cluster):
+        yield (
+            f"one replica could put backend {name} to sleep while another is using it; "
+            "remove its `sleep`, or keep it in one replica's config"
+        )
+
+
 def about_clients(catalog: Catalog) -> Iterator[str]:
     for name, client in catalog.config.clients.items():
         for entry in client.models or ():

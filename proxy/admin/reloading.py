@@ -7,13 +7,15 @@ from collections.abc import Callable
 from proxy.admin.advice import about_vanished
 from proxy.admin.discovering import Discovery
 from proxy.config.changes import describe_changes
-from proxy.config.editing import NotEditable
 from proxy.config.loading import Startup, parse_config, read_file
 from proxy.config.problems import ConfigError, Problem
-from proxy.config.saving import save
+from proxy.config.saving import change_file
 from proxy.config.schema import Config
+from proxy.config.sources import Contents, Sources
+from proxy.config.text_edits import NotEditable
 from proxy.config.tls import tls_context
 from proxy.config.watching import saves
+from proxy.config.withdrawing import without_deleted_keys
 from proxy.core.descriptors import SHORTAGE, is_shortage
 from proxy.core.errors import ApiError
 from proxy.core.log import logger
@@ -21,7 +23,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.telemetry.metrics import Metrics
 
-_NEEDS_RESTART = ("listen", "tls", "state")
+_NEEDS_RESTART = ("listen", "tls", "state", "cluster")
 _PATIENCE_WITH_NEW_BACKENDS = 1.0
 
 Change = Callable[[bytes, Config], tuple[bytes, Config]]  # of the file, and of what it means
@@ -40,8 +42,8 @@ class Reloader:
         self._fleet = fleet
         self._metrics = metrics
         self._discovery = discovery
-        self._started_with = startup.config
-        self._last_read: bytes | None = startup.content
+        self._started_with = self._accepted = startup.config
+        self._last_read = startup.files
         self._turn = asyncio.Lock()
         metrics.config_valid.set_function(lambda: not self.problems)
 
@@ -60,24 +62,24 @@ class Reloader:
             await self.reload()
 
     async def reload(self) -> list[str]:
-        """Returns what changed. A rejected file changes nothing, and fills `problems`."""
+        """Returns what changed. A rejected file can only take keys away, and fills `problems`."""
         async with self._turn:
-            content = None
+            content, sources = None, Sources()
             try:
                 content = await asyncio.to_thread(read_file, self.path)
-                config = await asyncio.to_thread(self._parsed, content)
+                config = await asyncio.to_thread(self._parsed, content, sources)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
-                self._last_read = content
-                self._reject(error)
+                self._last_read = sources.files | {self.path: content}
+                self._reject(error, await self._withdraw_keys(content))
                 return []
-            return await self._put_in_force(content, config)
+            return await self._put_in_force(sources.files | {self.path: content}, config)
 
     async def edit(self, change: Change, by_hand: str) -> list[str]:
         """Edit the file, which stays the only configuration, and apply it. Raises ApiError."""
         async with self._turn:
             try:
-                content, config = await asyncio.to_thread(self._edited, change)
+                files, config = await asyncio.to_thread(self._edited, change)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
                 message = f"fix the file first: {self._fleet.secrets.hide(str(error))}"
@@ -86,37 +88,40 @@ class Reloader:
                 reason = error.strerror if isinstance(error, OSError) else error
                 message = f"{self.path} was not changed: {reason}. Set {by_hand} yourself"
                 raise ApiError(409, "config_read_only", message) from None
-            return await self._put_in_force(content, config)
+            return await self._put_in_force(files, config)
 
-    def _parsed(self, content: bytes) -> Config:
+    def _parsed(self, content: bytes, sources: Sources) -> Config:
         try:
-            config = parse_config(content, str(self.path))
+            config = parse_config(content, str(self.path), sources)
             tls_context(config, str(self.path))  # or the next start would fail
         except ConfigError:
             raise
         except Exception as error:  # or the same file would be tried again and again
+            _refuse_if_short_of_descriptors(error)
             logger.exception("reading %s met a fault in Turnout", self.path)
             problem = Problem("Turnout failed to read it; its log has the details")
             raise ConfigError(str(self.path), [problem]) from error
         return config
 
-    def _edited(self, change: Change) -> tuple[bytes, Config]:
-        content = read_file(self.path)
-        edited, config = change(content, self._parsed(content))
-        if read_file(self.path) != content:
-            raise NotEditable("someone else saved it at the same moment")
-        if edited != content:
-            save(self.path, edited)
-        return edited, config
+    def _edited(self, change: Change) -> tuple[Contents, Config]:
+        sources, config = Sources(), self._accepted
 
-    async def _put_in_force(self, content: bytes, config: Config) -> list[str]:
+        def edit(content: bytes) -> bytes:
+            nonlocal config
+            content, config = change(content, self._parsed(content, sources))
+            return content
+
+        content = change_file(self.path, edit)
+        return sources.files | {self.path: content}, config
+
+    async def _put_in_force(self, files: Contents, config: Config) -> list[str]:
         before, served = self._discovery.file, list(self._fleet.catalog.names)
         changes = [
             f"{change} (this needs a restart)" if change.startswith(_NEEDS_RESTART) else change
             for change in await asyncio.to_thread(describe_changes, before, config)
         ]
         await self._discovery.put_in_force(config)
-        self._last_read = content
+        self._last_read, self._accepted = files, config
         self._record([])
         logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
         if config.is_open_to_anyone and not before.is_open_to_anyone:
@@ -136,10 +141,22 @@ class Reloader:
         for warning in self.warnings:
             logger.warning("%s", warning)
 
-    def _reject(self, error: ConfigError) -> None:
+    async def _withdraw_keys(self, rejected: bytes | None) -> list[str]:
+        """Returns a line for each caller that has lost one."""
+        accepted, in_force = self._accepted, self._discovery.file
+        config = (
+            await asyncio.to_thread(without_deleted_keys, accepted, rejected or b"") or in_force
+        )
+        if config != in_force:
+            await self._discovery.put_in_force(config)
+        losers = [f"client {n}" for n, c in config.clients.items() if c != accepted.clients[n]]
+        losers += ["the viewer"] * (config.viewer_key != accepted.viewer_key)
+        return [f"a key of {each} is gone from the file, so it no longer works" for each in losers]
+
+    def _reject(self, error: ConfigError, withdrawn: list[str]) -> None:
         cards = [card for _, card in self._fleet.gpus.cards()]
         lines = [self._fleet.secrets.hide(line) for line in error.lines]
-        self._record(lines + (list_cards(cards) if names_an_index(error) else []))
+        self._record(lines + (list_cards(cards) if names_an_index(error) else []) + withdrawn)
         for line in self.problems:
             logger.error("%s", line)
         logger.error("%s was not applied; the previous config keeps serving", self.path)
@@ -149,7 +166,7 @@ class Reloader:
         self._metrics.config_reloads.labels("rejected" if problems else "ok").inc()
 
 
-def _refuse_if_short_of_descriptors(error: ConfigError) -> None:
+def _refuse_if_short_of_descriptors(error: Exception) -> None:
     """That says nothing about the file."""
     if is_shortage(error):
         raise ApiError(503, "out_of_descriptors", SHORTAGE, retry_after=1) from None

@@ -23,7 +23,7 @@ from proxy.prediction.saving import recall_habits, recall_profile, saved_habits,
 from proxy.store import learned
 from proxy.store.learned import FILE, Learned, SavedBackend, SavedModel, SavedQuirks, SavedRun
 from proxy.store.stamps import stamp_of
-from proxy.store.state import StateFolder
+from proxy.store.state import FromALaterRelease, StateFolder
 
 _LOOK_SECONDS, _SAVE_SECONDS = 0.5, 30.0
 _MOST_ABSENT = 200  # names that the config has no more, and may have again
@@ -64,7 +64,7 @@ class Rememberer:
             self._warn(error)
         except ValueError:
             self._fleet.hints.give(f"{path} is damaged, so Turnout learns afresh and replaces it")
-        except learned.FromALaterRelease:
+        except FromALaterRelease:
             self._may_write = False
             self._fleet.hints.give(
                 f"{path} is from a later release, so it is neither used nor changed. "
@@ -158,7 +158,8 @@ class Rememberer:
     def _warn(self, error: OSError) -> None:
         self._fleet.hints.give(
             f"the state folder {self._state.path} cannot be used ({error.strerror}), so what "
-            "Turnout learns is lost at a restart. Set `state` to another folder, or to `off`"
+            "Turnout learns and counts is lost at a restart. Set `state` to another folder, "
+            "or to `off`"
         )
 
 

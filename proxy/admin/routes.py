@@ -21,15 +21,20 @@ from proxy.core.errors import bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.sharing import Sharing
+from proxy.telemetry.books import Books
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
-from proxy.web.access import Gate
+from proxy.telemetry.usage_report import Query
+from proxy.web.access import Gate, Role
 from proxy.web.models import find_model
 from proxy.web.pages import json_reply
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 _Answer = Callable[[Request], Awaitable[Json]]
 
+# Not a server's log, which can hold prompts.
+_FOR_VIEWERS = ("status", "explain", "usage")
 _PAGE_FILES = {
     "/ui": ("index.html", "text/html"),
     "/ui/page.css": ("page.css", "text/css"),
@@ -68,11 +73,14 @@ class Admin:
     reporter: Reporter
     steering: Steering
     residency: Residency
+    books: Books
+    sharing: Sharing | None
 
     def routes(self) -> list[Route]:
         answers: dict[tuple[str, str], _Answer] = {
             ("GET", "status"): self._status,
             ("GET", "explain"): self._explain,
+            ("GET", "usage"): self._usage,
             ("POST", "reload"): self._reload,
             **{
                 ("POST", f"{kind}/{{name:path}}/{verb}"): partial(
@@ -93,26 +101,31 @@ class Admin:
             Route("/ui/", _redirect("../ui")),
             *(Route(path, _page_file(*file)) for path, file in _PAGE_FILES.items()),
             *(
-                Route(f"/admin/{path}", self._guarded(answer), methods=[method])
+                Route(f"/admin/{path}", self._guarded(answer, path), methods=[method])
                 for (method, path), answer in answers.items()
             ),
         ]
 
-    def _guarded(self, answer: _Answer) -> _Endpoint:
+    def _guarded(self, answer: _Answer, path: str) -> _Endpoint:
+        needed = Role.VIEWER if path in _FOR_VIEWERS else Role.ADMIN
+
         async def endpoint(request: Request) -> Response:
-            self.gate.require_admin(request.scope, request.headers)
+            request.state.role = self.gate.require(needed, request.scope, request.headers)
             return json_reply(request, await answer(request))
 
         return endpoint
 
     async def _metrics(self, request: Request) -> Response:
         if not self.fleet.config.public_metrics:
-            self.gate.require_admin(request.scope, request.headers)
+            self.gate.require(Role.VIEWER, request.scope, request.headers)
         self.reporter.catch_up()
         return Response(await self.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _status(self, request: Request) -> Json:
-        return status(self.fleet, self.scheduler, self.reporter, self.steering)
+        whole = status(
+            self.fleet, self.scheduler, self.reporter, self.steering, self.books, self.sharing
+        )
+        return whole | {"role": request.state.role}
 
     async def _explain(self, request: Request) -> Json:
         model = find_model(self.fleet, request.query_params.get("model"), ClientSettings())
@@ -121,6 +134,11 @@ class Admin:
         except ValueError as error:
             raise bad_request(str(error), "tokens") from None
         return explain(self.scheduler, model, tokens)
+
+    async def _usage(self, request: Request) -> Json:
+        asked = request.query_params
+        query = Query.of(asked.get("since"), asked.get("until"), asked.getlist("by"))
+        return await self.books.report(query)
 
     async def _load(self, request: Request) -> Json:
         name, backend = request.path_params["name"], request.query_params.get("backend")

@@ -2,7 +2,7 @@
 
 import time
 
-from proxy.admin.steering import Steering, switch_as_json
+from proxy.admin.steering import Steering, entry_of, switch_as_json
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
 from proxy.fleet.backend import Backend, Phase
@@ -12,7 +12,9 @@ from proxy.fleet.health import State
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.sharing import Sharing
 from proxy.scheduling.waiter import Waiter
+from proxy.telemetry.books import Books
 from proxy.telemetry.reporter import Reporter
 
 _MOST_WAITERS_SHOWN = 100
@@ -29,10 +31,11 @@ def _state(backend: Backend) -> str:
     return backend.phase if is_changing else backend.state
 
 
-def _backend(backend: Backend, reporter: Reporter) -> Json:
+def _backend(backend: Backend, reporter: Reporter, sharing: Sharing | None) -> Json:
     is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
     return {
         "name": backend.name,
+        "entry": entry_of(backend),
         "url": None if is_idle_command else backend.peer.url,
         "engine": backend.engine.name if backend.facts.models else None,
         **switch_as_json(backend.settings),
@@ -42,6 +45,7 @@ def _backend(backend: Backend, reporter: Reporter) -> Json:
         if backend.state is State.DOWN
         else backend.start_failure or None,
         "in_flight": backend.in_flight,
+        "in_flight_elsewhere": sharing.running_elsewhere(backend) if sharing else 0,
         "slots": backend.slots,
         "tokens_per_second": reporter.tokens_per_second(backend),
         "gpus": list(backend.placed_on) or backend.settings.gpus,
@@ -73,7 +77,15 @@ def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
     }
 
 
-def status(fleet: Fleet, scheduler: Scheduler, reporter: Reporter, steering: Steering) -> Json:
+def status(
+    fleet: Fleet,
+    scheduler: Scheduler,
+    reporter: Reporter,
+    steering: Steering,
+    books: Books,
+    sharing: Sharing | None,
+) -> Json:
+    cluster = sharing.cluster if sharing else None
     reloader, config = steering.reloader, fleet.config
     backends, waiting = fleet.backends.values(), scheduler.waiting()
     unknown = [warning for backend in backends for warning in unknown_limits(backend)]
@@ -86,10 +98,12 @@ def status(fleet: Fleet, scheduler: Scheduler, reporter: Reporter, steering: Ste
         },
         "warnings": fleet.gpus.warnings(patient=True)
         + unknown
+        + [each for each in (books.problem, cluster and cluster.problem) if each]
         + list(map(fleet.secrets.hide, steering.discovery.latest.warnings))
         + (reloader.awaiting_restart() + reloader.warnings if reloader else []),
+        "cluster": cluster and {"connected": cluster.is_joined, "replicas": cluster.replicas},
         "gpus": [_card(name, card, steering) for name, card in fleet.gpus.cards()],
-        "backends": [_backend(backend, reporter) for backend in backends],
+        "backends": [_backend(backend, reporter, sharing) for backend in backends],
         "models": [_model(model) for model in fleet.catalog.models.values()],
         "queued": len(waiting),
         "queue": [_waiter(waiter, scheduler) for waiter in waiting[:_MOST_WAITERS_SHOWN]],

@@ -16,6 +16,7 @@ from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.replicas import Replica
 
 _LONGEST_BREAK = 3650 * 86400
 
@@ -32,6 +33,11 @@ def wish_for(enabled: bool, duration: str | None) -> Switchable:
 def switch_as_json(entry: Switchable) -> Json:
     until = entry.disabled_until and format_moment(entry.disabled_until)
     return {"enabled": entry.enabled, "disabled_until": until}
+
+
+def entry_of(backend: Backend) -> str:
+    """The name by which it is switched."""
+    return backend.settings.of if isinstance(backend.settings, Replica) else backend.name
 
 
 def _setting(wish: Switchable) -> str:
@@ -80,6 +86,10 @@ class Steering:
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name in file.backends:
                 return _switched(content, file, "backends", name, wish)
+            if isinstance(replica := self.fleet.config.backends.get(name), Replica):
+                message = f"{name} is one address of the backend {replica.of}, so it has no entry"
+                fix = f"Take it out of that name, or switch all of {replica.of}"
+                raise ApiError(409, "config_read_only", f"{message}. {fix}")
             if is_served and file.folders:
                 message = f"{name} comes from a folder, so it has no entry to change"
                 fix = "Add it to that folder's `exclude`, or stop it for now with `turnout unload`"
@@ -88,8 +98,8 @@ class Steering:
             raise ApiError(404, "backend_not_found", message)
 
         outcome = await self._toggle(change, f"{_setting(wish)} on backend {name}")
-        backend = self.fleet.backends[name]
-        state = {**switch_as_json(backend.settings), "in_flight": backend.in_flight}
+        meant = [each for each in self.fleet.backends.values() if entry_of(each) == name]
+        state = {**switch_as_json(meant[0].settings), "in_flight": sum(b.in_flight for b in meant)}
         return {"backend": name, **state, **outcome}
 
     async def _toggle(self, change: Change, what: str) -> Json:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from proxy.apis.fields import Fields, given
 from proxy.chat.request import Kind, Request
-from proxy.core.jsonio import Json
+from proxy.core.jsonio import Json, as_object
 
 _MOST_KINDS_NAMED = 20
 _LONGEST_KIND = 60
@@ -138,7 +138,9 @@ class ChatRequest:
         if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         kinds = [kind[:_LONGEST_KIND] for kind in self._omitted][:_MOST_KINDS_NAMED]
-        return Request(Kind.CHAT, "/v1/chat/completions", body, omitted=", ".join(kinds))
+        user = asked.values.get("safety_identifier")
+        user = user or as_object(asked.values.get("metadata")).get("user_id")
+        return Request(Kind.CHAT, "/v1/chat/completions", body, omitted=", ".join(kinds), user=user)
 
     def _turn_of(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -1,14 +1,16 @@
 """What an API is made of, and the checks that every reader shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
+from proxy.apis.limit_headers import as_openai
 from proxy.chat.events import Writer
 from proxy.chat.request import Request
 from proxy.config.schema import ANONYMOUS, Limits
 from proxy.core import jsonio
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
+from proxy.store.quotas import Standing
 from proxy.upstream.sse import EVENT_STREAM
 
 _USUAL_MESSAGES = Limits().messages
@@ -58,6 +60,8 @@ class Api(NamedTuple):
     write_count: Callable[[int], bytes] | None = None  # for a route that only counts the prompt
     stream_type: str = EVENT_STREAM
     is_slow_to_read: Callable[[bytes], bool] | None = None  # though it is not large
+    limit_headers: Callable[[Standing, int], dict[str, str]] = as_openai
+    before_the_end: Callable[[], Awaitable[None]] | None = None  # of a reply
 
 
 def _is_whole_float(value: object, kind: type) -> bool:

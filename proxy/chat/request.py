@@ -37,6 +37,7 @@ class Request(NamedTuple):
     may_take_a_detour: bool = False  # by another route of its engine's, which loses less
     cuts_inputs: bool = False  # for embeddings, to the window
     unloads: bool = False  # its model is to be unloaded afterwards
+    user: object = None  # the end user, where a translation leaves that field out
     # The endpoint adds these.
     model: str = ""  # as the client spelt it
     streamed: bool = False

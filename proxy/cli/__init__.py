@@ -8,16 +8,18 @@ from proxy.cli.explain import explain
 from proxy.cli.fit import fit
 from proxy.cli.gpus import gpus
 from proxy.cli.init import init, schema
+from proxy.cli.keys import key
 from proxy.cli.residency import load, logs, unload
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.cli.steering import disable, enable, profile, reload
+from proxy.cli.usage import usage
 
 
 @click.group(
     commands=[
         *(serve, demo, init, check, schema, gpus, fit, status, explain),
-        *(reload, enable, disable, profile, load, unload, logs),
+        *(reload, enable, disable, profile, load, unload, logs, key, usage),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

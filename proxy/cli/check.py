@@ -7,9 +7,10 @@ import click
 
 from proxy.admin import advice
 from proxy.admin.discovering import Look, look_at
-from proxy.cli.common import Refusal, check_tls, counted, probed, read_gpus, read_startup, run
+from proxy.cli.common import Refusal, check_needs, counted, probed, read_gpus, read_startup, run
 from proxy.cli.probe import try_models
 from proxy.cli.remote import RunningProxy, proxy_options
+from proxy.config.schema import Config
 from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
@@ -17,8 +18,10 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import resolve
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
+from proxy.fleet.replicas import Addresses, followed_names, look_up
 from proxy.hosting.handover import vulkan_warning
 from proxy.modelfiles.survey import Surveyor
+from proxy.store.valkey import Valkey
 
 
 def _backend_warnings(look: Look, backends: list[Backend]) -> list[str]:
@@ -54,6 +57,28 @@ def _name_warnings(look: Look, backends: list[Backend], status: Json | None) -> 
     return warnings + [each + caveat for each in advice.about_clients(catalog)]
 
 
+async def _addresses(file: Config) -> Addresses:
+    """A name that has none shows as a backend that cannot serve."""
+    found = {}
+    for name in followed_names(file):
+        with contextlib.suppress(OSError):
+            found[name] = await look_up(name)
+    return found
+
+
+def _cluster_warnings(config: Config) -> list[str]:
+    if config.cluster is None:
+        return []
+    valkey = Valkey(config.cluster)
+    try:
+        valkey.blocking.ping()
+    except valkey.faults as error:
+        reason = str(error).rstrip(".")
+        problem = f"Valkey at {valkey.address} cannot be used now ({reason})"
+        return [f"{problem}; until it can, each replica goes on alone"]
+    return []
+
+
 def _status_of(proxy: RunningProxy, look: Look) -> Json | None:
     """None unless a proxy runs there that has some of this file's servers."""
     with contextlib.suppress(Refusal):
@@ -71,14 +96,16 @@ def _status_of(proxy: RunningProxy, look: Look) -> Json | None:
 def check(url: str | None, path: Path | None, probe: bool) -> None:
     """Validate a config file."""
     startup = read_startup(path)
-    check_tls(startup)
+    check_needs(startup)
     gpus = read_gpus(startup.config)
-    look, proxy = look_at(startup.config, Surveyor(), gpus), RunningProxy(url, startup.path)
+    look = look_at(startup.config, Surveyor(), gpus, run(_addresses(startup.config)))
+    proxy = RunningProxy(url, startup.path)
     config = look.config
     backends = run(probed(config.backends, only=_is_asked))
     status = proxy.call("GET", "/admin/status") if url else _status_of(proxy, look)
     warnings = [*gpus.warnings(), *tokenizer_warnings(config), *look.warnings]
     warnings += [*advice.about_sizes(config, gpus), *_backend_warnings(look, backends)]
+    warnings += _cluster_warnings(config)
     for warning in warnings + _name_warnings(look, backends, status):
         click.echo(f"warning: {printable(warning)}", err=True)
     counts = [counted(len(config.backends), "backend"), counted(len(config.models), "named model")]

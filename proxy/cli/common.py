@@ -21,6 +21,7 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.probing import Prober
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.gpus.monitor import GpuMonitor
+from proxy.store import valkey
 from proxy.upstream.client import Pool
 
 DEFAULT_CONFIG = Path("routes.yaml")
@@ -89,7 +90,9 @@ def read_startup(path: Path | None) -> Startup:
         raise Refusal("\n".join(lines)) from None
 
 
-def check_tls(startup: Startup) -> None:
+def check_needs(startup: Startup) -> None:
+    if startup.config.cluster and not valkey.is_installed():
+        raise Refusal(valkey.NOT_INSTALLED)
     try:
         tls_context(startup.config, str(startup.path))
     except ConfigError as error:

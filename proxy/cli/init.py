@@ -51,9 +51,10 @@ models:
   #   context: 32K
   #   reasoning: hide
 
-# Once there is a client, a key is required. Add one before you listen beyond 127.0.0.1.
+# Once there is a client, a key is required. Add one before you listen beyond 127.0.0.1,
+# with `turnout key add NAME` or by hand.
 clients:
-  # hermes: {{api_key: "${{HERMES_KEY}}"}}
+  # hermes: {{api_key: "${{file:hermes.key}}"}}
 """
 
 

@@ -143,7 +143,7 @@ async def try_models(config: Config, running: RunningProxy | None) -> bool:
             backends[name] = settings.model_copy(update={"enabled": is_tried, "sleep": False})
             if running is None:
                 click.echo(printable(f"Backend {name} is not tried, because it may be asleep."))
-    own = {"backends": backends, "folders": (), "clients": {}, "tls": None}
+    own = {"backends": backends, "folders": (), "clients": {}, "tls": None, "cluster": None}
     private = config.model_copy(update=own)
     turnout = Turnout(Startup(private), bind("127.0.0.1", 0))
     results = []

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config
 from proxy.config.document import read_document
+from proxy.config.keys import is_hashed
 from proxy.config.loading import read_file
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
@@ -36,6 +37,10 @@ class NotFound(Refusal):
     pass
 
 
+class NoAnswer(Refusal):
+    pass
+
+
 def route(*steps: str) -> str:
     return "/admin/" + "/".join(quote(step, safe="", errors="replace") for step in steps)
 
@@ -51,19 +56,19 @@ def _trusting_only(cert: str) -> ssl.SSLContext:
     return context
 
 
-def _way_in(path: Path | None) -> Config:
+def way_in(path: Path | None) -> Config:
     """The keys that say where the proxy is, even from a file that is broken elsewhere."""
     if path is None and not DEFAULT_CONFIG.exists():
         return Config()
     try:
-        data = read_document(read_file(path or DEFAULT_CONFIG), os.environ).data
+        data = read_document(read_file(path or DEFAULT_CONFIG)).data
         if not isinstance(data, dict):  # a guess could reach another proxy
             return optional_config(path)
-        config = Config.model_validate({key: data.get(key) for key in ("listen", "tls")})
+        config = Config.model_validate({key: data.get(key) for key in ("listen", "tls", "state")})
     except (ConfigError, ValidationError):
         return optional_config(path)
-    key = data.get("admin_key")
-    return config.model_copy(update={"admin_key": str(key)}) if key else config
+    key = str(data.get("admin_key") or "")
+    return config.model_copy(update={"admin_key": key}) if key and not is_hashed(key) else config
 
 
 class RunningProxy:
@@ -73,7 +78,7 @@ class RunningProxy:
         self._key = os.environ.get("TURNOUT_ADMIN_KEY")
         self._trust: ssl.SSLContext | None = None
         if url is None or path is not None:
-            config = _way_in(path)
+            config = way_in(path)
             self._key = self._key or config.admin_key
             if url is None:
                 url = base_url(*config.listen, "https" if config.tls else "http")
@@ -88,6 +93,11 @@ class RunningProxy:
     @cached_property
     def _context(self) -> ssl.SSLContext:
         return self._trust or ssl.create_default_context()
+
+    def serves(self, path: Path) -> bool:
+        """Whether its config file has this one's name. Two folders may hold the same file."""
+        served = self.call("GET", "/admin/status", patience=3)["config"]["path"]
+        return bool(served) and Path(served).name == path.name
 
     def wait_for(self, path: str, **query: str) -> Json:
         """A POST that is answered when its work is done, which the proxy's own timeouts bound."""
@@ -111,7 +121,7 @@ class RunningProxy:
             fix = "Start it, or give the address that it was started with as --url"
             if "CERTIFICATE" in str(error):
                 fix = "Use -c FILE without --url, which trusts the certificate in the config"
-            raise Refusal(f"{problem}. {fix}") from None
+            raise NoAnswer(f"{problem}. {fix}") from None
         answer = jsonio.object_or_none(response.content)
         if answer is not None and response.is_success:
             return answer

@@ -1,6 +1,7 @@
 """turnout serve"""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -14,7 +15,7 @@ import click
 from proxy.app import Turnout
 from proxy.cli.common import (
     Refusal,
-    check_tls,
+    check_needs,
     config_option,
     folder_option,
     listen_option,
@@ -29,7 +30,16 @@ from proxy.core import log
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
 from proxy.store.state import StateFolder
+from proxy.telemetry.reporter import Tracer
 from proxy.web.server import bind
+
+_FIRST_PASSED_SOCKET = 3
+_TRACING = (
+    "SDK_DISABLED",
+    "TRACES_EXPORTER",
+    "EXPORTER_OTLP_ENDPOINT",
+    "EXPORTER_OTLP_TRACES_ENDPOINT",
+)
 
 
 def listen_on(address: Address) -> socket.socket:
@@ -92,8 +102,46 @@ def _new_config(config: Config) -> None:
     gc.collect(1)  # reading YAML leaves cycles behind; a full collection could stall replies
 
 
-async def _serve(startup: Startup, listener: socket.socket) -> None:
-    turnout = Turnout(startup, listener, state=StateFolder.of(startup), on_config=_new_config)
+def _socket_from_systemd() -> socket.socket | None:
+    """Its variables are removed, so that a server which Turnout starts does not take them."""
+    owner, count, _ = (os.environ.pop(f"LISTEN_{name}", "") for name in ("PID", "FDS", "FDNAMES"))
+    if owner != str(os.getpid()) or count in ("", "0"):
+        return None
+    with contextlib.suppress(OSError):
+        listener = socket.socket(fileno=_FIRST_PASSED_SOCKET)
+        is_tcp = listener.family in (socket.AF_INET, socket.AF_INET6)
+        if count == "1" and is_tcp and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            listener.set_inheritable(False)
+            return listener
+    raise Refusal("give Turnout's socket unit one `ListenStream` with a port, and no `Accept=yes`")
+
+
+def _tracer() -> Tracer | None:
+    """As OpenTelemetry's variables say. With none that names a place for traces, there are none."""
+    given = {name: os.environ.get(f"OTEL_{name}", "").strip().lower() for name in _TRACING}
+    is_off = given.pop("SDK_DISABLED") == "true" or given["TRACES_EXPORTER"] == "none"
+    if is_off or not any(given.values()):
+        return None
+    try:
+        from proxy.telemetry.tracing import Tracing
+
+        return Tracing()
+    except ImportError:
+        logger.warning("no traces are sent; they need: pip install 'turnout[tracing]'")
+    except Exception as error:  # each exporter has its own
+        logger.warning("no traces are sent; check the OTEL_ variables: %s", error)
+    return None
+
+
+async def _serve(startup: Startup, address: Address, passed: socket.socket | None) -> None:
+    listener, state = passed or listen_on(address), StateFolder.of(startup)
+    turnout = Turnout(startup, listener, state=state, tracer=_tracer(), on_config=_new_config)
+    if passed:
+        turnout.server.leave_the_socket_to_a_successor()
+        if (port := passed.getsockname()[1]) != address.port != 0:
+            logger.warning(
+                "systemd's socket has the port %d; put it in `listen`, which commands go by", port
+            )
     stopping = stop_on_signals(turnout)
     async with turnout.running():
         _favour_the_event_loop()
@@ -127,6 +175,8 @@ def serve(
         )
     except ConfigError as error:
         raise Refusal(str(error)) from None
-    check_tls(startup)
+    check_needs(startup)
     _allow_many_sockets()
-    run(_serve(startup, listen_on(listen or startup.config.listen)))
+    configure_log(startup.config)
+    address = listen or startup.config.listen
+    run(_serve(startup, address, _socket_from_systemd()))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import json_option, print_json, print_table
+from proxy.cli.common import counted, json_option, print_json, print_table
 from proxy.cli.gpus import print_cards
 from proxy.cli.remote import RunningProxy, proxy_options
 from proxy.core.jsonio import Json
@@ -13,9 +13,10 @@ from proxy.core.log import printable
 
 
 def _backend_row(backend: Json) -> tuple[object, ...]:
+    running = backend["in_flight"] + backend.get("in_flight_elsewhere", 0)
     return (
         *(backend["name"], backend["state"], backend["engine"]),
-        f"{backend['in_flight']}/{backend['slots'] or 'any'}",
+        f"{running}/{backend['slots'] or 'any'}",
         f"{backend['tokens_per_second']:g}",
         *(", ".join(backend["gpus"]) or None, backend["url"], backend["reason"] or ""),
     )
@@ -51,6 +52,8 @@ def status(url: str | None, path: Path | None, as_json: bool) -> None:
             )
     if profile := answer["config"].get("profile"):
         click.echo("\n" + printable(f"Profile: {profile}"))
+    if (cluster := answer.get("cluster")) and cluster["connected"]:
+        click.echo(f"\nCluster: {counted(cluster['replicas'], 'replica')}")
     waiting = Counter(f"{w['client']} for {w['model']}" for w in answer["queue"])
     who = ", ".join(f"{count} of {name}" for name, count in waiting.items())
     click.echo("\n" + printable(f"Queued: {answer['queued']}" + (f" ({who})" if who else "")))

@@ -63,7 +63,8 @@ def _wait_until_drained(proxy: RunningProxy, answer: Json) -> None:
     section, name = ("gpus", answer["gpu"]) if "gpu" in answer else ("backends", answer["backend"])
     while True:
         status = proxy.call("GET", "/admin/status")
-        entry = next((each for each in status[section] if each["name"] == name), None)
+        meant = [each for each in status[section] if each.get("entry", each["name"]) == name]
+        entry = max(meant, key=lambda each: each.get("state") == "draining", default=None)
         if entry is None and section == "gpus":  # it gives no reading
             entry = {"enabled": False}
         if entry is None or entry["enabled"]:

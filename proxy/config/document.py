@@ -5,7 +5,6 @@ UUID of digits is never bent into a number. Only request parameters get YAML's o
 """
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +13,12 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from proxy.config.commands import without_comments
+from proxy.config.encoding import BOM, encoding_of
 from proxy.config.problems import ConfigError, Problem
+from proxy.config.sources import REFERENCE, Sources, Unfilled
 from proxy.config.values import KeyPath, missing_space
 from proxy.core.jsonio import well_formed
 
-BOM = "\ufeff"
-_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _NULL = "tag:yaml.org,2002:null"
 _TYPED_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool"))
 _MAX_DEPTH = 40
@@ -48,8 +47,8 @@ class _Unreadable(Exception):
         self.problem = Problem(message, line=line)
 
 
-def read_document(content: bytes, environment: Mapping[str, str]) -> Document:
-    builder = _Builder(environment)
+def read_document(content: bytes, sources: Sources | None = None) -> Document:
+    builder = _Builder(sources or Sources())
     try:
         builder.text = _decode(content)
         root = _compose(builder.text, builder.yaml)
@@ -67,16 +66,6 @@ def plain_data(content: bytes, source: str) -> Any:
         return root and builder.build(root, ())
     except _Unreadable as error:
         raise ConfigError(source, [error.problem]) from None
-
-
-def encoding_of(content: bytes) -> str:
-    """One that keeps any byte order mark, so that the text encodes back to the same bytes."""
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if content.startswith(BOM.encode(encoding)):
-            return encoding
-    if b"\0" in content[:2]:
-        return "utf-16-be" if content[0] == 0 else "utf-16-le"
-    return "utf-8"
 
 
 def _decode(content: bytes) -> str:
@@ -153,11 +142,11 @@ def _lacks_a_space(path: KeyPath, key: Node, value: Node) -> bool:
 
 
 class _Builder:
-    def __init__(self, environment: Mapping[str, str] | None) -> None:
+    def __init__(self, sources: Sources | None) -> None:
         self.yaml = YAML(typ="safe", pure=True)
         self.document = Document()
         self.text = ""
-        self._environment = environment
+        self._sources = sources
         self._values = 0
 
     def build(self, node: Node, path: KeyPath) -> Any:
@@ -214,35 +203,38 @@ class _Builder:
     def _scalar(self, node: Node, path: KeyPath) -> Any:
         if node.tag == _NULL:
             return None
-        environment = self._environment
-        if node.tag in _TYPED_TAGS and (environment is None or _holds_request_parameters(path)):
+        sources = self._sources
+        if node.tag in _TYPED_TAGS and (sources is None or _holds_request_parameters(path)):
             try:
                 return self.yaml.constructor.construct_object(node)
             except (ValueError, KeyError):  # tagged by hand as something that it is not
                 pass
-        if environment is None:
+        if sources is None:
             return well_formed(node.value)
 
         def substitute(match: re.Match[str]) -> str:
-            escaped, name, default = match.groups()
-            if escaped:
-                return match[0][1:]
-            self.document.variables.append((outside_profiles(path) or path, name))
-            if value := environment.get(name):
-                return value
-            if default is None:
-                message = f"the variable {name} is not set; export it, or write the value here"
-                if name == "PORT" and ("cmd" in path or "macros" in path):
-                    message = "this looks like llama-swap's config; convert it: turnout init --from"
-                elif name == "PORT" and _is_a_command(path):
-                    message += ". For a port that Turnout chooses, write {port}"
-                self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
-            return default or ""
+            if (name := match["name"]) and not match["escaped"]:
+                self.document.variables.append((outside_profiles(path) or path, name))
+            try:
+                return sources.fill(match)
+            except Unfilled as error:
+                message = str(error)
+            if name == "PORT" and ("cmd" in path or "macros" in path):
+                message = "this looks like llama-swap's config; convert it: turnout init --from"
+            elif name == "PORT" and _is_a_command(path):
+                message += ". For a port that Turnout chooses, write {port}"
+            elif name and path[:1] == ("clients",):
+                message += (
+                    ". A running Turnout cannot see a new variable, "
+                    "but `turnout key add` and ${file:PATH} need no restart"
+                )
+            self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
+            return ""
 
         if "\0" in node.value and not _holds_request_parameters(path):  # no path can hold one
             raise _Unreadable("remove the \\0 from this value", node.start_mark.line + 1)
         text = self._command(node) if _is_a_command(path) else node.value
-        return well_formed(_VARIABLE.sub(substitute, text))
+        return well_formed(REFERENCE.sub(substitute, text))
 
     def _command(self, node: Node) -> str:
         if isinstance(node, ScalarNode) and node.style == ">":

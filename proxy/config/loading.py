@@ -1,9 +1,8 @@
 """Reading routes.yaml into a Config, or into every problem that it has."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from proxy.config.profiles import check_profiles, overlaid
 from proxy.config.references import check_references
 from proxy.config.schema import BackendSettings, Config, FolderSettings
 from proxy.config.section import kind_within
+from proxy.config.sources import Contents, Sources
 from proxy.config.values import KeyPath, did_you_mean
 
 _EXPECTED = {
@@ -47,17 +47,17 @@ class Startup:
 
     config: Config
     path: Path | None = None
-    content: bytes = b""
+    files: Contents = field(default_factory=dict)  # that one, and those that it names
 
     @classmethod
     def from_file(cls, path: Path) -> "Startup":
-        content = read_file(path)
-        return cls(parse_config(content, str(path)), path, content)
+        content, sources = read_file(path), Sources()
+        return cls(parse_config(content, str(path), sources), path, sources.files | {path: content})
 
 
-def parse_config(content: bytes, source: str) -> Config:
+def parse_config(content: bytes, source: str, sources: Sources | None = None) -> Config:
     """Every profile must give a valid config, so that switching to one cannot fail."""
-    document = read_document(content, os.environ)
+    document = read_document(content, sources)
     if document.problems:
         raise ConfigError(source, document.problems)
     config, problems = _validated(document.data, document)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from proxy.config import card_ids
 from proxy.config.commands import NOT_ON_WINDOWS
 from proxy.config.flags import CONTEXT, llama_flags
+from proxy.config.keys import digest_of_written
 from proxy.config.problems import Problem
 from proxy.config.schema import ANONYMOUS, BackendSettings, Config
 from proxy.config.values import KeyPath, did_you_mean
@@ -63,6 +64,9 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
             yield key, "this needs `gpus` beside it (or `place_on`), to say which cards to read"
     if backend.sleep and backend.engine not in ("auto", "vllm", "sglang"):
         yield "sleep", "only vLLM and SGLang can be put to sleep; remove this"
+    for key in ("command", "gpus", "sleep") if backend.replicas else ():
+        if getattr(backend, key):
+            yield key, "this describes one server, and `replicas` stands for several; remove one"
     if backend.command is None:
         if backend.sleep and backend.gpus and not backend.vram:
             yield "sleep", "add `vram`: all that it uses on a card while it is awake"
@@ -125,14 +129,16 @@ def _check_fallbacks(config: Config) -> Iterator[Problem]:
 
 def _check_clients(config: Config) -> Iterator[Problem]:
     holders: dict[str, str] = {}
+
+    def claim(key: str, holder: str, path: KeyPath) -> Iterator[Problem]:
+        if (first := holders.setdefault(digest_of_written(key), holder)) != holder:
+            yield Problem(f"{first} has the same key; give each its own", path)
+
+    for name, key in (("admin", config.admin_key), ("viewer", config.viewer_key)):
+        yield from claim(key, f"the {name}", (f"{name}_key",)) if key else ()
     for name, client in config.clients.items():
-        if client.api_key is None:
-            if name != ANONYMOUS:
-                message = f"add an `api_key`; only the client named `{ANONYMOUS}` goes without"
-                yield Problem(message, ("clients", name))
-        elif client.api_key == config.admin_key:
-            message = "this is the admin key too; give the client its own"
-            yield Problem(message, ("clients", name, "api_key"))
-        elif (holder := holders.setdefault(client.api_key, name)) != name:
-            message = f"the client `{holder}` has the same key; give each client its own"
-            yield Problem(message, ("clients", name, "api_key"))
+        if client.api_key is None and name != ANONYMOUS:
+            message = f"add an `api_key`; only the client named `{ANONYMOUS}` goes without"
+            yield Problem(message, ("clients", name))
+        for key in client.api_key or ():
+            yield from claim(key, f"the client `{name}`", ("clients", name, "api_key"))

@@ -1,11 +1,41 @@
 """Replacing a file's content while it stays the same file to its owner."""
 
+import contextlib
 import errno
 import io
 import os
 import stat
+import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from proxy.config.loading import read_file
+from proxy.config.text_edits import NotEditable
+
+
+def change_file(path: Path, change: Callable[[bytes], bytes]) -> bytes:
+    """Returns the new content. Raises ConfigError, NotEditable or OSError."""
+    with _alone_with(path):
+        edited = change(content := read_file(path))
+        if read_file(path) != content:
+            raise NotEditable("someone else saved it at the same moment")
+        if edited != content:
+            save(path, edited)
+    return edited
+
+
+@contextlib.contextmanager
+def _alone_with(path: Path) -> Iterator[None]:
+    """Among Turnout's own processes. The folder is locked, since a save replaces the file."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):  # not every file system has locks
+                held.callback(os.close, folder := os.open(path.resolve().parent, os.O_RDONLY))
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def save(path: Path, content: bytes) -> None:

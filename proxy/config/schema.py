@@ -18,7 +18,9 @@ from pydantic import (
 from proxy.config import card_ids
 from proxy.config.capabilities import PUBLISHED
 from proxy.config.commands import Command
+from proxy.config.keys import Key, Keys
 from proxy.config.marker_families import FAMILIES, Markers
+from proxy.config.quota import Quotas
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.section import Section
 from proxy.config.values import (
@@ -40,6 +42,7 @@ from proxy.config.values import (
     Tokens,
     TokensOrZero,
     Url,
+    ValkeyUrl,
     did_you_mean,
     one_of,
 )
@@ -125,6 +128,7 @@ class Timeouts(BackendTimeouts):
     upload: Duration = 120
     drain: Duration = 120
     stored_response: Duration = 86400
+    record: Duration = 30 * 86400
 
 
 class BackendSettings(Switchable):
@@ -151,6 +155,7 @@ class BackendSettings(Switchable):
     shared_context: bool = False
     slots: PositiveInt | None = None
     discover: bool | None = None
+    replicas: bool = False
     timeouts: BackendTimeouts = BackendTimeouts()
     vram: SizeOrAuto = None
     command: Command | None = Field(default=None, repr=False)
@@ -177,6 +182,15 @@ class BackendSettings(Switchable):
         return self.place_on or self.gpus
 
     @property
+    def address(self) -> str | None:
+        """To connect to, in place of the URL's host."""
+        return None
+
+    @property
+    def _place(self) -> str:
+        return f"{self.url} at {self.address}" if self.address else self.url
+
+    @property
     def card_count(self) -> int:
         return self.gpu_count if self.place_on else len(self.gpus)
 
@@ -184,13 +198,13 @@ class BackendSettings(Switchable):
     def server(self) -> object:
         """Its address, and what any process is started from. A change makes it another server."""
         recipe = (self.command, frozenset(self.env.items()), self.gpus, self.place_on)
-        return (self.url, *recipe, self.gpu_count) if self.command else self.url
+        return (self.url, *recipe, self.gpu_count) if self.command else self._place
 
     @cached_property
     def server_digest(self) -> str:
         """Of `server`. It is the same in every process, and gives away no key."""
         recipe = (self.command, sorted(self.env.items()), self.gpus, self.place_on, self.gpu_count)
-        text = ascii((self.url, *recipe) if self.command else self.url)
+        text = ascii((self.url, *recipe) if self.command else self._place)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @property
@@ -312,13 +326,19 @@ class ModelSettings(ModelDefaults):
     fallback: Names = ()
 
 
+class ClientLimits(Section):
+    requests: Quotas = ()
+    tokens: Quotas = ()
+
+
 class ClientSettings(Section):
     short_key = "api_key"
 
-    api_key: Secret | None = Field(default=None, repr=False)
+    api_key: Keys | None = Field(default=None, repr=False)
     models: Names | None = None
     priority: int = 0
     max_concurrent: PositiveInt | None = None
+    limits: ClientLimits = ClientLimits()
     reasoning: ReasoningSettings = ReasoningSettings()
 
 
@@ -330,6 +350,7 @@ class Limits(Section):
     max_queued: NonNegativeInt = 1000
     cache_disk: Size = 20 << 30
     stored_responses: Size = 128 << 20
+    records: Size = 512 << 20
 
 
 class LogSettings(Section):
@@ -357,11 +378,13 @@ class Config(Section):
     profile: str | None = None
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict, repr=False)
     clients: dict[str, ClientSettings] = Field(default_factory=dict)
-    admin_key: Secret | None = Field(default=None, repr=False)
+    admin_key: Key | None = Field(default=None, repr=False)
+    viewer_key: Key | None = Field(default=None, repr=False)
     public_metrics: bool = True
     cors_origins: Annotated[tuple[Origin, ...], OneOrMore] = ()
     tls: TlsSettings | None = None
     state: FolderOrOff = "auto"
+    cluster: ValkeyUrl | None = Field(default=None, repr=False)
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     heartbeat: DurationOrOff = 15
@@ -380,13 +403,13 @@ class Config(Section):
         return {name for path, name in self._variables if path[: len(section)] == section}
 
     def key_variables(self) -> set[str]:
-        """Those that hold the admin's key, or a client's."""
+        """Those that hold a caller's key."""
         of_clients = (
             name
             for path, name in self._variables
-            if path[0] == "clients" and path[2:] in ((), ("api_key",))
+            if path[0] == "clients" and all(k == "api_key" or type(k) is int for k in path[2:])
         )
-        return self.variables_in("admin_key").union(of_clients)
+        return self.variables_in("admin_key").union(self.variables_in("viewer_key"), of_clients)
 
     @property
     def is_open_to_anyone(self) -> bool:

@@ -26,6 +26,7 @@ def _upstream_secrets(config: Config) -> Iterator[str | None]:
         *(backend.url for backend in config.backends.values()),
         *(card.exporter for card in cards if card.exporter),
         *(card.comfyui.url for card in cards if card.comfyui),
+        config.cluster or "",
     ):
         if password := urlsplit(url).password:
             yield from (password, unquote(password), basic_login(url))
@@ -40,8 +41,8 @@ class Secrets:
         self._key_variables = {"TURNOUT_ADMIN_KEY"}
 
     def add_those_of(self, config: Config) -> None:
-        of_callers = (config.admin_key, *(client.api_key for client in config.clients.values()))
-        self._callers_keys.update(filter(None, of_callers))
+        of_clients = (key for client in config.clients.values() for key in client.api_key or ())
+        self._callers_keys.update(filter(None, (config.admin_key, config.viewer_key, *of_clients)))
         self._key_variables |= config.key_variables()
         found = {*self._callers_keys, *filter(None, _upstream_secrets(config))}
         found |= {json.dumps(secret)[1:-1] for secret in found}
@@ -58,7 +59,7 @@ class Secrets:
     def environment_for(
         self, config: Config, backend: str, inherited: Mapping[str, str]
     ) -> dict[str, str]:
-        """Without the variables that hold the admin's or a client's key, unless it uses them."""
+        """Without the variables that hold a caller's key, unless it uses them."""
         settings = config.backends[backend]
         words = (*(settings.command or ()), *(settings.stop_command or ()), *settings.env.values())
         used = config.variables_in("backends", backend).union(re.findall(r"\w+", " ".join(words)))

@@ -105,6 +105,12 @@ def format_moment(moment: datetime) -> str:
     return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def format_seconds(seconds: int) -> str:
+    """As in 1h5m0s."""
+    hours, minutes = seconds // 3600, seconds // 60 % 60
+    return f"{hours}h" * (hours > 0) + f"{minutes}m" * (seconds >= 60) + f"{seconds % 60}s"
+
+
 def format_size(size: int) -> str:
     if abs(size) >= _POWERS["g"]:
         return f"{size / _POWERS['g']:.1f} GiB"
@@ -153,6 +159,19 @@ def _server_root(value: object) -> str:
     if "?" in url or "#" in url:
         raise ValueError("leave out the ? or # and what follows it; a key goes in `api_key`")
     return re.sub(r"/v1(/chat/completions|/models)?$", "", url)
+
+
+def _valkey_url(value: object) -> str:
+    text = _text(value, "a URL")
+    scheme, _, rest = text.rpartition("://")
+    scheme = scheme.lower().replace("redis", "valkey") or "valkey"
+    try:
+        path = urlsplit(parse_url(rest)).path
+    except ValueError:
+        path = None
+    if scheme not in ("valkey", "valkeys") or path is None or not re.fullmatch(r"/?[0-9]*", path):
+        raise ValueError("this is not a usable URL; write it like valkey://HOST:6379")
+    return f"{scheme}://{rest}"
 
 
 def _origin(value: object) -> str:
@@ -230,6 +249,7 @@ Tokens = Annotated[int, _written(parse_tokens)]
 TokensOrZero = Annotated[int, _written(lambda v: 0 if v in (0, "0") else parse_tokens(v))]
 Origin = Annotated[str, BeforeValidator(_origin)]
 Url = Annotated[str, BeforeValidator(parse_url)]
+ValkeyUrl = Annotated[str, BeforeValidator(_valkey_url)]
 ServerRoot = Annotated[str, BeforeValidator(_server_root)]
 Secret = Annotated[str, BeforeValidator(_secret)]
 Listen = Annotated[Address, _written(parse_address)]

@@ -4,22 +4,27 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from proxy.config.sources import Contents, read_small_file
 from proxy.core.descriptors import is_shortage
 
 _INTERVAL = 0.3
 
 
-def _content(path: Path) -> bytes | None:
+def _content(path: Path, is_the_config: bool) -> bytes | None:
     try:
-        return path.read_bytes()
+        return path.read_bytes() if is_the_config else read_small_file(path)
     except OSError as error:
         if is_shortage(error):
             raise
         return None
 
 
-async def saves(path: Path, applied: Callable[[], bytes | None]) -> AsyncIterator[None]:
-    """Yield whenever the file has stopped changing and differs from what was `applied`.
+def _contents(config: Path, paths: Contents) -> Contents:
+    return {path: _content(path, path == config) for path in paths}
+
+
+async def saves(config: Path, applied: Callable[[], Contents]) -> AsyncIterator[None]:
+    """Yield whenever the files have stopped changing and differ from those `applied`.
 
     Comparing content works where change notifications do not: on network mounts, through
     bind mounts, and behind the links of a Kubernetes ConfigMap.
@@ -29,7 +34,7 @@ async def saves(path: Path, applied: Callable[[], bytes | None]) -> AsyncIterato
         await asyncio.sleep(_INTERVAL)
         before = applied()
         try:
-            content = await asyncio.to_thread(_content, path)
+            content = await asyncio.to_thread(_contents, config, before)
         except OSError:  # says nothing about the file
             continue
         if content == previous and content != before and before is applied():

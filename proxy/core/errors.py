@@ -4,6 +4,7 @@ import re
 from typing import Final
 
 OVERFLOW_CODE: Final = "context_length_exceeded"
+LIMIT_CODE: Final = "rate_limit_exceeded"
 
 # Agents look for these anywhere in an error, and answer by compacting the conversation.
 _OVERFLOW_WORDS: Final = {

@@ -147,7 +147,7 @@ class Backend:
 
     def connect_to(self, url: str) -> None:
         self._url = url
-        self.peer = Peer(self._http, url, self.settings.api_key)
+        self.peer = Peer(self._http, url, self.settings.api_key, self.settings.address)
 
     def enter(self, phase: Phase) -> None:
         self._seconds_starting = self.seconds_starting

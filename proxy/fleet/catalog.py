@@ -86,8 +86,8 @@ class Target:
         """Its slots and how many are taken: the model's own if it has them, or the backend's."""
         backend = self.backend
         if self.facts.slots and backend.has_free_slot:
-            return self.facts.slots, self.requests.taken
-        return backend.slots, backend.requests.taken
+            return self.facts.slots, self.requests.in_use
+        return backend.slots, backend.requests.in_use
 
     @property
     def has_free_slot(self) -> bool:

@@ -114,7 +114,7 @@ class Prober:
 
     async def _read_load(self) -> None:
         backend, engine = self._backend, self._backend.engine
-        ours = backend.in_flight
+        ours = backend.requests.in_use
         load = Load()
         if engine.load_metrics and self._has_metrics and (ours or not engine.metrics_keep_it_awake):
             try:
@@ -124,6 +124,6 @@ class Prober:
                 self._has_metrics = False
             except (TimeoutError, UpstreamError):
                 return
-        others = max(load.running + load.waiting - max(ours, backend.in_flight), 0)
+        others = max(load.running + load.waiting - max(ours, backend.requests.in_use), 0)
         waiting = min(load.waiting, others)
         backend.others_load = Load(others - waiting, waiting, load.kv_used)

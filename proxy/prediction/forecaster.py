@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from proxy.chat.prefixes import Prefixes
+from proxy.chat.prefixes import Prefixes, size_at
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
@@ -194,6 +194,17 @@ class Forecaster:
         workload.reckon_backlog(_rates(visit.profile, visit.habits).per_prompt_token, later_prompts)
         visit.stretches = ()
 
+    def note_prompt(self, target: Target, marks: tuple[int, ...], now: float) -> None:
+        """One that it was sent by another replica."""
+        cache = self.profile(target.backend, target.upstream_name).cache
+        latest = Prefixes(size_at(marks[-1]) if marks else 0, marks)
+        for holder, (*_, stretch) in self.index.find(latest).items():
+            if stretch.end == stretch.strand.size:  # an earlier turn, as this replica saw it
+                stretch.strand.wanted_until = 0
+                if holder is cache:
+                    self.index.remove(stretch.strand)
+        self.index.add(Strand(cache, marks, now, wanted_until=now))
+
     def _note_return(self, forecast: Forecast, picked: Cache) -> None:
         """A conversation's earlier prompt is replaced where it goes on, and unwanted elsewhere."""
         habits, prefixes, earlier = forecast.habits, forecast.prefixes, None
@@ -212,7 +223,7 @@ class Forecaster:
         backend, rates = target.backend, _rates(profile, habits)
         workload, foreign, slots = self.workloads[backend], backend.others_load, backend.slots
         is_full, cards = not target.has_free_slot, target.cards
-        requests = backend.in_flight + foreign.running + foreign.waiting
+        requests = backend.requests.in_use + foreign.running + foreign.waiting
         others = _others_on(backend)
         free = self._gpus.free_on_tightest(cards) if cards else None
         standing = Standing(
@@ -229,7 +240,7 @@ class Forecaster:
         outlook = Outlook(
             standing,
             workload.last_picked if is_idle else math.inf,
-            _frees_at(workload, now) if is_full else 0,
+            _frees_at(workload, now, _half_a_reply(rates, habits)) if is_full else 0,
             *_loading(target, profile, now),
             rates.per_request + rates.per_queued_token * queue,
             rates.per_prompt_token,
@@ -251,13 +262,19 @@ def _rates(profile: Profile, habits: Habits) -> Rates:
 
 def _others_on(backend: Backend) -> int:
     """How many requests one more would run beside."""
-    ours = min(backend.in_flight, backend.slots - 1) if backend.slots else backend.in_flight
+    ours = backend.requests.in_use
+    ours = min(ours, backend.slots - 1) if backend.slots else ours
     return ours + backend.others_load.running + backend.others_load.waiting
 
 
-def _frees_at(workload: Workload, now: float) -> float:
+def _half_a_reply(rates: Rates, habits: Habits) -> float:
+    return (rates.per_request + rates.per_output_token * habits.any_output) / 2
+
+
+def _frees_at(workload: Workload, now: float, if_all_are_elsewhere: float) -> float:
     """One reply that runs long must not hide another that is about to end."""
-    return min(map(_due, workload.visits), key=lambda due: time_until(due, now), default=now)
+    dues = map(_due, workload.visits)
+    return min(dues, key=lambda due: time_until(due, now), default=now + if_all_are_elsewhere)
 
 
 def _due(visit: Visit) -> float:

@@ -49,7 +49,8 @@ class Relay:
         except ApiError:
             reply.abandon()
             raise
-        record.ending = reply.finish(record.usage())
+        record.told = record.usage()
+        record.ending = reply.finish(record.told)
 
     async def count(self, request: Request, model: Model) -> int:
         """The prompt's tokens, by a backend that is awake or else by the estimate, with no slot."""

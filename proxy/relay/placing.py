@@ -18,6 +18,7 @@ from proxy.relay.draft import Draft
 from proxy.relay.overflow import overflow_error, truncated
 from proxy.relay.record import Action, Attempt, Record, Step
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.sharing import Sharing
 from proxy.scheduling.waiter import Claim, Lease, Waiter
 
 _RETRY_AFTER = 5
@@ -74,12 +75,16 @@ class Placer:
     fleet: Fleet
     scheduler: Scheduler
     counter: TokenCounter
+    sharing: Sharing | None
 
     async def place(
         self, request: Request, model: Model, step: Step, record: Record
     ) -> tuple[Draft, Lease] | None:
         """The caller must release the lease. Raises ApiError, except for a mere follow-up."""
+        began = time.monotonic()
         try:
+            if self.sharing and not record.attempts:
+                await self.sharing.prepare(request, model)
             while True:
                 drafts = self._drafts(request, model, step, record)
                 if placed := await self._place(drafts, record):
@@ -91,6 +96,8 @@ class Placer:
             if step.action is Action.RESUME:  # why it broke matters more than why it cannot go on
                 raise error_for(record.attempts[-1]) from None
             raise
+        finally:
+            record.waits.append((began, time.monotonic()))
 
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """One for the model and each fallback, cut as far as its earlier attempts were."""
@@ -119,6 +126,10 @@ class Placer:
                 if claim is None:
                     return None
                 waiter = await self._submit(claim, record)
+                while self.sharing and await self._was_beaten_to_it(self.sharing, waiter):
+                    if self.fleet.catalog is not catalog:
+                        return None
+                    waiter = await self._submit(waiter.claim, record)
                 if waiter.lease:
                     return draft.on(waiter.claim.model), waiter.lease
                 if waiter.must_look_afresh or self.fleet.catalog is not catalog:
@@ -145,6 +156,18 @@ class Placer:
             else:
                 raise no_backend(drafts[0].model, refused)
 
+    async def _was_beaten_to_it(self, sharing: Sharing, waiter: Waiter) -> bool:
+        """By another replica. Its lease is then released, and its claim keeps its place."""
+        if waiter.lease is None:
+            return False
+        is_confirmed = False
+        try:
+            is_confirmed = await sharing.confirm(waiter.claim, waiter.lease)
+        finally:
+            if not is_confirmed:
+                self.scheduler.release(waiter.lease)
+        return not is_confirmed
+
     async def wait_for_a_lease(self, claim: Claim) -> Waiter:
         """For a claim that is no client's request. The caller must release any lease."""
         return await self._submit(claim, Record("", "", began=claim.since))
@@ -165,13 +188,16 @@ class Placer:
     async def _wait(self, waiter: Waiter, record: Record) -> None:
         config, changed = self.fleet.config, asyncio.Event()
         self.scheduler.when_changed(waiter, changed.set)
+        if self.sharing:
+            self.sharing.note_waiting()
 
         def seconds_queued() -> float:
             """A start has its own timeout, so this clock stands still for it."""
             return max(time.monotonic() - waiter.arrived - waiter.seconds_starting, 0)
 
         try:
-            if self.scheduler.queued > config.limits.max_queued and not record.attempts:
+            is_new = not (record.attempts or (self.sharing and record.queued))
+            if self.scheduler.queued > config.limits.max_queued and is_new:
                 raise self._busy("the queue is full", waiter)
             patience = config.timeouts.queue
             while not waiter.is_settled:

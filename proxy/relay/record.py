@@ -1,5 +1,6 @@
 """What happened to one request. It grows while the request runs, and is reported once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from time import monotonic
@@ -145,6 +146,17 @@ class Ending(NamedTuple):
     hint: str | None = None  # for the operator
 
 
+class Used(NamedTuple):
+    """The tokens that a request counts for."""
+
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+
+
+_NOTHING = Used()
+
+
 @dataclass(eq=False, slots=True)
 class Record:
     id: str
@@ -152,6 +164,9 @@ class Record:
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
     client: str = ANONYMOUS
+    user: str = ""  # the end user
+    caller: dict[str, str] | None = None  # where it came from, if its key was refused
+    is_admitted: bool | None = None  # by its client's limits; None if it never came before them
     model: str = UNKNOWN_MODEL  # the one that was asked for
     body: Json | None = None  # to know what must stay out of the log
     omitted: str = ""
@@ -163,6 +178,20 @@ class Record:
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)
     error: ApiError | None = None
+    waits: list[tuple[float, float]] = field(default_factory=list)  # for each lease, from and to
+    told: Usage | None = None  # to the client, at the end of its reply
+    used: Used = _NOTHING
+    # Gives the header lines by which an attempt goes on with the request's trace.
+    trace: Callable[[Attempt], str] | None = None
+
+    def tokens_used(self) -> Used:
+        """What the client was told. If it was told nothing, what could be seen of the work."""
+        if (told := self.told) and told.prompt:
+            used = Used(told.prompt, told.cached, told.completion)
+        else:
+            _, prompt, cached = self.counted_prompt()
+            used = Used(prompt, cached, sum(attempt.output for attempt in self.attempts))
+        return used if max(used) < MOST_TOKENS else Used(*(min(n, MOST_TOKENS) for n in used))
 
     def usage(self) -> Usage | None:
         """As the client is told: the prompt once, and the output of every attempt that it got."""

@@ -56,7 +56,7 @@ class Sender:
             path, sent, translate = detour or (request.path, body, None)
             receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
             try:
-                await receiver.run(_sent(self.http, request, path, sent, target, record.id))
+                await receiver.run(_sent(self.http, request, path, sent, target, record))
             except asyncio.CancelledError:  # the backend has the prompt, and will never report it
                 self._guess_prompt(draft, attempt)
                 raise
@@ -257,14 +257,15 @@ def _as_uuid(request_id: str) -> str:
 
 
 def _sent(
-    http: Pool, request: Request, path: str, body: Json, target: Target, request_id: str
+    http: Pool, request: Request, path: str, body: Json, target: Target, record: Record
 ) -> Awaitable[Connection]:
     """None of the client's headers is forwarded: not its key, and not its Host."""
     if request.encode_form:
         content = request.encode_form(body)
     else:
         content = jsonio.dumps(body, mend_text=target.engine.needs_well_formed_text)
-    if not target.engine.takes_any_request_id:
-        request_id = _as_uuid(request_id)
+    request_id = record.id if target.engine.takes_any_request_id else _as_uuid(record.id)
     headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
+    if record.trace:
+        headers += record.trace(record.attempts[-1])
     return target.backend.peer.send(http, path, content, headers, target.timeouts.connect)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from proxy.chat.request import Request
 from proxy.core.recent import Recent
 from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Model
 from proxy.prediction.forecaster import Forecast
 from proxy.prediction.outlook import Prediction
 from proxy.scheduling.ranking import Ranking, is_a_tie
@@ -78,21 +80,26 @@ class Balancer:
             return
         backend, home = claim.model.targets[pick].backend, self._home_of(claim)
         if home is None or home.backend is not backend:
-            self._homes.put(_key(claim), _Home(backend))
+            self._homes.put(_key(claim, claim.model), _Home(backend))
         elif view.rival is not None:
             there = sum(view.on(view.rival, _cached_if_it_lived_there(view, view.rival)))
             saving = _WORTH_MOVING * (view.ranking.costs[pick] + waited) - there
             home.regret = max(home.regret + saving, 0)
 
+    def move_home(self, request: Request, model: Model, backend: Backend) -> None:
+        home = self._homes.get(key := _key(request, model))
+        if home is None or home.backend is not backend:
+            self._homes.put(key, _Home(backend))
+
     def _home_of(self, claim: Claim) -> _Home | None:
         prefixes = claim.prefixes
         if not claim.model.settings.affinity or prefixes.is_another_conversation:
             return None
-        return self._homes.get(_key(claim))
+        return self._homes.get(_key(claim, claim.model))
 
 
-def _key(claim: Claim) -> tuple[str, str, int | None]:
-    return claim.client, claim.model.name, claim.prefixes.conversation
+def _key(asker: Claim | Request, model: Model) -> tuple[str, str, int | None]:
+    return asker.client, model.name, asker.prefixes.conversation
 
 
 def _cached_if_it_lived_there(view: View, position: int) -> float:

@@ -4,10 +4,11 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from proxy.chat.request import Request
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
@@ -43,6 +44,7 @@ class Scheduler:
         self._fleet = fleet
         self._catalog = fleet.catalog  # the one that the waiters' targets come from
         self.on_demand: Callable[[], None] = lambda: None
+        self.on_release: Callable[[Lease], None] | None = None
         self._waiting: dict[Waiter, None] = {}  # in order of arrival
         self._lines: dict[Backend, Line] = {}
         self._holding_out: dict[Waiter, None] = {}  # those who have turned a free slot down
@@ -102,6 +104,8 @@ class Scheduler:
     def release(self, lease: Lease, outcome: Outcome | None = None) -> None:
         """With no outcome, the backend is taken not to have read the prompt."""
         backend = lease.target.backend
+        if self.on_release:
+            self.on_release(lease)
         backend.requests.give_back()
         lease.target.requests.give_back()
         backend.pool.give_back(lease.tokens)
@@ -131,6 +135,19 @@ class Scheduler:
         view, decision = self._decide(waiter)
         kept_off = {target.backend.name: why for target, why in (waiter.kept_off or {}).items()}
         return self._explain(waiter, view, decision, None) | kept_off
+
+    # For a cluster
+
+    def wanted_targets(self) -> Iterator[tuple[Target, int]]:
+        """Those where a waiter lacks only a slot, each with a waiter's priority."""
+        for backend, line in self._lines.items() if self._waiting else ():
+            for waiter in line.heads() if backend.state is State.UP and backend.enabled else ():
+                yield from ((t, waiter.claim.priority) for t in self._ready_on(backend, waiter))
+
+    def adopt(self, request: Request, model: Model, target: Target, marks: tuple[int, ...]) -> None:
+        """Another replica sent this conversation's last prompt, which had these marks, there."""
+        self._balancer.move_home(request, model, target.backend)
+        self._forecaster.note_prompt(target, marks, self._now())
 
     # For the fleet and the host
 
@@ -291,11 +308,13 @@ class Scheduler:
         return line.first(partial(self._could_start, backend))
 
     def _could_start(self, backend: Backend, waiter: Waiter) -> bool:
-        targets = (t for t, n in waiter.needs.items() if t.backend is backend and not n.unsuitable)
-        return not _is_closed_to(waiter, backend) and any(
-            t.has_free_slot and not t.needs_room and (not t.min_free_vram or self.is_available(t))
-            for t in targets
-        )
+        return any(target.has_free_slot for target in self._ready_on(backend, waiter))
+
+    def _ready_on(self, backend: Backend, waiter: Waiter) -> Iterator[Target]:
+        for target, need in () if _is_closed_to(waiter, backend) else waiter.needs.items():
+            is_ready = target.backend is backend and not need.unsuitable and not target.needs_room
+            if is_ready and (not target.min_free_vram or self.is_available(target)):
+                yield target
 
     # Picking
 
@@ -319,7 +338,7 @@ class Scheduler:
         backend, priority = waiter.claim.model.targets[pick].backend, waiter.claim.priority
         for holder in self._holding_out:
             if holder.claim.priority > priority and backend in holder.turned_down:
-                free = sum((b.slots or math.inf) - b.in_flight for b in holder.turned_down)
+                free = sum((b.slots or math.inf) - b.requests.in_use for b in holder.turned_down)
                 own = view.on(pick)
                 if (
                     free <= 1
@@ -463,7 +482,7 @@ class Scheduler:
             slots=slots,
             in_flight=in_flight,
             tokens_fit=not backend.shares_context
-            or not backend.requests.taken
+            or not backend.pool.in_use
             or backend.pool.has_room(target.window, need.tokens),
             needs_room=target.needs_room,
             closed=waiter is not None and _is_closed_to(waiter, backend),

@@ -154,6 +154,11 @@ class Line:
         stalled = 2 * len(self.expecting) * (1 - 1 / slots)
         return Queue(ahead * scale, behind * scale + stalled)
 
+    def heads(self) -> list[Waiter]:
+        """The next of each of the first few lanes."""
+        lanes = (self._lanes[lane] for _, lane in self._heap)
+        return list(islice((lane[0] for lane in lanes if lane), _SAMPLED))
+
     def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
         heap, passed_over, found = self._heap, [], None
         while heap and not found:

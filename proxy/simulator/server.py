@@ -71,6 +71,7 @@ class SimulatedServer:
     can_sleep: bool = True  # when it is told to, as vLLM or SGLang
     on_sleep: Callable[[bool], None] | None = None
     seed: int = 1
+    host: str = "127.0.0.1"
     port: int = 0
 
     def __post_init__(self) -> None:
@@ -93,7 +94,7 @@ class SimulatedServer:
 
     async def start(self) -> None:
         """After a stop, it comes back on the same port."""
-        listener = bind("127.0.0.1", self.port)
+        listener = bind(self.host, self.port)
         self.port = listener.getsockname()[1]
         self._server = HttpServer(self, listener)
         self._running = contextlib.AsyncExitStack()

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter
 
 from proxy.core import jsonio
+from proxy.store.state import FromALaterRelease
 
 FILE, VERSION = "learned.json", 1
 
@@ -83,10 +84,6 @@ class Learned:
     models: dict[str, SavedHabits] = field(default_factory=dict)
     backends: dict[str, SavedBackend] = field(default_factory=dict)
     file_names: dict[str, str] = field(default_factory=dict)  # of the folders' models, by path
-
-
-class FromALaterRelease(Exception):
-    pass
 
 
 def parse(content: bytes) -> Learned:

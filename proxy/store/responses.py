@@ -94,15 +94,20 @@ class ResponseStore:
             self._make_room(sparing=own)
         return True
 
+    async def until_kept(self) -> None:
+        """Returns once what the calling task has put can be asked for."""
+
     def get(self, client: str, identity: str) -> Stored | None:
         with self._lock:
             return self._used(client, identity)
 
     def item(self, client: str, identity: str) -> bytes | None:
-        with self._lock:
-            shelf = self._shelves.get(client)
-            holder = self._used(client, shelf.holder_of_item.get(identity, "")) if shelf else None
-            return holder.output[identity] if holder else None
+        holder = self.get(client, self.holder_of(client, identity) or "")
+        return holder.output[identity] if holder else None
+
+    def holder_of(self, client: str, item: str) -> str | None:
+        shelf = self._shelves.get(client)
+        return shelf.holder_of_item.get(item) if shelf else None
 
     def delete(self, client: str, identity: str) -> bool:
         with self._lock:

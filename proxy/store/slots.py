@@ -9,9 +9,14 @@ class Slots:
 
     def __init__(self) -> None:
         self.taken = 0
+        self.elsewhere = 0  # what other replicas have, or are next in line for
+
+    @property
+    def in_use(self) -> int:
+        return self.taken + self.elsewhere
 
     def has_room(self, limit: int | None, amount: int = 1) -> bool:
-        return limit is None or self.taken + amount <= limit
+        return limit is None or self.taken + self.elsewhere + amount <= limit
 
     def take(self, amount: int = 1) -> None:
         self.taken += amount

@@ -18,6 +18,10 @@ def digest(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
 
 
+class FromALaterRelease(Exception):
+    """Such a file is neither used nor changed."""
+
+
 @dataclass(frozen=True)
 class StateFolder:
     """Its methods raise OSError."""

@@ -1,6 +1,7 @@
 """Every metric. Label values come only from configured or discovered names."""
 
 import asyncio
+import time
 from collections import Counter as Tally
 from collections.abc import Container, Iterator, Mapping
 from typing import Generic, TypeVar
@@ -23,6 +24,9 @@ from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.relay.record import UNKNOWN_MODEL
 from proxy.scheduling.scheduler import Scheduler
+from proxy.store.cluster import Cluster
+from proxy.store.quotas import Meter, Quotas, limits_of
+from proxy.telemetry.books import Books
 
 NO_BACKEND = "none"
 
@@ -63,10 +67,18 @@ class Family(Generic[M]):
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        scheduler: Scheduler,
+        quotas: Quotas,
+        books: Books,
+        cluster: Cluster | None,
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet = fleet
         self._scheduler = scheduler
+        self._quotas, self._books, self._cluster = quotas, books, cluster
         self._registry = CollectorRegistry()
         self._families: list[Family[Counter] | Family[Histogram]] = []
         self._rendering = asyncio.Lock()
@@ -190,6 +202,8 @@ class Metrics:
                     histogram.labels(name, target.entry.backend)
 
     def _declare_client(self, catalog: Catalog, name: str, client: ClientSettings) -> None:
+        if client.limits.requests or client.limits.tokens:
+            self.requests.labels(UNKNOWN_MODEL, NO_BACKEND, name, "limited")
         allowed = (model for model in catalog.models.values() if model.is_open_to(client))
         for model in {each for own in allowed for each in (own, *own.fallbacks)}:
             for outcome in ("unavailable", "busy", "overflow"):
@@ -223,6 +237,28 @@ class Metrics:
         yield _gauge("gpu_memory_total_bytes", "All of a card's VRAM.", "gpu", total)
         about = "Lines that could not be written to the log."
         yield CounterMetricFamily("turnout_log_lines_dropped", about, log.output.dropped)
+        about = "Requests' records that could not be saved."
+        yield CounterMetricFamily("turnout_records_dropped", about, self._books.dropped)
+        yield from self._read_limits()
+        if cluster := self._cluster:
+            about = "1 while this replica shares through Valkey, and 0 while it is alone."
+            yield GaugeMetricFamily("turnout_cluster_connected", about, cluster.is_joined)
+            about = "The replicas that this one knows of, itself included."
+            yield GaugeMetricFamily("turnout_cluster_replicas", about, cluster.replicas)
+
+    def _read_limits(self) -> Iterator[Metric]:
+        allowed, used = (
+            GaugeMetricFamily(f"turnout_client_{name}", about, labels=Meter._fields)
+            for name, about in (
+                ("limit", "What a client may use in a period."),
+                ("limit_used", "What counts against that limit now, over the whole cluster."),
+            )
+        )
+        for name, client in self._fleet.config.clients.items():
+            for meter, limit in limits_of(name, client.limits):
+                allowed.add_metric(meter, limit)
+                used.add_metric(meter, self._quotas.standing(meter, limit, int(time.time())).used)
+        yield from (allowed, used)
 
 
 def _gauge(

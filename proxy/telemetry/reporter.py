@@ -4,24 +4,38 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
+from typing import Protocol
 
-from proxy.core.errors import OVERFLOW_CODE
+from proxy.core.errors import LIMIT_CODE, OVERFLOW_CODE
 from proxy.core.jsonio import Json, as_object
 from proxy.core.log import Hints, logger
 from proxy.engines.failures import Cause, Failure
 from proxy.fleet.backend import Backend
 from proxy.relay.record import Attempt, Record
+from proxy.telemetry.books import Books
 from proxy.telemetry.metrics import NO_BACKEND, Metrics
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
 _REMEMBERED_REQUESTS = 50
 _SPEED_SECONDS = 5
+_LONGEST_PATH = 100
 _OUTCOME_BY_STATUS = {429: "busy", 499: "cancelled", 503: "unavailable", 504: "timeout"}
 
 
+class Tracer(Protocol):
+    def begin(self, record: Record, headers: Mapping[str, str]) -> None: ...
+
+    def end(self, record: Record, fields: Json) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Reporter:
-    def __init__(self, metrics: Metrics, hints: Hints) -> None:
+    def __init__(self, metrics: Metrics, books: Books, tracer: Tracer | None, hints: Hints) -> None:
+        self._books, self._tracer = books, tracer
         self._metrics = metrics
         self._hints = hints
         # For each running request, the output and reasoning of its attempts that is counted.
@@ -30,8 +44,10 @@ class Reporter:
         self._seconds: deque[tuple[float, Counter[Backend]]] = deque(maxlen=_SPEED_SECONDS)
         self._seconds.append((time.monotonic(), Counter()))
 
-    def admit(self, record: Record) -> None:
+    def admit(self, record: Record, headers: Mapping[str, str]) -> None:
         self._running[record] = {}
+        if self._tracer:
+            self._tracer.begin(record, headers)
 
     def settle(self, record: Record) -> None:
         """In the event loop's next turn, so that the end of the reply goes out first."""
@@ -43,6 +59,10 @@ class Reporter:
         self._count(record, fields)
         level = logging.WARNING if fields["status"] >= 500 else logging.INFO
         logger.log(level, "request", extra={"fields": fields})
+        if record.is_admitted is not None:
+            self._books.note(record, fields, partial(_for_the_disk, record, fields))
+        if self._tracer:
+            self._tracer.end(record, fields)
         if record.ending.hint:
             self._hints.give(record.ending.hint)
         if record.attempts or record.error:  # a client can count tokens dozens of times in a row
@@ -126,6 +146,8 @@ def _outcome(record: Record) -> str:
         return "ok"
     if error.code == OVERFLOW_CODE:
         return "overflow"
+    if error.code == LIMIT_CODE:
+        return "limited"
     return _OUTCOME_BY_STATUS.get(error.status, "rejected" if error.status < 500 else "error")
 
 
@@ -190,6 +212,7 @@ def _log_fields(record: Record) -> Json:
         ("repaired", was_repaired and ",".join(record.repairs())),
         ("looped", looped),
         *(_trouble(record) if error or len(attempts) > 1 else ()),
+        *(record.caller.items() if record.caller else ()),
         ("id", record.id),
     ):
         if value:
@@ -235,3 +258,13 @@ def _details(record: Record) -> Json:
         "finish_reason": record.ending.finish_reason,
         "attempts": list(map(described, record.attempts)),
     }
+
+
+def _for_the_disk(record: Record, fields: Json) -> Json:
+    """A backend's words may quote a prompt or a reply, and so may a complaint about a request."""
+    kept = {name: value for name, value in fields.items() if name not in ("retried", "error")}
+    if error := record.error:
+        kept["code"] = error.code
+        if error.status in (429, 503) and error.code != "backend_refused":
+            kept["error"] = fields["error"]
+    return kept | _details(record) | {"path": record.path[:_LONGEST_PATH]}

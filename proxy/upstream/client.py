@@ -60,6 +60,7 @@ class Origin(NamedTuple):
     host: str
     port: int
     uses_tls: bool
+    address: str | None = None  # in place of those that the host has
 
 
 @cache
@@ -259,10 +260,10 @@ class Pool:
 
 
 async def _connect(origin: Origin, idle: list[Connection], patience: float) -> Connection:
-    loop, (host, port, uses_tls) = asyncio.get_running_loop(), origin
+    loop, (host, port, uses_tls, address) = asyncio.get_running_loop(), origin
     try:
         async with timeout_unless_busy(patience):
-            addresses = await loop.getaddrinfo(host, port, type=SOCK_STREAM)
+            addresses = await loop.getaddrinfo(address or host, port, type=SOCK_STREAM)
             # A name's first address may be dead, as a stale IPv6 one is.
             opened = await start_connection(addresses, happy_eyeballs_delay=0.25)
             wire, connection = await loop.create_connection(lambda: Connection(idle), sock=opened)

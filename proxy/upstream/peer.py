@@ -29,8 +29,8 @@ PEER_ERRORS = (BadAnswer, UpstreamError)
 class Peer:
     """Callers set their own deadlines."""
 
-    def __init__(self, http: Pool, url: str, api_key: str | None) -> None:
-        self._http = http
+    def __init__(self, http: Pool, url: str, api_key: str | None, at: str | None = None) -> None:
+        self._http, self._at = http, at
         self._parts = parts = urlsplit(url)
         self._address = parts.netloc.rpartition("@")[2]
         self.url = parts._replace(netloc=self._address).geturl()
@@ -45,7 +45,9 @@ class Peer:
     def _origin(self) -> Origin:
         """Not before it is needed: until a server is started, its port is a placeholder."""
         parts, uses_tls = self._parts, self._parts.scheme == "https"
-        return Origin(parts.hostname or "", parts.port or (443 if uses_tls else 80), uses_tls)
+        return Origin(
+            parts.hostname or "", parts.port or (443 if uses_tls else 80), uses_tls, self._at
+        )
 
     def send(
         self, http: Pool, path: str, content: bytes, headers: str, patience: float

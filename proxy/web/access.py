@@ -1,47 +1,56 @@
-"""Who is calling, from where, and what they may do."""
+"""Who is calling, from where, and whether they may."""
 
-import asyncio
-import ipaddress
-import sys
-from collections import defaultdict
 from collections.abc import Mapping
-from hashlib import sha256
+from enum import StrEnum
 from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
+from proxy.config.keys import digest, digest_of_written
 from proxy.config.schema import ANONYMOUS, ClientSettings, Config
+from proxy.core.addresses import ip_address, is_loopback
 from proxy.core.errors import ApiError
-from proxy.store.slots import Slots
 
+WRONG_KEY = "invalid_api_key"
 _ANYONE = ClientSettings()
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
 _Headers = Mapping[str, str]
 
 
-def _digest(key: str) -> bytes:
-    """Keys are compared by these, so that the time taken tells nothing about a key."""
-    return sha256(key.encode()).digest()
+class Role(StrEnum):
+    ADMIN = "admin"
+    VIEWER = "viewer"
 
 
-def _presented_keys(headers: _Headers) -> list[bytes]:
+def _presented_keys(headers: _Headers) -> list[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return [_digest(key.strip()) for key in keys if key]
+    return [digest(key.strip()) for key in keys if key]
+
+
+def caller_of(scope: Scope, headers: _Headers) -> dict[str, str]:
+    """For the log. Anyone can claim to have been forwarded, so only addresses are taken."""
+    caller = (scope.get("client") or ("",))[0]
+    claimed = (each.strip() for each in headers.get("x-forwarded-for", "").split(",")[-3:])
+    forwarded = ",".join(str(each) for each in map(ip_address, claimed) if each)[:140]
+    return {"caller": str(ip_address(caller) or caller)} | (
+        {"forwarded_for": forwarded} if forwarded else {}
+    )
 
 
 class Gate:
     def __init__(self) -> None:
-        self._running: dict[str, Slots] = defaultdict(Slots)
-        self._counting: dict[tuple[str, int], asyncio.Semaphore] = {}
         self.configure(Config())
 
     def configure(self, config: Config) -> None:
         self._config = config
-        clients = config.clients.items()
         self._holders = {
-            _digest(client.api_key): name for name, client in clients if client.api_key
+            digest_of_written(key): name
+            for name, client in config.clients.items()
+            for key in client.api_key or ()
         }
+        operators = ((config.admin_key, Role.ADMIN), (config.viewer_key, Role.VIEWER))
+        self._roles = {digest_of_written(key): role for key, role in operators if key}
 
     def identify(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
         clients = self._config.clients
@@ -61,37 +70,30 @@ class Gate:
             return ANONYMOUS, anonymous
         problem = "this API key is not known" if presented else "an API key is required"
         message = f"{problem}; send one as `Authorization: Bearer KEY`"
-        raise ApiError(401, "invalid_api_key", message)
+        raise ApiError(401, WRONG_KEY, message)
 
     def is_a_key(self, text: str) -> bool:
-        return _digest(text) in self._holders or self._has_admin_key({"x-api-key": text})
+        return digest(text) in self._holders or digest(text) in self._roles
 
-    def take_slot(self, name: str, client: ClientSettings) -> Slots:
-        """Before the body is read, so that `max_concurrent` also bounds a client's uploads."""
-        slots = self._running[name]
-        if not slots.has_room(client.max_concurrent):
-            message = f"client {name} may run {client.max_concurrent} requests at a time"
-            raise ApiError(429, "too_many_requests", message, retry_after=1)
-        slots.take()
-        return slots
+    def require(self, needed: Role, scope: Scope, headers: _Headers) -> Role:
+        """Returns the caller's, which may be the higher one."""
+        role = self._role_by_key(headers)
+        if role is Role.VIEWER and needed is Role.ADMIN:
+            raise ApiError(403, "admin_only", "the viewer's key only looks; use the admin key")
+        if role:
+            return role
+        has_admin_key = self._config.admin_key is not None
+        if not has_admin_key and _is_local(scope, headers):
+            return Role.ADMIN
+        if has_admin_key or (needed is Role.VIEWER and self._config.viewer_key):
+            key = "admin key" if has_admin_key else "viewer's key"
+            message = f"this route needs the {key}, sent as `Authorization: Bearer KEY`"
+            raise ApiError(401, WRONG_KEY, message)
+        message = "without `admin_key` in the config, this route answers only direct local callers"
+        raise ApiError(403, "admin_only", message)
 
-    def turn_to_count(self, name: str, client: ClientSettings) -> asyncio.Semaphore:
-        """Agents count dozens of prompts at once, so those wait their turn and are not refused."""
-        limit = client.max_concurrent or sys.maxsize
-        return self._counting.setdefault((name, limit), asyncio.Semaphore(limit))
-
-    def require_admin(self, scope: Scope, headers: _Headers) -> None:
-        if self._config.admin_key is None:
-            if not _is_local(scope, headers):
-                message = "without `admin_key` in the config, this route answers only direct "
-                raise ApiError(403, "admin_only", message + "local callers")
-        elif not self._has_admin_key(headers):
-            message = "this route needs the admin key, sent as `Authorization: Bearer KEY`"
-            raise ApiError(401, "invalid_api_key", message)
-
-    def _has_admin_key(self, headers: _Headers) -> bool:
-        key = self._config.admin_key
-        return key is not None and _digest(key) in _presented_keys(headers)
+    def _role_by_key(self, headers: _Headers) -> Role | None:
+        return next(filter(None, map(self._roles.get, _presented_keys(headers))), None)
 
     def _may_call_without_a_key(self, scope: Scope, headers: _Headers) -> bool:
         """Any page can make a browser send a request here, but none can hide its origin."""
@@ -105,8 +107,8 @@ class Gate:
             not {origin, "*"}.isdisjoint(self._config.cors_origins)
             or is_loopback(host)
             or host.endswith(".localhost")
-            or (_address(host) is not None and _address(host) in map(_address, own))
-            or self._has_admin_key(headers)
+            or (ip_address(host) is not None and ip_address(host) in map(ip_address, own))
+            or self._role_by_key(headers) is Role.ADMIN
         )
 
 
@@ -115,19 +117,6 @@ def _host_in(authority: str) -> str:
         return urlsplit(f"//{authority}").hostname or ""
     except ValueError:
         return ""
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host == "localhost"
 
 
 def _is_local(scope: Scope, headers: _Headers) -> bool:

@@ -29,9 +29,11 @@ from proxy.relay.plain_replies import PlainReply, WrittenReply
 from proxy.relay.record import Record
 from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
-from proxy.web.access import Gate
+from proxy.web.access import WRONG_KEY, Gate, caller_of
+from proxy.web.admission import Admission
 from proxy.web.channel import Channel, client_left
 from proxy.web.connection import BODY_IS_IN
+from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
@@ -61,6 +63,7 @@ class Endpoint:
 
     api: Api
     gate: Gate
+    admission: Admission
     fleet: Fleet
     relay: Relay
     reporter: Reporter
@@ -72,23 +75,32 @@ class Endpoint:
             del headers["x-request-id"]  # which would go into the log
         record = Record(request_id(headers), scope["path"])
         channel = Channel(receive, send, record.id, has_body=BODY_IS_IN in scope)
-        self.reporter.admit(record)
+        self.reporter.admit(record, headers)
+        is_news = False
         try:
             record.client, client = self.gate.identify(scope, headers)
+            record.user = user_in_headers(headers)
             if self.api.write_count:
-                async with self.gate.turn_to_count(record.client, client):
+                async with self.admission.turn_to_count(record.client, client):
                     await self._answer(headers, client, channel, record)
             else:
-                slots = self.gate.take_slot(record.client, client)
                 try:
+                    await self.admission.admit(record, client, self.api, channel.headers)
                     await self._answer(headers, client, channel, record)
                 finally:
-                    slots.give_back()
+                    is_news = self.admission.settle(record)
         except (Exception, asyncio.CancelledError) as raised:
             record.error = _as_api_error(raised, channel, record)
+            if record.error.code == WRONG_KEY:
+                record.caller = caller_of(scope, headers)
         channel.stop_watching()
         record.ended = time.monotonic()
         self.reporter.settle(record)
+        # The client's next request may go to another replica.
+        if is_news:
+            await self.admission.tell_other_replicas()
+        if self.api.before_the_end:
+            await self.api.before_the_end()
         await channel.end(record.error, self.api.error_body)
 
     async def _answer(
@@ -101,6 +113,7 @@ class Endpoint:
         request, make_writer = await asyncio.to_thread(read, upload) if is_large else read(upload)
         del upload, content  # or every open stream would hold its body twice
         record.body, record.omitted = request.body, request.omitted
+        record.user = record.user or user_in_body(request)
         if request.omitted:
             channel.headers["x-turnout-omitted"] = request.omitted
         name = request.body.get("model")

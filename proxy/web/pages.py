@@ -73,12 +73,12 @@ class Pages:
         client, _ = self.gate.identify(request.scope, request.headers)
         identity = f"resp_{request.path_params['id']}"
         if request.method == "DELETE":
-            if not self.responses.delete(client, identity):
+            if not await asyncio.to_thread(self.responses.delete, client, identity):
                 raise no_such_response(identity)
             return json_reply(request, {"id": identity, "object": "response", "deleted": True})
         if request.query_params.get("stream") == "true":
             raise bad_request("a stored response cannot be streamed again", "stream")
-        if (stored := self.responses.get(client, identity)) is None:
+        if (stored := await asyncio.to_thread(self.responses.get, client, identity)) is None:
             raise no_such_response(identity)
         return bytes_reply(request, as_json(stored))
 

@@ -18,6 +18,8 @@ from proxy.apis.openai.plain import COMPLETIONS, MEDIA, PLAIN
 from proxy.apis.reading import Api
 from proxy.apis.responses.reader import responses_api
 from proxy.core.errors import ApiError
+from proxy.core.log import logger
+from proxy.web.access import caller_of
 from proxy.web.endpoint import Endpoint
 from proxy.web.ollama_pages import OllamaPages
 from proxy.web.pages import Pages, bytes_reply
@@ -49,6 +51,11 @@ _HEADERS_FOR_PAGES = (
     "x-turnout-omitted",
     "x-turnout-repaired",
     "retry-after",
+    *(
+        f"x-ratelimit-{a}-{b}"
+        for a in ("limit", "remaining", "reset")
+        for b in ("requests", "tokens")
+    ),
 )
 
 
@@ -113,6 +120,10 @@ def http_app(
                 raised if isinstance(raised, ApiError) else _not_found(scope, raised.status_code)
             )
             request = Request(scope)
+            if error.status == 401:
+                fields = {"status": 401, "path": scope["path"], "error": error.message}
+                caller = caller_of(scope, request.headers)
+                logger.info("refused", extra={"fields": fields | caller})
             body = _api_for_errors(request).error_body(error)
             await bytes_reply(request, body, error.status)(scope, receive, send)
 

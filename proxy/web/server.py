@@ -63,6 +63,15 @@ class HttpServer(uvicorn.Server):
     def set_drain_time(self, seconds: float) -> None:
         self.config.timeout_graceful_shutdown = math.ceil(seconds)
 
+    def leave_the_socket_to_a_successor(self) -> None:
+        """A request that is on its way when this stops is answered, and not cut off."""
+        self.config.timeout_lame_duck = 1
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:  # or one could be accepted just as the rest are closed
+            server.close()
+        await super().shutdown(sockets)
+
     def abort(self) -> None:
         """Stop at once, as a crash would."""
         self.should_exit = self.force_exit = True

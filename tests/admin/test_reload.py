@@ -110,8 +110,9 @@ async def test_a_file_that_is_restored_right_after_a_toggle_applies(lab):
 async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
     contents = [b"", b"backends:", b"backends: whole", b"backends: whole"]
     monkeypatch.setattr(watching, "_INTERVAL", 0)
-    monkeypatch.setattr(watching, "_content", lambda path: contents.pop(0))
-    await anext(watching.saves(tmp_path, lambda: b"old"))
+    monkeypatch.setattr(watching, "_content", lambda *_: contents.pop(0))
+    applied = {tmp_path: b"old"}
+    await anext(watching.saves(tmp_path, lambda: applied))
     assert contents == []
 
 

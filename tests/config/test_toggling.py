@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from proxy.config.editing import NotEditable, with_switch
+from proxy.config.editing import with_switch
 from proxy.config.loading import parse_config
 from proxy.config.saving import save
 from proxy.config.schema import Switchable
+from proxy.config.text_edits import NotEditable
 
 LAYOUTS = [
     (

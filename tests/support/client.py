@@ -13,6 +13,10 @@ from tests.support.waiting import until
 CHAT = "/v1/chat/completions"
 
 
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
 def user(text):
     return {"role": "user", "content": text}
 
@@ -151,6 +155,11 @@ class Client:
     def open_stream(self, prompt="Hello", headers=None, **fields):
         body = self.body(prompt, stream=True, **fields)
         return self.http.stream("POST", CHAT, json=body, headers=headers)
+
+    async def usage(self, headers=None, **query):
+        response = await self.http.get("/admin/usage", params=query, headers=headers)
+        assert response.status_code == 200, response.text
+        return response.json()
 
     async def samples(self):
         page = (await self.http.get("/metrics")).text

@@ -3,13 +3,10 @@ import asyncio
 import pytest
 
 from proxy.simulator.model import Script
+from tests.support.client import bearer
 from tests.support.waiting import until
 
 EXPLAIN = "/admin/explain?model=sim"
-
-
-def bearer(key):
-    return {"authorization": f"Bearer {key}"}
 
 
 async def test_once_there_is_a_client_a_key_is_required(lab):

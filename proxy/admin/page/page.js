@@ -72,15 +72,16 @@ function describeCard(card, element) {
   };
 }
 
-function describeBackend(backend, element, models) {
+function describeBackend(backend, element, status) {
   const toggle = element.querySelector("button");
   toggle.ariaLabel = `${backend.name} enabled`;
   toggle.ariaChecked = backend.enabled;
-  toggle.onclick = () => setEnabled(backend.name, !backend.enabled);
+  toggle.disabled = status.role === "viewer";
+  toggle.onclick = () => setEnabled(backend.entry, !backend.enabled);
   return {
     ...backend,
     about: joined([backend.engine, backend.url, ...backend.gpus], " · "),
-    models: joined(models.filter((m) => m.backends.includes(backend.name)).map((m) => m.name), ", "),
+    models: joined(status.models.filter((m) => m.backends.includes(backend.name)).map((m) => m.name), ", "),
     slots: backend.slots ? `${backend.in_flight} of ${backend.slots}` : backend.in_flight,
     speed: number(backend.tokens_per_second),
   };
@@ -122,7 +123,7 @@ function show(status) {
   showLines(find("#problems"), find("#problems ul"), status.config.problems);
   showLines(find("#warnings"), find("#warnings"), status.warnings);
   showItems("cards", status.gpus, (card, n) => n, describeCard);
-  showItems("backends", status.backends, (b) => b.name, (b, row) => describeBackend(b, row, status.models));
+  showItems("backends", status.backends, (b) => b.name, (b, row) => describeBackend(b, row, status));
   showItems("queue", status.queue, (waiter, n) => n, describeWaiter);
   showItems("recent", status.recent, (request) => `${request.ended} ${request.id}`, describeRequest);
 }
@@ -162,7 +163,7 @@ async function refresh() {
   } catch (error) {
     find("#content").classList.add("stale");
     if (error.status !== 401) return notify("#connection", error.message);
-    notify("#connection", sessionStorage.getItem("key") ? "That is not the admin key." : "");
+    notify("#connection", sessionStorage.getItem("key") ? "That is not the admin key, or the viewer's." : "");
     find("#content").hidden = true;
     find("#login").hidden = false;
     find("#key").focus();

@@ -3,6 +3,7 @@
 from proxy.apis.anthropic.writer import MessagesWriter, error_body
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
+from proxy.apis.limit_headers import as_anthropic
 from proxy.apis.reading import Api, Reading, Upload, required_objects
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
@@ -158,5 +159,5 @@ def _without_billing_line(part: Part) -> Part:
     return part
 
 
-MESSAGES = Api(lambda upload: _Reader(upload).read(), error_body)
+MESSAGES = Api(lambda upload: _Reader(upload).read(), error_body, limit_headers=as_anthropic)
 COUNT_TOKENS = MESSAGES._replace(write_count=lambda count: jsonio.dumps({"input_tokens": count}))

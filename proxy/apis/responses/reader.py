@@ -195,5 +195,8 @@ def _may_recall(content: bytes) -> bool:
 
 def responses_api(store: ResponseStore) -> Api:
     return Api(
-        lambda upload: _Reader(upload, store).read(), error_body, is_slow_to_read=_may_recall
+        lambda upload: _Reader(upload, store).read(),
+        error_body,
+        is_slow_to_read=_may_recall,
+        before_the_end=store.until_kept,
     )

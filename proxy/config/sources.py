@@ -1,0 +1,66 @@
+"""What `${…}` in the file is filled in from: the environment, and other files."""
+
+import errno
+import os
+import re
+import stat
+from pathlib import Path
+
+from proxy.config.encoding import BOM, encoding_of
+from proxy.config.values import file_path, format_size
+from proxy.core.descriptors import is_shortage
+
+REFERENCE = re.compile(
+    r"\$(?P<escaped>\$?)\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?|file:(?P<file>[^}]+))\}"
+)
+_LARGEST_FILE = 1 << 20
+
+Contents = dict[Path, bytes | None]  # None for a file that cannot be read
+
+
+def read_small_file(path: Path) -> bytes:
+    """A pipe or a device could keep the reader for ever."""
+    if not stat.S_ISREG((facts := path.stat()).st_mode):
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    if facts.st_size > _LARGEST_FILE:
+        raise OSError(errno.EFBIG, f"it is over {format_size(_LARGEST_FILE)}")
+    return path.read_bytes()
+
+
+class Unfilled(ValueError):
+    """With the cause and the fix."""
+
+
+class Sources:
+    """For one reading of the config."""
+
+    def __init__(self) -> None:
+        self.files: Contents = {}  # as they were found, so that they can be watched
+
+    def fill(self, reference: re.Match[str]) -> str:
+        if reference["escaped"]:
+            return reference[0][1:]
+        if reference["file"]:
+            return self._text_of(reference["file"].strip())
+        value: str | None = os.environ.get(reference["name"]) or reference["default"]
+        if value is None:
+            message = f"the variable {reference['name']} is not set"
+            raise Unfilled(f"{message}; export it, or write the value here")
+        return value
+
+    def _text_of(self, name: str) -> str:
+        self.files[path := file_path(name)] = None
+        try:
+            self.files[path] = content = read_small_file(path)
+            text = content.decode(encoding_of(content)).removeprefix(BOM).strip()
+        except OSError as error:
+            if is_shortage(error):  # which says nothing about the file
+                raise
+            raise Unfilled(f"the file {name} cannot be read: {error.strerror}") from None
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            raise Unfilled(f"the file {name} is not text; save it as UTF-8")
+        if not text:
+            raise Unfilled(f"the file {name} is empty; put the value in it, or remove this")
+        return text

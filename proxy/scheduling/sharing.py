@@ -1,0 +1,137 @@
+"""The scheduler's part in a cluster. It picks by what it last heard, and Valkey confirms."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from proxy.chat.request import Request
+from proxy.core import jsonio
+from proxy.core.addresses import is_loopback
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Catalog, Model, Target
+from proxy.fleet.fleet import Fleet
+from proxy.prediction.profile import Visit
+from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.waiter import Claim, Lease
+from proxy.store.cluster import Cluster, Hold, Share, Verdict
+from proxy.store.slots import Slots
+from proxy.store.state import digest
+
+_HOME_SECONDS = 3600
+
+
+@lru_cache(maxsize=4096)
+def _server_name(url: str, address: str | None) -> str:
+    """The same on every replica, whatever its config calls the backend or logs in with."""
+    parts = urlsplit(url)
+    host = address or parts.hostname or ""
+    host = socket.gethostname() if host in ("localhost", "127.0.0.1") else host
+    return digest(host, is_loopback(host) and socket.gethostname(), parts.port, parts.path)
+
+
+def _name_of(backend: Backend) -> str | None:
+    """None for a server that this replica starts, which is its own."""
+    settings = backend.settings
+    return None if settings.command else _server_name(settings.url, settings.address)
+
+
+def _slots_on(target: Target) -> Iterator[tuple[Share, Slots]]:
+    backend = target.backend
+    if name := _name_of(backend):
+        yield Share(name, 1, backend.slots or 0, takes_turns=True), backend.requests
+        if slots := target.facts.slots:
+            yield Share(f"{name} model {target.upstream_name}", 1, slots, True), target.requests
+
+
+def _pool_on(target: Target, tokens: int) -> Iterator[tuple[Share, Slots]]:
+    if target.backend.shares_context and (name := _name_of(target.backend)):
+        yield Share(f"{name} tokens", tokens, target.window or 0), target.backend.pool
+
+
+def _home_note(asker: Request | Claim, model: Model) -> str | None:
+    if asker.prefixes.conversation is None or len(model.targets) < 2 or not model.settings.affinity:
+        return None
+    return f"home:{digest(asker.client, model.name, asker.prefixes.conversation)}"
+
+
+class Sharing:
+    def __init__(self, cluster: Cluster, fleet: Fleet, scheduler: Scheduler) -> None:
+        self.cluster, self._fleet, self._scheduler = cluster, fleet, scheduler
+        self._holds: dict[Visit, Hold] = {}
+        self._catalog: Catalog | None = None
+        self._slots: dict[tuple[Slots, Backend], str] = {}  # with the cluster's name for each
+        cluster.wants, cluster.on_view = self._wants, self._follow_view
+        scheduler.on_release = self._released
+
+    def running_elsewhere(self, backend: Backend) -> int:
+        return self.cluster.elsewhere.get(_name_of(backend) or "", 0)
+
+    async def prepare(self, request: Request, model: Model) -> None:
+        """Find out what other replicas know that bears on where this request should go."""
+        if not request.prefixes.is_another_conversation and (name := _home_note(request, model)):
+            if note := await self.cluster.note(name):
+                self._adopt(request, self._fleet.catalog.latest(model), *jsonio.loads(note))
+        elif self.cluster.replicas > 1 and self.cluster.is_out_of_date:
+            await self.cluster.catch_up()
+
+    def note_waiting(self) -> None:
+        self.cluster.nudge()
+
+    async def confirm(self, claim: Claim, lease: Lease) -> bool:
+        """False if another replica was first. Either way, the caller must release the lease."""
+        target = lease.target
+        asked = [*_slots_on(target), *_pool_on(target, lease.tokens)]
+        shares = [share for share, _ in asked]
+        hold = self._holds[lease.visit] = Hold(shares, claim.priority)
+        if shares and (name := _home_note(claim, claim.model)):
+            home = (self.cluster.run, shares[0].name, claim.prefixes.marks)
+            hold.note = (name, jsonio.dumps(home).decode(), _HOME_SECONDS)
+        if not any(share.limit for share in shares):
+            self.cluster.take_unasked(hold)
+        elif await self.cluster.take(hold) is Verdict.FULL:
+            # A request can outlive its model's place in the catalog, and the names of its slots.
+            self._slots |= {(slots, target.backend): share.name for share, slots in asked}
+            self._follow_view()
+            return False
+        return True
+
+    def _released(self, lease: Lease) -> None:
+        if hold := self._holds.pop(lease.visit, None):
+            self.cluster.give_back(hold)
+
+    def _adopt(
+        self, request: Request, model: Model, run: str, server: str, marks: list[int]
+    ) -> None:
+        for target in model.targets if run != self.cluster.run else ():
+            if _name_of(target.backend) == server:
+                self._scheduler.adopt(request, model, target, tuple(marks))
+                return
+
+    def _wants(self) -> Mapping[str, int]:
+        wants: dict[str, int] = {}
+        for target, priority in self._scheduler.wanted_targets():
+            for share, _ in _slots_on(target):
+                if share.limit:
+                    wants[share.name] = max(priority, wants.get(share.name, priority))
+        return wants
+
+    def _follow_view(self) -> None:
+        cluster, changed = self.cluster, set()
+        if (catalog := self._fleet.catalog) is not self._catalog:
+            for slots, _ in self._slots:
+                slots.elsewhere = 0
+            targets = [target for model in catalog.models.values() for target in model.targets]
+            self._catalog, changed = catalog, {backend for _, backend in self._slots}
+            self._slots = {
+                (slots, target.backend): share.name
+                for target in targets
+                for share, slots in (*_slots_on(target), *_pool_on(target, 0))
+            }
+        for (slots, backend), name in self._slots.items():
+            elsewhere = cluster.elsewhere.get(name, 0) + cluster.promised.get(name, 0)
+            if elsewhere != slots.elsewhere:
+                slots.elsewhere = elsewhere
+                changed.add(backend)
+        if changed:
+            self._scheduler.backends_changed(changed)

@@ -1,0 +1,138 @@
+"""How much each client has used in each period, whether or not it has a limit there yet.
+
+Amounts are grouped by the moment when they stop counting. Each run of Turnout counts its own, and
+they only grow, so copies in the state folder and in a cluster can be merged in any order.
+"""
+
+import calendar
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from proxy.config.quota import Period
+from proxy.config.schema import ClientLimits
+
+REQUESTS, TOKENS = "requests", "tokens"
+DAY = 86400
+
+
+class Meter(NamedTuple):
+    client: str
+    kind: str
+    period: Period
+
+
+class Count(NamedTuple):
+    run: str
+    meter: Meter
+    ends: int
+    amount: int
+
+
+class Standing(NamedTuple):
+    meter: Meter
+    limit: int
+    used: int
+    frees_at: int  # when it is under the limit again; 0 if it is now
+    resets_at: int  # when nothing of what is used now counts any more
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.used, 0)
+
+
+@lru_cache(maxsize=4)
+def ends_of(second: int) -> dict[Period, int]:
+    """A minute and an hour slide. A day and a month are the calendar's, in UTC."""
+    date, midnight = time.gmtime(second), second - second % DAY
+    days_left = calendar.monthrange(date.tm_year, date.tm_mon)[1] - date.tm_mday + 1
+    return {
+        Period.MINUTE: second + 60,
+        Period.HOUR: second - second % 60 + 3600,
+        Period.DAY: midnight + DAY,
+        Period.MONTH: midnight + days_left * DAY,
+    }
+
+
+def limits_of(client: str, limits: ClientLimits) -> list[tuple[Meter, int]]:
+    kinds = ((REQUESTS, limits.requests), (TOKENS, limits.tokens))
+    return [(Meter(client, kind, q.period), q.amount) for kind, quotas in kinds for q in quotas]
+
+
+_Amounts = dict[Meter, dict[int, int]]  # by when they end
+
+
+class Quotas:
+    def __init__(self, run: str) -> None:
+        self._run = run
+        self._own: _Amounts = defaultdict(dict)
+        self._others: _Amounts = defaultdict(dict)  # of earlier runs, and of other replicas
+        self._recalled: list[Count] = []
+        self._unsorted: dict[tuple[str, str, int], int] = defaultdict(int)
+        self._feeds: list[set[tuple[Meter, int]]] = []
+
+    def add(self, client: str, kind: str, amount: int, second: int) -> None:
+        if amount:
+            self._unsorted[client, kind, second] += amount
+
+    def standing(self, meter: Meter, limit: int, second: int) -> Standing:
+        self._sort()
+        both = (*self._own[meter].items(), *self._others[meter].items())
+        live = sorted(each for each in both if each[0] > second)
+        left = used = sum(amount for _, amount in live)
+        frees_at = 0
+        for ends, amount in live:
+            if left < limit:
+                break
+            left, frees_at = left - amount, ends
+        return Standing(meter, limit, used, frees_at, live[-1][0] if live else second)
+
+    def recall(self, counts: list[Count]) -> None:
+        self._recalled = counts
+        for _, meter, ends, amount in counts:
+            self._others[meter][ends] = self._others[meter].get(ends, 0) + amount
+
+    def learn(self, meter: Meter, of_others: Iterable[tuple[int, int]]) -> None:
+        """A Valkey that was restarted may know less than it did."""
+        known = self._others[meter]
+        for ends, amount in of_others:
+            known[ends] = max(known.get(ends, 0), amount)
+
+    def new_feed(self) -> set[tuple[Meter, int]]:
+        """It collects what changes, for `take_changes`."""
+        self._feeds.append(set())
+        return self._feeds[-1]
+
+    def take_changes(self, feed: set[tuple[Meter, int]]) -> list[Count]:
+        self._sort()
+        found = [(meter, ends, self._own[meter].get(ends)) for meter, ends in feed]
+        feed.clear()
+        return [Count(self._run, meter, ends, amount) for meter, ends, amount in found if amount]
+
+    def all_counts(self) -> list[Count]:
+        self._sort()
+        own = (
+            Count(self._run, m, *each) for m, by_end in self._own.items() for each in by_end.items()
+        )
+        return [*self._recalled, *own]
+
+    def forget_ended(self, second: int) -> None:
+        self._sort()
+        self._recalled = [count for count in self._recalled if count.ends > second]
+        for amounts in (self._own, self._others):
+            for meter, by_end in list(amounts.items()):
+                amounts[meter] = {ends: n for ends, n in by_end.items() if ends > second}
+                if not amounts[meter]:
+                    del amounts[meter]
+
+    def _sort(self) -> None:
+        """Put off until it is needed, so that a client with no limits costs next to nothing."""
+        while self._unsorted:
+            (client, kind, second), amount = self._unsorted.popitem()
+            for period, ends in ends_of(second).items():
+                own = self._own[meter := Meter(client, kind, period)]
+                own[ends] = own.get(ends, 0) + amount
+                for feed in self._feeds:
+                    feed.add((meter, ends))

@@ -1,0 +1,222 @@
+"""Keeps usage and quotas: in memory at once, and soon after in the state folder and the cluster."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from proxy.core.jsonio import Json
+from proxy.core.log import logger
+from proxy.core.tasks import supervise
+from proxy.fleet.fleet import Fleet
+from proxy.relay.record import Record
+from proxy.store.cluster import Cluster
+from proxy.store.quotas import DAY, Quotas
+from proxy.store.shared_totals import SharedTotals
+from proxy.store.state import FromALaterRelease, StateFolder
+from proxy.store.totals import Row, Totals
+from proxy.store.usage_file import DAYS_OF_TOTALS, FAULTS, Damaged, UsageFile
+from proxy.telemetry.usage_report import Query, report
+
+_BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
+_MOST_UNWRITTEN = 10_000
+_CLIENT_LEFT = 499
+T = TypeVar("T")
+
+
+class Books:
+    def __init__(
+        self,
+        state: StateFolder | None,
+        run: str,
+        fleet: Fleet,
+        quotas: Quotas,
+        cluster: Cluster | None,
+    ) -> None:
+        self._fleet, self._quotas, self._cluster = fleet, quotas, cluster
+        self._state = state
+        self._file = UsageFile(state)
+        self._shared = cluster and SharedTotals(cluster.valkey)
+        self._totals, self._changed_quotas = Totals(run), quotas.new_feed()
+        self._unwritten: list[tuple[object, ...]] = []
+        self._unshared: dict[Row, Row] = {}  # by day and keys
+        self._shared_at_join = 0
+        self._has_failed = False
+        self._writer = ThreadPoolExecutor(1, "usage")
+        self.problem = ""
+        self.dropped = 0
+
+    @property
+    def keeps_records(self) -> bool:
+        return self._file.path is not None and self._fleet.config.limits.records > 0
+
+    def note(self, record: Record, fields: Json, details: Callable[[], object]) -> None:
+        now, status, is_admitted = time.time(), fields["status"], bool(record.is_admitted)
+        keys = (record.client, fields["model"], fields["backend"], record.user)
+        has_failed = is_admitted and status not in (200, _CLIENT_LEFT)
+        figures = (+is_admitted, 1 - is_admitted, +has_failed, *record.used)
+        self._totals.add((int(now) // DAY, *keys), figures)
+        if len(self._unwritten) >= _MOST_UNWRITTEN:
+            self.dropped += 1
+        elif self.keeps_records:
+            self._unwritten.append((now, record.id, *keys, *figures, details()))
+
+    async def report(self, query: Query) -> Json:
+        """Raises ApiError."""
+        await self._write()
+        warnings = [self.problem] * bool(self.problem)
+        if self._cluster:
+            query = query.in_whole_days()
+            if not await asyncio.to_thread(self._fetch, query):
+                warnings.append(
+                    "Valkey cannot be reached, so other replicas' latest use is missing"
+                )
+        elif self._file.path is None:
+            warnings.append("with no `state`, this covers only the time since Turnout started")
+        # On a connection of its own, so that writing goes on meanwhile.
+        file = UsageFile(self._state) if self._file.path else self._file
+        try:
+            return await asyncio.to_thread(report, file, query) | {"warnings": warnings}
+        finally:
+            if file is not self._file:
+                await asyncio.to_thread(file.close)
+
+    async def open(self) -> None:
+        """Before any request is admitted, and before the cluster is joined."""
+        try:
+            if self._state:
+                await self._in_turn(self._state.folder)
+        except OSError:  # the log is told of that once, for all that the folder would hold
+            self._file = UsageFile(None)
+            return None
+        try:
+            with contextlib.suppress(Damaged):
+                return await self._recall()
+            await self._recall()
+        except (*FAULTS, FromALaterRelease):
+            self._file = UsageFile(None)
+
+    async def _recall(self) -> None:
+        try:
+            self._quotas.recall(await self._in_turn(self._file.counts, int(time.time())))
+        except (*FAULTS, FromALaterRelease) as error:
+            self._complain(error)
+            raise
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        chores = [
+            supervise("writing usage", self._keep_writing),
+            supervise("pruning usage", self._keep_pruning),
+        ]
+        if self._cluster:
+            chores.append(supervise("sharing usage", self._keep_sharing))
+        try:
+            yield
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await asyncio.sleep(0)  # the last requests are reported in the next turn
+            await self._write()
+            await self._share()
+            await self._in_turn(self._file.close)
+            self._writer.shutdown(wait=False)
+
+    async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.shield(asyncio.wrap_future(self._writer.submit(work, *arguments)))
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(_AFTER_A_FAILURE if self._has_failed else _BETWEEN_WRITES)
+            await self._write()
+
+    async def _write(self) -> None:
+        records, self._unwritten = self._unwritten, []
+        counts = self._quotas.take_changes(self._changed_quotas)
+        if self._has_failed:  # nobody knows what the file has now
+            counts = self._quotas.all_counts()
+            self._totals.change_all()
+        totals = self._totals.take_changes()
+        if self._cluster:
+            self._unshared |= {row[:6]: row for row in totals}
+        if not (records or totals or counts):
+            return
+        try:
+            await self._in_turn(self._file.write, records, totals, counts)
+        except (*FAULTS, FromALaterRelease) as error:
+            self._complain(error)
+            waiting, self._has_failed = records + self._unwritten, True
+            self._unwritten = waiting[:_MOST_UNWRITTEN]
+            self.dropped += len(waiting) - len(self._unwritten)
+        else:
+            if self._has_failed:
+                logger.info("usage is being saved again")
+                self._has_failed, self.problem = False, ""
+            self._totals.forget_before(int(time.time()) // DAY)
+
+    async def _keep_pruning(self) -> None:
+        while True:
+            await asyncio.sleep(_BETWEEN_PRUNINGS)
+            self._quotas.forget_ended(int(time.time()))
+            bounds = self._fleet.config.timeouts.record, self._fleet.config.limits.records
+            try:
+                while await self._in_turn(self._file.prune, time.time(), *bounds):
+                    pass
+            except (*FAULTS, FromALaterRelease) as error:
+                self._complain(error)
+                self._has_failed = True
+
+    async def _keep_sharing(self) -> None:
+        while True:
+            await asyncio.sleep(_BETWEEN_WRITES)
+            await self._share()
+
+    async def _share(self) -> None:
+        """After each join it tells all that the file has, since Valkey may have lost it."""
+        cluster, shared, rows, self._unshared = self._cluster, self._shared, self._unshared, {}
+        if not (cluster and shared and cluster.is_joined):
+            return
+        joins, told_at, self._shared_at_join = cluster.joins, self._shared_at_join, 0
+        with contextlib.suppress(*cluster.valkey.faults, *FAULTS, FromALaterRelease):
+            if rows:
+                await asyncio.to_thread(shared.publish, rows.values())
+            for day in (
+                sorted(await self._in_turn(self._file.days))[::-1] if joins != told_at else ()
+            ):
+                await asyncio.to_thread(
+                    shared.publish, await self._in_turn(self._file.totals_of, day)
+                )
+            self._shared_at_join = joins
+
+    def _fetch(self, query: Query) -> bool:
+        """Other replicas' totals go into the file, where they can outlast Valkey."""
+        cluster, shared, today = self._cluster, self._shared, int(time.time()) // DAY
+        if not (cluster and shared and cluster.is_joined):
+            return False
+        first = max(int(query.since) // DAY, today - DAYS_OF_TOTALS)
+        try:
+            for day in range(first, int(min(query.until / DAY, today + 2))):
+                if rows := shared.of_day(day):
+                    self._file.write([], rows, [])
+        except (*cluster.valkey.faults, *FAULTS, FromALaterRelease):
+            return False
+        return True
+
+    def _complain(self, error: Exception) -> None:
+        reason = getattr(error, "strerror", None) or error
+        problem = (
+            f"{self._file.path} cannot be used ({reason}), so usage and quotas are lost at a "
+            "restart. Make room for it, or set `state` to another folder"
+        )
+        if isinstance(error, Damaged):
+            problem = f"{self._file.path} begins afresh, since {error}"
+        elif isinstance(error, FromALaterRelease):
+            problem = (
+                f"{self._file.path} is from a later release, so it is neither used nor changed. "
+                "Delete it, or set `state` to another folder"
+            )
+        if problem != self.problem:
+            logger.warning("%s", problem)
+        self.problem = problem
