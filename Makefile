@@ -51,7 +51,7 @@ fuzz: .venv/.dev
 		tests/chat/test_calls_in_text.py tests/chat/test_repairs.py
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.soak.long_day
+	$(BIN)/python -m tests.soak.long_day $(REQUESTS)
 	$(BIN)/python -m tests.soak.tenfold
 	$(BIN)/python -m tests.soak.neighbours
 
@@ -140,7 +140,7 @@ sglang := sglang==1.0.1
 	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
 	touch $@
 
-.PHONY: bench bench-routing bench-routing-real bench-rescue bench-loops bench-estimate
+.PHONY: bench bench-team bench-routing bench-routing-real bench-rescue bench-loops bench-estimate
 
 PEERS := smg vllm-router litellm
 smg := smg==1.13.0
@@ -152,6 +152,9 @@ RELEASE := 32da95f
 bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/pgo-python/.done \
 		.cache/release-$(RELEASE)/.done
 	$(BIN)/python -m tests.bench.compare docs/performance.svg $(RELEASE)
+
+bench-team: .venv/.dev .cache/valkey/.done
+	$(BIN)/python -m tests.bench.team
 
 .cache/release-%/.done:
 	$(PYTHON) -m venv $(@D)

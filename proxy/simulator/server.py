@@ -84,9 +84,14 @@ class SimulatedServer:
         self.next_replies: deque[ASGIApp] = deque()
         self.replaced_routes: dict[str, ASGIApp] = {}
         self.misuses: list[str] = []  # what would have crashed or hung the real engine
-        self.active = self.most_active = self._pool_used = 0
+        self._working: set[int] = set()
+        self.most_active = self._pool_used = 0
         self._last_prompt: list[str] = []
         self._running: contextlib.AsyncExitStack | None = None
+
+    @property
+    def active(self) -> int:
+        return len(self._working)
 
     @property
     def url(self) -> str:
@@ -131,16 +136,22 @@ class SimulatedServer:
         )
         is_work = scope["method"] == "POST" and received.path.startswith("/v1/")
         (self.requests if is_work else self.side_requests).append(received)
-        self.active += is_work
+        if is_work:
+            self._working.add(id(received))
         self.most_active = max(self.most_active, self.active)
-        answering = asyncio.create_task(self._answer(received, is_work, scope, send))
+
+        async def answer() -> None:
+            await self._answer(received, is_work, scope, send)
+            self._working.discard(id(received))  # at once, or the next could be counted beside it
+
+        answering = asyncio.create_task(answer())
         leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
                 answering.result()
         finally:
-            self.active -= is_work
+            self._working.discard(id(received))
             answering.cancel()
             leaving.cancel()
 

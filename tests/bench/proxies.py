@@ -18,9 +18,11 @@ from tests.support.processes import Program, free_port
 PROXY_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 
 
-def turnout(folder, port, backends, own_models=False, python=sys.executable, **config):
+def turnout(folder, port, backends, own_models=False, slots=None, python=sys.executable, **config):
     """The default config, unless `config` says otherwise."""
     urls = {f"b{n}": f"http://127.0.0.1:{each}" for n, each in enumerate(backends)}
+    if slots:
+        urls = {name: {"url": url, "slots": slots} for name, url in urls.items()}
     if own_models:
         config["models"] = {f"m{name}": name for name in urls} | {"sim": {"backends": ["b0", "b1"]}}
     (folder / "routes.yaml").write_text(json.dumps({"backends": urls, **config}))

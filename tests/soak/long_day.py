@@ -17,14 +17,14 @@ from pathlib import Path
 import uvloop
 
 from tests.bench.proxies import Running
-from tests.soak.traffic import WINDOW, Traffic, script
+from tests.soak.traffic import TOLD_ALL, WINDOW, Traffic, script
 from tests.support.engines import ROOT
 from tests.support.lab import Lab, config_text
 from tests.support.processes import serving
 from tests.support.waiting import until
 
 CALLERS = 32
-LONGEST_RUN = 3600
+LONGEST_RUN = 7200
 OBSERVED = [sys.executable, "-m", "tests.soak.observed"]
 
 
@@ -34,7 +34,14 @@ class Report:
     reloads: int = 0
     kills: int = 0
     at_rest: list = field(default_factory=list)  # tasks and descriptors, before and after
-    megabytes: list = field(default_factory=list)  # after the warm-up, and at the end
+    megabytes: list = field(default_factory=list)  # after each fifth
+    usage: dict = field(default_factory=dict)  # by end user: as told, and as counted
+
+
+def _tasks_in(log, seen):
+    with log.open("rb") as file:
+        file.seek(seen)
+        return re.search(rb"tasks=(\d+)", file.read())
 
 
 class Day:
@@ -68,8 +75,10 @@ class Day:
         }
         backends |= {f"shaky-{number}": server for number, server in enumerate(self.shaky)}
         config = {"backends": backends, "models": models, "poll": "200ms", "heartbeat": "100ms"}
-        # So that the store is full, and turning over, by the end of the warm-up.
-        text = config_text(config | {"limits": {"stored_responses": "256KiB"}})
+        limits = {"requests": "1M/min", "tokens": ["1B/hour", "9B/month"]}
+        config |= {"state": "state", "clients": {"anonymous": {"limits": limits}}}
+        # So that both stores are full, and turning over, by the end of the warm-up.
+        text = config_text(config | {"limits": {"stored_responses": "256KiB", "records": "4MiB"}})
         draft = self.lab.folder / "draft"
         draft.write_text(text if calm or chance.random() < 0.9 else text[: len(text) // 2])
         draft.replace(self.lab.folder / "routes.yaml")
@@ -106,9 +115,7 @@ class Day:
         for _ in range(10):
             seen = program.log.stat().st_size
             program.process.send_signal(signal.SIGUSR1)
-            found = await until(
-                lambda seen=seen: re.search(rb"tasks=(\d+)", program.log.read_bytes()[seen:])
-            )
+            found = await until(lambda seen=seen: _tasks_in(program.log, seen))
             tasks.append(int(found[1]))
             descriptors.append(len(list(Path(f"/proc/{program.process.pid}/fd").iterdir())))
             await asyncio.sleep(0.05)
@@ -122,11 +129,21 @@ class Day:
                 self.report.outcomes[outcome := await traffic.one(mark)] += 1
                 if outcome == "failed properly":  # or outages would be most of the day
                     await asyncio.sleep(0.1)
-                if mark in (requests // 5, requests - 1):
+                if (mark + 1) % (requests // 5) == 0:
                     self.report.megabytes.append(proxy.megabytes())
 
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
         traffic.close()
+        return traffic.told
+
+    async def check_usage(self, client, told):
+        """A caller that left, or whose reply broke off, used tokens that it was never told of."""
+        for row in (await client.usage(by="user"))["rows"]:
+            counted = {name: row[name] for name in told[row["user"]]}
+            self.report.usage[row["user"]] = (dict(told[row["user"]]), counted)
+            assert Counter(counted) >= told[row["user"]], self.report.usage
+        assert self.report.usage[TOLD_ALL][1] == told[TOLD_ALL], self.report.usage
+        assert await client.metric("records_dropped_total") == 0
 
 
 async def long_day(lab, requests):
@@ -142,7 +159,7 @@ async def long_day(lab, requests):
         mischief = asyncio.gather(day.keep_reloading(program), day.keep_killing())
         try:
             async with asyncio.timeout(LONGEST_RUN):
-                await day.work(url, Running(program.process.pid, 0, 0), requests)
+                told = await day.work(url, Running(program.process.pid, 0, 0), requests)
         finally:
             day.ended.set()
             await mischief
@@ -154,6 +171,7 @@ async def long_day(lab, requests):
             return all(now <= then for then, now in zip(*day.report.at_rest, strict=True))
 
         await until(is_as_before, 40)
+        await day.check_usage(client, told)
         assert "Traceback" not in program.output, program.output.partition("Traceback")[2][:3000]
     return day.report
 
@@ -161,11 +179,14 @@ async def long_day(lab, requests):
 async def main(folder, requests):
     async with Lab(folder) as lab:
         report = await long_day(lab, requests)
-    warm, last = report.megabytes
+    warm, *_, last = report.megabytes
     print(f"{requests:,} requests: {dict(report.outcomes)}")
     print(f"{report.reloads} reloads, {report.kills} kills")
     print("tasks and descriptors: {} before, {} after".format(*report.at_rest))
-    print(f"memory: {warm:.1f} MB when warm, {last:.1f} MB at the end ({last / warm - 1:+.1%})")
+    for end_user, (told, counted) in report.usage.items():
+        print(f"{end_user}: told {told}, counted {counted}")
+    sizes = ", ".join(f"{each:.1f}" for each in report.megabytes)
+    print(f"memory after each fifth: {sizes} MB ({last / warm - 1:+.1%})")
     assert last < warm * 1.1
 
 

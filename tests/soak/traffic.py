@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections import Counter, defaultdict
 
 from proxy.simulator.model import Script
 from proxy.upstream.client import Pool
@@ -10,6 +11,7 @@ from proxy.upstream.peer import Peer
 from tests.support.client import CHAT, user, words
 
 WINDOW = 4000
+TOLD_ALL = "told all"  # the end user whose requests are neither cancelled nor broken off
 KINDS = {CHAT: 10, "/v1/messages": 3, "/v1/responses": 3, "/v1/completions": 1, "/api/chat": 3}
 ODDITIES = {
     "none": 16,
@@ -74,6 +76,21 @@ def _read_whole(path, reply):
     return reply["choices"][0].get("text") or reply["choices"][0]["message"]["content"]
 
 
+def _tokens_told(text):
+    """The prompt and the output, from the last event that has them, in any API's words."""
+    last = next(
+        event.get("response", event).get("usage") or event
+        for event in reversed(_events(text))
+        if event.get("response", event).get("usage") or event.get("done")
+    )
+    prompt = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "prompt_eval_count")
+    output = ("completion_tokens", "output_tokens", "eval_count")
+    return {
+        "prompt_tokens": sum(last.get(name) or 0 for name in prompt),
+        "completion_tokens": sum(last.get(name) or 0 for name in output),
+    }
+
+
 def _error_in(status, text):
     errors = [json.loads(text)] if status != 200 else _events(text)[-2:]
     error = next((each["error"] for each in errors if each.get("error")), None)
@@ -84,6 +101,7 @@ class Traffic:
     def __init__(self, url, chance):
         self._chance, self._pool = chance, Pool()
         self._proxy = Peer(self._pool, url, None)
+        self.told = defaultdict(Counter)  # by end user
 
     def close(self):
         self._pool.close()
@@ -91,8 +109,9 @@ class Traffic:
     def _pick(self, weights):
         return self._chance.choices(list(weights), list(weights.values()))[0]
 
-    async def _post(self, path, body):
-        with await self._proxy.send(self._pool, path, json.dumps(body).encode(), "", 5) as answer:
+    async def _post(self, path, body, end_user):
+        content, header = json.dumps(body).encode(), f"x-openwebui-user-name: {end_user}\r\n"
+        with await self._proxy.send(self._pool, path, content, header, 5) as answer:
             return answer.status, (await answer.read_all(1 << 20)).decode()
 
     async def one(self, mark):
@@ -107,9 +126,14 @@ class Traffic:
             {field: text} if field else {"messages": [user(text)]}
         )
         body |= {"stream": "maybe"} if oddity == "wrong" else {"max_tokens": 200}
+        if stream and path.endswith("completions"):
+            body["stream_options"] = {"include_usage": True}
+        patience = chance.random() * 0.2 if chance.random() < 0.1 else None
+        end_user = TOLD_ALL if model == "steady" and patience is None else "at risk"
+        self.told[end_user]["requests"] += patience is None
         try:
-            async with asyncio.timeout(chance.random() * 0.2 if chance.random() < 0.1 else None):
-                status, reply = await self._post(path, body)
+            async with asyncio.timeout(patience):
+                status, reply = await self._post(path, body, end_user)
         except TimeoutError:
             return "cancelled"
         about = (mark, model, path, oddity, status, reply)
@@ -122,6 +146,7 @@ class Traffic:
             assert model == "shaky" and status in (200, 502, 503) and "backend" in error, about
             assert status != 200 or answer_to(mark).startswith(_read_stream(path, reply)[0]), about
             return "failed properly"
+        self.told[end_user].update(_tokens_told(reply))
         got = _read_stream(path, reply) if stream else (_read_whole(path, json.loads(reply)), True)
         if (model, oddity, got) == ("shaky", "silent", (f"Thinking of {mark}.", True)):
             return "promoted"  # its backend died during the follow-up

@@ -142,6 +142,7 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
         for since in ("2026-12-29", "2026-12-29T01:00"):  # from the totals, and from the records
             answer = report(file, Query.of(since, None, ["day,client,user"]))
             assert requests_by(answer) == {
+                ("2026-12-29", "ann", None): 0,
                 ("2026-12-29", "ann", "zoe"): 2,
                 ("2026-12-29", "bo", None): 1,
             }
