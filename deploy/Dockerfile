@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY proxy proxy
 RUN python -m venv /opt/turnout \
- && /opt/turnout/bin/pip install --no-cache-dir -c constraints.txt '.[tokenizers]'
+ && /opt/turnout/bin/pip install --no-cache-dir -c constraints.txt '.[tokenizers,cluster,tracing]'
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home turnout && install -d -m 1777 /state

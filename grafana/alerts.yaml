@@ -47,3 +47,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Replies of {{ $labels.model }} stay empty. Raise the output limit or set a thinking budget."
+      - alert: TurnoutReplicaAlone
+        expr: turnout_cluster_connected == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica cannot use Valkey, so it counts slots and limits by itself."

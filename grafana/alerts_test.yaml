@@ -80,3 +80,14 @@ tests:
           - exp_labels: {severity: critical, job: turnout}
             exp_annotations:
               summary: "Turnout does not answer."
+  - interval: 1m
+    input_series:
+      - {series: 'turnout_cluster_connected{instance="a"}', values: 1x20}
+      - {series: 'turnout_cluster_connected{instance="b"}', values: 0x20}
+    alert_rule_test:
+      - alertname: TurnoutReplicaAlone
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations:
+              summary: "A replica cannot use Valkey, so it counts slots and limits by itself."

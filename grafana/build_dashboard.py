@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,12 @@ def output_by(label: str) -> Panel:
     return Panel(title, "Reasoning included.", "suffix: tok/s", {f"{{{{{label}}}}}": query})
 
 
+def used_by_client(title: str, metric: str) -> Panel:
+    query = f"sum by (client) (increase(turnout_{metric}{{{CALLER}}}[$__range]))"
+    about = "Over the chosen time. `turnout usage` has the exact figures."
+    return Panel(title, about, "short", {"{{client}}": query}, "bargauge")
+
+
 def per_minute(title: str, about: str, metric: str, labels: str, *by: str) -> Panel:
     legend = " ".join(f"{{{{{label}}}}}" for label in by)
     return Panel(title, about, "cpm", {legend: f"60 * {rate(metric, labels, ', '.join(by))}"})
@@ -58,6 +65,13 @@ FREE, TOTAL = (
 CACHED, PROMPT = (rate(f"{n}_tokens_total", CALLER, "backend") for n in ("cached", "prompt"))
 REPAIRS = rate("repairs_total", MODEL, "model, kind")
 LOOPS = f'label_replace({rate("loops_total", MODEL, "model")}, "kind", "loop", "", "")'
+CLIENT = 'client=~"$client"'
+# Each replica reports what the whole cluster has used of a limit.
+USED, ALLOWED = (
+    f"max by (client, kind, period) (turnout_client_{name}{{{CLIENT}}})"
+    for name in ("limit_used", "limit")
+)
+CUT_OFF = "(count(turnout_cluster_connected == 0) or vector(0))"
 ENABLED = f"turnout_backend_enabled{{{BACKEND}}}"
 
 ROWS: dict[str, list[Panel]] = {
@@ -75,9 +89,22 @@ ROWS: dict[str, list[Panel]] = {
             *("Config", "While the saved file is rejected, the previous config keeps serving."),
             *("config", "min(turnout_config_valid)", "Rejected", "Applied"),
         ),
+        Panel(
+            *("Replicas", "Those that are scraped, less any that have lost Valkey.", "short"),
+            {"replicas": f"count(turnout_config_valid) - {CUT_OFF}"},
+        ),
         per_minute("Requests", "By how they ended.", "requests_total", CALLER, "outcome"),
     ],
     "How many tokens a second?": [*map(output_by, ("model", "backend", "client"))],
+    "Who uses how much?": [
+        used_by_client("Requests by client", "requests_total"),
+        used_by_client("Prompt tokens by client", "prompt_tokens_total"),
+        used_by_client("Output tokens by client", "completion_tokens_total"),
+        Panel(
+            *("Limits used", "At 100%, a client is refused.", "percentunit"),
+            {"{{client}}: {{kind}} per {{period}}": f"{USED} / {ALLOWED}"},
+        ),
+    ],
     "How long to the first token and the first answer?": [
         Panel("First token", "From arrival.", "s", percentiles("time_to_first_token_seconds")),
         Panel(
@@ -92,7 +119,7 @@ ROWS: dict[str, list[Panel]] = {
         ),
         Panel(
             *("Waiting by client", "The same requests, by whose they are.", "short"),
-            {"{{client}}": 'sum by (client) (turnout_client_queue_depth{client=~"$client"})'},
+            {"{{client}}": f"sum by (client) (turnout_client_queue_depth{{{CLIENT}}})"},
         ),
         Panel("Time in the queue", "Until a slot.", "s", percentiles("queue_wait_seconds")),
         Panel(
@@ -149,7 +176,8 @@ def _look(panel: Panel) -> tuple[Json, Json]:
         return {"mappings": [{"type": "value", "options": shown}]}, latest | look
     if panel.kind == "bargauge":
         blue = {"mode": "fixed", "fixedColor": "blue"}
-        return {"max": 1, "color": blue}, latest | {"orientation": "horizontal"}
+        scale = {"max": 1} if panel.unit == "percentunit" else {}
+        return scale | {"color": blue}, latest | {"orientation": "horizontal"}
     legend = {"showLegend": True, "displayMode": "list", "placement": "bottom"}
     return {"custom": {"fillOpacity": 10}}, {"legend": legend, "tooltip": {"mode": "multi"}}
 
@@ -194,9 +222,9 @@ def dashboard() -> str:
     for question, row in ROWS.items():
         place = {"x": 0, "y": top, "w": GRID_WIDTH, "h": 1}
         panels.append({"type": "row", "title": question, "gridPos": place, "collapsed": False})
-        width, height = GRID_WIDTH // len(row), 8 if top else 6
-        for n, panel in enumerate(row):
-            panels.append(_panel(panel, {"x": n * width, "y": top + 1, "w": width, "h": height}))
+        edges, height = [GRID_WIDTH * n // len(row) for n in range(len(row) + 1)], 8 if top else 6
+        for panel, (left, right) in zip(row, pairwise(edges), strict=True):
+            panels.append(_panel(panel, {"x": left, "y": top + 1, "w": right - left, "h": height}))
         top += height + 1
     variables = [
         {"type": "datasource", "name": "datasource", "query": "prometheus"},

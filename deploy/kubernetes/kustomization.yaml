@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [turnout.yaml]
+resources: [turnout.yaml, valkey.yaml]
 labels:
   - pairs: {app.kubernetes.io/name: turnout}
     includeSelectors: true

@@ -1,13 +1,14 @@
 listen: 0.0.0.0:4000
+cluster: valkey://:${VALKEY_PASSWORD}@turnout-valkey:6379
 
-# Give each engine a Service of its own, so that Turnout knows which one holds a conversation.
-# Slots are counted by each replica: these engines take 8 requests, shared by 2 replicas.
+# `vllm` is a headless Service, and each of its pods becomes a backend.
+# The slots are those of one pod. The replicas of Turnout share them.
 backends:
-  vllm-a: {url: "http://vllm-a:8000", slots: 4}
-  vllm-b: {url: "http://vllm-b:8000", slots: 4}
+  vllm: {url: "http://vllm:8000", replicas: true, slots: 8}
 
+# These files come from the Secret, so a changed key applies with no restart.
 clients:
   team:
-    api_key: ${TURNOUT_KEY}
-admin_key: ${TURNOUT_ADMIN_KEY}
+    api_key: ${file:/keys/TURNOUT_KEY}
+admin_key: ${file:/keys/TURNOUT_ADMIN_KEY}
 log: {format: json}

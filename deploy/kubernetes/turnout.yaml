@@ -1,12 +1,21 @@
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata: {name: turnout}
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxUnavailable: 0}
+  serviceName: turnout
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app.kubernetes.io/component: proxy}
+  volumeClaimTemplates:  # usage and quotas outlast a pod
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}
   template:
     metadata:
+      labels: {app.kubernetes.io/component: proxy}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "4000"}
     spec:
       terminationGracePeriodSeconds: 140  # preStop and timeouts.drain
@@ -14,6 +23,7 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
+        fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: turnout
@@ -24,6 +34,7 @@ spec:
             - secretRef: {name: turnout-keys}
           volumeMounts:
             - {name: config, mountPath: /config}  # a subPath would never be updated
+            - {name: keys, mountPath: /keys, readOnly: true}
             - {name: state, mountPath: /state}
           livenessProbe:
             httpGet: {path: /health, port: http}
@@ -46,14 +57,14 @@ spec:
       volumes:
         - name: config
           configMap: {name: turnout}
-        - name: state
-          emptyDir: {}
+        - name: keys
+          secret: {secretName: turnout-keys}
 ---
 apiVersion: v1
 kind: Service
 metadata: {name: turnout}
 spec:
-  sessionAffinity: ClientIP  # each replica remembers its own conversations
+  selector: {app.kubernetes.io/component: proxy}
   ports:
     - {name: http, port: 4000, targetPort: http}
 ---
@@ -63,4 +74,4 @@ metadata: {name: turnout}
 spec:
   maxUnavailable: 1
   selector:
-    matchLabels: {app.kubernetes.io/name: turnout}
+    matchLabels: {app.kubernetes.io/component: proxy}

@@ -57,6 +57,9 @@ models:
   demo:
     backends: [left, right]
     strategy: free_vram
+
+clients:
+  anonymous: {{limits: {{requests: 6000/min, tokens: 20M/day}}}}
 """
 
 

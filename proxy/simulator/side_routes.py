@@ -16,7 +16,6 @@ class Settings(Protocol):
     window: int
     slots: int
     asleep: bool
-    active: int
     others_waiting: int
     kv_used: float
     vram: int
@@ -26,6 +25,9 @@ class Settings(Protocol):
     seed: int
     misuses: list[str]
     on_sleep: Callable[[bool], None] | None
+
+    @property
+    def active(self) -> int: ...
 
 
 def _metrics(values: dict[str, float]) -> Answer:

@@ -29,7 +29,7 @@ LIMITED = {"clients": {"anonymous": LIMITS}, "slots": 1000}
 
 def valkeys_work(valkey):
     """Calls from replicas, commands with those inside scripts, and seconds of CPU."""
-    calls = {name: each["calls"] for name, each in valkey.call("INFO commandstats").items()}
+    calls = {name: each["calls"] for name, each in valkey.call("INFO", "commandstats").items()}
     cpu = proxies.Running(valkey.program.process.pid, 0, 0).cpu_seconds()
     return calls.get("cmdstat_evalsha", 0), sum(calls.values()), cpu
 
@@ -71,9 +71,8 @@ async def costs(folder, backends, valkey):
         (spent, least), (wait, shortest) = (
             [median(each[n]) for n in (name, "`state: off`")] for each in (cpu, first_token)
         )
-        print(
-            f"| {name} | {spent:.0f} µs ({spent / least:.2f}×) | {wait:.2f} ms ({wait / shortest:.2f}×) |"
-        )
+        print(f"| {name} | {spent:.0f} µs ({spent / least:.2f}×) ", end="")
+        print(f"| {wait:.2f} ms ({wait / shortest:.2f}×) |", flush=True)
 
 
 async def replicas(folder, backends, valkey):

@@ -1,6 +1,7 @@
 """No container engine or cluster is run: each tool only checks its own files."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,15 +39,22 @@ def test_compose(override, tmp_path):
 
 def test_kubernetes():
     built = output_of(installed("deploy-tools/bin/kustomize"), "build", "kubernetes")
-    objects = {each["kind"]: each for each in YAML(typ="safe").load_all(built)}
+    objects = {(o["kind"], o["metadata"]["name"]): o for o in YAML(typ="safe").load_all(built)}
     for each in objects.values():
         kubernetes_validate.validate(each, "1.33", strict=True)
-    pod = objects["Deployment"]["spec"]["template"]
-    assert objects["Service"]["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
-    assert (
-        pod["spec"]["volumes"][0]["configMap"]["name"] == objects["ConfigMap"]["metadata"]["name"]
-    )
-    assert pod["spec"]["terminationGracePeriodSeconds"] > Config().timeouts.drain + 10
+    pods = {
+        name: o["spec"]["template"]
+        for (_, name), o in objects.items()
+        if "template" in o.get("spec", ())
+    }
+    for service in ("turnout", "turnout-valkey"):
+        selector = objects["Service", service]["spec"]["selector"].items()
+        assert [n for n, pod in pods.items() if selector <= pod["metadata"]["labels"].items()] == [
+            service
+        ]
+    pod = pods["turnout"]["spec"]
+    assert ("ConfigMap", pod["volumes"][0]["configMap"]["name"]) in objects
+    assert pod["terminationGracePeriodSeconds"] > Config().timeouts.drain + 10
 
 
 def test_systemd(tmp_path):
@@ -55,4 +63,5 @@ def test_systemd(tmp_path):
     (tmp_path / "turnout.service").write_text(
         unit.replace("/opt/turnout/bin", str(Path(sys.executable).parent))
     )
-    assert output_of("systemd-analyze", "verify", tmp_path / "turnout.service") == ""
+    shutil.copy(DEPLOY / "turnout.socket", tmp_path)
+    assert output_of("systemd-analyze", "verify", *tmp_path.glob("turnout.*")) == ""

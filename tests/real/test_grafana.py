@@ -17,6 +17,11 @@ BOARD = json.loads(OUTPUT.read_text())
 FILTERS = {v["name"]: v["query"] for v in BOARD["templating"]["list"] if v["type"] == "query"}
 
 
+def filled_in(query):
+    query = re.sub(rf"\$({'|'.join(FILTERS)})\b", ".*", query)
+    return re.sub(r"\$__(rate_interval|range)", "1m", query)
+
+
 def test_the_committed_dashboard_is_the_generated_one_and_no_panels_overlap():
     assert OUTPUT.read_text() == dashboard(), "run: python grafana/build_dashboard.py"
     for a, b in combinations((panel["gridPos"] for panel in BOARD["panels"]), 2):
@@ -27,6 +32,36 @@ def test_the_committed_dashboard_is_the_generated_one_and_no_panels_overlap():
 
 def test_the_alert_rules():
     subprocess.run(["promtool", "test", "rules", ROOT / "grafana/alerts_test.yaml"], check=True)
+
+
+def test_with_two_replicas_use_is_summed_and_what_they_share_is_not(tmp_path):
+    limit = 'client="ann",kind="tokens",period="day"'
+    on_each = {
+        'prompt_tokens_total{client="ann",': "0+10x8",
+        f"client_limit{{{limit},": "100x8",
+        f"client_limit_used{{{limit},": "40x8",
+        "config_valid{": "1x8",
+    }
+    given = [(f'{name}instance="{n}"}}', v) for name, v in on_each.items() for n in "ab"]
+    given += [('cluster_connected{instance="b"}', "0x8")]
+    wanted = {
+        "Prompt tokens by client": ('{client="ann"}', 80),
+        "Limits used": (f"{{{limit}}}", 0.4),
+        "Replicas": ("{}", 1),
+    }
+    queries = {p["title"]: p["targets"][0]["expr"] for p in BOARD["panels"] if "targets" in p}
+    checks = [
+        {
+            "expr": filled_in(queries[title]),
+            "eval_time": "2m",
+            "exp_samples": [{"labels": labels, "value": value}],
+        }
+        for title, (labels, value) in wanted.items()
+    ]
+    series = [{"series": f"turnout_{name}", "values": values} for name, values in given]
+    test = {"interval": "15s", "input_series": series, "promql_expr_test": checks}
+    (tmp_path / "test.yaml").write_text(json.dumps({"tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "test.yaml"], check=True)
 
 
 async def keep_busy(client):
@@ -66,8 +101,7 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
             stack.callback(traffic.cancel)
 
             async def series(query):
-                query = re.sub(rf"\$({'|'.join(FILTERS)})\b", ".*", query)
-                query = query.replace("$__rate_interval", "1m")
+                query = filled_in(query)
                 answer = (
                     await prometheus.http.get("/api/v1/query", params={"query": query})
                 ).json()
@@ -84,6 +118,7 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
 
             page = (await client.http.get("/metrics")).text
             alerts = (ROOT / "grafana/alerts.yaml").read_text()
-            assert all(f"# TYPE {name} " in page for name in re.findall(r"turnout_\w+", alerts))
+            names = re.findall(r"turnout_(?!cluster)\w+", alerts)  # the demo has no cluster
+            assert all(f"# TYPE {name} " in page for name in names)
             subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
             assert not traffic.done()
