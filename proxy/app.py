@@ -9,9 +9,13 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from proxy.admin.discovering import Discovery
 from proxy.admin.reloading import Reloader
 from proxy.admin.remembering import Rememberer
+from proxy.admin.requests import Requests
 from proxy.admin.residency import Residency
 from proxy.admin.routes import Admin
+from proxy.admin.status import Status
 from proxy.admin.steering import Steering
+from proxy.apis.openai.chat import CHAT
+from proxy.apis.reading import Api
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
 from proxy.config.tls import tls_context
@@ -38,12 +42,14 @@ from proxy.store.shared_responses import SharedResponses
 from proxy.store.state import StateFolder
 from proxy.store.valkey import Valkey
 from proxy.telemetry.books import Books
+from proxy.telemetry.history import History
+from proxy.telemetry.journal import Journal
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter, Tracer
 from proxy.upstream.client import Pool
 from proxy.web.access import Gate
 from proxy.web.admission import Admission
-from proxy.web.endpoint import Endpoint
+from proxy.web.endpoint import Endpoint, Identify
 from proxy.web.pages import Pages
 from proxy.web.routes import http_app
 from proxy.web.server import HttpServer
@@ -74,14 +80,16 @@ class Turnout:
         run, url = secrets.token_hex(6), startup.config.cluster  # this process, among all others
         quotas = Quotas(run)
         self.cluster = cluster = Cluster(Valkey(url), run, quotas) if url else None
-        sharing = Sharing(cluster, fleet, scheduler) if cluster else None
+        self._sharing = sharing = Sharing(cluster, fleet, scheduler) if cluster else None
         self.responses = SharedResponses(cluster, hints) if cluster else ResponseStore()
         self._counter = counter = TokenCounter(hints)
         self._gate = gate = Gate()
         self._admission = admission = Admission(quotas, cluster)
         self._books = books = Books(state, run, fleet, quotas, cluster)
         metrics = Metrics(fleet, scheduler, quotas, books, cluster)
-        self._reporter = reporter = Reporter(metrics, books, tracer, hints)
+        self._journal = journal = Journal(books, scheduler)
+        history = History(lambda: scheduler.queued)
+        self._reporter = reporter = Reporter(metrics, books, journal, history, tracer, hints)
         ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
         self._host = Host(fleet, scheduler, ledger, metrics, caches)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
@@ -92,14 +100,18 @@ class Turnout:
         relay = Relay(scheduler, counter, placer, Sender(fleet, counter, self._http))
         steering = Steering(fleet, discovery, self.reloader)
         residency = Residency(fleet, scheduler, placer, self._host)
+
+        def endpoint(api: Api, identify: Identify = gate.identify) -> Endpoint:
+            return Endpoint(api, gate, identify, admission, fleet, relay, reporter, residency)
+
         admin = Admin(
-            gate, fleet, scheduler, metrics, reporter, steering, residency, books, sharing
+            *(gate, fleet, scheduler, metrics, reporter, steering, residency, books),
+            Status(fleet, scheduler, self._host, reporter, journal, steering, books, sharing),
+            history,
+            Requests(journal, fleet, gate),
+            playground=endpoint(CHAT, gate.identify_admin),
         )
-        app = http_app(
-            Pages(fleet, gate, self.responses, residency),
-            lambda api: Endpoint(api, gate, admission, fleet, relay, reporter, residency),
-            admin.routes(),
-        )
+        app = http_app(Pages(fleet, gate, self.responses, residency), endpoint, admin.routes())
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))
 
     @contextlib.asynccontextmanager
@@ -138,7 +150,10 @@ class Turnout:
         self._on_config(config)
         self._gate.configure(config)
         self._admission.configure(config)
+        self._journal.configure(config)
         self.fleet.apply(config, headers)
+        if self._sharing:
+            self._sharing.configure()
         self._host.configure(config)
         self.responses.most_bytes = config.limits.stored_responses
         self.responses.most_seconds = config.timeouts.stored_response

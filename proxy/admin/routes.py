@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
@@ -12,8 +13,9 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from proxy.admin.explain import explain
+from proxy.admin.requests import Requests, name_in
 from proxy.admin.residency import Residency
-from proxy.admin.status import status
+from proxy.admin.status import Status
 from proxy.admin.steering import Steering, wish_for
 from proxy.config.schema import ClientSettings
 from proxy.config.values import parse_tokens
@@ -21,12 +23,13 @@ from proxy.core.errors import bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.sharing import Sharing
 from proxy.telemetry.books import Books
+from proxy.telemetry.history import History
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
 from proxy.telemetry.usage_report import Query
 from proxy.web.access import Gate, Role
+from proxy.web.endpoint import Endpoint
 from proxy.web.models import find_model
 from proxy.web.pages import json_reply
 
@@ -34,12 +37,8 @@ _Endpoint = Callable[[Request], Awaitable[Response]]
 _Answer = Callable[[Request], Awaitable[Json]]
 
 # Not a server's log, which can hold prompts.
-_FOR_VIEWERS = ("status", "explain", "usage")
-_PAGE_FILES = {
-    "/ui": ("index.html", "text/html"),
-    "/ui/page.css": ("page.css", "text/css"),
-    "/ui/page.js": ("page.js", "text/javascript"),
-}
+_FOR_VIEWERS = ("status", "explain", "usage", "history", "requests", "requests/{name}")
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
     # No other page may frame the toggles, and this one can reach nothing but Turnout.
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -48,13 +47,13 @@ _PAGE_HEADERS = {
 }
 
 
-def _page_file(name: str, kind: str) -> _Endpoint:
-    content = files("proxy.admin").joinpath("page", name).read_bytes()
+def _page_file(file: Traversable) -> Route:
+    content, kind = file.read_bytes(), _MEDIA_TYPES[file.name.rpartition(".")[2]]
 
     async def endpoint(request: Request) -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=kind)
 
-    return endpoint
+    return Route("/ui" if file.name == "index.html" else f"/ui/{file.name}", endpoint)
 
 
 def _redirect(location: str) -> _Endpoint:
@@ -74,13 +73,20 @@ class Admin:
     steering: Steering
     residency: Residency
     books: Books
-    sharing: Sharing | None
+    status: Status
+    history: History
+    requests: Requests
+    playground: Endpoint
 
     def routes(self) -> list[Route]:
         answers: dict[tuple[str, str], _Answer] = {
             ("GET", "status"): self._status,
             ("GET", "explain"): self._explain,
             ("GET", "usage"): self._usage,
+            ("GET", "history"): self._history,
+            ("GET", "requests"): self.requests.listed,
+            ("GET", "requests/{name}"): self.requests.one,
+            ("POST", "requests/{name}/cancel"): self.requests.cancel,
             ("POST", "reload"): self._reload,
             **{
                 ("POST", f"{kind}/{{name:path}}/{verb}"): partial(
@@ -95,11 +101,13 @@ class Admin:
             ("POST", "unload"): self._unload,
             ("POST", "profiles/{name:path}"): self._profile,
         }
+        page = files("proxy.admin").joinpath("page").iterdir()
         return [
             Route("/metrics", self._metrics),
             # Relative, so that it works under any prefix of a reverse proxy.
             Route("/ui/", _redirect("../ui")),
-            *(Route(path, _page_file(*file)) for path, file in _PAGE_FILES.items()),
+            *(_page_file(each) for each in page if each.name.endswith(tuple(_MEDIA_TYPES))),
+            Route("/admin/playground", self.playground, methods=["POST"]),
             *(
                 Route(f"/admin/{path}", self._guarded(answer, path), methods=[method])
                 for (method, path), answer in answers.items()
@@ -122,10 +130,10 @@ class Admin:
         return Response(await self.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _status(self, request: Request) -> Json:
-        whole = status(
-            self.fleet, self.scheduler, self.reporter, self.steering, self.books, self.sharing
-        )
-        return whole | {"role": request.state.role}
+        return self.status.as_json() | {"role": request.state.role}
+
+    async def _history(self, request: Request) -> Json:
+        return self.history.as_json()
 
     async def _explain(self, request: Request) -> Json:
         model = find_model(self.fleet, request.query_params.get("model"), ClientSettings())
@@ -141,17 +149,17 @@ class Admin:
         return await self.books.report(query)
 
     async def _load(self, request: Request) -> Json:
-        name, backend = request.path_params["name"], request.query_params.get("backend")
+        name, backend = name_in(request), request.query_params.get("backend")
         return await self.residency.load(name, backend)
 
     async def _unload(self, request: Request) -> Json:
-        return await self.residency.unload(request.path_params.get("name"))
+        return await self.residency.unload(name_in(request) if request.path_params else None)
 
     async def _log(self, request: Request) -> Json:
         after = request.query_params.get("after", "0")
         if not re.fullmatch("[0-9]{1,18}", after):
             raise bad_request("`after` must be the `next` of an earlier answer", "after")
-        return await self.residency.log(request.path_params["name"], int(after))
+        return await self.residency.log(name_in(request), int(after))
 
     async def _reload(self, request: Request) -> Json:
         return await self.steering.reload()
@@ -163,7 +171,7 @@ class Admin:
         except ValueError as error:
             raise bad_request(str(error), "for") from None
         toggle = self.steering.toggle_card if kind == "gpus" else self.steering.toggle_backend
-        return await toggle(request.path_params["name"], wish)
+        return await toggle(name_in(request), wish)
 
     async def _profile(self, request: Request) -> Json:
-        return await self.steering.choose_profile(request.path_params["name"])
+        return await self.steering.choose_profile(name_in(request))

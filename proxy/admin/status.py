@@ -1,23 +1,28 @@
 """Everything that `turnout status` and the status page show. It holds no key and no prompt."""
 
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from proxy.admin.steering import Steering, entry_of, switch_as_json
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend, Phase, Trouble
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet, unknown_limits
 from proxy.fleet.health import State
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
+from proxy.hosting.host import Host
+from proxy.scheduling.choice import Candidate, why_excluded
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.sharing import Sharing
 from proxy.scheduling.waiter import Waiter
 from proxy.telemetry.books import Books
+from proxy.telemetry.journal import Journal
 from proxy.telemetry.reporter import Reporter
 
-_MOST_WAITERS_SHOWN = 100
+_MOST_WAITERS_SHOWN, _RECENT = 100, 50
 
 
 def _state(backend: Backend) -> str:
@@ -31,31 +36,18 @@ def _state(backend: Backend) -> str:
     return backend.phase if is_changing else backend.state
 
 
-def _backend(backend: Backend, reporter: Reporter, sharing: Sharing | None) -> Json:
-    is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
-    return {
-        "name": backend.name,
-        "entry": entry_of(backend),
-        "url": None if is_idle_command else backend.peer.url,
-        "engine": backend.engine.name if backend.facts.models else None,
-        **switch_as_json(backend.settings),
-        "server": backend.settings.server_digest,
-        "state": _state(backend),
-        "reason": backend.state_reason
-        if backend.state is State.DOWN
-        else backend.start_failure or None,
-        "in_flight": backend.in_flight,
-        "in_flight_elsewhere": sharing.running_elsewhere(backend) if sharing else 0,
-        "slots": backend.slots,
-        "tokens_per_second": reporter.tokens_per_second(backend),
-        "gpus": list(backend.placed_on) or backend.settings.gpus,
-    }
-
-
-def _card(name: str | None, card: Card, steering: Steering) -> Json:
-    switch = steering.fleet.config.card(name) if name else Switchable()
-    backends = [backend.name for backend in steering.backends_on(name)] if name else []
-    return {**card_as_json(name, card), **switch_as_json(switch), "backends": backends}
+def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
+    if not backend.enabled or backend.state is not State.UP:
+        return backend.trouble if backend.enabled else None
+    if not backend.facts.models and not backend.health.has_served:
+        reason = "it lists no models and has served no request, so its `url` may be wrong"
+        return Trouble("no models", reason)
+    if floor := backend.settings.min_free_vram:
+        cards = tuple(backend.placed_on.values() or map(fleet.config.card, backend.settings.gpus))
+        free = fleet.gpus.free_on_tightest(cards) if cards else None
+        if shortage := why_excluded(Candidate(free_vram=free, min_free_vram=floor)):
+            return Trouble("short of memory", shortage)
+    return None
 
 
 def _model(model: Model) -> Json:
@@ -77,35 +69,78 @@ def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
     }
 
 
-def status(
-    fleet: Fleet,
-    scheduler: Scheduler,
-    reporter: Reporter,
-    steering: Steering,
-    books: Books,
-    sharing: Sharing | None,
-) -> Json:
-    cluster = sharing.cluster if sharing else None
-    reloader, config = steering.reloader, fleet.config
-    backends, waiting = fleet.backends.values(), scheduler.waiting()
-    unknown = [warning for backend in backends for warning in unknown_limits(backend)]
-    return {
-        "config": {
-            "path": reloader and str(reloader.path),
-            "problems": reloader.problems if reloader else [],
-            "profile": config.profile if config.profile in config.profiles else None,
-            "profiles": list(config.profiles),
-        },
-        "warnings": fleet.gpus.warnings(patient=True)
-        + unknown
-        + [each for each in (books.problem, cluster and cluster.problem) if each]
-        + list(map(fleet.secrets.hide, steering.discovery.latest.warnings))
-        + (reloader.awaiting_restart() + reloader.warnings if reloader else []),
-        "cluster": cluster and {"connected": cluster.is_joined, "replicas": cluster.replicas},
-        "gpus": [_card(name, card, steering) for name, card in fleet.gpus.cards()],
-        "backends": [_backend(backend, reporter, sharing) for backend in backends],
-        "models": [_model(model) for model in fleet.catalog.models.values()],
-        "queued": len(waiting),
-        "queue": [_waiter(waiter, scheduler) for waiter in waiting[:_MOST_WAITERS_SHOWN]],
-        "recent": reporter.recent_requests(),
-    }
+@dataclass(frozen=True)
+class Status:
+    fleet: Fleet
+    scheduler: Scheduler
+    host: Host
+    reporter: Reporter
+    journal: Journal
+    steering: Steering
+    books: Books
+    sharing: Sharing | None
+
+    def as_json(self) -> Json:
+        fleet, reloader, config = self.fleet, self.steering.reloader, self.fleet.config
+        cluster, waiting = self.sharing and self.sharing.cluster, self.scheduler.waiting()
+        return {
+            "config": {
+                "path": reloader and str(reloader.path),
+                "problems": reloader.problems if reloader else [],
+                "profile": config.profile if config.profile in config.profiles else None,
+                "profiles": list(config.profiles),
+                "capture": config.capture,
+            },
+            "warnings": list(self._warnings()),
+            "cluster": cluster and {"connected": cluster.is_joined, "replicas": cluster.replicas},
+            "gpus": [self._card(name, card) for name, card in fleet.gpus.cards()],
+            "backends": list(map(self._backend, fleet.backends.values())),
+            "models": list(map(_model, fleet.catalog.models.values())),
+            "clients": list(config.clients),
+            "queued": len(waiting),
+            "queue": [_waiter(each, self.scheduler) for each in waiting[:_MOST_WAITERS_SHOWN]],
+            "recent": self.journal.recent(_RECENT),
+        }
+
+    def _warnings(self) -> Iterator[str]:
+        fleet, reloader = self.fleet, self.steering.reloader
+        yield from fleet.gpus.warnings(patient=True)
+        for backend in fleet.backends.values():
+            yield from unknown_limits(backend)
+        yield from filter(None, (self.books.problem, self.sharing and self.sharing.cluster.problem))
+        yield from map(fleet.secrets.hide, self.steering.discovery.latest.warnings)
+        if reloader:
+            yield from (*reloader.awaiting_restart(), *reloader.warnings)
+
+    def _backend(self, backend: Backend) -> Json:
+        is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
+        trouble = _trouble(backend, self.fleet)
+        reason = backend.state_reason if backend.state is State.DOWN else backend.start_failure
+        return {
+            "name": backend.name,
+            "entry": entry_of(backend),
+            "url": None if is_idle_command else backend.peer.url,
+            "engine": backend.engine.name if backend.facts.models else None,
+            **switch_as_json(backend.settings),
+            "server": backend.settings.server_digest,
+            "state": _state(backend),
+            "trouble": trouble and trouble.name,
+            "reason": reason or (trouble and trouble.reason),
+            "is_started_by_turnout": bool(backend.settings.command),
+            "can_unload": self.host.can_unload(backend),
+            "in_flight": backend.in_flight,
+            "in_flight_elsewhere": self.sharing.running_elsewhere(backend) if self.sharing else 0,
+            "slots": backend.slots,
+            "tokens_per_second": self.reporter.tokens_per_second(backend),
+            "gpus": list(backend.placed_on) or backend.settings.gpus,
+        }
+
+    def _card(self, name: str | None, card: Card) -> Json:
+        settings = self.fleet.config.card(name) if name else None
+        return {
+            **card_as_json(name, card),
+            **switch_as_json(settings or Switchable()),
+            "backends": [each.name for each in self.steering.backends_on(name)] if name else [],
+            "reserve_bytes": settings.reserve if settings else 0,
+            "portions": [each._asdict() for each in self.host.portions_of(card)],
+        }

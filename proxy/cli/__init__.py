@@ -9,6 +9,7 @@ from proxy.cli.fit import fit
 from proxy.cli.gpus import gpus
 from proxy.cli.init import init, schema
 from proxy.cli.keys import key
+from proxy.cli.requests import requests
 from proxy.cli.residency import load, logs, unload
 from proxy.cli.serve import serve
 from proxy.cli.status import status
@@ -19,7 +20,7 @@ from proxy.cli.usage import usage
 @click.group(
     commands=[
         *(serve, demo, init, check, schema, gpus, fit, status, explain),
-        *(reload, enable, disable, profile, load, unload, logs, key, usage),
+        *(reload, enable, disable, profile, load, unload, logs, key, usage, requests),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

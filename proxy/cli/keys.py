@@ -99,14 +99,19 @@ def revoke(name: str, keep_newest: bool, url: str | None, path: Path | None, as_
     def change(content: bytes, clients: _Clients) -> bytes:
         if name not in clients:
             raise Refusal(printable(f"no client is named `{name}`; {did_you_mean(name, clients)}"))
+        if keep_newest and "${file:" in (newest := "".join(map(str, clients[name][-1:]))):
+            raise Refusal(printable(f"its newest key comes from {newest}; delete older ones there"))
         return with_keys_revoked(content, name, keep_newest=keep_newest)
 
     path = path or DEFAULT_CONFIG
-    had = len(_change(path, change, f"Set `api_key: []` on the client {name} yourself")[name])
+    before = _change(path, change, f"Set `api_key: []` on the client {name} yourself")
+    had = len(before[name])
     kept = min(had, keep_newest)
     _put_in_force(url, path)
     if as_json:
         print_json({"client": name, "revoked": had - kept, "kept": int(kept)})
     else:
-        left = "keeps its newest" if kept else "can no longer get in"
+        left = "keeps its newest" if kept else "has none left"
         click.echo(printable(f"Revoked {counted(had - kept, 'key')}; {name} {left}."))
+    if name != ANONYMOUS and before.get(ANONYMOUS) == []:
+        _note(f"warning: while `{ANONYMOUS}` needs no key, a revoked key gets in as that client")

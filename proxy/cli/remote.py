@@ -42,7 +42,9 @@ class NoAnswer(Refusal):
 
 
 def route(*steps: str) -> str:
-    return "/admin/" + "/".join(quote(step, safe="", errors="replace") for step in steps)
+    """Dots are escaped too, or a name such as `..` would be taken for a step back."""
+    quoted = (quote(step, safe="", errors="replace").replace(".", "%2E") for step in steps)
+    return "/admin/" + "/".join(quoted)
 
 
 def _trusting_only(cert: str) -> ssl.SSLContext:

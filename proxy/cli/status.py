@@ -14,8 +14,9 @@ from proxy.core.log import printable
 
 def _backend_row(backend: Json) -> tuple[object, ...]:
     running = backend["in_flight"] + backend.get("in_flight_elsewhere", 0)
+    trouble = backend.get("trouble")
     return (
-        *(backend["name"], backend["state"], backend["engine"]),
+        *(backend["name"], backend["state"] + f" ({trouble})" * bool(trouble), backend["engine"]),
         f"{running}/{backend['slots'] or 'any'}",
         f"{backend['tokens_per_second']:g}",
         *(", ".join(backend["gpus"]) or None, backend["url"], backend["reason"] or ""),

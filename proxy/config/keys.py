@@ -39,11 +39,14 @@ def _checked(written: str) -> str:
 
 
 def _one_a_line(value: object) -> object:
-    """So that one file can hold a key and its successor."""
+    """So that one file can hold a key and its successor, and comments."""
     keys: list[object] = []
     for entry in value if isinstance(value, list | tuple) else [value]:
-        lines = entry.splitlines() if isinstance(entry, str) else []
-        keys += [line for line in lines if line.strip()] or [entry]
+        if isinstance(entry, str) and re.search(r"\S\s*[\r\n]\s*\S|^#\s", entry):
+            lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in entry.splitlines())
+            keys += filter(None, lines)
+        else:
+            keys.append(entry)
     return keys
 
 

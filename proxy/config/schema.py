@@ -51,6 +51,7 @@ Mode = Literal["separate", "hide", "inline", "content", "raw"]
 Strategy = Literal["balanced", "ordered", "free_vram"]
 MODES = ("separate", "hide", "inline", "content", "raw")
 ANONYMOUS = "anonymous"
+PLAYGROUND = "(playground)"  # as a client
 DEFAULT_MARGIN = 1 << 30
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -351,6 +352,7 @@ class Limits(Section):
     cache_disk: Size = 20 << 30
     stored_responses: Size = 128 << 20
     records: Size = 512 << 20
+    captures: Size = 64 << 20
 
 
 class LogSettings(Section):
@@ -387,6 +389,10 @@ class Config(Section):
     cluster: ValkeyUrl | None = Field(default=None, repr=False)
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
+    capture: Annotated[
+        Literal["off", "errors", "all"],
+        one_of("off", "errors", "all", no="off", false="off", on="all", yes="all", true="all"),
+    ] = "off"
     heartbeat: DurationOrOff = 15
     heartbeat_whole: bool = False
     poll: Duration = 2

@@ -3,8 +3,10 @@
 import contextlib
 import re
 
+from proxy.config.document import plain_data
 from proxy.config.encoding import encoding_of
 from proxy.config.keys import digest, digest_of_written
+from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.sources import REFERENCE, Sources, Unfilled
 
@@ -19,7 +21,7 @@ def without_deleted_keys(config: Config, rejected: bytes) -> Config | None:
     None if the file was cut short or is another file, which says nothing about keys.
     """
     text = _COMMENT.sub(" ", rejected.decode(encoding_of(rejected), "replace"))
-    if ("clients" if config.clients else "backends") not in text:
+    if ("clients" if config.clients else "backends") not in text and not _is_a_config(rejected):
         return None
     text = REFERENCE.sub(_filled, text)
     words = set(_SEPARATORS.split(text))
@@ -38,7 +40,15 @@ def without_deleted_keys(config: Config, rejected: bytes) -> Config | None:
     return config.model_copy(update={"clients": config.clients | clients, "viewer_key": viewer})
 
 
+def _is_a_config(content: bytes) -> bool:
+    with contextlib.suppress(ConfigError):
+        data = plain_data(content, "")
+        return isinstance(data, dict) and bool(data.get("backends") or data.get("folders"))
+    return False
+
+
 def _filled(reference: re.Match[str]) -> str:
     with contextlib.suppress(Unfilled):
-        return Sources().fill(reference)
+        text = Sources().fill(reference)
+        return _COMMENT.sub(" ", text) if "\n" in text else text
     return ""

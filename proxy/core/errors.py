@@ -5,6 +5,7 @@ from typing import Final
 
 OVERFLOW_CODE: Final = "context_length_exceeded"
 LIMIT_CODE: Final = "rate_limit_exceeded"
+CANCELLED_CODE: Final = "cancelled_by_operator"
 
 # Agents look for these anywhere in an error, and answer by compacting the conversation.
 _OVERFLOW_WORDS: Final = {
@@ -61,6 +62,7 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.retry_after = retry_after
+        self.request_id = ""  # set as it goes out
 
     @property
     def public_message(self) -> str:

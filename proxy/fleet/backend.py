@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from proxy.chat.repairs.table import Quirks, with_quirks
 from proxy.config.capabilities import Capabilities, Capability
@@ -37,6 +38,13 @@ class Phase(StrEnum):
     FALLING_ASLEEP = "falling asleep"
     ASLEEP = "asleep"
     WAKING = "waking"
+
+
+class Trouble(NamedTuple):
+    """What an operator should know, though the state does not show it."""
+
+    name: str
+    reason: str
 
 
 _STATE_IN_PHASE = {
@@ -73,9 +81,11 @@ class Backend:
         self.probe_now = asyncio.Event()
         self.phase = Phase.STOPPED if settings.command else Phase.RUNNING
         self.start_failure = ""
+        self.trouble: Trouble | None = None  # until its next start
         self.placed_on: dict[str, GpuSettings] = {}
         self.may_load: set[str] = set()  # models for which room has been found
         self.last_used = 0.0
+        self.twins_before = 0  # backends with the same URL, which a cluster must tell apart
         self.stamp = ""  # of its command and files, to which what was learned belongs
         self.load_seconds = self.wake_seconds = 0.0  # the latest
         self.measured_vram = 0  # if that was more than its config says

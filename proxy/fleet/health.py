@@ -30,6 +30,7 @@ class Health:
         # Counts every read from a reply, so that a probe can tell that traffic flowed meanwhile.
         self.signs_of_life = 0
         self.has_lost_its_gpu = False  # of a process that Turnout can start again
+        self.has_served = False  # since it was last out of reach
         self._strikes = 0
         self._slow_probes = 0
         self._failed_probes = 0
@@ -54,7 +55,7 @@ class Health:
         self._failed_probes = 0
 
     def unreachable(self, reason: str) -> None:
-        self.state, self.reason = State.DOWN, reason
+        self.state, self.reason, self.has_served = State.DOWN, reason, False
         self._failed_probes += 1
 
     def request_was_refused(self, reason: str) -> None:
@@ -69,6 +70,7 @@ class Health:
     def request_succeeded(self) -> None:
         self.signs_of_life += 1
         self._strikes = self._ejections = self._slow_probes = 0
+        self.has_served = True
 
     def request_failed(self, reason: str) -> None:
         """A fault that is known to be the backend's own."""

@@ -16,11 +16,13 @@ from functools import cache
 from proxy.config.schema import Config
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, supervise, wait_at_most
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend, Phase, Trouble
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
+from proxy.gpus.cards import Card
 from proxy.hosting.launcher import Launcher
 from proxy.hosting.ledger import Ledger, Site
+from proxy.hosting.occupancy import Portion, obstacle_to, portions_of
 from proxy.hosting.output import Output
 from proxy.hosting.placement import (
     LEAVING,
@@ -52,6 +54,7 @@ class _Round:
     placement: Placement
     making_way: set[Backend] = field(default_factory=set)
     steps: dict[tuple[Load, Leeway, object], Step] = field(default_factory=dict)  # those taken
+    obstacles: dict[Load, str] = field(default_factory=dict)
     longest_request: dict[Backend, int] = field(default_factory=lambda: defaultdict(int))
 
 
@@ -90,6 +93,9 @@ class Host:
     def output_of(self, backend: Backend) -> Output | None:
         launcher = self._launchers.get(backend)
         return launcher.output if launcher else None
+
+    def portions_of(self, card: Card) -> list[Portion]:
+        return portions_of(card, self._fleet, self._ledger, self._launchers.values())
 
     def can_unload(self, backend: Backend) -> bool:
         return backend in self._residents
@@ -194,9 +200,13 @@ class Host:
                 this.longest_request[target.backend] = max(longest, demand.waiter.tokens_on(target))
         for demand in demands:
             self._meet(demand, this)
-        self._awaiting_room &= set(preloads := self._wanted_preloads())
+        for launcher in self._awaiting_room - set(preloads := self._wanted_preloads()):
+            self._awaiting_room.discard(launcher)
+            launcher.backend.trouble = None
         for launcher in preloads:
             step = self._advance(start_of(launcher), Leeway.NONE, None, this)
+            if isinstance(step, Shortage):
+                launcher.backend.trouble = Trouble("no room", f"it is not preloaded: {step.reason}")
             if isinstance(step, Shortage) and launcher not in self._awaiting_room:
                 self._awaiting_room.add(launcher)
                 name = launcher.backend.name
@@ -258,7 +268,7 @@ class Host:
     def _meet(self, demand: Demand, this: _Round) -> None:
         """What fits as things stand comes first, then what needs room made, then a tight fit."""
         scheduler, waiter = self._scheduler, demand.waiter
-        waiter.kept_off = {}
+        waiter.obstacles, waiter.is_kept_off = None, False
         loads = {
             t: this.placement.load_for(t, this.longest_request[t.backend]) for t in demand.targets
         }
@@ -276,15 +286,23 @@ class Host:
                         scheduler.note_room_made(waiter)
                     for backend in step.loading if isinstance(step, Wait) else ():
                         waiter.wait_behind(backend, time.monotonic())
+                    if not isinstance(step, Begin) and (obstacle := self._obstacle(load, this)):
+                        waiter.note_obstacles({target: obstacle})
                     return
                 shortages[target] = step
         reasons = {target: each.reason for target, each in shortages.items()}
         if is_optional:
             scheduler.note_no_start(waiter)
         elif any(each.may_pass for each in shortages.values()) and not demand.has_a_fallback:
-            waiter.kept_off = reasons
+            waiter.is_kept_off = True
+            waiter.note_obstacles(reasons)
         else:
             scheduler.note_no_room(waiter, reasons)
+
+    def _obstacle(self, load: Load, this: _Round) -> str:
+        if load not in this.obstacles:
+            this.obstacles[load] = obstacle_to(load, self._ledger, self._residents.values())
+        return this.obstacles[load]
 
     def _advance(
         self, load: Load, leeway: Leeway, only: frozenset[Backend] | None, this: _Round

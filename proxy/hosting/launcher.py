@@ -7,7 +7,7 @@ from dataclasses import replace
 from proxy.config.flags import CONTEXT
 from proxy.config.values import format_size
 from proxy.core.log import logger
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend, Phase, Trouble
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import Health, State
@@ -49,6 +49,7 @@ class Launcher(Resident):
         self.process: Process | None = None
         self.failed_sites: set[str] = set()
         self.preloaded = False
+        self.pids: set[int] = set()  # as of the latest measurement
         self.sizing = Sizing(backend)
         self.output = Output()
         self._may_have_shrunk = False  # to fit into the room that it got
@@ -139,7 +140,7 @@ class Launcher(Resident):
             self._failures = 0
             self.retry_at, self.preloaded = 0.0, False
             self.failed_sites.clear()
-            self.backend.start_failure = ""
+            self.backend.start_failure, self.backend.trouble = "", None
             self.backend.forget_facts()
             self.sizing = Sizing(self.backend)
 
@@ -184,7 +185,7 @@ class Launcher(Resident):
         self._ledger.promise(self, sites, all_that_is_free if size.on_each is None else need)
         backend.placed_on = {site.name: site.settings for site in sites}
         backend.connect_to(self.process.url)
-        backend.health = Health()
+        backend.health, backend.trouble = Health(), None
         self.enter(Phase.STARTING)
 
     async def start(self, other_sites: set[str]) -> None:
@@ -305,7 +306,8 @@ class Launcher(Resident):
         pids = None
         for before in self.sites:
             site = self._ledger.site(before.name) or before
-            pids = self.process.pids() if pids is None and site.card.holders else pids
+            if pids is None and site.card.holders:
+                self.pids = pids = self.process.pids()
             used = sum(
                 holder.size or 0 for holder in site.card.holders if holder.pid in (pids or ())
             )
@@ -341,10 +343,12 @@ class Launcher(Resident):
     async def _stop(self, reason: str, held: dict[str, int]) -> None:
         assert self.process is not None
         if reason == "exited":
-            logger.warning(
-                "backend %s ended: %s", self.backend.name, await self.process.last_words()
-            )
+            self.backend.trouble = Trouble("crashed", words := await self.process.last_words())
+            logger.warning("backend %s ended: %s", self.backend.name, words)
         else:
+            if reason == "unresponsive":
+                why = self.backend.health.reason or "it lost its GPU, or could not be woken"
+                self.backend.trouble = Trouble("unresponsive", f"it was stopped: {why}")
             logger.info("stopping backend %s (%s)", self.backend.name, reason)
         self._metrics.stops.labels(self.backend.name, reason).inc()
         if reason in MAKING_ROOM:
@@ -366,4 +370,5 @@ class Launcher(Resident):
     async def _end_process(self) -> None:
         if self.process:
             await self.process.stop()
+        self.pids = set()
         self.process, self.sites, self.backend.placed_on, self._shelf = None, [], {}, None

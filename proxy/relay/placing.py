@@ -81,7 +81,7 @@ class Placer:
         self, request: Request, model: Model, step: Step, record: Record
     ) -> tuple[Draft, Lease] | None:
         """The caller must release the lease. Raises ApiError, except for a mere follow-up."""
-        began = time.monotonic()
+        began, starting = time.monotonic(), record.starting
         try:
             if self.sharing and not record.attempts:
                 await self.sharing.prepare(request, model)
@@ -97,7 +97,7 @@ class Placer:
                 raise error_for(record.attempts[-1]) from None
             raise
         finally:
-            record.waits.append((began, time.monotonic()))
+            record.waits.append((began, time.monotonic(), record.starting - starting))
 
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """One for the model and each fallback, cut as far as its earlier attempts were."""
@@ -188,6 +188,7 @@ class Placer:
     async def _wait(self, waiter: Waiter, record: Record) -> None:
         config, changed = self.fleet.config, asyncio.Event()
         self.scheduler.when_changed(waiter, changed.set)
+        record.waiter = waiter
         if self.sharing:
             self.sharing.note_waiting()
 
@@ -202,8 +203,8 @@ class Placer:
             patience = config.timeouts.queue
             while not waiter.is_settled:
                 if (left := patience - record.queued - seconds_queued()) <= 0:
-                    if waiter.kept_off:
-                        self.scheduler.note_no_room(waiter, waiter.kept_off)
+                    if waiter.is_kept_off and waiter.obstacles:
+                        self.scheduler.note_no_room(waiter, waiter.obstacles)
                     if waiter.is_settled:
                         break
                     raise self._busy(f"no slot came free within {patience:g} s", waiter)
@@ -215,6 +216,7 @@ class Placer:
         finally:
             record.queued += seconds_queued()
             record.starting += waiter.seconds_starting
+            record.waiter, record.waited_for = None, waiter.last_obstacle or record.waited_for
 
     def _busy(self, problem: str, waiter: Waiter) -> ApiError:
         reasons = _listed(self.scheduler.why_waiting(waiter))

@@ -17,6 +17,7 @@ from proxy.engines.failures import (
     failure_from,
     failure_from_response,
 )
+from proxy.relay.capture import Capture
 from proxy.relay.draft import Draft
 from proxy.relay.record import Attempt
 from proxy.relay.reply import Reply, payload_of
@@ -62,11 +63,12 @@ class Receiver:
         self._done = False
         self._size = 0
 
-    async def run(self, answering: Awaitable[Connection]) -> None:
+    async def run(self, answering: Awaitable[Connection], capture: Capture | None) -> None:
         """Raises Failed, unless the reply was complete by then."""
         try:
             async with self._timer:
                 with await answering as answer:
+                    answer.tap = capture.exchanges[-1].received.add if capture else None
                     await self._read(answer)
         except (Failed, TimeoutError, UpstreamError) as error:
             if isinstance(error, TimeoutError) and self._reply.outlet.sending:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from time import monotonic
+from time import monotonic, time
 from typing import NamedTuple
 
 from proxy.chat.events import Usage
@@ -17,6 +17,8 @@ from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
 from proxy.prediction.habits import MOST_TOKENS
 from proxy.prediction.profile import Outcome
+from proxy.relay.capture import Capture
+from proxy.scheduling.waiter import Waiter
 
 UNKNOWN_MODEL = "unknown"
 
@@ -162,6 +164,7 @@ class Record:
     id: str
     path: str
     began: float = field(default_factory=monotonic)
+    arrived: float = field(default_factory=time)  # the same moment, by the calendar
     ended: float = 0.0
     client: str = ANONYMOUS
     user: str = ""  # the end user
@@ -178,7 +181,12 @@ class Record:
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)
     error: ApiError | None = None
-    waits: list[tuple[float, float]] = field(default_factory=list)  # for each lease, from and to
+    # For each lease: from, to, and the seconds of that which went on starting a server.
+    waits: list[tuple[float, float, float]] = field(default_factory=list)
+    waiter: Waiter | None = None  # while it is in line
+    waited_for: str = ""  # what was last in the way of its server's start
+    interrupt: Callable[[ApiError], None] | None = None  # while it runs
+    capture: Capture | None = None
     told: Usage | None = None  # to the client, at the end of its reply
     used: Used = _NOTHING
     # Gives the header lines by which an attempt goes on with the request's trace.

@@ -56,7 +56,8 @@ class Sender:
             path, sent, translate = detour or (request.path, body, None)
             receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
             try:
-                await receiver.run(_sent(self.http, request, path, sent, target, record))
+                answering = _sent(self.http, request, path, sent, target, record)
+                await receiver.run(answering, record.capture)
             except asyncio.CancelledError:  # the backend has the prompt, and will never report it
                 self._guess_prompt(draft, attempt)
                 raise
@@ -268,4 +269,6 @@ def _sent(
     headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
     if record.trace:
         headers += record.trace(record.attempts[-1])
+    if record.capture:
+        record.capture.begin_exchange(len(record.attempts), path, content)
     return target.backend.peer.send(http, path, content, headers, target.timeouts.connect)

@@ -133,8 +133,9 @@ class Scheduler:
 
     def why_waiting(self, waiter: Waiter) -> dict[str, str]:
         view, decision = self._decide(waiter)
-        kept_off = {target.backend.name: why for target, why in (waiter.kept_off or {}).items()}
-        return self._explain(waiter, view, decision, None) | kept_off
+        obstacles = (waiter.obstacles or {}).items()
+        unloaded = {target.backend.name: why for target, why in obstacles if target.needs_room}
+        return self._explain(waiter, view, decision, None) | unloaded
 
     # For a cluster
 

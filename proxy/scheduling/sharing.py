@@ -1,6 +1,7 @@
 """The scheduler's part in a cluster. It picks by what it last heard, and Valkey confirms."""
 
 import socket
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from urllib.parse import urlsplit
@@ -33,20 +34,21 @@ def _server_name(url: str, address: str | None) -> str:
 def _name_of(backend: Backend) -> str | None:
     """None for a server that this replica starts, which is its own."""
     settings = backend.settings
-    return None if settings.command else _server_name(settings.url, settings.address)
+    if settings.command:
+        return None
+    return _server_name(settings.url, settings.address) + "'" * backend.twins_before
 
 
-def _slots_on(target: Target) -> Iterator[tuple[Share, Slots]]:
+def _slots_on(target: Target, tokens: int = 0) -> Iterator[tuple[Share, Slots]]:
+    """A pool goes whole to the next in line, or small prompts would keep a large one out."""
     backend = target.backend
     if name := _name_of(backend):
-        yield Share(name, 1, backend.slots or 0, takes_turns=True), backend.requests
+        yield Share(name, 1, backend.slots or 0, name), backend.requests
         if slots := target.facts.slots:
-            yield Share(f"{name} model {target.upstream_name}", 1, slots, True), target.requests
-
-
-def _pool_on(target: Target, tokens: int) -> Iterator[tuple[Share, Slots]]:
-    if target.backend.shares_context and (name := _name_of(target.backend)):
-        yield Share(f"{name} tokens", tokens, target.window or 0), target.backend.pool
+            own = f"{name} model {target.upstream_name}"
+            yield Share(own, 1, slots, own), target.requests
+        if backend.shares_context:
+            yield Share(f"{name} tokens", tokens, target.window or 0, name), backend.pool
 
 
 def _home_note(asker: Request | Claim, model: Model) -> str | None:
@@ -60,9 +62,17 @@ class Sharing:
         self.cluster, self._fleet, self._scheduler = cluster, fleet, scheduler
         self._holds: dict[Visit, Hold] = {}
         self._catalog: Catalog | None = None
-        self._slots: dict[tuple[Slots, Backend], str] = {}  # with the cluster's name for each
+        self._slots: dict[tuple[Slots, Backend], Share] = {}
         cluster.wants, cluster.on_view = self._wants, self._follow_view
         scheduler.on_release = self._released
+
+    def configure(self) -> None:
+        """Two backends with one URL have slots of their own, as they do with no cluster."""
+        seen = Counter[str]()
+        for _, backend in sorted(self._fleet.backends.items()):
+            if not (settings := backend.settings).command:
+                backend.twins_before = seen[name := _server_name(settings.url, settings.address)]
+                seen[name] += 1
 
     def running_elsewhere(self, backend: Backend) -> int:
         return self.cluster.elsewhere.get(_name_of(backend) or "", 0)
@@ -81,7 +91,7 @@ class Sharing:
     async def confirm(self, claim: Claim, lease: Lease) -> bool:
         """False if another replica was first. Either way, the caller must release the lease."""
         target = lease.target
-        asked = [*_slots_on(target), *_pool_on(target, lease.tokens)]
+        asked = list(_slots_on(target, lease.tokens))
         shares = [share for share, _ in asked]
         hold = self._holds[lease.visit] = Hold(shares, claim.priority)
         if shares and (name := _home_note(claim, claim.model)):
@@ -91,7 +101,7 @@ class Sharing:
             self.cluster.take_unasked(hold)
         elif await self.cluster.take(hold) is Verdict.FULL:
             # A request can outlive its model's place in the catalog, and the names of its slots.
-            self._slots |= {(slots, target.backend): share.name for share, slots in asked}
+            self._slots |= {(slots, target.backend): share for share, slots in asked}
             self._follow_view()
             return False
         return True
@@ -113,7 +123,7 @@ class Sharing:
         for target, priority in self._scheduler.wanted_targets():
             for share, _ in _slots_on(target):
                 if share.limit:
-                    wants[share.name] = max(priority, wants.get(share.name, priority))
+                    wants[share.line] = max(priority, wants.get(share.line, priority))
         return wants
 
     def _follow_view(self) -> None:
@@ -124,12 +134,13 @@ class Sharing:
             targets = [target for model in catalog.models.values() for target in model.targets]
             self._catalog, changed = catalog, {backend for _, backend in self._slots}
             self._slots = {
-                (slots, target.backend): share.name
+                (slots, target.backend): share
                 for target in targets
-                for share, slots in (*_slots_on(target), *_pool_on(target, 0))
+                for share, slots in _slots_on(target)
             }
-        for (slots, backend), name in self._slots.items():
-            elsewhere = cluster.elsewhere.get(name, 0) + cluster.promised.get(name, 0)
+        for (slots, backend), (name, _, limit, line) in self._slots.items():
+            promised = cluster.promised.get(line, 0) * (1 if line == name else limit)
+            elsewhere = cluster.elsewhere.get(name, 0) + promised
             if elsewhere != slots.elsewhere:
                 slots.elsewhere = elsewhere
                 changed.add(backend)

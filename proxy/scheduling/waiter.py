@@ -62,7 +62,9 @@ class Waiter:
     room_was_made: bool = False  # a server was stopped for it
     starting_before: dict[Backend, float] = field(default_factory=dict)
     others_starting_before: dict[Backend, float] | None = None  # those that it has waited behind
-    kept_off: dict[Target, str] | None = None  # why, while it waits for ComfyUI
+    obstacles: dict[Target, str] | None = None  # what keeps each from being loaded now
+    last_obstacle: str = ""
+    is_kept_off: bool = False  # by ComfyUI, so that it may never be loaded
     returning_to: Backend | None = None  # under `ordered`, though a later one is loaded
     # It may turn free slots down, to wait for a backend where it would finish sooner.
     awaited: Backend | None = None
@@ -95,6 +97,10 @@ class Waiter:
             so_far = now - max(self.arrived, other.phase_began)
             self.others_starting_before = before = self.others_starting_before or {}
             before.setdefault(other, other.seconds_starting - so_far)
+
+    def note_obstacles(self, obstacles: dict[Target, str]) -> None:
+        self.obstacles = obstacles
+        self.last_obstacle = next(iter(obstacles.values()), self.last_obstacle)
 
     def tokens_on(self, target: Target) -> int:
         """Roughly. The need of a prompt that surely fits is only an upper bound."""

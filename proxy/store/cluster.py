@@ -31,7 +31,7 @@ class Share(NamedTuple):
     name: str
     amount: int = 1
     limit: int = 0  # 0 for none
-    takes_turns: bool = False
+    line: str = ""  # in which replicas take turns. If it is another share's, one takes it whole
 
 
 class Verdict(StrEnum):
@@ -160,9 +160,10 @@ class Cluster:
         asks, listeners, self._asks, self._listeners = self._asks, self._listeners, [], []
         answer: Json = {}
         try:
-            message = jsonio.dumps(self._message(asks, lease), mend_text=True)
             async with timeout_unless_busy(PATIENCE):
-                answer = jsonio.loads(await self._script(message))
+                if not self.is_joined:  # before all that it knows is put together
+                    await self.valkey.on_the_loop.ping()
+                answer = await self._tell(jsonio.dumps(self._message(asks, lease), mend_text=True))
         except self.valkey.faults as error:
             self._lose(str(error).rstrip(".") or f"it did not answer within {PATIENCE:g} s")
             asks, listeners = asks + self._asks, listeners + self._listeners
@@ -180,6 +181,16 @@ class Cluster:
         if not answer:
             with contextlib.suppress(*self.valkey.faults):
                 await self.valkey.hang_up()
+
+    async def _tell(self, message: bytes) -> Json:
+        """One broken connection is no outage. At worst, a request is counted twice."""
+        try:
+            answer = await self._script(message)
+        except self.valkey.faults:
+            await self.valkey.hang_up()
+            answer = await self._script(message)
+        heard: Json = jsonio.loads(answer)
+        return heard
 
     def _message(self, asks: list[Hold], lease: int) -> Json:
         counts, second = self._quotas.take_changes(self._changes), int(time.time())

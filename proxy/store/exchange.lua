@@ -109,12 +109,13 @@ local function judge(ask)
     end
   end
   for _, share in ipairs(ask.shares) do
-    local name, amount, limit, takes_turns = unpack(share)
-    local want = want_of(name, ask.priority)
-    local taken = (elsewhere[name] or 0) + (held[name] or 0) + ahead_of(name, want)
+    local name, amount, limit, line = unpack(share)
+    local want = want_of(line, ask.priority)
+    local promised = ahead_of(line, want) * (line == name and 1 or limit)
+    local taken = (elsewhere[name] or 0) + (held[name] or 0) + promised
     if limit > 0 and taken > 0 and taken + amount > limit then
-      if takes_turns and not (wants[name] and wants[name].priority > ask.priority) then
-        wants[name] = want
+      if line ~= '' and not (wants[line] and wants[line].priority > ask.priority) then
+        wants[line] = want
       end
       return 'full'
     end

@@ -6,7 +6,7 @@ they only grow, so copies in the state folder and in a cluster can be merged in 
 
 import calendar
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -90,9 +90,15 @@ class Quotas:
         return Standing(meter, limit, used, frees_at, live[-1][0] if live else second)
 
     def recall(self, counts: list[Count]) -> None:
-        self._recalled = counts
-        for _, meter, ends, amount in counts:
-            self._others[meter][ends] = self._others[meter].get(ends, 0) + amount
+        """Valkey may have told of these already."""
+        self._recalled, sums = (
+            [count for count in counts if count.run != self._run],
+            Counter[tuple[Meter, int]](),
+        )
+        for _, meter, ends, amount in self._recalled:
+            sums[meter, ends] += amount
+        for (meter, ends), amount in sums.items():
+            self.learn(meter, [(ends, amount)])
 
     def learn(self, meter: Meter, of_others: Iterable[tuple[int, int]]) -> None:
         """A Valkey that was restarted may know less than it did."""

@@ -124,7 +124,7 @@ function actions.delete()
     remove(client, id)
     redis.call('SET', tombstone, '', 'PX', lifetime)
   end
-  return was_there
+  return was_there and 1 or 0
 end
 
 return actions[action]()

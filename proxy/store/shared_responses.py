@@ -69,14 +69,16 @@ class SharedResponses(ResponseStore):
 
     def delete(self, client: str, identity: str) -> bool:
         is_own = self.get(client, identity) is not None and super().delete(client, identity)
-        if is_own and not self._cluster.is_joined:
+        was_shared = self._call("delete", client, identity, int(is_own))
+        if is_own and not was_shared:
             self._untold_deletions.append((client, identity))
-        return bool(self._call("delete", client, identity, int(is_own))) or is_own
+        return bool(was_shared) or is_own
 
     def tidy(self) -> None:
         super().tidy()
-        while self._untold_deletions and self._cluster.is_joined:
-            self._call("delete", *self._untold_deletions.popleft(), 1)
+        untold = self._untold_deletions
+        while untold and self._call("delete", *untold[0], 1) is not None:
+            untold.popleft()
         self._call("tidy", "", "")
 
     def _write(self, client: str, identity: str, response: Stored) -> None:

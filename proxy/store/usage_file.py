@@ -10,7 +10,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from proxy.config.quota import Period
 from proxy.core import jsonio
@@ -56,6 +56,18 @@ _MERGE_TOTALS = f"""
 _MERGE_QUOTAS = f"INSERT OR REPLACE INTO quotas {_rows(6)}"
 
 
+class Search(NamedTuple):
+    """Which requests are wanted. An empty field allows any."""
+
+    id: str = ""
+    began: float = 0.0  # which tells apart those that a client gave one id
+    client: str = ""
+    model: str = ""  # the one that served, or the one that was asked for
+    outcomes: tuple[str, ...] = ()
+    after: float = 0.0  # of its end
+    before: float = 1e12
+
+
 class Damaged(sqlite3.DatabaseError):
     """The file has been set aside, and the next call begins a new one."""
 
@@ -98,6 +110,22 @@ class UsageFile:
     def totals_of(self, day: int) -> list[Row]:
         columns = f"day, run, {_KEYS}, {_FIGURES}"
         return list(map(tuple, self._select(columns, "totals WHERE day = ?", day)))
+
+    def records(self, search: Search, most: int) -> list[dict[str, Any]]:
+        """Newest first. Only their time has an index, since the others would slow every write."""
+        outcomes = jsonio.dumps(search.outcomes).decode() if search.outcomes else ""
+        tests = {
+            "ended > ?": search.after,
+            "id = ?": search.id,
+            "client = ?": search.client,
+            "? IN (model, json_extract(details, '$.asked_for'))": search.model,
+            "json_extract(details, '$.outcome') IN (SELECT value FROM json_each(?))": outcomes,
+            "abs(json_extract(details, '$.began') - ?) < 1e-6": search.began,
+        }
+        tests = {"ended < ?": search.before} | {test: v for test, v in tests.items() if v}
+        rows = f"(SELECT * FROM records WHERE {' AND '.join(tests)} ORDER BY ended DESC LIMIT ?)"
+        found = self._select("printf('%!.17g', ended), json(details)", rows, *tests.values(), most)
+        return [{"ended": float(ended), **details} for ended, details in found]
 
     def has_every_record_of(self, day: int) -> bool:
         """The oldest are deleted first, so it is enough that an earlier one is still there."""

@@ -17,7 +17,8 @@ from proxy.store.quotas import DAY, Quotas
 from proxy.store.shared_totals import SharedTotals
 from proxy.store.state import FromALaterRelease, StateFolder
 from proxy.store.totals import Row, Totals
-from proxy.store.usage_file import DAYS_OF_TOTALS, FAULTS, Damaged, UsageFile
+from proxy.store.usage_file import DAYS_OF_TOTALS, FAULTS, Damaged, Search, UsageFile
+from proxy.telemetry.describing import for_the_disk
 from proxy.telemetry.usage_report import Query, report
 
 _BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
@@ -43,7 +44,7 @@ class Books:
         self._unwritten: list[tuple[object, ...]] = []
         self._unshared: dict[Row, Row] = {}  # by day and keys
         self._shared_at_join = 0
-        self._has_failed = False
+        self._has_failed = self._has_recalled = False
         self._writer = ThreadPoolExecutor(1, "usage")
         self.problem = ""
         self.dropped = 0
@@ -52,8 +53,8 @@ class Books:
     def keeps_records(self) -> bool:
         return self._file.path is not None and self._fleet.config.limits.records > 0
 
-    def note(self, record: Record, fields: Json, details: Callable[[], object]) -> None:
-        now, status, is_admitted = time.time(), fields["status"], bool(record.is_admitted)
+    def note(self, now: float, record: Record, fields: Json) -> None:
+        status, is_admitted = fields["status"], bool(record.is_admitted)
         keys = (record.client, fields["model"], fields["backend"], record.user)
         has_failed = is_admitted and status not in (200, _CLIENT_LEFT)
         figures = (+is_admitted, 1 - is_admitted, +has_failed, *record.used)
@@ -61,7 +62,7 @@ class Books:
         if len(self._unwritten) >= _MOST_UNWRITTEN:
             self.dropped += 1
         elif self.keeps_records:
-            self._unwritten.append((now, record.id, *keys, *figures, details()))
+            self._unwritten.append((now, record.id, *keys, *figures, for_the_disk(record, fields)))
 
     async def report(self, query: Query) -> Json:
         """Raises ApiError."""
@@ -75,10 +76,21 @@ class Books:
                 )
         elif self._file.path is None:
             warnings.append("with no `state`, this covers only the time since Turnout started")
-        # On a connection of its own, so that writing goes on meanwhile.
+        return await self._reading(lambda file: report(file, query)) | {"warnings": warnings}
+
+    async def records(self, search: Search, most: int) -> list[Json]:
+        """Newest first. A file that cannot be read has none, and the status says why."""
+        await self._write()
+        try:
+            return await self._reading(lambda file: file.records(search, most))
+        except (*FAULTS, FromALaterRelease):
+            return []
+
+    async def _reading(self, read: Callable[[UsageFile], T]) -> T:
+        """On a connection of its own, so that writing goes on meanwhile."""
         file = UsageFile(self._state) if self._file.path else self._file
         try:
-            return await asyncio.to_thread(report, file, query) | {"warnings": warnings}
+            return await asyncio.to_thread(read, file)
         finally:
             if file is not self._file:
                 await asyncio.to_thread(file.close)
@@ -90,20 +102,20 @@ class Books:
                 await self._in_turn(self._state.folder)
         except OSError:  # the log is told of that once, for all that the folder would hold
             self._file = UsageFile(None)
-            return None
+            return
         try:
-            with contextlib.suppress(Damaged):
-                return await self._recall()
             await self._recall()
-        except (*FAULTS, FromALaterRelease):
+        except FromALaterRelease as error:
+            self._complain(error)
             self._file = UsageFile(None)
+        except FAULTS as error:  # which may pass, so each write tries again
+            self._complain(error)
+            self._has_failed = not isinstance(error, Damaged)
 
     async def _recall(self) -> None:
-        try:
+        if not self._has_recalled:
             self._quotas.recall(await self._in_turn(self._file.counts, int(time.time())))
-        except (*FAULTS, FromALaterRelease) as error:
-            self._complain(error)
-            raise
+            self._has_recalled = True
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -141,9 +153,10 @@ class Books:
         totals = self._totals.take_changes()
         if self._cluster:
             self._unshared |= {row[:6]: row for row in totals}
-        if not (records or totals or counts):
+        if not (records or totals or counts or self._has_failed):
             return
         try:
+            await self._recall()
             await self._in_turn(self._file.write, records, totals, counts)
         except (*FAULTS, FromALaterRelease) as error:
             self._complain(error)

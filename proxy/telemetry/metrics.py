@@ -17,7 +17,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from proxy.config.schema import ANONYMOUS, ClientSettings
+from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.fleet.catalog import Catalog
 from proxy.fleet.fleet import Fleet
@@ -27,8 +27,7 @@ from proxy.scheduling.scheduler import Scheduler
 from proxy.store.cluster import Cluster
 from proxy.store.quotas import Meter, Quotas, limits_of
 from proxy.telemetry.books import Books
-
-NO_BACKEND = "none"
+from proxy.telemetry.describing import NO_BACKEND
 
 _REASONS_TO_LEAVE = ("idle", "evicted", "comfyui", "unloaded", "config")
 
@@ -159,7 +158,7 @@ class Metrics:
         names = {
             "model": {UNKNOWN_MODEL, *catalog.models},
             "backend": {NO_BACKEND, *config.backends},
-            "client": {ANONYMOUS, *config.clients},
+            "client": {ANONYMOUS, PLAYGROUND, *config.clients},
             "gpu": set(config.cards()),
         }
         for family in self._families:

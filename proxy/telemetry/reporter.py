@@ -5,24 +5,22 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Mapping
-from functools import partial
 from itertools import pairwise
 from typing import Protocol
 
-from proxy.core.errors import LIMIT_CODE, OVERFLOW_CODE
-from proxy.core.jsonio import Json, as_object
+from proxy.core.errors import OVERFLOW_CODE
+from proxy.core.jsonio import Json
 from proxy.core.log import Hints, logger
-from proxy.engines.failures import Cause, Failure
+from proxy.engines.failures import Cause
 from proxy.fleet.backend import Backend
 from proxy.relay.record import Attempt, Record
 from proxy.telemetry.books import Books
-from proxy.telemetry.metrics import NO_BACKEND, Metrics
-from proxy.telemetry.privacy import private_text, without_quotes_from
+from proxy.telemetry.describing import log_fields, retries_of
+from proxy.telemetry.history import History
+from proxy.telemetry.journal import Journal
+from proxy.telemetry.metrics import Metrics
 
-_REMEMBERED_REQUESTS = 50
 _SPEED_SECONDS = 5
-_LONGEST_PATH = 100
-_OUTCOME_BY_STATUS = {429: "busy", 499: "cancelled", 503: "unavailable", 504: "timeout"}
 
 
 class Tracer(Protocol):
@@ -34,13 +32,20 @@ class Tracer(Protocol):
 
 
 class Reporter:
-    def __init__(self, metrics: Metrics, books: Books, tracer: Tracer | None, hints: Hints) -> None:
-        self._books, self._tracer = books, tracer
-        self._metrics = metrics
-        self._hints = hints
+    def __init__(
+        self,
+        metrics: Metrics,
+        books: Books,
+        journal: Journal,
+        history: History,
+        tracer: Tracer | None,
+        hints: Hints,
+    ) -> None:
+        self._metrics, self._books, self._tracer, self._hints = metrics, books, tracer, hints
+        self._journal, self._history = journal, history
         # For each running request, the output and reasoning of its attempts that is counted.
         self._running: dict[Record, dict[Attempt, tuple[int, int]]] = {}
-        self._recent: deque[tuple[float, Json, Record]] = deque(maxlen=_REMEMBERED_REQUESTS)
+        journal.running = self._running.keys()
         self._seconds: deque[tuple[float, Counter[Backend]]] = deque(maxlen=_SPEED_SECONDS)
         self._seconds.append((time.monotonic(), Counter()))
 
@@ -55,22 +60,19 @@ class Reporter:
 
     def _report(self, record: Record) -> None:
         self._count_output(record, self._running.pop(record))
-        fields = _log_fields(record)
+        fields, now = log_fields(record), time.time()
         self._count(record, fields)
         level = logging.WARNING if fields["status"] >= 500 else logging.INFO
         logger.log(level, "request", extra={"fields": fields})
         if record.is_admitted is not None:
-            self._books.note(record, fields, partial(_for_the_disk, record, fields))
+            self._books.note(now, record, fields)
         if self._tracer:
             self._tracer.end(record, fields)
         if record.ending.hint:
             self._hints.give(record.ending.hint)
         if record.attempts or record.error:  # a client can count tokens dozens of times in a row
             record.body = None
-            self._recent.appendleft((time.time(), fields, record))
-
-    def recent_requests(self) -> list[Json]:
-        return [{"ended": at, **fields, **_details(record)} for at, fields, record in self._recent]
+            self._journal.add(now, fields, record)
 
     def catch_up(self) -> None:
         """Count the tokens that running streams have had since the last time."""
@@ -82,6 +84,7 @@ class Reporter:
         while True:
             await asyncio.sleep(1)
             self.catch_up()
+            self._history.sample(self._seconds[-1][1].total())
             self._seconds.append((time.monotonic(), Counter()))
 
     def tokens_per_second(self, backend: Backend) -> float:
@@ -113,12 +116,13 @@ class Reporter:
             metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
-        for backend, failure in _retries(record) if len(record.attempts) > 1 else ():
+        for backend, failure in retries_of(record) if len(record.attempts) > 1 else ():
             metrics.retries.labels(backend, failure.cause.value).inc()
         counted_on, prompt, cached = record.counted_prompt()
         if counted_on:
             labels = (counted_on.model.name, counted_on.target.backend.name, record.client)
             metrics.prompt.labels(*labels).inc(prompt)
+            self._history.add_prompt(prompt, cached)
             if cached:
                 metrics.cached.labels(*labels).inc(cached)
         metrics.duration.labels(*pair).observe(record.ended - record.began)
@@ -136,27 +140,10 @@ class Reporter:
             first, last = streams[0].first_token, streams[-1].last_token
             answer = next((each.first_answer for each in streams if each.first_answer), last)
             metrics.first_token.labels(*pair).observe(first - record.began)
+            self._history.add_first_token(first - record.began)
             metrics.first_answer.labels(*pair).observe(answer - record.began)
             if output > 1:
                 metrics.per_token.labels(*pair).observe((last - first) / (output - 1))
-
-
-def _outcome(record: Record) -> str:
-    if (error := record.error) is None:
-        return "ok"
-    if error.code == OVERFLOW_CODE:
-        return "overflow"
-    if error.code == LIMIT_CODE:
-        return "limited"
-    return _OUTCOME_BY_STATUS.get(error.status, "rejected" if error.status < 500 else "error")
-
-
-def _retries(record: Record) -> list[tuple[str, Failure]]:
-    return [
-        (attempt.target.backend.name, attempt.failure)
-        for attempt, following in pairwise(record.attempts)
-        if attempt.failure and not following.step.keeps_lease
-    ]
 
 
 def _context_actions(record: Record) -> dict[str, str]:
@@ -174,97 +161,3 @@ def _context_actions(record: Record) -> dict[str, str]:
     if record.error and record.error.code == OVERFLOW_CODE:
         actions["reject"] = record.model
     return actions
-
-
-def _log_fields(record: Record) -> Json:
-    attempts, error = record.attempts, record.error
-    fields: Json = {
-        "outcome": _outcome(record),
-        "status": error.status if error else 200,
-        "path": record.path,
-        "model": attempts[-1].model.name if attempts else record.model,
-        "backend": attempts[-1].target.backend.name if attempts else NO_BACKEND,
-        "client": record.client,
-        "seconds": int((record.ended - record.began) * 1000) / 1000,
-    }
-    _, prompt, cached = record.counted_prompt()
-    output = reasoning = dropped = 0
-    clamped_to = rescue = None
-    looped = was_repaired = False
-    for attempt in attempts:
-        output, reasoning = output + attempt.output, reasoning + attempt.reasoning
-        dropped = attempt.dropped or dropped
-        looped, was_repaired = looped or attempt.looped, was_repaired or bool(attempt.repairs)
-        if attempt.is_clamped:
-            clamped_to = attempt.limit
-        if attempt.step.rescued is not None:
-            rescue = "follow_up"  # even if it was never finished
-    for name, value in (
-        ("queued", int((record.queued + record.starting) * 100) / 100),
-        ("prompt_tokens", prompt),
-        ("cached_tokens", cached),
-        ("completion_tokens", output),
-        ("reasoning_tokens", reasoning),
-        ("omitted", record.omitted),
-        ("clamped_to", clamped_to),
-        ("dropped_messages", dropped),
-        ("empty_reply", record.ending.rescues[-1] if record.ending.rescues else rescue),
-        ("repaired", was_repaired and ",".join(record.repairs())),
-        ("looped", looped),
-        *(_trouble(record) if error or len(attempts) > 1 else ()),
-        *(record.caller.items() if record.caller else ()),
-        ("id", record.id),
-    ):
-        if value:
-            fields[name] = value
-    return fields
-
-
-def _trouble(record: Record) -> list[tuple[str, str | None]]:
-    has_failures = any(attempt.failure for attempt in record.attempts)
-    private = private_text(record.body or {}) if has_failures else ""
-    retries = (f"{name}: {without_quotes_from(private, f.message)}" for name, f in _retries(record))
-    error = without_quotes_from(private, record.error.message) if record.error else None
-    return [("retried", "; ".join(retries)), ("error", error)]
-
-
-def _details(record: Record) -> Json:
-    """What the status says of a request, beyond its line in the log. Times are in seconds."""
-
-    def since_arrival(moment: float) -> float | None:
-        return round(moment - record.began, 3) if moment else None
-
-    def described(attempt: Attempt) -> Json:
-        is_last, timings = attempt is record.attempts[-1], as_object(attempt.timings)
-        ending = _outcome(record) if is_last else "ok"
-        return {
-            "step": attempt.step.action.name.lower(),
-            "model": attempt.model.name,
-            "backend": attempt.target.backend.name,
-            "began": since_arrival(attempt.began),
-            "first_token": since_arrival(attempt.first_token),
-            "ended": since_arrival(attempt.ended),
-            "outcome": attempt.failure.cause.value if attempt.failure else ending,
-            "repairs": attempt.repairs,
-            "completion_tokens": attempt.output,
-            "timings": {k: v for k, v in timings.items() if type(v) in (int, float)},
-        }
-
-    return {
-        "passed_over": record.passed_over,
-        "waiting_seconds": round(record.queued, 3),
-        "loading_seconds": round(record.starting + sum(a.waking for a in record.attempts), 3),
-        "predicted_seconds": round(record.predicted, 3) or None,
-        "finish_reason": record.ending.finish_reason,
-        "attempts": list(map(described, record.attempts)),
-    }
-
-
-def _for_the_disk(record: Record, fields: Json) -> Json:
-    """A backend's words may quote a prompt or a reply, and so may a complaint about a request."""
-    kept = {name: value for name, value in fields.items() if name not in ("retried", "error")}
-    if error := record.error:
-        kept["code"] = error.code
-        if error.status in (429, 503) and error.code != "backend_refused":
-            kept["error"] = fields["error"]
-    return kept | _details(record) | {"path": record.path[:_LONGEST_PATH]}

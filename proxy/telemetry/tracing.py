@@ -97,7 +97,7 @@ class Tracing:
         if not (request.is_recording() and begin_attempt):
             return
         within, operation = trace.set_span_in_context(request), _OPERATIONS.get(record.path)
-        for began, ended in record.waits:
+        for began, ended, _ in record.waits:
             wait = self._tracer.start_span("wait", within, start_time=_as_nanoseconds(began))
             _end(wait, ended, None)
         for attempt in record.attempts:

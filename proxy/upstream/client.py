@@ -9,6 +9,7 @@ import ssl
 import time
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from copy import copy
 from functools import cache
 from socket import SOCK_STREAM
@@ -71,6 +72,8 @@ def _tls_context() -> ssl.SSLContext:
 class Connection(asyncio.Protocol):
     """It carries one request at a time. Leaving `with` hands it back to its pool, or closes it."""
 
+    tap: Callable[[bytes], None] | None = None  # is given each piece of this body
+
     def __init__(self, idle: list["Connection"]) -> None:
         self._idle = idle
         self._loop = asyncio.get_running_loop()
@@ -114,6 +117,8 @@ class Connection(asyncio.Protocol):
                 self._wire.resume_reading()
             self._has_more = len(piece) == _LARGEST_PIECE
             if piece:
+                if self.tap:
+                    self.tap(piece)
                 return piece
             if self._ended and not self._arrived:
                 if self._inflater and not self._inflater.eof:
@@ -134,6 +139,7 @@ class Connection(asyncio.Protocol):
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.tap = None
         if self._ended and not self._arrived and not self.socket.is_closing():
             self.idle_until = time.monotonic() + _IDLE_SECONDS
             self._idle.append(self)

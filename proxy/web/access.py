@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.types import Scope
 
 from proxy.config.keys import digest, digest_of_written
-from proxy.config.schema import ANONYMOUS, ClientSettings, Config
+from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings, Config
 from proxy.core.addresses import ip_address, is_loopback
 from proxy.core.errors import ApiError
 
@@ -71,6 +71,10 @@ class Gate:
         problem = "this API key is not known" if presented else "an API key is required"
         message = f"{problem}; send one as `Authorization: Bearer KEY`"
         raise ApiError(401, WRONG_KEY, message)
+
+    def identify_admin(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
+        self.require(Role.ADMIN, scope, headers)
+        return PLAYGROUND, _ANYONE
 
     def is_a_key(self, text: str) -> bool:
         return digest(text) in self._holders or digest(text) in self._roles

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Send
 
 from proxy.config.schema import Config
 from proxy.config.values import format_size
-from proxy.core.errors import ApiError
+from proxy.core.errors import CANCELLED_CODE, ApiError
 from proxy.core.jsonio import JSON
 from proxy.core.tasks import spawn
 from proxy.upstream.sse import EVENT_STREAM, data_frame
@@ -73,7 +73,13 @@ class Channel:
         self.headers: dict[str, str] = {"content-type": JSON, "x-request-id": request_id}
         self.error_frame: _ErrorWriter | None = None  # where a stream has its own kind
         self.sending = False
-        self.client_left = False
+        self.interruption: ApiError | None = None  # why the handler was cancelled
+        self.tap: Callable[[bytes], None] | None = None  # is given all that is sent
+
+    def interrupt(self, why: ApiError) -> None:
+        if self.interruption is None:
+            self.interruption = why
+            self.handler.cancel()
 
     def body(self, headers: Mapping[str, str], config: Config) -> Awaitable[bytes]:
         # Most bodies come with their headers, and need no timer.
@@ -106,6 +112,8 @@ class Channel:
             self._started = True
             await self._send(self._head(complete=last))
         body, self._parts = b"".join(self._parts), []
+        if self.tap:
+            self.tap(body)
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
         self._last_sent = time.monotonic()
         self.sending = False
@@ -125,7 +133,7 @@ class Channel:
             self._parts = [error_body(error)]
         elif error:
             return  # it has no way to tell of one, and the server cuts a reply left unfinished
-        if not error or error.status != 499:
+        if not error or error.status != 499 or error.code == CANCELLED_CODE:
             await self.flush(last=True)
 
     def _head(self, *, complete: bool) -> Message:
@@ -163,6 +171,5 @@ class Channel:
             except TimeoutError:
                 continue
             if message["type"] == "http.disconnect":
-                self.client_left = True
-                self.handler.cancel()
+                self.interrupt(client_left())
                 return

@@ -23,6 +23,7 @@ from proxy.core.log import logger
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
+from proxy.relay.capture import Capture
 from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
 from proxy.relay.loop import Relay
 from proxy.relay.plain_replies import PlainReply, WrittenReply
@@ -31,7 +32,7 @@ from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
 from proxy.web.access import WRONG_KEY, Gate, caller_of
 from proxy.web.admission import Admission
-from proxy.web.channel import Channel, client_left
+from proxy.web.channel import Channel
 from proxy.web.connection import BODY_IS_IN
 from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
@@ -39,6 +40,8 @@ from proxy.web.models import find_model, not_allowed
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
 _WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)
 _USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+Identify = Callable[[Scope, Mapping[str, str]], tuple[str, ClientSettings]]
 
 
 def request_id(headers: Mapping[str, str]) -> str:
@@ -63,6 +66,7 @@ class Endpoint:
 
     api: Api
     gate: Gate
+    identify: Identify
     admission: Admission
     fleet: Fleet
     relay: Relay
@@ -75,10 +79,16 @@ class Endpoint:
             del headers["x-request-id"]  # which would go into the log
         record = Record(request_id(headers), scope["path"])
         channel = Channel(receive, send, record.id, has_body=BODY_IS_IN in scope)
+        if "anthropic-version" in headers:  # its SDKs read the id from here
+            channel.headers["request-id"] = record.id
+        record.interrupt = channel.interrupt
+        if self.fleet.config.capture != "off":
+            record.capture = Capture(headers)
+            channel.tap = record.capture.answered.add
         self.reporter.admit(record, headers)
         is_news = False
         try:
-            record.client, client = self.gate.identify(scope, headers)
+            record.client, client = self.identify(scope, headers)
             record.user = user_in_headers(headers)
             if self.api.write_count:
                 async with self.admission.turn_to_count(record.client, client):
@@ -91,10 +101,11 @@ class Endpoint:
                     is_news = self.admission.settle(record)
         except (Exception, asyncio.CancelledError) as raised:
             record.error = _as_api_error(raised, channel, record)
+            record.error.request_id = record.id
             if record.error.code == WRONG_KEY:
                 record.caller = caller_of(scope, headers)
         channel.stop_watching()
-        record.ended = time.monotonic()
+        record.ended, record.interrupt = time.monotonic(), None
         self.reporter.settle(record)
         # The client's next request may go to another replica.
         if is_news:
@@ -108,6 +119,8 @@ class Endpoint:
     ) -> None:
         config, api = self.fleet.config, self.api
         content, read, is_slow = await channel.body(headers, config), api.read, api.is_slow_to_read
+        if record.capture:
+            record.capture.asked.add(content)
         upload = Upload(record.path, headers, content, config.limits, record.client)
         is_large = len(content) > _LARGE_BODY or (is_slow is not None and is_slow(content))
         request, make_writer = await asyncio.to_thread(read, upload) if is_large else read(upload)
@@ -205,8 +218,8 @@ def _as_api_error(raised: BaseException, channel: Channel, record: Record) -> Ap
         return raised.with_traceback(None)
     if isinstance(raised, asyncio.CancelledError):
         channel.handler.uncancel()
-        if channel.client_left:
-            return client_left()
+        if channel.interruption:
+            return channel.interruption
         return ApiError(503, "shutting_down", "Turnout is shutting down", retry_after=5)
     logger.error("request %s met a fault in Turnout", record.id, exc_info=raised)
     return ApiError(500, "internal_error", "Turnout failed; its log has the details")

@@ -29,8 +29,9 @@ _SMALL_BODY = 1 << 20
 _PATIENCE_WITH_PROPS = 10
 
 
-def bytes_reply(request: Request, body: bytes, status: int = 200) -> Response:
-    return Response(body, status, {"x-request-id": request_id(request.headers)}, jsonio.JSON)
+def bytes_reply(request: Request, body: bytes, status: int = 200, identity: str = "") -> Response:
+    headers = dict.fromkeys(("x-request-id", "request-id"), identity or request_id(request.headers))
+    return Response(body, status, headers, jsonio.JSON)
 
 
 def json_reply(request: Request, value: object, status: int = 200) -> Response:

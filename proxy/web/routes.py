@@ -20,7 +20,7 @@ from proxy.apis.responses.reader import responses_api
 from proxy.core.errors import ApiError
 from proxy.core.log import logger
 from proxy.web.access import caller_of
-from proxy.web.endpoint import Endpoint
+from proxy.web.endpoint import Endpoint, request_id
 from proxy.web.ollama_pages import OllamaPages
 from proxy.web.pages import Pages, bytes_reply
 
@@ -46,6 +46,7 @@ _APIS = {
 _FOR_CLIENTS = ("/v1/", "/api/", "/props", *_LLAMACPP)
 _HEADERS_FOR_PAGES = (
     "x-request-id",
+    "request-id",
     "x-turnout-backend",
     "x-turnout-context",
     "x-turnout-omitted",
@@ -120,12 +121,13 @@ def http_app(
                 raised if isinstance(raised, ApiError) else _not_found(scope, raised.status_code)
             )
             request = Request(scope)
+            error.request_id = request_id(request.headers)
             if error.status == 401:
                 fields = {"status": 401, "path": scope["path"], "error": error.message}
                 caller = caller_of(scope, request.headers)
                 logger.info("refused", extra={"fields": fields | caller})
             body = _api_for_errors(request).error_body(error)
-            await bytes_reply(request, body, error.status)(scope, receive, send)
+            await bytes_reply(request, body, error.status, error.request_id)(scope, receive, send)
 
     @lru_cache(maxsize=1)
     def with_cors(origins: tuple[str, ...]) -> ASGIApp:

@@ -123,6 +123,35 @@ async def test_a_dead_replicas_slots_come_back_and_a_frozen_valkey_loses_no_requ
     await proxy.until_metric("cluster_connected", 1)
 
 
+async def test_cut_connections_to_a_living_valkey_overfill_nothing(lab, valkey, caplog):
+    server = await lab.server(script=Script(seconds_per_token=0.01), slots=2)
+    loads = list(map(Load, await replicas(lab, valkey, server)))
+    for _ in range(10):
+        valkey.call("CLIENT", "KILL", "TYPE", "normal")
+        await loads[0].until_more(3)
+    await asyncio.gather(*(load.stop() for load in loads))
+    assert server.most_active == 2 and "goes on alone" not in caplog.text
+
+
+async def test_small_prompts_elsewhere_do_not_keep_a_large_one_out_of_a_pool(lab, valkey):
+    server = await lab.server(script=Script(seconds_per_token=0.03), slots=16, window=4000)
+    config = {"backends": {"a": {"url": server, "shared_context": True}}}
+    one, other = await replicas(lab, valkey, model={"defaults": {"max_tokens": 400}}, **config)
+    small = Load(other)
+    await small.until_more(10)
+    assert (await asyncio.wait_for(one.chat(words(3400)), 30)).status == 200
+    assert (await small.stop()).keys() == {"Paris."}
+
+
+async def test_two_backends_with_one_url_keep_their_own_slots(lab, valkey):
+    server = await lab.server(script=Script(pause_at=0), slots=1)
+    proxy = await lab.proxy(server, server, cluster=valkey.url)
+    asking = asyncio.gather(proxy.chat("One"), proxy.chat("Two"))
+    await until(lambda: server.active == 2)
+    server.gate.set()
+    assert {reply.backend for reply in await asking} == {"a", "b"}
+
+
 async def test_limits_and_usage_hold_across_replicas_and_outlast_valkey(lab, valkey):
     clients = {"anonymous": {"limits": {"requests": "10/hour"}}}
     pair = await replicas(lab, valkey, await lab.server(), clients=clients)

@@ -125,6 +125,19 @@ async def test_a_file_that_is_deleted_while_it_runs_is_written_again(lab):
     assert requests_by(await proxy.usage()) == {("ann",): 1, ("bo",): 1}
 
 
+async def test_a_file_that_is_out_of_reach_at_the_start_is_used_once_it_is_back(lab):
+    config = {"clients": {"anonymous": {"limits": {"requests": "1/hour"}}}, "state": "state"}
+    server, earlier = await lab.pair(config=config)
+    await earlier.chat()
+    await earlier.stop()
+    kept = (file := lab.folder / "state" / "usage.sqlite").rename(lab.folder / "kept")
+    file.mkdir()
+    proxy = await lab.proxy(server, **config)
+    file.rmdir(), kept.rename(file)
+    await proxy.until_metric("client_limit_used", 1)
+    assert (await proxy.chat()).status == 429
+
+
 async def test_a_file_of_a_later_release_is_left_alone(lab):
     (lab.folder / "state").mkdir()
     select(lab.folder, "PRAGMA user_version = 99")

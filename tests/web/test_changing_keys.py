@@ -61,8 +61,9 @@ async def test_a_file_that_holds_keys_is_watched(lab):
     (file := lab.folder / "ann").write_bytes(b"\xef\xbb\xbfone\r\n")
     _, proxy = await lab.pair(config={"clients": {"ann": f"${{file:{file}}}", "bo": "his"}})
     assert await statuses(proxy, "one", "two") == [200, 401]
-    file.write_text("one\ntwo\n")
+    file.write_text("#ann\none  # old\ntwo\n")
     await until_statuses(proxy, one=200, two=200)
+    assert await statuses(proxy, "#ann") == [401]
     file.unlink()
     await until_statuses(proxy, one=401, two=401, his=200)
     file.write_text("three")
@@ -79,6 +80,20 @@ async def test_a_deleted_key_stops_working_though_the_file_is_rejected(lab, faul
     assert "a key of client bo is gone from the file" in problems[-1]
     proxy.path.write_text(start + "  bo: his\n" + fault)
     await until_statuses(proxy, hers=200, his=200)
+
+
+async def test_deleting_every_client_from_a_rejected_file_closes_the_door(lab):
+    server, proxy = await lab.pair(config={"clients": {"ann": "hers"}})
+    proxy.path.write_text(f"backends: {{a: '{server.url}'}}\nadmin_key: ${{NOT_SET_HERE}}")
+    await until_statuses(proxy, hers=401, other=401)
+
+
+def test_revoke_says_when_it_cannot_keep_someone_out(tmp_path):
+    (tmp_path / "routes.yaml").write_text("clients:\n  anonymous: {}\n  ann: ${file:ann}\n")
+    assert (
+        "older ones there" in turnout("key", "revoke", "ann", "--keep-newest", cwd=tmp_path).stderr
+    )
+    assert "gets in as that client" in turnout("key", "revoke", "ann", cwd=tmp_path).stderr
 
 
 async def test_the_viewer_looks_and_cannot_steer_or_ask_a_model(lab):

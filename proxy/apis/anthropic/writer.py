@@ -29,7 +29,7 @@ def _error_fields(error: ApiError) -> Json:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(error.status, usual)
     details = {"message": error.public_message, "param": error.public_param, "code": error.code}
-    return {"error": {"type": kind, **details}}
+    return {"error": {"type": kind, **details}, "request_id": error.request_id}
 
 
 def error_body(error: ApiError) -> bytes:

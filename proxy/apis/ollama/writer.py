@@ -20,7 +20,8 @@ _NANOSECONDS = 10**9
 def error_body(error: ApiError) -> bytes:
     # Its command line leaves a session at any error but one with these words.
     opening = "model not found: " * (error.code == "model_not_found")
-    return as_one_line(jsonio.dumps({"error": opening + error.public_message}))
+    body = {"error": opening + error.public_message, "request_id": error.request_id}
+    return as_one_line(jsonio.dumps(body))
 
 
 def timestamp(seconds: float) -> str:

@@ -16,6 +16,7 @@ def error_fields(error: ApiError) -> Json:
         "type": kind,
         "param": error.public_param,
         "code": error.code,
+        "request_id": error.request_id,
     }
 
 

@@ -1,0 +1,106 @@
+"""The answers about single requests: the list, one request, and cancelling one."""
+
+import asyncio
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.requests import Request
+
+from proxy.admin import captured
+from proxy.config.values import did_you_mean
+from proxy.core.errors import CANCELLED_CODE, ApiError, bad_request
+from proxy.core.jsonio import Json
+from proxy.fleet.fleet import Fleet
+from proxy.store.usage_file import Search
+from proxy.telemetry.describing import NOT_FAILED, OUTCOMES
+from proxy.telemetry.journal import Journal
+from proxy.telemetry.timeline import story_of
+from proxy.web.access import Gate, Role
+
+_USUAL_COUNT, _MOST, _MOST_RUNNING = 50, 1000, 100
+
+
+def name_in(request: Request) -> str:
+    """A browser cannot put a name such as `..` in a path, so the query may hold it."""
+    name: str = request.query_params.get("name") or request.path_params["name"]
+    return name
+
+
+def _number(request: Request, name: str, default: float) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(request.query_params.get(name) or default)) < math.inf:
+            return number
+    raise bad_request(f"`{name}` must be a number that is not negative", name)
+
+
+def _outcomes(request: Request) -> tuple[str, ...]:
+    known, word = (*OUTCOMES, "failed"), request.query_params.get("outcome", "").lower()
+    if word and word not in known:
+        raise bad_request(f"there is no outcome `{word}`; {did_you_mean(word, known)}", "outcome")
+    if word == "failed" or request.query_params.get("failed") in ("true", "1"):
+        return tuple(each for each in OUTCOMES if each not in NOT_FAILED)
+    return (word,) if word else ()
+
+
+def _named_by(request: Request) -> Search:
+    return Search(name_in(request) or "\0", _number(request, "began", 0))
+
+
+@dataclass(frozen=True)
+class Requests:
+    journal: Journal
+    fleet: Fleet
+    gate: Gate
+
+    async def listed(self, request: Request) -> Json:
+        query, now, journal = request.query_params, time.time(), self.journal
+        search = Search(
+            client=query.get("client", ""),
+            model=query.get("model", ""),
+            outcomes=_outcomes(request),
+            after=_number(request, "after", 0),
+            before=_number(request, "before", Search().before),
+        )
+        most = int(min(_number(request, "limit", _USUAL_COUNT), _MOST))
+        records = [] if "before" in query else journal.running_records(search)
+        running = list(journal.describe_running(records[:_MOST_RUNNING]))
+        past = await journal.past(search, most + 1)
+        counts = {"running": len(records), "has_more": len(past) > most, "now": now}
+        return {"requests": running[::-1] + past[:most], **counts}
+
+    async def one(self, request: Request) -> Json:
+        journal, search = self.journal, _named_by(request)
+        running = list(journal.describe_running(journal.running_records(search)[-1:]))
+        await asyncio.sleep(0)  # one that has just ended is reported in the next turn
+        if not (found := running or await journal.past(search, 1)):
+            raise ApiError(404, "request_not_found", self._why_missing(search.id))
+        answer, bodies = found[0] | story_of(found[0]), None
+        if request.state.role is Role.ADMIN and (capture := journal.capture_of(answer)):
+            base = request.query_params.get("base") or str(request.base_url)
+            path = answer["path"].replace("/admin/playground", "/v1/chat/completions")
+            hiders = self.fleet.secrets.hide, self.gate.is_a_key
+            url = base.rstrip("/") + quote(path, errors="replace")
+            bodies = await asyncio.to_thread(captured.shown, capture, url, *hiders)
+        return answer | {"capture": bodies}
+
+    def _why_missing(self, identity: str) -> str:
+        where = "Older ones are kept only in `state`, for as long as `timeouts.record` says"
+        if self.fleet.config.cluster:
+            where = "Each replica keeps its own, so ask the others too"
+        return f"no request with the id `{identity}` is known. {where}"
+
+    async def cancel(self, request: Request) -> Json:
+        search = _named_by(request)
+        records = self.journal.running_records(search)
+        if len(records) > 1:
+            message = f"{len(records)} running requests have that id; give the `began` of one"
+            raise ApiError(409, "ambiguous_id", message)
+        if not (records and records[0].interrupt):
+            if not await self.journal.past(search, 1):
+                raise ApiError(404, "request_not_found", self._why_missing(search.id))
+            raise ApiError(409, "not_running", f"the request {search.id} has ended already")
+        records[0].interrupt(ApiError(499, CANCELLED_CODE, "an operator cancelled this request"))
+        return {"cancelled": search.id}

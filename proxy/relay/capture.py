@@ -1,0 +1,54 @@
+"""The bodies of one request as they passed, in bounded room."""
+
+from collections.abc import Mapping
+
+_HEADERS = ("content-type", "anthropic-version", "user-agent", "x-turnout-reasoning")
+_START, _END = 960 << 10, 64 << 10  # of one body; its end says how it finished
+_MOST_EXCHANGES = 4
+
+
+class Body:
+    __slots__ = ("end", "size", "start")
+
+    def __init__(self) -> None:
+        self.start, self.end, self.size = bytearray(), bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        room = _START - len(self.start)
+        self.size += len(data)
+        self.start += data[:room]
+        if len(data) > room:
+            self.end += data[max(room, len(data) - _END) :]
+            del self.end[:-_END]
+
+    @property
+    def kept(self) -> int:
+        return len(self.start) + len(self.end)
+
+
+class Exchange:
+    """One attempt's."""
+
+    __slots__ = ("attempt", "path", "received", "sent")
+
+    def __init__(self, attempt: int, path: str) -> None:
+        self.attempt, self.path, self.sent, self.received = attempt, path, Body(), Body()
+
+
+class Capture:
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        self.headers = {name: headers[name][:200] for name in _HEADERS if name in headers}
+        self.asked, self.answered = Body(), Body()
+        self.exchanges: list[Exchange] = []
+
+    def begin_exchange(self, attempt: int, path: str, content: bytes) -> None:
+        """Of many, the first and the latest are kept."""
+        self.exchanges.append(exchange := Exchange(attempt, path))
+        exchange.sent.add(content)
+        if len(self.exchanges) > _MOST_EXCHANGES:
+            del self.exchanges[1]
+
+    @property
+    def kept(self) -> int:
+        upstream = sum(each.sent.kept + each.received.kept for each in self.exchanges)
+        return self.asked.kept + self.answered.kept + upstream

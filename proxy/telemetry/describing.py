@@ -1,0 +1,152 @@
+"""A Record as JSON: its line in the log, and what else is kept of it."""
+
+import time
+from itertools import pairwise
+
+from proxy.core.errors import LIMIT_CODE, OVERFLOW_CODE
+from proxy.core.jsonio import Json, as_object
+from proxy.engines.failures import Failure
+from proxy.relay.record import Attempt, Record
+from proxy.telemetry.privacy import private_text, without_quotes_from
+
+_LONGEST_PATH = 100
+_SHORTEST_WAIT = 0.01
+_OUTCOME_BY_STATUS = {429: "busy", 499: "cancelled", 503: "unavailable", 504: "timeout"}
+NO_BACKEND = "none"
+RUNNING = "running"
+OUTCOMES = ("ok", "rejected", "overflow", "limited", "error", *_OUTCOME_BY_STATUS.values(), RUNNING)
+NOT_FAILED = ("ok", "cancelled", RUNNING)
+
+
+def outcome_of(record: Record) -> str:
+    if (error := record.error) is None:
+        return "ok" if record.ended else RUNNING
+    if error.code == OVERFLOW_CODE:
+        return "overflow"
+    if error.code == LIMIT_CODE:
+        return "limited"
+    return _OUTCOME_BY_STATUS.get(error.status, "rejected" if error.status < 500 else "error")
+
+
+def retries_of(record: Record) -> list[tuple[str, Failure]]:
+    return [
+        (attempt.target.backend.name, attempt.failure)
+        for attempt, following in pairwise(record.attempts)
+        if attempt.failure and not following.step.keeps_lease
+    ]
+
+
+def log_fields(record: Record) -> Json:
+    attempts, error = record.attempts, record.error
+    fields: Json = {
+        "outcome": outcome_of(record),
+        "status": error.status if error else 200,
+        "path": record.path,
+        "model": attempts[-1].model.name if attempts else record.model,
+        "backend": attempts[-1].target.backend.name if attempts else NO_BACKEND,
+        "client": record.client,
+        "seconds": int(((record.ended or time.monotonic()) - record.began) * 1000) / 1000,
+    }
+    _, prompt, cached = record.counted_prompt()
+    output = reasoning = dropped = 0
+    clamped_to = rescue = None
+    looped = was_repaired = False
+    for attempt in attempts:
+        output, reasoning = output + attempt.output, reasoning + attempt.reasoning
+        dropped = attempt.dropped or dropped
+        looped, was_repaired = looped or attempt.looped, was_repaired or bool(attempt.repairs)
+        if attempt.is_clamped:
+            clamped_to = attempt.limit
+        if attempt.step.rescued is not None:
+            rescue = "follow_up"  # even if it was never finished
+    for name, value in (
+        ("queued", int((record.queued + record.starting) * 100) / 100),
+        ("prompt_tokens", prompt),
+        ("cached_tokens", cached),
+        ("completion_tokens", output),
+        ("reasoning_tokens", reasoning),
+        ("omitted", record.omitted),
+        ("clamped_to", clamped_to),
+        ("dropped_messages", dropped),
+        ("empty_reply", record.ending.rescues[-1] if record.ending.rescues else rescue),
+        ("repaired", was_repaired and ",".join(record.repairs())),
+        ("looped", looped),
+        *(_trouble(record) if error or len(attempts) > 1 else ()),
+        *(record.caller.items() if record.caller else ()),
+        ("id", record.id),
+    ):
+        if value:
+            fields[name] = value
+    return fields
+
+
+def _trouble(record: Record) -> list[tuple[str, str | None]]:
+    has_failures = any(attempt.failure for attempt in record.attempts)
+    private = private_text(record.body or {}) if has_failures else ""
+    retries = (
+        f"{name}: {without_quotes_from(private, f.message)}" for name, f in retries_of(record)
+    )
+    error = without_quotes_from(private, record.error.message) if record.error else None
+    return [("retried", "; ".join(retries)), ("error", error)]
+
+
+def _described(attempt: Attempt, outcome: str, began: float) -> Json:
+    first, answer, timings = attempt.first_token, attempt.first_answer, attempt.timings
+    return {
+        "step": attempt.step.action.name.lower(),
+        "model": attempt.model.name,
+        "backend": attempt.target.backend.name,
+        "began": _seconds(attempt.began - began),
+        "first_token": _seconds(first - began) if first else None,
+        "first_answer": _seconds(answer - began) if answer else None,
+        "ended": _seconds(attempt.ended - began) if attempt.ended else None,
+        "loading_seconds": _seconds(attempt.waking),
+        "outcome": attempt.failure.cause.value if attempt.failure else outcome,
+        "repairs": attempt.repairs,
+        "completion_tokens": attempt.output,
+        "timings": {k: v for k, v in as_object(timings).items() if type(v) in (int, float)},
+    }
+
+
+def _seconds(seconds: float) -> float:
+    return int(seconds * 1000 + 0.5) / 1000
+
+
+def details(record: Record, outcome: str) -> Json:
+    """What is told of a request beyond its line in the log. Times are seconds from its arrival."""
+    attempts, began, loading = record.attempts, record.began, record.starting
+    described, waits = [], []
+    for attempt in attempts:
+        described.append(_described(attempt, outcome if attempt is attempts[-1] else "ok", began))
+        loading += attempt.waking
+    for start, end, starting in record.waits:
+        if end - start >= _SHORTEST_WAIT:
+            wait = {"began": start - began, "ended": end - began, "loading_seconds": starting}
+            waits.append({name: _seconds(value) for name, value in wait.items()})
+    return {
+        "began": record.arrived,
+        "asked_for": record.model,
+        "user": record.user or None,
+        "candidates": len(attempts[-1].model.targets) if attempts else 0,
+        "passed_over": record.passed_over,
+        "waited_for": record.waited_for or None,
+        "waiting_seconds": _seconds(record.queued),
+        "loading_seconds": _seconds(loading),
+        "predicted_seconds": _seconds(record.predicted) or None,
+        "finish_reason": record.ending.finish_reason,
+        "waits": waits,
+        "attempts": described,
+    }
+
+
+def for_the_disk(record: Record, fields: Json) -> Json:
+    """A backend's words may quote a prompt or a reply, and so may a complaint about a request."""
+    kept = details(record, fields["outcome"])
+    kept |= fields
+    kept["path"] = record.path[:_LONGEST_PATH]
+    kept.pop("retried", None)
+    if error := record.error:
+        kept["code"] = error.code
+        if error.status not in (429, 499, 503) or error.code == "backend_refused":
+            kept.pop("error", None)
+    return kept

@@ -1,0 +1,154 @@
+"""One request's story in words, for the page and the command alike. It is made from its JSON."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from proxy.core.jsonio import Json
+
+_ACTIVITIES = {
+    "wait": "waiting",
+    "load": "loading the model",
+    "prompt": "reading the prompt",
+    "thinking": "thinking",
+    "answer": "writing the answer",
+    "reply": "reading the prompt and writing the reply",
+    "failure": "attempts that failed",
+}
+_STEPS = {"follow_up": "Asking again for the answer: ", "resume": "Going on after the break: "}
+_RESCUES = {
+    "follow_up": "The model wrote only reasoning, so Turnout asked it again for the answer.",
+    "promote": "The model wrote only reasoning, so Turnout made that the answer.",
+    "tool_call": "The model left a tool call in its reasoning, and Turnout took it out.",
+    "keep": "The reply has no answer. Raise the output limit, or set a thinking budget.",
+}
+_FINISHES = {
+    "stop": "The model finished by itself.",
+    "length": "The reply was cut off by the output limit or the window.",
+    "tool_calls": "The model finished by calling a tool.",
+}
+_FAILURES = {"connect": "it could not be reached", "broken": "its reply broke off"}
+_NOTICEABLE = 0.01
+
+
+class Span(NamedTuple):
+    began: float
+    ended: float
+    kind: str
+    text: str
+
+
+def _waits(request: Json) -> Iterator[Span]:
+    waits, attempts = list(request.get("waits", ())), request["attempts"]
+    if request["ended"] is None and not (attempts and attempts[-1]["ended"] is None):
+        since = attempts[-1]["ended"] if attempts else 0
+        loading = request.get("waiting_for_a_load_seconds", 0)
+        waits.append({"began": since, "ended": request["seconds"], "loading_seconds": loading})
+    for wait in waits:
+        load_began = max(wait["ended"] - wait["loading_seconds"], wait["began"])
+        text = "Receiving the request, counting its prompt or finding its backend"
+        if obstacle := request.get("waited_for"):
+            text = obstacle.replace("it waits for", "Waiting for", 1)
+            text = text if text != obstacle else f"Waiting for room: {obstacle}"
+        elif request["waiting_seconds"] >= _NOTICEABLE or request.get("waiting"):
+            text = "Waiting in the queue for a slot"
+        if load_began - wait["began"] >= _NOTICEABLE:
+            yield Span(wait["began"], load_began, "wait", text)
+        if wait["loading_seconds"]:
+            yield Span(load_began, wait["ended"], "load", "Waiting for a server to load its model")
+
+
+def _speed(tokens: float, seconds: float) -> str:
+    return f", {tokens / seconds:,.0f} a second" if tokens > 1 and seconds >= _NOTICEABLE else ""
+
+
+def _work(attempt: Json, now: float) -> Iterator[Span]:
+    who = _STEPS.get(attempt["step"], "") + attempt["backend"]
+    began, ended = attempt["began"], now if attempt["ended"] is None else attempt["ended"]
+    if loading := attempt.get("loading_seconds"):
+        yield Span(began, began := began + loading, "load", f"{who} loads the model")
+    first, answer = attempt["first_token"], attempt.get("first_answer")
+    if (failure := attempt["outcome"]) not in ("ok", "running", "cancelled"):
+        after = f" after {attempt['completion_tokens']:,} tokens" if first is not None else ""
+        yield Span(
+            began, ended, "failure", f"{who} failed{after}: {_FAILURES.get(failure, failure)}"
+        )
+        return
+    if first is None and (writing := attempt["timings"].get("predicted_ms")):
+        first = answer = min(max(ended - writing / 1000, began), ended)
+    tokens = attempt["completion_tokens"]
+    if first is None:
+        written = f" of {tokens:,} tokens" if tokens else ""
+        yield Span(began, ended, "reply", f"{who} reads the prompt and writes the reply{written}")
+        return
+    yield Span(began, first, "prompt", f"{who} reads the prompt")
+    total = f" ({tokens:,} tokens in all{_speed(tokens, ended - first)})"
+    if answer is None or answer > first:
+        until = ended if answer is None else answer
+        yield Span(first, until, "thinking", f"{who} thinks{total * (answer is None)}")
+    if answer is not None:
+        yield Span(answer, ended, "answer", f"{who} writes{total}")
+
+
+def _where_the_time_went(spans: list[Span], seconds: float) -> Iterator[str]:
+    spent = defaultdict[str, float](float)
+    for span in spans:
+        spent[span.kind] += span.ended - span.began
+    if spent and seconds >= _NOTICEABLE:
+        kind = max(spent, key=spent.__getitem__)
+        share = f"{spent[kind]:.2f} s of {seconds:.2f} s"
+        yield f"The largest part of its time, {share}, went on {_ACTIVITIES[kind]}."
+
+
+def _why_there(request: Json) -> Iterator[str]:
+    backend, asked = request["backend"], request.get("asked_for", request["model"])
+    if asked != request["model"]:
+        yield f"It asked for {asked}, which could not serve it, and fell back to {request['model']}."
+    if request.get("candidates") == 1:
+        yield f"{backend} is the only backend of {request['model']}."
+    if request["status"] != 503:  # which lists them itself
+        reasons = request.get("waiting") or request["passed_over"]
+        verb = "cannot take it yet" if request.get("waiting") else "was passed over"
+        by_reason = defaultdict[str, list[str]](list)
+        for name, reason in reasons.items():
+            by_reason[reason].append(name)
+        for reason, (name, *others) in by_reason.items():
+            yield f"{name} {verb}{f', like {len(others)} more' * bool(others)}: {reason}."
+    if predicted := request["predicted_seconds"]:
+        yield f"It was predicted to take {predicted:.2f} s on {backend}."
+
+
+def _what_happened(request: Json) -> Iterator[str]:
+    if prompt := request.get("prompt_tokens"):
+        cached = request.get("cached_tokens")
+        share = f"{cached:,} of them were cached" if cached else "none was reported as cached"
+        yield f"Its prompt has {prompt:,} tokens, and {share}."
+    if thought := request.get("reasoning_tokens"):
+        yield f"{thought:,} of its {request['completion_tokens']:,} output tokens were thinking."
+    for field, words in (
+        ("retried", "It was tried again after a failure ({})."),
+        ("repaired", "Turnout made these repairs: {}."),
+        ("clamped_to", "Its output limit was lowered to {:,} tokens, to fit the window or a cap."),
+        ("dropped_messages", "{:,} old messages were dropped to fit the window."),
+        ("omitted", "These were left out in translation: {}."),
+        ("looped", "The model kept repeating itself, so Turnout stopped it."),
+    ):
+        if value := request.get(field):
+            yield words.format(value)
+    if rescue := _RESCUES.get(request.get("empty_reply", "")):
+        yield rescue
+    if reason := request["finish_reason"]:
+        yield f"{_FINISHES.get(reason, '')} Its finish reason is `{reason}`.".lstrip()
+
+
+def story_of(request: Json) -> Json:
+    seconds = request["seconds"]
+    spans = [*_waits(request), *(s for a in request["attempts"] for s in _work(a, seconds))]
+    spans.sort(key=lambda span: span[:2])
+    notes = [*_where_the_time_went(spans, seconds), *_why_there(request), *_what_happened(request)]
+    if error := request.get("error") or request.get("code"):
+        notes.insert(0, f"It ended with status {request['status']}: {error}")
+    timeline = [
+        s._asdict() | {"began": round(s.began, 3), "ended": round(s.ended, 3)} for s in spans
+    ]
+    return {"timeline": timeline, "notes": notes}
