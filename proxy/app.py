@@ -14,7 +14,7 @@ from proxy.admin.residency import Residency
 from proxy.admin.routes import Admin
 from proxy.admin.status import Status
 from proxy.admin.steering import Steering
-from proxy.apis.openai.chat import CHAT
+from proxy.apis.openai.chat import CHAT_AT_ANY_PATH
 from proxy.apis.reading import Api
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
@@ -109,7 +109,7 @@ class Turnout:
             Status(fleet, scheduler, self._host, reporter, journal, steering, books, sharing),
             history,
             Requests(journal, fleet, gate),
-            playground=endpoint(CHAT, gate.identify_admin),
+            playground=endpoint(CHAT_AT_ANY_PATH, gate.identify_admin),
         )
         app = http_app(Pages(fleet, gate, self.responses, residency), endpoint, admin.routes())
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))

@@ -1,6 +1,7 @@
 """Warnings about a config that is valid, but will not do what its author is likely to expect."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 
@@ -82,6 +83,17 @@ def about_the_cluster(file: Config) -> Iterator[str]:
             f"one replica could put backend {name} to sleep while another is using it; "
             "remove its `sleep`, or keep it in one replica's config"
         )
+
+
+def about_keys(file: Config) -> Iterator[str]:
+    keys = {f"client {name}": each.api_key or () for name, each in file.clients.items()}
+    keys |= {"the admin": (file.admin_key or "",), "the viewer": (file.viewer_key or "",)}
+    for holder, own in keys.items():
+        if any(re.fullmatch(r"\$[A-Z_][A-Z_0-9]*|\$?file:.*", key) for key in own):
+            yield (
+                f"a key of {holder} looks like a reference, but that very text is the key. "
+                "Write ${NAME} or ${file:PATH}"
+            )
 
 
 def about_clients(catalog: Catalog) -> Iterator[str]:

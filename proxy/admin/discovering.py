@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from proxy.admin.advice import about_starts, about_the_cluster
+from proxy.admin.advice import about_keys, about_starts, about_the_cluster
 from proxy.config.schema import Config
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
@@ -31,9 +31,8 @@ def look_at(file: Config, surveyor: Surveyor, gpus: GpuMonitor, addresses: Addre
     """It blocks."""
     survey, cards = surveyor.survey(file), [card for _, card in gpus.cards()]
     config = line_up(with_replicas(file, addresses), survey, cards, datetime.now(UTC))
-    return Look(
-        config, survey, [*survey.warnings, *about_starts(file, survey), *about_the_cluster(file)]
-    )
+    advice = (*about_starts(file, survey), *about_the_cluster(file), *about_keys(file))
+    return Look(config, survey, [*survey.warnings, *advice])
 
 
 class Discovery:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from starlette.requests import Request
 
 from proxy.admin import captured
+from proxy.apis.openai import chat
 from proxy.config.values import did_you_mean
 from proxy.core.errors import CANCELLED_CODE, ApiError, bad_request
 from proxy.core.jsonio import Json
@@ -80,7 +81,7 @@ class Requests:
         answer, bodies = found[0] | story_of(found[0]), None
         if request.state.role is Role.ADMIN and (capture := journal.capture_of(answer)):
             base = request.query_params.get("base") or str(request.base_url)
-            path = answer["path"].replace("/admin/playground", "/v1/chat/completions")
+            path = answer["path"].replace("/admin/playground", chat.PATH)
             hiders = self.fleet.secrets.hide, self.gate.is_a_key
             url = base.rstrip("/") + quote(path, errors="replace")
             bodies = await asyncio.to_thread(captured.shown, capture, url, *hiders)

@@ -1,9 +1,12 @@
 """turnout demo"""
 
+import asyncio
 import contextlib
 import json
+import logging
 import shlex
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,9 +19,13 @@ from proxy.cli.serve import configure_log, listen_on, stop_on_signals
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
 from proxy.config.values import Address
+from proxy.core.log import logger
+from proxy.core.tasks import spawn
+from proxy.simulator.callers import KEYS, Callers
 from proxy.simulator.cards import SimulatedCard, SimulatedExporter
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
+from proxy.store.state import StateFolder
 from proxy.web.server import HttpServer, bind
 
 _QUESTION = {
@@ -31,27 +38,39 @@ _SCRIPT = Script(
     pressed_answer="The capital of France is Paris.",
     seconds_per_token=0.02,
 )
-_CARDS = [
-    SimulatedCard("GPU-00000000-0000-0000-0000-00000000000a", 24576, 21500),
-    SimulatedCard("GPU-00000000-0000-0000-0000-00000000000b", 24576, 15000),
-]
+_UUIDS = [f"GPU-00000000-0000-0000-0000-00000000000{letter}" for letter in "ab"]
+_ON_DEMAND_MIB = {"coder": 9216, "writer": 8192}
 _CONFIG = """\
-# Turnout's demo. The servers and cards are simulated. Save a change and it applies.
+# Turnout's demo. The servers, cards and clients are simulated. Save a change and it applies.
 listen: "{listen}"
+state: {state}
+capture: all
+poll: 1s
 
 gpus:
-  simulated-left: {{uuid: {cards[0].uuid}, exporter: "{exporter}/metrics"}}
-  simulated-right: {{uuid: {cards[1].uuid}, exporter: "{exporter}/metrics"}}
+  simulated-left: {{uuid: {cards[0]}, exporter: "{exporter}/metrics"}}
+  simulated-right: {{uuid: {cards[1]}, exporter: "{exporter}/metrics", reserve: 2GiB}}
 
 backends:
   left:
     url: {left}
     gpus: [simulated-left]
+    vram: 20GiB
     enabled: true
   right:
     url: {right}
     gpus: [simulated-right]
+    vram: 7GiB
     enabled: true   # set this to false, and `left` takes over
+  # Turnout starts these two when they are needed. Only one fits at a time.
+  coder:
+    command: [{python}, -m, proxy.simulator, "{{port}}", coder]
+    place_on: [simulated-right]
+    vram: 9GiB
+  writer:
+    command: [{python}, -m, proxy.simulator, "{{port}}", writer]
+    place_on: [simulated-right]
+    vram: 8GiB
 
 models:
   demo:
@@ -60,6 +79,12 @@ models:
 
 clients:
   anonymous: {{limits: {{requests: 6000/min, tokens: 20M/day}}}}
+  agent: {{api_key: {agent}, priority: 1}}
+  editor: {{api_key: {editor}}}
+  chat: {{api_key: {chat}, limits: {{requests: 5/min}}}}
+
+profiles:
+  render: {{backends: {{coder: {{enabled: false}}, writer: {{enabled: false}}}}}}
 """
 
 
@@ -77,7 +102,7 @@ async def _show(http: httpx.AsyncClient, title: str, url: str) -> None:
 
 
 async def _tour(direct: str, turnout: str, path: Path) -> None:
-    click.echo("\nThe two model servers and the two cards here are simulated. The proxy is real.\n")
+    click.echo("\nThe model servers, cards and clients here are simulated. The proxy is real.\n")
     async with httpx.AsyncClient(trust_env=False) as http:
         await _show(
             http, "Asked directly, the model only thinks, and a client shows nothing", direct
@@ -92,6 +117,20 @@ async def _tour(direct: str, turnout: str, path: Path) -> None:
     click.echo("Serving until Ctrl-C.\n")
 
 
+async def _keep_the_card_true(card: SimulatedCard, turnout: Turnout) -> None:
+    """The simulated servers that Turnout starts take no memory by themselves."""
+    others = card.used_mib
+    while True:
+        running = (b.name for b in turnout.fleet.backends.values() if b.placed_on)
+        card.used_mib = others + sum(_ON_DEMAND_MIB.get(name, 0) for name in running)
+        await asyncio.sleep(0.1)
+
+
+def _is_the_users(line: logging.LogRecord) -> bool:
+    """The simulated clients' requests would push the tour off the screen."""
+    return getattr(line, "fields", {}).get("client") not in KEYS
+
+
 async def _demo(listener: socket.socket) -> None:
     async with contextlib.AsyncExitStack() as stack:
         left, right = [
@@ -100,23 +139,26 @@ async def _demo(listener: socket.socket) -> None:
             )
             for _ in range(2)
         ]
-        exporter = HttpServer(SimulatedExporter(_CARDS), bind("127.0.0.1", 0))
+        cards = [SimulatedCard(_UUIDS[0], 24576, 21500), SimulatedCard(_UUIDS[1], 24576, 8200)]
+        exporter = HttpServer(SimulatedExporter(cards), bind("127.0.0.1", 0))
         await stack.enter_async_context(exporter.running())
-        path = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="turnout-demo-")), "routes.yaml"
-        )
-        listen = "{}:{}".format(*listener.getsockname()[:2])
-        path.write_text(
-            _CONFIG.format(
-                listen=listen, cards=_CARDS, exporter=exporter.url, left=left.url, right=right.url
-            )
-        )
-        turnout = Turnout(
-            Startup.from_file(path), listener, gpu_readers=list, on_config=configure_log
-        )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="turnout-demo-")))
+        urls = {"exporter": exporter.url, "left": left.url, "right": right.url}
+        paths = {"state": json.dumps(str(folder / "state")), "python": json.dumps(sys.executable)}
+        listen, path = "{}:{}".format(*listener.getsockname()[:2]), folder / "routes.yaml"
+        path.write_text(_CONFIG.format(listen=listen, cards=_UUIDS, **urls, **paths, **KEYS))
+        state = StateFolder.of(startup := Startup.from_file(path))
+        turnout = Turnout(startup, listener, state=state, gpu_readers=list, on_config=configure_log)
         stopping = stop_on_signals(turnout)
+        logger.addFilter(_is_the_users)
         await stack.enter_async_context(turnout.running())
         await _tour(right.url, turnout.server.url, path)
+        http = await stack.enter_async_context(httpx.AsyncClient(trust_env=False, timeout=None))
+        for work in (
+            _keep_the_card_true(cards[1], turnout),
+            Callers(http, turnout.server.url).run(),
+        ):
+            stack.callback(spawn("simulating", work).cancel)
         await stopping.wait()
 
 

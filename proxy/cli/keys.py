@@ -1,22 +1,26 @@
 """turnout key add and revoke"""
 
 import contextlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from proxy.cli.common import DEFAULT_CONFIG, Refusal, counted, json_option, print_json
-from proxy.cli.remote import RunningProxy, proxy_options
+from proxy.cli.remote import NoAnswer, NotAdmitted, RunningProxy, proxy_options
 from proxy.config import keys
+from proxy.config.document import plain_data
 from proxy.config.key_editing import clients_in, with_key_added, with_keys_revoked
 from proxy.config.problems import ConfigError
 from proxy.config.saving import change_file
 from proxy.config.schema import ANONYMOUS
 from proxy.config.text_edits import NotEditable
 from proxy.config.values import did_you_mean
+from proxy.core.jsonio import as_object
 from proxy.core.log import printable
 
+_UNTIL_IT_NOTICES = 1.5
 _Clients = dict[str, list[str]]
 
 
@@ -46,13 +50,23 @@ def _note(line: str) -> None:
 
 def _put_in_force(url: str | None, path: Path) -> None:
     """A proxy would notice by itself within a second. This way it has when the command returns."""
+    with contextlib.suppress(OSError, ConfigError):
+        if as_object(plain_data(path.read_bytes(), "")).get("cluster"):
+            _note("Each replica goes by its own file, so make this change in any other copy too.")
     with contextlib.suppress(Refusal):
         proxy = RunningProxy(url, path)
-        if url or proxy.serves(path):
-            try:
+        try:
+            if url or proxy.serves(path):
                 proxy.call("POST", "/admin/reload")
-            except Refusal as refusal:
-                click.echo(f"warning: {refusal.message}", err=True)
+        except NotAdmitted:
+            time.sleep(_UNTIL_IT_NOTICES)
+            if proxy.has_rejected_its_file():
+                _note(f"warning: Turnout at {proxy.url} has rejected its file; its log says why")
+        except NoAnswer as silence:
+            if url:
+                _note(f"warning: {silence.message}")
+        except Refusal as refusal:
+            click.echo(f"warning: {refusal.message}", err=True)
 
 
 @click.group()
@@ -83,7 +97,9 @@ def add(name: str, url: str | None, path: Path | None, as_json: bool) -> None:
     if older := len(before.get(name, ())):
         fix = f"`turnout key revoke {name} --keep-newest` ends that"
         _note(f"Its {counted(older, 'older key')} will go on working; {fix}.")
-    if not before or (name == ANONYMOUS and not older):
+    if twin := next((n for n in before if n != name and n.casefold() == name.casefold()), None):
+        _note(f"warning: {name} is a new client, and shares no limits with {twin}")
+    if not before or (name == ANONYMOUS and before.get(name) == []):
         _note("From now on, a request with no key is refused.")
     _put_in_force(url, path)
 

@@ -1,5 +1,6 @@
 """Calling the admin routes of a running proxy."""
 
+import contextlib
 import os
 import ssl
 from collections.abc import Callable
@@ -34,6 +35,10 @@ def proxy_options(command: _Command) -> _Command:
 
 
 class NotFound(Refusal):
+    pass
+
+
+class NotAdmitted(Refusal):
     pass
 
 
@@ -101,6 +106,13 @@ class RunningProxy:
         served = self.call("GET", "/admin/status", patience=3)["config"]["path"]
         return bool(served) and Path(served).name == path.name
 
+    def has_rejected_its_file(self) -> bool:
+        """As far as can be seen with no key."""
+        with contextlib.suppress(httpx.HTTPError):
+            page = httpx.get(f"{self.url}/metrics", trust_env=False, verify=self._context).text
+            return "\nturnout_config_valid 0" in page
+        return False
+
     def wait_for(self, path: str, **query: str) -> Json:
         """A POST that is answered when its work is done, which the proxy's own timeouts bound."""
         return self.call("POST", path, patience=None, **query)
@@ -129,7 +141,7 @@ class RunningProxy:
             return answer
         message = as_object(as_object(answer).get("error")).get("message")
         if response.status_code == 401:
-            message = (
+            raise NotAdmitted(
                 "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE"
             )
         kind = NotFound if response.status_code == 404 and message else Refusal

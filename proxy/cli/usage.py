@@ -80,7 +80,7 @@ def _answer(
 
 @click.command()
 @click.option("--since", default="7d", metavar="TIME", help="A time ago, or a date.  [default: 7d]")
-@click.option("--until", metavar="TIME", help="Likewise. A date means the start of that day.")
+@click.option("--until", metavar="TIME", help="Likewise. A date includes that day.")
 @click.option(
     "--by", multiple=True, metavar="KEYS", help=f"Any of {','.join(GROUPS)}.  [default: client]"
 )

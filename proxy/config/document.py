@@ -14,8 +14,9 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from proxy.config.commands import without_comments
 from proxy.config.encoding import BOM, encoding_of
+from proxy.config.keys import NO_KEYS
 from proxy.config.problems import ConfigError, Problem
-from proxy.config.sources import REFERENCE, Sources, Unfilled
+from proxy.config.sources import REFERENCE, Empty, Sources, Unfilled
 from proxy.config.values import KeyPath, missing_space
 from proxy.core.jsonio import well_formed
 
@@ -218,6 +219,8 @@ class _Builder:
             try:
                 return sources.fill(match)
             except Unfilled as error:
+                if isinstance(error, Empty) and path[:1] == ("clients",):
+                    return NO_KEYS  # emptying someone's file must not keep everyone else out
                 message = str(error)
             if name == "PORT" and ("cmd" in path or "macros" in path):
                 message = "this looks like llama-swap's config; convert it: turnout init --from"

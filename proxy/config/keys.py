@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 from proxy.config.values import Secret
 
 _HASHED = "sha256:"
+NO_KEYS = "# none"
 
 
 def digest(key: str) -> str:

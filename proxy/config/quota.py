@@ -40,6 +40,8 @@ def _quota(value: object) -> Quota:
         raise ValueError(
             f"`{value}` is not a limit; write it like 60/min, 500/hour, 2M/day or 50M/month"
         )
+    if "." in match[1] and not match[2]:
+        raise ValueError(f"`{value}` could be read in two ways; leave out the dot")
     if not 1 <= (amount := float(match[1]) * _FACTORS[match[2]]) <= _LARGEST:
         fix = "to shut a client out, use `turnout key revoke`" if amount < 1 else "leave it out"
         raise ValueError(f"`{value}` must allow from 1 to {_LARGEST:,}; {fix}")

@@ -31,6 +31,10 @@ class Unfilled(ValueError):
     """With the cause and the fix."""
 
 
+class Empty(Unfilled):
+    pass
+
+
 class Sources:
     """For one reading of the config."""
 
@@ -61,6 +65,6 @@ class Sources:
             text = "\0"
         if "\0" in text:
             raise Unfilled(f"the file {name} is not text; save it as UTF-8")
-        if not text:
-            raise Unfilled(f"the file {name} is empty; put the value in it, or remove this")
+        if all(line.lstrip()[:1] in ("", "#") for line in text.splitlines()):
+            raise Empty(f"the file {name} is empty, but for any comments; put the value in it")
         return text

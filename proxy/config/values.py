@@ -170,7 +170,10 @@ def _valkey_url(value: object) -> str:
     except ValueError:
         path = None
     if scheme not in ("valkey", "valkeys") or path is None or not re.fullmatch(r"/?[0-9]*", path):
-        raise ValueError("this is not a usable URL; write it like valkey://HOST:6379")
+        raise ValueError(
+            "this is not a usable URL; write it like valkey://HOST:6379, "
+            "with any / or # in a password as %2F or %23"
+        )
     return f"{scheme}://{rest}"
 
 

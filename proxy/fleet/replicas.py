@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlsplit
 
 from proxy.config.schema import BackendSettings, Config
@@ -41,9 +42,10 @@ def with_replicas(file: Config, addresses: Addresses) -> Config:
     backends: dict[str, BackendSettings] = {}
     members: dict[str, list[str]] = {}
     for name, backend in file.backends.items():
+        shared: dict[str, Any] = dict(backend, replicas=False)
         own: dict[str, BackendSettings] = {
             f"{name}@{at}": Replica.model_construct(
-                backend.model_fields_set, **dict(backend), of=name, at=at
+                backend.model_fields_set, **shared, of=name, at=at
             )
             for at in (addresses.get(_host_of(backend), ()) if backend.replicas else ())
         }

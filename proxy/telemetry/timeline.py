@@ -103,7 +103,7 @@ def _where_the_time_went(spans: list[Span], seconds: float) -> Iterator[str]:
 def _why_there(request: Json) -> Iterator[str]:
     backend, asked = request["backend"], request.get("asked_for", request["model"])
     if asked != request["model"]:
-        yield f"It asked for {asked}, which could not serve it, and fell back to {request['model']}."
+        yield f"It asked for {asked}, which could not serve, and fell back to {request['model']}."
     if request.get("candidates") == 1:
         yield f"{backend} is the only backend of {request['model']}."
     if request["status"] != 503:  # which lists them itself

@@ -38,7 +38,9 @@ class Query(NamedTuple):
         first = _moment("since", since or "7d", now)
         last = _moment("until", until, now) if until else _LAST_DAY * DAY
         if until and last <= first:
-            raise bad_request("`until` must be later than `since`, which is 7d by default", "until")
+            raise bad_request(
+                f"`until` must be later than `since`, which is {_text(first)}", "until"
+            )
         return cls(first, last, tuple(dict.fromkeys(groups)) or ("client",))
 
     def in_whole_days(self) -> "Query":
@@ -46,15 +48,22 @@ class Query(NamedTuple):
 
 
 def _moment(name: str, text: str, now: float) -> float:
+    """A day is meant whole, so `until` is at its end."""
+    text = text.strip()
+    if (days_ago := {"today": 0, "yesterday": 1}.get(text.lower())) is not None:
+        text = _text(now - days_ago * DAY)[:10]
     try:
-        if not re.match(r" *\d{4}-", text):
+        if "M" in text:  # a month, or a minute
+            raise ValueError
+        if not re.match(r"\d{4}-", text):
             return max(now - parse_duration(text), 0)
-        moment = datetime.fromisoformat(text.strip().upper())
+        moment = datetime.fromisoformat(text.upper())
         seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):
         message = f"`{name}` must be a time ago, such as 7d or 12h, or a date such as 2027-01-31"
         raise bad_request(message, name) from None
-    return min(max(seconds, 0), _LAST_DAY * DAY)
+    is_the_end_of_a_day = name == "until" and len(text) <= len("2027-01-31")
+    return min(max(seconds + DAY * is_the_end_of_a_day, 0), _LAST_DAY * DAY)
 
 
 def _text(seconds: float) -> str:

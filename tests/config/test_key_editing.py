@@ -71,6 +71,7 @@ def test_any_name_stays_that_name(name):
         ("{api_key: '${file:/}'}", "not a plain file"),
         ("{api_key: k, limits: {requests: 60}}", "like 60/min"),
         ("{api_key: k, limits: {requests: 5/week}}", "like 60/min"),
+        ("{api_key: k, limits: {tokens: 100.000/day}}", "leave out the dot"),
         ("{api_key: k, limits: {token: 5/day}}", "tokens"),
         (f"new\n  bo: '{NEW}'", "same"),
     ],

@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from proxy.simulator.model import Script
+from tests.support.processes import turnout
 from tests.support.waiting import until
 
 NAME = "pool.test"
@@ -63,3 +64,11 @@ async def test_a_toggle_covers_every_address(lab, addresses):
     assert (await proxy.chat()).status == 503
     assert (await proxy.post("/admin/backends/pool/enable", {})).status == 200
     await proxy.until_metric("backend_up", 2)
+
+
+async def test_check_probes_each_address(lab):
+    url = (await lab.server()).url.replace("127.0.0.1", "localhost")
+    text = f"listen: 127.0.0.1:1\nbackends: {{pool: {{url: '{url}', replicas: true}}}}"
+    (lab.folder / "routes.yaml").write_text(text)
+    done = await asyncio.to_thread(turnout, "check", "--probe", cwd=lab.folder)
+    assert done.returncode == 0 and "sim on pool@127.0.0.1" in done.stdout, done.stderr

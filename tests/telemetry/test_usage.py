@@ -41,6 +41,7 @@ async def test_usage_is_what_the_callers_were_told_and_holds_no_text(lab):
     assert ann["cached_tokens"] == replies[1].usage["prompt_tokens_details"]["cached_tokens"] > 0
     assert [(row["requests"], row["failed"]) for row in (ann, bo)] == [(2, 0), (1, 1)]
     assert (await proxy.usage(since="1h"))["rows"] == [ann, bo]
+    assert (await proxy.usage(since="yesterday", until="today"))["rows"] == [ann, bo]
     await proxy.stop()
     assert select(lab.folder, "SELECT id FROM records")[0] == (replies[0].headers["x-request-id"],)
     saved = b"".join(file.read_bytes() for file in (lab.folder / "state").glob("usage*"))
@@ -98,7 +99,7 @@ async def test_usage_and_quotas_outlast_a_kill_and_can_be_read_with_no_proxy(lab
 
 @pytest.mark.parametrize(
     ("query", "cause"),
-    [("by=clint", "client"), ("since=soon", "such as 7d"), ("since=1d&until=2d", "later than")],
+    [("by=clint", "client"), ("since=1M", "such as 7d"), ("since=1d&until=2d", "later than")],
 )
 async def test_a_wrong_question_is_explained(lab, query, cause):
     _, proxy = await lab.pair()

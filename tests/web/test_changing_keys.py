@@ -1,5 +1,6 @@
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
@@ -43,6 +44,20 @@ async def test_keys_are_added_replaced_and_revoked_while_it_serves(lab):
         assert first not in program.output and second not in program.output
 
 
+async def test_with_no_admin_key_at_hand_a_change_is_still_awaited(lab):
+    server, path = await lab.server(), lab.folder / "routes.yaml"
+    path.write_text(
+        f"backends: {{a: '{server.url}'}}\nadmin_key: ${{BOSS}}\nclients: {{bo: $BO}}\n"
+    )
+    async with serving(lab.folder, env={"BOSS": "boss"}) as (program, url):
+        add = partial(turnout, "key", "add", "ann", "--url", url, cwd=lab.folder)
+        key = (await asyncio.to_thread(add)).stdout.strip()
+        await until_statuses(await lab.client(url), **{key: 200})
+        path.write_text(path.read_text() + "pol: 2s\n")
+        assert "has rejected its file" in (await asyncio.to_thread(add)).stderr
+        assert "a key of client bo looks like a reference" in program.output
+
+
 async def test_keys_that_are_added_at_once_are_all_kept(tmp_path):
     (path := tmp_path / "routes.yaml").write_text("admin_key: ${NOT_SET_HERE}\n")
     adding = (asyncio.to_thread(turnout, "key", "add", name, cwd=tmp_path) for name in "abc")
@@ -64,6 +79,11 @@ async def test_a_file_that_holds_keys_is_watched(lab):
     file.write_text("#ann\none  # old\ntwo\n")
     await until_statuses(proxy, one=200, two=200)
     assert await statuses(proxy, "#ann") == [401]
+    file.write_text("#two")
+    await until_statuses(proxy, two=401)
+    assert (await statuses(proxy, "#two"), await proxy.metric("config_valid")) == ([401], 1)
+    file.write_text("two")
+    await until_statuses(proxy, two=200)
     file.unlink()
     await until_statuses(proxy, one=401, two=401, his=200)
     file.write_text("three")

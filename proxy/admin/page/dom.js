@@ -1,0 +1,79 @@
+// Putting values on the page. Every one goes in as text, never as markup.
+
+export const find = (selector) => document.querySelector(selector);
+export const copyOf = (template) => find(template).content.firstElementChild.cloneNode(true);
+export const number = (value) => (value ?? 0).toLocaleString("en");
+export const seconds = (value) => `${value.toFixed(value < 10 ? 2 : 0)} s`;
+export const joined = (parts, between = "\n") => parts.filter(Boolean).join(between);
+
+export function moment(date) {
+  const isToday = date.toDateString() === new Date().toDateString();
+  return isToday ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
+export function someOf(names, most = 3) {
+  const rest = names.length - most;
+  return names.slice(0, most).join(", ") + (rest > 0 ? ` and ${number(rest)} more` : "");
+}
+
+export function make(tag, text = "") {
+  return Object.assign(document.createElement(tag), { textContent: text });
+}
+
+// Unchanged text is left alone, so that it can be selected and is not read out again.
+export function setText(element, text) {
+  if (element.textContent !== String(text)) element.textContent = text;
+}
+
+export function notify(element, text) {
+  setText(element, text || "");
+  element.hidden = !text;
+}
+
+export function fill(element, texts) {
+  for (const slot of element.querySelectorAll("[data-show]")) setText(slot, texts[slot.dataset.show] ?? "");
+}
+
+export function childrenOf(parent, tag, count) {
+  while (parent.children.length > count) parent.lastElementChild.remove();
+  while (parent.children.length < count) parent.append(make(tag));
+  return parent.children;
+}
+
+export function showLines(list, lines) {
+  const items = childrenOf(list, "li", lines.length);
+  lines.forEach((line, n) => setText(items[n], line));
+}
+
+// The choice stays, even one that is no longer on offer. An empty value stands for any.
+export function offer(select, values) {
+  const chosen = select.value;
+  const all = [...new Set(chosen ? [...values, chosen] : values)];
+  if (JSON.stringify(all) === JSON.stringify([...select.options].map((each) => each.value))) return;
+  select.replaceChildren(...all.map((value) => new Option(value || "any", value, false, value === chosen)));
+}
+
+// Items keep their elements between refreshes, so that keyboard focus stays where it is.
+export function showItems(id, items, keyOf, describe) {
+  const section = find(`#${id}`);
+  const list = section.querySelector(".items");
+  const columns = [...section.querySelectorAll("thead th")].map((head) => head.textContent);
+  const keys = items.map((item, n) => String(keyOf(item, n)));
+  const wanted = new Set(keys);
+  const focused = document.activeElement;
+  for (const element of [...list.children]) {
+    if (!wanted.has(element.dataset.key)) element.remove();
+  }
+  const known = new Map([...list.children].map((element) => [element.dataset.key, element]));
+  items.forEach((item, n) => {
+    const element = known.get(keys[n]) ?? copyOf(`#${id}-item`);
+    const texts = describe(item, element);
+    Object.assign(element.dataset, { key: keys[n], state: texts.state ?? "" });
+    columns.forEach((name, column) => (element.children[column].dataset.label = name));
+    fill(element, texts);
+    if (list.children[n] !== element) list.insertBefore(element, list.children[n] ?? null);
+  });
+  if (list.contains(focused) && document.activeElement !== focused) focused.focus({ preventScroll: true });
+  (list.closest(".long") ?? list).hidden = !items.length;
+  section.querySelector(".empty")?.toggleAttribute("hidden", items.length > 0);
+}
