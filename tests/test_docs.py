@@ -4,14 +4,15 @@ import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from proxy.cli import main
 from proxy.config import schema
-from proxy.config.loading import parse_config
 from proxy.config.marker_families import FAMILIES
 from proxy.config.repair_names import Repair
 from tests.conformance import table, test_features
 from tests.conformance.subjects import SUBJECTS
+from tests.support.isolation import on_loopback_only
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,15 +42,30 @@ async def test_every_metric_is_described(lab):
     assert missing_from("metrics.md", names) == []
 
 
+@on_loopback_only
+def test_every_yaml_example_passes_check(tmp_path, monkeypatch):
+    """With only loopback, since `check` asks each backend and exporter that an example names."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    checked = 0
+    for page in PAGES:
+        text = re.sub(r"## Hermes Agent\n.*?\n## ", "", page.read_text(), flags=re.DOTALL)
+        for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+            for name in re.findall(r"\$\{(\w+)\}", example):
+                monkeypatch.setenv(name, f"value-of-{name}")
+            for file in map(Path, re.findall(r"\$\{file:(\w.*?)\}", example)):
+                file.parent.mkdir(exist_ok=True)
+                file.write_text(f"value-of-{file}")
+            Path("routes.yaml").write_text(example)
+            result = CliRunner().invoke(main, ["check"])
+            assert result.exit_code == 0, (page.name, example, result.output)
+            checked += 1
+    assert checked > 25
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_load_and_links_lead_somewhere(page, monkeypatch):
+def test_links_lead_somewhere(page):
     text = page.read_text()
-    for name in re.findall(r"\$\{(\w+)\}", text):
-        monkeypatch.setenv(name, f"value-of-{name}")
-    for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
-        if re.search(r"^(backends|folders):", example, re.MULTILINE):
-            config = parse_config(example.encode(), page.name)
-            assert config.backends or config.folders
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / link if link else page
         assert target.exists(), link

@@ -268,7 +268,8 @@ class Host:
     def _meet(self, demand: Demand, this: _Round) -> None:
         """What fits as things stand comes first, then what needs room made, then a tight fit."""
         scheduler, waiter = self._scheduler, demand.waiter
-        waiter.obstacles, waiter.is_kept_off = None, False
+        waiter.is_kept_off, now = False, time.monotonic()
+        waiter.note_obstacles({}, now)
         loads = {
             t: this.placement.load_for(t, this.longest_request[t.backend]) for t in demand.targets
         }
@@ -285,9 +286,9 @@ class Host:
                     if isinstance(step, MakeRoom):
                         scheduler.note_room_made(waiter)
                     for backend in step.loading if isinstance(step, Wait) else ():
-                        waiter.wait_behind(backend, time.monotonic())
+                        waiter.wait_behind(backend, now)
                     if not isinstance(step, Begin) and (obstacle := self._obstacle(load, this)):
-                        waiter.note_obstacles({target: obstacle})
+                        waiter.note_obstacles({target: obstacle}, now)
                     return
                 shortages[target] = step
         reasons = {target: each.reason for target, each in shortages.items()}
@@ -295,7 +296,7 @@ class Host:
             scheduler.note_no_start(waiter)
         elif any(each.may_pass for each in shortages.values()) and not demand.has_a_fallback:
             waiter.is_kept_off = True
-            waiter.note_obstacles(reasons)
+            waiter.note_obstacles(reasons, now)
         else:
             scheduler.note_no_room(waiter, reasons)
 

@@ -34,12 +34,15 @@ def portions_of(
     """They add up to no more than what is in use."""
     if card.free is None or card.total is None:
         return []
-    claims, holders = [], sorted(card.holders, key=lambda each: -(each.size or 0))
+    claims, arriving = list[Portion](), list[Portion]()
+    holders = sorted(card.holders, key=lambda each: -(each.size or 0))
     for launcher in launchers:
         for site in (site for site in launcher.sites if card.is_named_by(site.settings)):
             own = sum(each.size or 0 for each in holders if each.pid in launcher.pids)
             planned = launcher.as_tenant().uses.get(site.key, 0)
-            claims.append(Portion(launcher.backend.name, "backend", own or planned, not own))
+            is_there = own or launcher.backend.phase is not Phase.STARTING
+            portion = Portion(launcher.backend.name, "backend", own or planned, not own)
+            (claims if is_there else arriving).append(portion)
             holders = [each for each in holders if each.pid not in launcher.pids]
     sites = (
         ledger.site(name) for name, each in fleet.config.gpus.items() if card.is_named_by(each)
@@ -52,7 +55,7 @@ def portions_of(
         if not backend.settings.command and backend.state in (State.UP, State.LOADING)
         if any(card.is_named_by(fleet.config.card(name)) for name in backend.settings.gpus)
     ]
-    return _within(card.total - card.free, claims + _shared_out(card, others, holders))
+    return _within(card.total - card.free, claims + _shared_out(card, others, holders) + arriving)
 
 
 def _shared_out(card: Card, backends: list[Backend], holders: list[Holder]) -> list[Portion]:

@@ -216,7 +216,9 @@ class Placer:
         finally:
             record.queued += seconds_queued()
             record.starting += waiter.seconds_starting
-            record.waiter, record.waited_for = None, waiter.last_obstacle or record.waited_for
+            record.waiter = None
+            if waiter.last_obstacle:
+                record.waited_for = (waiter.last_obstacle, waiter.obstructed_until)
 
     def _busy(self, problem: str, waiter: Waiter) -> ApiError:
         reasons = _listed(self.scheduler.why_waiting(waiter))

@@ -184,7 +184,7 @@ class Record:
     # For each lease: from, to, and the seconds of that which went on starting a server.
     waits: list[tuple[float, float, float]] = field(default_factory=list)
     waiter: Waiter | None = None  # while it is in line
-    waited_for: str = ""  # what was last in the way of its server's start
+    waited_for: tuple[str, float] | None = None  # what kept its server from starting, until when
     interrupt: Callable[[ApiError], None] | None = None  # while it runs
     capture: Capture | None = None
     told: Usage | None = None  # to the client, at the end of its reply

@@ -64,6 +64,7 @@ class Waiter:
     others_starting_before: dict[Backend, float] | None = None  # those that it has waited behind
     obstacles: dict[Target, str] | None = None  # what keeps each from being loaded now
     last_obstacle: str = ""
+    obstructed_until: float = 0.0
     is_kept_off: bool = False  # by ComfyUI, so that it may never be loaded
     returning_to: Backend | None = None  # under `ordered`, though a later one is loaded
     # It may turn free slots down, to wait for a backend where it would finish sooner.
@@ -98,7 +99,9 @@ class Waiter:
             self.others_starting_before = before = self.others_starting_before or {}
             before.setdefault(other, other.seconds_starting - so_far)
 
-    def note_obstacles(self, obstacles: dict[Target, str]) -> None:
+    def note_obstacles(self, obstacles: dict[Target, str], now: float) -> None:
+        if obstacles or self.obstacles:
+            self.obstructed_until = now
         self.obstacles = obstacles
         self.last_obstacle = next(iter(obstacles.values()), self.last_obstacle)
 

@@ -116,6 +116,10 @@ def details(record: Record, outcome: str) -> Json:
     """What is told of a request beyond its line in the log. Times are seconds from its arrival."""
     attempts, began, loading = record.attempts, record.began, record.starting
     described, waits = [], []
+    obstacle, until = record.waited_for or (None, 0.0)
+    if (waiter := record.waiter) and waiter.last_obstacle:
+        obstacle = waiter.last_obstacle
+        until = time.monotonic() if waiter.obstacles else waiter.obstructed_until
     for attempt in attempts:
         described.append(_described(attempt, outcome if attempt is attempts[-1] else "ok", began))
         loading += attempt.waking
@@ -129,7 +133,8 @@ def details(record: Record, outcome: str) -> Json:
         "user": record.user or None,
         "candidates": len(attempts[-1].model.targets) if attempts else 0,
         "passed_over": record.passed_over,
-        "waited_for": record.waited_for or None,
+        "waited_for": obstacle,
+        "obstructed_until": obstacle and _seconds(until - began),
         "waiting_seconds": _seconds(record.queued),
         "loading_seconds": _seconds(loading),
         "predicted_seconds": _seconds(record.predicted) or None,

@@ -82,7 +82,6 @@ class Journal:
             live: Json = {"status": None}
             if (waiter := record.waiter) and not waiter.is_settled:
                 live["waiting"] = self._scheduler.why_waiting(waiter)
-                live["waited_for"] = waiter.last_obstacle or None
                 live["waiting_for_a_load_seconds"] = round(waiter.seconds_starting, 3)
             yield _described(None, log_fields(record), record) | live
 

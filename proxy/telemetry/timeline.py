@@ -29,6 +29,7 @@ _FINISHES = {
 }
 _FAILURES = {"connect": "it could not be reached", "broken": "its reply broke off"}
 _NOTICEABLE = 0.01
+_BESIDE_A_LOAD = 0.3  # seconds that go on deciding where it starts
 
 
 class Span(NamedTuple):
@@ -45,17 +46,27 @@ def _waits(request: Json) -> Iterator[Span]:
         loading = request.get("waiting_for_a_load_seconds", 0)
         waits.append({"began": since, "ended": request["seconds"], "loading_seconds": loading})
     for wait in waits:
-        load_began = max(wait["ended"] - wait["loading_seconds"], wait["began"])
-        text = "Receiving the request, counting its prompt or finding its backend"
-        if obstacle := request.get("waited_for"):
-            text = obstacle.replace("it waits for", "Waiting for", 1)
-            text = text if text != obstacle else f"Waiting for room: {obstacle}"
-        elif request["waiting_seconds"] >= _NOTICEABLE or request.get("waiting"):
-            text = "Waiting in the queue for a slot"
-        if load_began - wait["began"] >= _NOTICEABLE:
-            yield Span(wait["began"], load_began, "wait", text)
-        if wait["loading_seconds"]:
-            yield Span(load_began, wait["ended"], "load", "Waiting for a server to load its model")
+        yield from (
+            span for span in _parts_of(wait, request) if span.ended - span.began >= _NOTICEABLE
+        )
+
+
+def _parts_of(wait: Json, request: Json) -> Iterator[Span]:
+    """First comes room on a card, then the load, and then a slot."""
+    began, ended, loading = wait["began"], wait["ended"], wait["loading_seconds"]
+    if obstacle := request.get("waited_for"):
+        text = obstacle.replace("it waits for", "Waiting for", 1)
+        text = text if text != obstacle else f"Waiting for room: {obstacle}"
+        yield Span(
+            began, began := min(max(request["obstructed_until"], began), ended), "wait", text
+        )
+    loaded = min(began + loading, ended)
+    if loading and ended - loaded < _BESIDE_A_LOAD:
+        loaded = ended
+    yield Span(began, loaded, "load", "Waiting for a server to load its model")
+    is_queued = request["waiting_seconds"] >= _NOTICEABLE or request.get("waiting")
+    other = "Receiving the request, counting its prompt or finding its backend"
+    yield Span(loaded, ended, "wait", "Waiting in the queue for a slot" if is_queued else other)
 
 
 def _speed(tokens: float, seconds: float) -> str:

@@ -167,7 +167,7 @@ async def test_silence_is_filled_and_a_break_is_the_last_line(lab):
             lines.append(json.loads(line))
             server.gate.set()
     assert (lines[0]["message"], lines[0]["done"]) == ({"role": "assistant", "content": ""}, False)
-    assert (joined(lines[:-1], "content"), list(lines[-1])) == ("One two", ["error"])
+    assert (joined(lines[:-1], "content"), list(lines[-1])) == ("One two", ["error", "request_id"])
 
 
 @pytest.mark.parametrize(

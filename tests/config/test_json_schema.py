@@ -40,7 +40,8 @@ def test_the_published_schema_is_current():
 def test_it_accepts_every_example_that_turnout_does(example, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", example):
         monkeypatch.setenv(name, name)
-    assert parse_config(example.encode(), "example").backends
+    keyed = re.sub(r"\$\{file:(.*?)\}", r"\1", example)
+    assert parse_config(keyed.encode(), "example").backends
     assert complaints(example) == []
 
 

@@ -47,6 +47,7 @@ async def test_the_cap_is_exact_to_the_token(lab, engine, stream):
             "type": "invalid_request_error",
             "param": "messages",
             "code": "context_length_exceeded",
+            "request_id": over.headers["x-request-id"],
         }
     }
     assert await proxy.metric("context_actions_total", action="reject") == 2
