@@ -3,11 +3,16 @@
 import re
 import shlex
 from collections.abc import Callable
+from functools import cache
 
 from proxy.core.jsonio import Json
 from proxy.relay.capture import Body, Capture
 
-_COULD_BE_A_KEY = re.compile(r"[\w.~+/=-]{8,}", re.ASCII)
+# A hashed key can only be tried against whole words, and these are the ways that one may end.
+_COULD_BE_A_KEY = [
+    re.compile(rf"\\(?:u....|.)|{word}", re.ASCII)
+    for word in (r"[\w.~+/=-]{8,}", r"[\w+/-]{8,}=*", r"[\w-]{8,}")
+]
 # A terminal would act on these, and the last stands for bytes that were not text.
 _UNFIT_TO_PASTE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffd]")
 
@@ -30,8 +35,15 @@ def shown(
 ) -> Json:
     """It is slow. `hide` knows the keys as they are written, and `is_a_key` also hashed ones."""
 
+    @cache
+    def cleaned(word: str) -> str:
+        return "[key]" if is_a_key(word) else word
+
     def clean(text: str) -> str:
-        return _COULD_BE_A_KEY.sub(lambda w: "[key]" if is_a_key(w[0]) else w[0], hide(text))
+        text = hide(text)
+        for pattern in _COULD_BE_A_KEY:
+            text = pattern.sub(lambda word: cleaned(word[0]), text)
+        return text
 
     headers = {name: clean(value) for name, value in capture.headers.items()}
     asked, is_whole = clean(_text(capture.asked)), capture.asked.size == capture.asked.kept

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from proxy.admin import captured
 from proxy.apis.openai import chat
 from proxy.config.values import did_you_mean
-from proxy.core.errors import CANCELLED_CODE, ApiError, bad_request
+from proxy.core.errors import CANCELLED, CANCELLED_CODE, ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.store.usage_file import Search
@@ -88,7 +88,10 @@ class Requests:
         return answer | {"capture": bodies}
 
     def _why_missing(self, identity: str) -> str:
-        where = "Older ones are kept only in `state`, for as long as `timeouts.record` says"
+        where = (
+            "Only requests to a model are kept. Older ones are in `state` for as long as "
+            "`timeouts.record` says, unless their key was refused"
+        )
         if self.fleet.config.cluster:
             where = "Each replica keeps its own, so ask the others too"
         return f"no request with the id `{identity}` is known. {where}"
@@ -103,5 +106,7 @@ class Requests:
             if not await self.journal.past(search, 1):
                 raise ApiError(404, "request_not_found", self._why_missing(search.id))
             raise ApiError(409, "not_running", f"the request {search.id} has ended already")
-        records[0].interrupt(ApiError(499, CANCELLED_CODE, "an operator cancelled this request"))
+        records[0].interrupt(
+            ApiError(CANCELLED, CANCELLED_CODE, "an operator cancelled this request")
+        )
         return {"cancelled": search.id}

@@ -47,7 +47,7 @@ class Residency:
         wanted, began = on_backend or (only and only.name), time.monotonic()
         on = [each for each in model.positions if each.name == wanted] if wanted else None
         backend = (await self.load_for(_OPERATOR, model, on)).backend
-        cards, seconds = list(backend.placed_on) or backend.settings.gpus, time.monotonic() - began
+        cards, seconds = backend.card_names, time.monotonic() - began
         answer = {"model": model.name, "backend": backend.name, "gpus": cards}
         return answer | {"seconds": round(seconds, 2)}
 
@@ -124,12 +124,14 @@ class Residency:
         hidden = await asyncio.to_thread(list, map(self.fleet.secrets.hide, lines))
         return {"backend": backend.name, "lines": hidden, "next": count}
 
-    async def unload(self, name: str | None) -> Json:
+    async def unload(self, name: str | None, on_backend: str | None) -> Json:
         """With no name, everything that Turnout can stop or put to sleep."""
         backends = list(self.fleet.backends.values())
         if name is not None:
-            model, only = self._meant_by(name)
-            backends = [only] if only else list(model.positions)
+            model, only = self._meant_by(name, is_a_backend=name == on_backend)
+            backends = (
+                [only] if only else [b for b in model.positions if on_backend in (None, b.name)]
+            )
         ours = list(filter(self.host.can_unload, backends))
         if name is not None and not ours:
             message = f"Turnout does not start the servers of {name}, so it cannot unload them"

@@ -130,7 +130,7 @@ class Admin:
         return Response(await self.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _status(self, request: Request) -> Json:
-        return self.status.as_json() | {"role": request.state.role}
+        return self.status.as_json(request.state.role)
 
     async def _history(self, request: Request) -> Json:
         return self.history.as_json()
@@ -153,7 +153,8 @@ class Admin:
         return await self.residency.load(name, backend)
 
     async def _unload(self, request: Request) -> Json:
-        return await self.residency.unload(name_in(request) if request.path_params else None)
+        name = name_in(request) if request.path_params else None
+        return await self.residency.unload(name, request.query_params.get("backend"))
 
     async def _log(self, request: Request) -> Json:
         after = request.query_params.get("after", "0")

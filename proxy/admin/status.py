@@ -1,5 +1,6 @@
 """Everything that `turnout status` and the status page show. It holds no key and no prompt."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,17 +22,14 @@ from proxy.scheduling.waiter import Waiter
 from proxy.telemetry.books import Books
 from proxy.telemetry.journal import Journal
 from proxy.telemetry.reporter import Reporter
+from proxy.web.access import Role
 
 _MOST_WAITERS_SHOWN, _RECENT = 100, 50
 
 
 def _state(backend: Backend) -> str:
     if not backend.enabled:
-        has_process = backend.settings.command and backend.phase not in (
-            Phase.STOPPED,
-            Phase.FAILED,
-        )
-        return "draining" if backend.in_flight or has_process else "disabled"
+        return "draining" if backend.in_flight or backend.has_process else "disabled"
     is_changing = backend.phase in (Phase.STARTING, Phase.STOPPING, Phase.WAKING)
     return backend.phase if is_changing else backend.state
 
@@ -43,7 +41,7 @@ def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
         reason = "it lists no models and has served no request, so its `url` may be wrong"
         return Trouble("no models", reason)
     if floor := backend.settings.min_free_vram:
-        cards = tuple(backend.placed_on.values() or map(fleet.config.card, backend.settings.gpus))
+        cards = fleet.cards_of(backend)
         free = fleet.gpus.free_on_tightest(cards) if cards else None
         if shortage := why_excluded(Candidate(free_vram=free, min_free_vram=floor)):
             return Trouble("short of memory", shortage)
@@ -80,7 +78,7 @@ class Status:
     books: Books
     sharing: Sharing | None
 
-    def as_json(self) -> Json:
+    def as_json(self, role: Role) -> Json:
         fleet, reloader, config = self.fleet, self.steering.reloader, self.fleet.config
         cluster, waiting = self.sharing and self.sharing.cluster, self.scheduler.waiting()
         return {
@@ -94,11 +92,12 @@ class Status:
             "warnings": list(self._warnings()),
             "cluster": cluster and {"connected": cluster.is_joined, "replicas": cluster.replicas},
             "gpus": [self._card(name, card) for name, card in fleet.gpus.cards()],
-            "backends": list(map(self._backend, fleet.backends.values())),
+            "backends": [self._backend(each, role) for each in fleet.backends.values()],
             "models": list(map(_model, fleet.catalog.models.values())),
             "clients": list(config.clients),
             "queued": len(waiting),
             "queue": [_waiter(each, self.scheduler) for each in waiting[:_MOST_WAITERS_SHOWN]],
+            "role": role,
             "recent": self.journal.recent(_RECENT),
         }
 
@@ -112,9 +111,11 @@ class Status:
         if reloader:
             yield from (*reloader.awaiting_restart(), *reloader.warnings)
 
-    def _backend(self, backend: Backend) -> Json:
+    def _backend(self, backend: Backend, role: Role) -> Json:
         is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
         trouble = _trouble(backend, self.fleet)
+        if trouble and trouble.name == "crashed" and role is Role.VIEWER:
+            trouble = trouble._replace(reason="it has exited")  # its last words can quote a prompt
         reason = backend.state_reason if backend.state is State.DOWN else backend.start_failure
         return {
             "name": backend.name,
@@ -127,12 +128,15 @@ class Status:
             "trouble": trouble and trouble.name,
             "reason": reason or (trouble and trouble.reason),
             "is_started_by_turnout": bool(backend.settings.command),
+            "can_switch": bool(self.steering.reloader)
+            and entry_of(backend) in self.steering.discovery.file.backends,
+            "is_leaving": backend.closed_since < math.inf,
             "can_unload": self.host.can_unload(backend),
             "in_flight": backend.in_flight,
             "in_flight_elsewhere": self.sharing.running_elsewhere(backend) if self.sharing else 0,
             "slots": backend.slots,
             "tokens_per_second": self.reporter.tokens_per_second(backend),
-            "gpus": list(backend.placed_on) or backend.settings.gpus,
+            "gpus": backend.card_names,
         }
 
     def _card(self, name: str | None, card: Card) -> Json:

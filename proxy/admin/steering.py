@@ -14,7 +14,7 @@ from proxy.config.schema import Config, GpuSettings, Switchable
 from proxy.config.values import did_you_mean, format_moment, parse_duration
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.replicas import Replica
 
@@ -81,7 +81,11 @@ class Steering:
         return {"changes": changes, "warnings": self._file.warnings}
 
     async def toggle_backend(self, name: str, wish: Switchable) -> Json:
-        is_served = name in self.fleet.backends
+        served, entries = self.fleet.backends.get(name), self.discovery.file.backends
+        if served and entry_of(served) not in entries:
+            message = f"{name} comes from a folder, so it has no entry to change"
+            fix = "Stop it for now with `turnout unload`, or name it in the folder's `exclude`"
+            raise ApiError(409, "config_read_only", f"{message}. {fix}")
 
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name in file.backends:
@@ -89,10 +93,6 @@ class Steering:
             if isinstance(replica := self.fleet.config.backends.get(name), Replica):
                 message = f"{name} is one address of the backend {replica.of}, so it has no entry"
                 fix = f"Take it out of that name, or switch all of {replica.of}"
-                raise ApiError(409, "config_read_only", f"{message}. {fix}")
-            if is_served and file.folders:
-                message = f"{name} comes from a folder, so it has no entry to change"
-                fix = "Add it to that folder's `exclude`, or stop it for now with `turnout unload`"
                 raise ApiError(409, "config_read_only", f"{message}. {fix}")
             message = f"no backend is named `{name}`; {did_you_mean(name, self.fleet.backends)}"
             raise ApiError(404, "backend_not_found", message)
@@ -142,16 +142,11 @@ class Steering:
         card = find(settings)
 
         def is_there(backend: Backend) -> bool:
-            is_ours = backend.settings.command and backend.phase not in (
-                Phase.STOPPED,
-                Phase.FAILED,
-            )
-            used = backend.placed_on.values() or map(config.card, backend.settings.gpus)
-            return bool(is_ours or backend.in_flight) and any(
+            return bool(backend.has_process or backend.in_flight) and any(
                 card.is_named_by(each)
                 if card
                 else (each.pci, each.uuid) == (settings.pci, settings.uuid)
-                for each in used
+                for each in self.fleet.cards_of(backend)
             )
 
         return list(filter(is_there, self.fleet.backends.values()))

@@ -16,6 +16,7 @@ from proxy.config.problems import ConfigError
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.tls import tls_context
 from proxy.config.values import Address, file_path, parse_address
+from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.probing import Prober
@@ -137,6 +138,11 @@ def counted(number: int, noun: str) -> str:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def print_warnings(answer: Json) -> None:
+    for warning in answer.get("warnings", ()):
+        click.echo(printable(f"warning: {warning}"), err=True)
 
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -10,6 +10,7 @@ from proxy.cli.common import Refusal, json_option, print_json, print_table
 from proxy.cli.remote import RunningProxy, proxy_options, route
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
+from proxy.relay.record import UNKNOWN_MODEL
 
 _MARKS = {"empty_reply": "only reasoning", "repaired": "repaired", "retried": "retried"}
 
@@ -53,7 +54,8 @@ def _print_body(title: str, text: str) -> None:
 
 
 def _print_one(request: Json, with_bodies: bool) -> None:
-    what = f"{request['client']} asked for {_model(request)} at {_began(request)}"
+    model = "no known model" if request["model"] == UNKNOWN_MODEL else _model(request)
+    what = f"{request['client']} asked for {model} at {_began(request)}"
     click.echo(printable(f"{request['id']}: {what}, and the outcome is {request['outcome']}."))
     if spans := request["timeline"]:
         click.echo()
@@ -76,7 +78,9 @@ def _print_one(request: Json, with_bodies: bool) -> None:
 def _show(proxy: RunningProxy, identity: str, as_json: bool, bodies: bool, curl: bool) -> None:
     request = proxy.call("GET", route("requests", identity), base=proxy.url)
     if (bodies or curl) and not request["capture"]:
-        fix = "They are kept in memory while `capture` is `errors` or `all`, for the admin's key"
+        fix = (
+            "The admin can see them while `capture` is on, until a restart or newer ones need room"
+        )
         raise Refusal(f"its bodies are not there. {fix}")
     if curl and not request["capture"]["curl"]:
         raise Refusal("its body is too large or is not plain text, so it cannot be a command")
@@ -119,8 +123,6 @@ def requests(
         (print_json if as_json else _print_list)(answer)
     elif not cancel:
         _show(proxy, identity, as_json, bodies, curl)
-    elif as_json:
-        print_json(proxy.call("POST", route("requests", identity, "cancel")))
     else:
-        proxy.call("POST", route("requests", identity, "cancel"))
-        click.echo("It was cancelled.")
+        answer = proxy.call("POST", route("requests", identity, "cancel"))
+        print_json(answer) if as_json else click.echo("It was cancelled.")

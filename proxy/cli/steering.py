@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from proxy.cli.common import Refusal, counted, json_option, print_json
+from proxy.cli.common import Refusal, counted, json_option, print_json, print_warnings
 from proxy.cli.remote import NotFound, RunningProxy, proxy_options, route
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
@@ -25,12 +25,7 @@ def reload(url: str | None, path: Path | None, as_json: bool) -> None:
         print_json(answer)
     else:
         click.echo("\n".join(map(printable, answer["changes"])) or "Nothing changed.")
-        _warn(answer)
-
-
-def _warn(answer: Json) -> None:
-    for warning in answer.get("warnings", ()):
-        click.echo(printable(f"warning: {warning}"), err=True)
+        print_warnings(answer)
 
 
 def _toggle(proxy: RunningProxy, name: str, action: str, **query: Any) -> Json:
@@ -56,7 +51,7 @@ def _report(answer: Json, as_json: bool) -> None:
     if answer["in_flight"] and not answer["enabled"]:
         line += f", and is finishing {counted(answer['in_flight'], 'request')}"
     click.echo(printable(f"{line}."))
-    _warn(answer)
+    print_warnings(answer)
 
 
 def _wait_until_drained(proxy: RunningProxy, answer: Json) -> None:
@@ -120,4 +115,4 @@ def profile(name: str | None, url: str | None, path: Path | None, as_json: bool)
         print_json(answer)
     else:
         click.echo("\n".join(map(printable, lines)) or "The config has no `profiles`.")
-        _warn(answer)
+        print_warnings(answer)

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import DEFAULT_CONFIG, Refusal, json_option, print_json, print_table
+from proxy.cli.common import (
+    DEFAULT_CONFIG,
+    Refusal,
+    json_option,
+    print_json,
+    print_table,
+    print_warnings,
+)
 from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options, way_in
 from proxy.config.loading import Startup
 from proxy.core.errors import ApiError
@@ -104,5 +111,4 @@ def usage(
     except ApiError as error:
         raise Refusal(printable(error.message)) from None
     (print_json if as_json else _print_csv if as_csv else _print_table)(answer)
-    for warning in answer["warnings"]:
-        click.echo(printable(f"warning: {warning}"), err=True)
+    print_warnings(answer)

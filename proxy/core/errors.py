@@ -5,6 +5,7 @@ from typing import Final
 
 OVERFLOW_CODE: Final = "context_length_exceeded"
 LIMIT_CODE: Final = "rate_limit_exceeded"
+CANCELLED: Final = 499  # as a status
 CANCELLED_CODE: Final = "cancelled_by_operator"
 
 # Agents look for these anywhere in an error, and answer by compacting the conversation.

@@ -199,6 +199,15 @@ class Backend:
         return self.settings.enabled and not self.removed
 
     @property
+    def has_process(self) -> bool:
+        """One that Turnout started."""
+        return bool(self.settings.command) and self.phase not in (Phase.STOPPED, Phase.FAILED)
+
+    @property
+    def card_names(self) -> list[str]:
+        return list(self.placed_on or self.settings.gpus)
+
+    @property
     def in_flight(self) -> int:
         return self.requests.taken
 

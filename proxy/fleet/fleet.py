@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from proxy.config.schema import BackendSettings, Config
+from proxy.config.schema import BackendSettings, Config, GpuSettings
 from proxy.config.secrets import Secrets
 from proxy.core.log import Hints, logger
 from proxy.core.tasks import supervise, wait_at_most
@@ -77,6 +77,9 @@ class Fleet:
         if not self.backends:  # as with an empty folder
             self._all_probed.set()
         self.on_backends_change(previous)
+
+    def cards_of(self, backend: Backend) -> tuple[GpuSettings, ...]:
+        return tuple(backend.placed_on.values() or map(self.config.card, backend.settings.gpus))
 
     def _forget_catalog(self) -> None:
         self._catalog = None

@@ -163,6 +163,9 @@ class Resident:
     def _patience(self) -> float:
         return self.backend.settings.timeouts.over(self._fleet.config.timeouts).start
 
+    def _in_words(self, error: Exception) -> str:
+        return self._fleet.secrets.hide(str(error)) or "it did not answer in time"
+
     async def _sleep(self, reason: str) -> None:
         backend = self.backend
         free_before = {site: self._ledger.free_now(site) for site in self.sites}
@@ -177,7 +180,7 @@ class Resident:
                 await backend.engine.sleep(backend.peer)
         except _FAULTS as error:
             self._sleepless_until = time.monotonic() + _PAUSE_AFTER_NO_SLEEP
-            why = self._fleet.secrets.hide(str(error)) or "it did not answer in time"
+            why = self._in_words(error)
             logger.warning("backend %s could not sleep: %s", backend.name, why)
             if isinstance(error, _NOT_DONE):
                 backend.sleep_mark = None
@@ -216,7 +219,7 @@ class Resident:
         except _FAULTS as error:
             if isinstance(error, _NOT_DONE):
                 backend.sleep_mark = mark
-            why = self._fleet.secrets.hide(str(error)) or "it did not answer in time"
+            why = self._in_words(error)
             logger.warning("backend %s could not be woken: %s", backend.name, why)
             await self._failed_to_wake(f"it could not be woken: {why}")
         else:

@@ -16,7 +16,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.relay.capabilities import not_capable
 from proxy.relay.draft import Draft
 from proxy.relay.overflow import overflow_error, truncated
-from proxy.relay.record import Action, Attempt, Record, Step
+from proxy.relay.record import Action, Attempt, Record, Step, Wait
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.sharing import Sharing
 from proxy.scheduling.waiter import Claim, Lease, Waiter
@@ -81,7 +81,7 @@ class Placer:
         self, request: Request, model: Model, step: Step, record: Record
     ) -> tuple[Draft, Lease] | None:
         """The caller must release the lease. Raises ApiError, except for a mere follow-up."""
-        began, starting = time.monotonic(), record.starting
+        record.waits.append(Wait(time.monotonic()))
         try:
             if self.sharing and not record.attempts:
                 await self.sharing.prepare(request, model)
@@ -97,7 +97,7 @@ class Placer:
                 raise error_for(record.attempts[-1]) from None
             raise
         finally:
-            record.waits.append((began, time.monotonic(), record.starting - starting))
+            record.waits[-1].ended = time.monotonic()
 
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """One for the model and each fallback, cut as far as its earlier attempts were."""
@@ -170,7 +170,9 @@ class Placer:
 
     async def wait_for_a_lease(self, claim: Claim) -> Waiter:
         """For a claim that is no client's request. The caller must release any lease."""
-        return await self._submit(claim, Record("", "", began=claim.since))
+        return await self._submit(
+            claim, Record("", "", began=claim.since, waits=[Wait(claim.since)])
+        )
 
     async def _submit(self, claim: Claim, record: Record) -> Waiter:
         waiter = self.scheduler.submit(claim)
@@ -188,21 +190,18 @@ class Placer:
     async def _wait(self, waiter: Waiter, record: Record) -> None:
         config, changed = self.fleet.config, asyncio.Event()
         self.scheduler.when_changed(waiter, changed.set)
-        record.waiter = waiter
+        record.waits[-1].waiter = waiter
         if self.sharing:
             self.sharing.note_waiting()
-
-        def seconds_queued() -> float:
-            """A start has its own timeout, so this clock stands still for it."""
-            return max(time.monotonic() - waiter.arrived - waiter.seconds_starting, 0)
-
         try:
             is_new = not (record.attempts or (self.sharing and record.queued))
             if self.scheduler.queued > config.limits.max_queued and is_new:
                 raise self._busy("the queue is full", waiter)
             patience = config.timeouts.queue
             while not waiter.is_settled:
-                if (left := patience - record.queued - seconds_queued()) <= 0:
+                if (
+                    left := patience - record.queued - waiter.seconds_queued(time.monotonic())
+                ) <= 0:
                     if waiter.is_kept_off and waiter.obstacles:
                         self.scheduler.note_no_room(waiter, waiter.obstacles)
                     if waiter.is_settled:
@@ -214,11 +213,9 @@ class Placer:
                 else:
                     self.scheduler.reconsider(waiter)
         finally:
-            record.queued += seconds_queued()
+            record.queued += waiter.seconds_queued(time.monotonic())
             record.starting += waiter.seconds_starting
-            record.waiter = None
-            if waiter.last_obstacle:
-                record.waited_for = (waiter.last_obstacle, waiter.obstructed_until)
+            record.waits[-1] = record.waits[-1].with_its_waiter()
 
     def _busy(self, problem: str, waiter: Waiter) -> ApiError:
         reasons = _listed(self.scheduler.why_waiting(waiter))

@@ -7,7 +7,7 @@ from proxy.chat.request import Kind
 from proxy.config.schema import Limits
 from proxy.config.values import format_size
 from proxy.core import jsonio
-from proxy.core.errors import ApiError
+from proxy.core.errors import CANCELLED, ApiError
 from proxy.core.jsonio import Json
 from proxy.engines.failures import (
     Cause,
@@ -72,7 +72,7 @@ class Receiver:
                     await self._read(answer)
         except (Failed, TimeoutError, UpstreamError) as error:
             if isinstance(error, TimeoutError) and self._reply.outlet.sending:
-                raise ApiError(499, "client_stalled", "the client stopped reading") from None
+                raise ApiError(CANCELLED, "client_stalled", "the client stopped reading") from None
             if not self._done and not self._reply.is_complete:
                 raise Failed(self._failure(error)) from None
 

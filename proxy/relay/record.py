@@ -140,6 +140,31 @@ class Attempt:
         )
 
 
+@dataclass(slots=True)
+class Wait:
+    """For one lease. Times are on the monotonic clock."""
+
+    began: float
+    ended: float = 0.0
+    queued: float = 0.0  # seconds for a slot or a card
+    starting: float = 0.0  # seconds for a server that Turnout was starting
+    obstacle: str = ""  # what last kept its server from starting
+    obstructed_until: float = 0.0
+    waiter: Waiter | None = None  # while it is in line, which these do not yet count
+
+    def with_its_waiter(self) -> "Wait":
+        if (waiter := self.waiter) is None:
+            return self
+        until = monotonic() if waiter.obstacles and not waiter.lease else waiter.obstructed_until
+        return Wait(
+            *(self.began, self.ended),
+            self.queued + waiter.seconds_queued(monotonic()),
+            self.starting + waiter.seconds_starting,
+            waiter.last_obstacle or self.obstacle,
+            until or self.obstructed_until,
+        )
+
+
 class Ending(NamedTuple):
     """How a reply that was finished turned out."""
 
@@ -181,10 +206,7 @@ class Record:
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)
     error: ApiError | None = None
-    # For each lease: from, to, and the seconds of that which went on starting a server.
-    waits: list[tuple[float, float, float]] = field(default_factory=list)
-    waiter: Waiter | None = None  # while it is in line
-    waited_for: tuple[str, float] | None = None  # what kept its server from starting, until when
+    waits: list[Wait] = field(default_factory=list)
     interrupt: Callable[[ApiError], None] | None = None  # while it runs
     capture: Capture | None = None
     told: Usage | None = None  # to the client, at the end of its reply

@@ -92,6 +92,10 @@ class Waiter:
         longest = max((each.seconds_starting - then for each, then in own.items()), default=0.0)
         return longest + sum(each.seconds_starting - then for each, then in others.items())
 
+    def seconds_queued(self, now: float) -> float:
+        """A start has its own timeout, so this clock stands still for it."""
+        return max(now - self.arrived - self.seconds_starting, 0)
+
     def wait_behind(self, other: Backend, now: float) -> None:
         """Which is loading on a card that this one needs."""
         if other not in self.starting_before:

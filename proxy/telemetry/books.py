@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from proxy.core.errors import CANCELLED
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.core.tasks import supervise
@@ -23,7 +24,6 @@ from proxy.telemetry.usage_report import Query, report
 
 _BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
 _MOST_UNWRITTEN = 10_000
-_CLIENT_LEFT = 499
 T = TypeVar("T")
 
 
@@ -56,7 +56,7 @@ class Books:
     def note(self, now: float, record: Record, fields: Json) -> None:
         status, is_admitted = fields["status"], bool(record.is_admitted)
         keys = (record.client, fields["model"], fields["backend"], record.user)
-        has_failed = is_admitted and status not in (200, _CLIENT_LEFT)
+        has_failed = is_admitted and status not in (200, CANCELLED)
         figures = (+is_admitted, 1 - is_admitted, +has_failed, *record.used)
         self._totals.add((int(now) // DAY, *keys), figures)
         if len(self._unwritten) >= _MOST_UNWRITTEN:

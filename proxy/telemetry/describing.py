@@ -3,15 +3,15 @@
 import time
 from itertools import pairwise
 
-from proxy.core.errors import LIMIT_CODE, OVERFLOW_CODE
+from proxy.core.errors import CANCELLED, LIMIT_CODE, OVERFLOW_CODE
 from proxy.core.jsonio import Json, as_object
 from proxy.engines.failures import Failure
-from proxy.relay.record import Attempt, Record
+from proxy.relay.record import Attempt, Record, Wait
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
 _LONGEST_PATH = 100
 _SHORTEST_WAIT = 0.01
-_OUTCOME_BY_STATUS = {429: "busy", 499: "cancelled", 503: "unavailable", 504: "timeout"}
+_OUTCOME_BY_STATUS = {429: "busy", CANCELLED: "cancelled", 503: "unavailable", 504: "timeout"}
 NO_BACKEND = "none"
 RUNNING = "running"
 OUTCOMES = ("ok", "rejected", "overflow", "limited", "error", *_OUTCOME_BY_STATUS.values(), RUNNING)
@@ -80,7 +80,13 @@ def log_fields(record: Record) -> Json:
     return fields
 
 
+def _causes_of_retries(record: Record) -> str:
+    return "; ".join(f"{name}: {failure.cause.value}" for name, failure in retries_of(record))
+
+
 def _trouble(record: Record) -> list[tuple[str, str | None]]:
+    if not record.ended:  # it is asked for every second, and searching a prompt is slow
+        return [("retried", _causes_of_retries(record))]
     has_failures = any(attempt.failure for attempt in record.attempts)
     private = private_text(record.body or {}) if has_failures else ""
     retries = (
@@ -102,9 +108,21 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
         "ended": _seconds(attempt.ended - began) if attempt.ended else None,
         "loading_seconds": _seconds(attempt.waking),
         "outcome": attempt.failure.cause.value if attempt.failure else outcome,
+        "has_failed": attempt.failure is not None,
         "repairs": attempt.repairs,
         "completion_tokens": attempt.output,
         "timings": {k: v for k, v in as_object(timings).items() if type(v) in (int, float)},
+    }
+
+
+def _wait_described(wait: Wait, began: float) -> Json:
+    return {
+        "began": _seconds(wait.began - began),
+        "ended": _seconds(wait.ended - began) if wait.ended else None,
+        "waiting_seconds": _seconds(wait.queued),
+        "loading_seconds": _seconds(wait.starting),
+        "waited_for": wait.obstacle or None,
+        "obstructed_until": _seconds(wait.obstructed_until - began) if wait.obstacle else None,
     }
 
 
@@ -114,31 +132,28 @@ def _seconds(seconds: float) -> float:
 
 def details(record: Record, outcome: str) -> Json:
     """What is told of a request beyond its line in the log. Times are seconds from its arrival."""
-    attempts, began, loading = record.attempts, record.began, record.starting
-    described, waits = [], []
-    obstacle, until = record.waited_for or (None, 0.0)
-    if (waiter := record.waiter) and waiter.last_obstacle:
-        obstacle = waiter.last_obstacle
-        until = time.monotonic() if waiter.obstacles else waiter.obstructed_until
+    attempts, began, described = record.attempts, record.began, []
+    waits, queued, loading, obstacle = [], 0.0, 0.0, ""
     for attempt in attempts:
         described.append(_described(attempt, outcome if attempt is attempts[-1] else "ok", began))
         loading += attempt.waking
-    for start, end, starting in record.waits:
-        if end - start >= _SHORTEST_WAIT:
-            wait = {"began": start - began, "ended": end - began, "loading_seconds": starting}
-            waits.append({name: _seconds(value) for name, value in wait.items()})
+    for wait in record.waits:
+        if not wait.ended or wait.ended - wait.began >= _SHORTEST_WAIT:
+            waits.append(_wait_described(wait := wait.with_its_waiter(), began))
+        queued, loading = queued + wait.queued, loading + wait.starting
+        obstacle = wait.obstacle or obstacle
     return {
         "began": record.arrived,
         "asked_for": record.model,
         "user": record.user or None,
         "candidates": len(attempts[-1].model.targets) if attempts else 0,
         "passed_over": record.passed_over,
-        "waited_for": obstacle,
-        "obstructed_until": obstacle and _seconds(until - began),
-        "waiting_seconds": _seconds(record.queued),
+        "waited_for": obstacle or None,
+        "waiting_seconds": _seconds(queued),
         "loading_seconds": _seconds(loading),
         "predicted_seconds": _seconds(record.predicted) or None,
         "finish_reason": record.ending.finish_reason,
+        "prompt_is_estimated": not any(attempt.prompt for attempt in attempts),
         "waits": waits,
         "attempts": described,
     }
@@ -149,9 +164,10 @@ def for_the_disk(record: Record, fields: Json) -> Json:
     kept = details(record, fields["outcome"])
     kept |= fields
     kept["path"] = record.path[:_LONGEST_PATH]
-    kept.pop("retried", None)
+    if "retried" in kept:
+        kept["retried"] = _causes_of_retries(record)
     if error := record.error:
         kept["code"] = error.code
-        if error.status not in (429, 499, 503) or error.code == "backend_refused":
+        if error.status not in (429, CANCELLED, 503) or error.code == "backend_refused":
             kept.pop("error", None)
     return kept

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from proxy.config.schema import Config
+from proxy.core.errors import CANCELLED
 from proxy.core.jsonio import Json
 from proxy.relay.capture import Capture
 from proxy.relay.record import Record
 from proxy.scheduling.scheduler import Scheduler
 from proxy.store.usage_file import Search
 from proxy.telemetry.books import Books
-from proxy.telemetry.describing import details, log_fields, outcome_of
+from proxy.telemetry.describing import RUNNING, details, log_fields, outcome_of
 
 _REMEMBERED = 200
 _OVERHEAD_OF_A_CAPTURE = 2000
@@ -52,7 +53,9 @@ class Journal:
         self._latest.appendleft((ended, fields, record))
         if capture := record.capture:
             record.capture = None
-            went_badly = fields["status"] not in (200, 499) or _SIGNS_OF_TROUBLE & fields.keys()
+            went_badly = (
+                fields["status"] not in (200, CANCELLED) or _SIGNS_OF_TROUBLE & fields.keys()
+            )
             if capture.asked.size and (went_badly or self._config.capture == "all"):
                 size = capture.kept + _OVERHEAD_OF_A_CAPTURE
                 self._captured += size
@@ -65,6 +68,8 @@ class Journal:
             self._captured -= self._captures.pop(next(iter(self._captures)))[1]
 
     def capture_of(self, request: Json) -> Capture | None:
+        if self._config.capture == "off":
+            return None
         key = request["id"], request.get("began", 0)
         if kept := self._captures.get(key):
             return kept[0]
@@ -80,9 +85,8 @@ class Journal:
     def describe_running(self, records: Iterable[Record]) -> Iterator[Json]:
         for record in records:
             live: Json = {"status": None}
-            if (waiter := record.waiter) and not waiter.is_settled:
+            if (waiter := record.waits and record.waits[-1].waiter) and not waiter.is_settled:
                 live["waiting"] = self._scheduler.why_waiting(waiter)
-                live["waiting_for_a_load_seconds"] = round(waiter.seconds_starting, 3)
             yield _described(None, log_fields(record), record) | live
 
     async def past(self, search: Search, most: int) -> list[Json]:
@@ -92,7 +96,8 @@ class Journal:
         suited = (each for each in in_time if _suits(search, each[2]))
         found = [_described(*each) for each in islice(suited, most)]
         known_since = latest[-1][0] if len(latest) == _REMEMBERED else self._started
-        if len(found) < most and search.after < known_since and self._books.keeps_records:
+        may_be_older = search.after < known_since and search.outcomes != (RUNNING,)
+        if len(found) < most and may_be_older and self._books.keeps_records:
             older = search._replace(before=min(search.before, known_since))
             found += await self._books.records(older, most - len(found))
         return found

@@ -1,5 +1,6 @@
 """One request's story in words, for the page and the command alike. It is made from its JSON."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 from proxy.core.jsonio import Json
 
 _ACTIVITIES = {
+    "arrival": "receiving the request",
+    "room": "waiting for another model or program to make room",
     "wait": "waiting",
     "load": "loading the model",
     "prompt": "reading the prompt",
@@ -40,33 +43,28 @@ class Span(NamedTuple):
 
 
 def _waits(request: Json) -> Iterator[Span]:
-    waits, attempts = list(request.get("waits", ())), request["attempts"]
-    if request["ended"] is None and not (attempts and attempts[-1]["ended"] is None):
-        since = attempts[-1]["ended"] if attempts else 0
-        loading = request.get("waiting_for_a_load_seconds", 0)
-        waits.append({"began": since, "ended": request["seconds"], "loading_seconds": loading})
+    waits, now = request.get("waits", []), request["seconds"]
+    first = min((each["began"] for each in (*waits, *request["attempts"])), default=now)
+    yield Span(0, first, "arrival", "Receiving and admitting the request")
     for wait in waits:
-        yield from (
-            span for span in _parts_of(wait, request) if span.ended - span.began >= _NOTICEABLE
-        )
+        yield from _parts_of(wait, now if wait["ended"] is None else wait["ended"])
 
 
-def _parts_of(wait: Json, request: Json) -> Iterator[Span]:
+def _parts_of(wait: Json, ended: float) -> Iterator[Span]:
     """First comes room on a card, then the load, and then a slot."""
-    began, ended, loading = wait["began"], wait["ended"], wait["loading_seconds"]
-    if obstacle := request.get("waited_for"):
-        text = obstacle.replace("it waits for", "Waiting for", 1)
-        text = text if text != obstacle else f"Waiting for room: {obstacle}"
-        yield Span(
-            began, began := min(max(request["obstructed_until"], began), ended), "wait", text
-        )
+    began, loading = wait["began"], wait["loading_seconds"]
+    if obstacle := wait["waited_for"]:
+        text = f"Waiting for room: {obstacle}"
+        if obstacle.startswith("it waits for"):  # what its holders did at the end is no matter
+            text = re.sub(r" \([a-z ]+\)", "", obstacle.replace("it waits", "Waiting", 1))
+        yield Span(began, began := min(max(wait["obstructed_until"], began), ended), "room", text)
     loaded = min(began + loading, ended)
     if loading and ended - loaded < _BESIDE_A_LOAD:
         loaded = ended
     yield Span(began, loaded, "load", "Waiting for a server to load its model")
-    is_queued = request["waiting_seconds"] >= _NOTICEABLE or request.get("waiting")
-    other = "Receiving the request, counting its prompt or finding its backend"
-    yield Span(loaded, ended, "wait", "Waiting in the queue for a slot" if is_queued else other)
+    is_queued = wait["waiting_seconds"] >= _NOTICEABLE
+    text = "Waiting in the queue for a slot" if is_queued else "Counting the prompt's tokens"
+    yield Span(loaded, ended, "wait", text)
 
 
 def _speed(tokens: float, seconds: float) -> str:
@@ -79,7 +77,7 @@ def _work(attempt: Json, now: float) -> Iterator[Span]:
     if loading := attempt.get("loading_seconds"):
         yield Span(began, began := began + loading, "load", f"{who} loads the model")
     first, answer = attempt["first_token"], attempt.get("first_answer")
-    if (failure := attempt["outcome"]) not in ("ok", "running", "cancelled"):
+    if failure := attempt.get("has_failed") and attempt["outcome"]:
         after = f" after {attempt['completion_tokens']:,} tokens" if first is not None else ""
         yield Span(
             began, ended, "failure", f"{who} failed{after}: {_FAILURES.get(failure, failure)}"
@@ -133,7 +131,10 @@ def _what_happened(request: Json) -> Iterator[str]:
     if prompt := request.get("prompt_tokens"):
         cached = request.get("cached_tokens")
         share = f"{cached:,} of them were cached" if cached else "none was reported as cached"
-        yield f"Its prompt has {prompt:,} tokens, and {share}."
+        if request.get("prompt_is_estimated"):
+            yield f"Its prompt has roughly {prompt:,} tokens; the server did not report a count."
+        else:
+            yield f"Its prompt has {prompt:,} tokens, and {share}."
     if thought := request.get("reasoning_tokens"):
         yield f"{thought:,} of its {request['completion_tokens']:,} output tokens were thinking."
     for field, words in (
@@ -149,12 +150,13 @@ def _what_happened(request: Json) -> Iterator[str]:
     if rescue := _RESCUES.get(request.get("empty_reply", "")):
         yield rescue
     if reason := request["finish_reason"]:
-        yield f"{_FINISHES.get(reason, '')} Its finish reason is `{reason}`.".lstrip()
+        yield f"{_FINISHES.get(reason, '')} Its finish reason is '{reason}'.".lstrip()
 
 
 def story_of(request: Json) -> Json:
     seconds = request["seconds"]
-    spans = [*_waits(request), *(s for a in request["attempts"] for s in _work(a, seconds))]
+    spans = [span for span in _waits(request) if span.ended - span.began >= _NOTICEABLE]
+    spans += (span for attempt in request["attempts"] for span in _work(attempt, seconds))
     spans.sort(key=lambda span: span[:2])
     notes = [*_where_the_time_went(spans, seconds), *_why_there(request), *_what_happened(request)]
     if error := request.get("error") or request.get("code"):

@@ -97,9 +97,9 @@ class Tracing:
         if not (request.is_recording() and begin_attempt):
             return
         within, operation = trace.set_span_in_context(request), _OPERATIONS.get(record.path)
-        for began, ended, _ in record.waits:
-            wait = self._tracer.start_span("wait", within, start_time=_as_nanoseconds(began))
-            _end(wait, ended, None)
+        for wait in record.waits:
+            start = _as_nanoseconds(wait.began)
+            _end(self._tracer.start_span("wait", within, start_time=start), wait.ended, None)
         for attempt in record.attempts:
             if attempt not in attempts:  # it failed before anything was sent
                 begin_attempt(attempt)

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Send
 
 from proxy.config.schema import Config
 from proxy.config.values import format_size
-from proxy.core.errors import CANCELLED_CODE, ApiError
+from proxy.core.errors import CANCELLED, CANCELLED_CODE, ApiError
 from proxy.core.jsonio import JSON
 from proxy.core.tasks import spawn
 from proxy.upstream.sse import EVENT_STREAM, data_frame
@@ -22,7 +22,7 @@ _ErrorWriter = Callable[[ApiError], bytes]
 
 
 def client_left() -> ApiError:
-    return ApiError(499, "client_left", "the client went away")
+    return ApiError(CANCELLED, "client_left", "the client went away")
 
 
 def _header_value(text: str) -> bytes:
@@ -133,7 +133,7 @@ class Channel:
             self._parts = [error_body(error)]
         elif error:
             return  # it has no way to tell of one, and the server cuts a reply left unfinished
-        if not error or error.status != 499 or error.code == CANCELLED_CODE:
+        if not error or error.status != CANCELLED or error.code == CANCELLED_CODE:
             await self.flush(last=True)
 
     def _head(self, *, complete: bool) -> Message:

@@ -42,7 +42,9 @@ async def test_the_story_tells_of_the_wait_the_fallback_the_failure_and_the_resc
         found = await listed(proxy, outcome="running", model="sim")
         return found and "waiting" in found[0] and found[0]["seconds"] > 0.5 and found[0]
 
-    assert (await until(has_waited))["waiting"]["c"] == "all 1 of its slots are busy"
+    waiting = await until(has_waited)
+    assert waiting["waiting"]["c"] == "all 1 of its slots are busy"
+    assert waiting["waiting_seconds"] > 0
     server.gate.set()
     await first
     request = await looked_up(proxy, await second)
@@ -50,9 +52,24 @@ async def test_the_story_tells_of_the_wait_the_fallback_the_failure_and_the_resc
     assert kinds[kinds.index("failure") :][:4] == ["failure", "wait", "prompt", "thinking"]
     assert request["timeline"][-1]["text"].startswith("Asking again for the answer: c writes")
     printed = (await command(proxy, request["id"])).stdout
-    for told in ("sim -> spare", "for a slot", "only reasoning", "`stop`", "tried again"):
+    for told in ("sim -> spare", "for a slot", "only reasoning", "'stop'", "tried again"):
         assert told in printed
     assert "only backend" not in printed
+
+
+async def test_a_slow_upload_is_part_of_the_story(lab):
+    _, proxy = await lab.pair()
+
+    async def has_been_arriving():
+        return [each for each in await listed(proxy) if each["seconds"] > 0.1]
+
+    async def slowly():
+        yield b" "
+        await until(has_been_arriving)
+        yield json.dumps(proxy.body()).encode()
+
+    first = (await looked_up(proxy, await proxy.http.post(CHAT, content=slowly())))["timeline"][0]
+    assert first["kind"] == "arrival" and first["ended"] > 0.1
 
 
 async def test_requests_are_filtered_and_found_alike_in_memory_and_after_a_restart(lab):
@@ -132,7 +149,7 @@ async def test_a_capture_has_every_body_and_no_key_and_its_curl_repeats_it(lab):
     keys = {"admin_key": "boss", "viewer_key": "eye", "clients": {"ann": digest("her-long-key")}}
     backends = {"a": {"url": server, "api_key": "upstream-key"}}
     proxy = await lab.proxy(backends=backends, capture="errors", **keys)
-    prompt = "It's $(touch x) `x` her-long-key and upstream-key" + "." * 150_000
+    prompt = "It's $(touch x) `x` K=her-long-key,\nher-long-key. upstream-key" + "." * 150_000
     server.window = 10**6
     await until(lambda: proxy.fleet.catalog.models["sim"].cap == 10**6)
     reply = await proxy.chat(prompt, bearer("her-long-key"), stream=True)

@@ -13,6 +13,7 @@ function offerActions(backend, element, status) {
   toggle.ariaLabel = `${name} enabled`;
   toggle.ariaChecked = backend.enabled;
   toggle.disabled = status.role === "viewer";
+  toggle.hidden = !backend.can_switch;
   toggle.onclick = () => steer(`backends/-/${backend.enabled ? "disable" : "enable"}`, { name: backend.entry });
   const verb = ABSENT.includes(backend.state) ? "Load" : "Unload";
   setText(load, verb);
@@ -32,7 +33,7 @@ function describeBackend(backend, element, status) {
     name: backend.name,
     state: backend.trouble ? (backend.state === "up" ? "doubtful" : "down") : backend.state,
     condition: backend.trouble ?? backend.state,
-    reason: backend.reason ?? until,
+    reason: backend.reason ?? (backend.state === "up" && backend.is_leaving ? "it stops once its replies have finished" : until),
     about: joined([backend.engine, backend.url, ...backend.gpus], " · "),
     models: someOf(status.models.filter((m) => m.backends.includes(backend.name)).map((m) => m.name), 6),
     slots: backend.slots ? `${running} of ${backend.slots}` : running,

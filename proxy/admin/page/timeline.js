@@ -49,7 +49,7 @@ function copyButton(command) {
 
 function showBodies(capture) {
   const box = find("#bodies");
-  const why = "Its bodies are not here. They are kept in memory while `capture` is `errors` or `all`, for the admin.";
+  const why = "Its bodies are not here. The admin can see them while capture is on in the config, until a restart or newer ones need room.";
   notify(find("#no-bodies"), capture ? !capture.curl && "Its body is too large or is not text, so it cannot be copied as curl." : why);
   if (!capture) return box.replaceChildren();
   if (capture.curl && !box.querySelector("button")) box.prepend(copyButton(capture.curl));

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from proxy.chat.request import forces_tool_call
 from proxy.core.jsonio import Json, as_object, objects_in
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -54,7 +55,7 @@ def stream_options(body: Json) -> Json:
 
 def empty_tools(body: Json) -> Json:
     """A call that is demanded, with no tool to call, stays the client's mistake."""
-    if body.get("tools") or body.get("tool_choice") not in (None, "auto", "none"):
+    if body.get("tools") or forces_tool_call(body):
         return body
     return _without(body, "tools", "tool_choice", "parallel_tool_calls")
 

@@ -1,0 +1,24 @@
+import os
+import signal
+
+from tests.support.client import bearer
+from tests.support.waiting import until
+
+
+async def test_one_backend_is_unloaded_though_a_model_has_its_name(box):
+    backends = {name: box.backend(name, 2) for name in ("qwen", "long")}
+    proxy = await box.proxy(backends, models={"qwen": {"backends": ["qwen", "long"]}})
+    for name in backends:
+        await proxy.http.post(f"/admin/models/qwen/load?backend={name}")
+    answer = await proxy.http.post("/admin/models/-/unload?name=qwen&backend=qwen")
+    assert answer.json() == {"unloaded": ["qwen"]}
+
+
+async def test_only_the_admin_sees_the_last_words_of_a_server_that_crashed(box):
+    proxy = await box.proxy({"sim": box.backend("sim", 2)}, admin_key="boss", viewer_key="eye")
+    await proxy.chat()
+    os.kill(box.starts[0]["pid"], signal.SIGKILL)
+    await until(lambda: proxy.backend("sim").trouble)
+    for key, is_told in (("boss", True), ("eye", False)):
+        (backend,) = (await proxy.http.get("/admin/status", headers=bearer(key))).json()["backends"]
+        assert (backend["trouble"], "is loading" in backend["reason"]) == ("crashed", is_told)
