@@ -4,7 +4,7 @@ from proxy.prediction.average import Average
 from proxy.prediction.caches import PrefixIndex, Strand
 from proxy.prediction.habits import Habits
 from proxy.prediction.profile import Profile
-from proxy.prediction.speeds import Rates, Speeds
+from proxy.prediction.speeds import Rates, Speeds, plausible
 from proxy.store.learned import Mean, SavedHabits, SavedProfile
 
 _PROMPTS_SAVED = 64  # for each profile
@@ -34,7 +34,7 @@ def recall_habits(habits: Habits, saved: SavedHabits) -> None:
     _resume(habits.returning, saved.returning)
     _resume(habits.gap, saved.gap)
     habits.outputs = {n: Average(value, count=count) for n, (value, count) in saved.outputs}
-    habits.any_output, habits.rates = saved.any_output, saved.rates and Rates(*saved.rates)
+    habits.any_output, habits.rates = saved.any_output, saved.rates and plausible(saved.rates)
 
 
 def saved_profile(profile: Profile) -> SavedProfile:

@@ -4,6 +4,7 @@ Every reply is one equation, or two if it shows where the prompt ended and the o
 """
 
 import math
+from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
 
@@ -51,13 +52,20 @@ _KEPT_IN_DOUBT = 0.02
 _SURPRISE_KEPT, _TOO_SURPRISING = 0.75, 0.3
 _MOST_READ_PER_WRITTEN = 500
 _LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
+_LEAST_RATE, _MOST_RATE = 1e-6, 1000.0
 # Fitting is dear, so a backend that ends very many replies is judged by a sample of them.
 _SECONDS_PER_LESSON, _LESSONS_AT_ONCE = 0.05, 64
 
 
+def plausible(rates: Sequence[float]) -> Rates:
+    """Each fit is the next one's guess, so a rate that no reply pins down could drift for ever."""
+    least = (_LEAST_RATE,) * 3 + (0,) * 3
+    return Rates(*(min(max(low, rate), _MOST_RATE) for low, rate in zip(least, rates, strict=True)))
+
+
 class Speeds:
     def __init__(self, rates: Rates | None = None) -> None:
-        self.rates = self.guess = rates or Rates()
+        self.rates = self.guess = plausible(rates or Rates())
         self.is_measured = self.is_settled = rates is not None
         self._equations = Equations(len(self.rates))
         self._replies = 0  # since it was last in doubt
@@ -107,7 +115,7 @@ class Speeds:
     def _fit(self, *, is_divided: bool) -> None:
         """The guess decides only what the replies leave open."""
         scale = max(self._equations.best_multiple(self.guess), 1e-6)
-        request, prompt, output = (scale * rate for rate in self.guess[:3])
+        request, prompt, output, *_ = plausible([scale * rate for rate in self.guess])
         prompt = max(prompt, output / _MOST_READ_PER_WRITTEN)  # a guess near 0 would hold it there
         equations = self._equations.times(1)
         equations.add((1, 0, 0, 0, 0, 0), request, request + _JITTER)
@@ -120,4 +128,4 @@ class Speeds:
         equations.add((0, 0, -0.04, 0, 0, 1), 0, leeway * output)
         found = equations.solve()
         floors = (_LEAST_SHARE * rate for rate in (request, prompt, output))
-        self.rates = Rates(*map(max, found, floors), *found[3:])
+        self.rates = plausible([*map(max, found, floors), *found[3:]])
