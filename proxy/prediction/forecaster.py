@@ -151,6 +151,8 @@ class Forecaster:
         workload = self.workloads[target.backend]
         stretches = forecast.matches.get(profile.cache, ())
         cached = profile.cache.expected_bytes(stretches)
+        if forecast.outlooks[position].load == math.inf:  # it is up, though its probe is not over
+            forecast.outlooks[position] = self._look(target, profile, habits, now)
         prediction = forecast.on(position, cached)
         workload.advance(now)
         workload.reckon_backlog(_rates(profile, habits).per_prompt_token)

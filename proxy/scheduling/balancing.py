@@ -81,7 +81,7 @@ class Balancer:
         backend, home = claim.model.targets[pick].backend, self._home_of(claim)
         if home is None or home.backend is not backend:
             self._homes.put(_key(claim, claim.model), _Home(backend))
-        elif view.rival is not None:
+        elif view.rival is not None and view.ranking.costs[pick] < math.inf:
             there = sum(view.on(view.rival, _cached_if_it_lived_there(view, view.rival)))
             saving = _WORTH_MOVING * (view.ranking.costs[pick] + waited) - there
             home.regret = max(home.regret + saving, 0)

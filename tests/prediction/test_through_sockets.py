@@ -7,6 +7,7 @@ from proxy.simulator.model import Script
 from tests.support.client import user, words
 from tests.support.processes import turnout
 from tests.support.waiting import until
+from tests.support.wire import HANG, raw
 
 HUGE = 10**400
 
@@ -78,3 +79,29 @@ async def test_a_rescued_request_is_judged_by_the_attempt_that_was_predicted(lab
     for _ in range(3):
         await proxy.chat()
     assert await proxy.metric("prediction_error_ratio_count") == 2  # the first was a guess
+
+
+async def test_a_request_to_a_backend_that_has_only_just_come_back_is_recorded(lab):
+    server, proxy = await lab.pair("vllm")
+    await proxy.chat()
+    await server.stop()
+    await proxy.until_metric("backend_up", 0)
+    is_probed, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def slow_health(*asgi):
+        is_probed.set()
+        await may_answer.wait()
+        await Response()(*asgi)
+
+    # One request sees it down during its probe, and the next sees it up before that is over.
+    server.replaced_routes |= {"/health": slow_health, "/metrics": raw(HANG)}
+    await server.start()
+    await is_probed.wait()
+    assert (await proxy.chat()).status == 503
+    may_answer.set()
+    await proxy.until_metric("backend_up", 1)
+    assert (await proxy.chat()).status == 200
+    await proxy.until_metric("prediction_error_ratio_count", 1)
+    assert 0 <= await proxy.metric("prediction_error_ratio_sum") <= 1
+    latest, *_ = (await proxy.http.get("/admin/requests")).json()["requests"]
+    assert (latest["status"], latest["predicted_seconds"] > 0) == (200, True)
