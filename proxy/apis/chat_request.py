@@ -8,6 +8,7 @@ engine's cache is lost.
 from dataclasses import dataclass, field
 
 from proxy.apis.fields import Fields, given
+from proxy.chat.parts import IMAGE_FOLLOWS, left_out
 from proxy.chat.request import Kind, Request
 from proxy.core.jsonio import Json, as_object
 
@@ -68,7 +69,7 @@ class ChatRequest:
     def placeholder_for(self, kind: str) -> str:
         """Refusing would break the conversation for good, and silence would mislead the model."""
         self.leave_out(kind)
-        return f"[A part of type {kind} was left out: this model cannot read it.]"
+        return left_out(kind)
 
     def add_system(self, parts: list[Part]) -> None:
         texts = [part if isinstance(part, str) else self.placeholder_for("image") for part in parts]
@@ -96,9 +97,7 @@ class ChatRequest:
     def add_result(self, identity: str, parts: list[Part]) -> None:
         """Its images follow in a user message, the only place where templates take them."""
         images: list[Part] = [part for part in parts if isinstance(part, Image)]
-        texts: list[Part] = [
-            part if isinstance(part, str) else "[The image follows.]" for part in parts
-        ]
+        texts: list[Part] = [part if isinstance(part, str) else IMAGE_FOLLOWS for part in parts]
         turns, at = self._turns, len(self._turns)
         if at > 1 and turns[-1].role == "user" and (turns[-2].calls or turns[-2].role == "tool"):
             at -= 1

@@ -2,7 +2,8 @@
 
 import re
 
-from proxy.chat.repairs.content import AUDIO, IMAGES, newest_turn
+from proxy.chat.parts import AUDIO, IMAGES
+from proxy.chat.repairs.content import newest_turn
 from proxy.chat.repairs.messages import Messages
 from proxy.chat.repairs.table import NO_MEDIA, NOT_MULTIMODAL
 from proxy.config.capabilities import Capability

@@ -13,7 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from proxy.config.commands import without_comments
-from proxy.config.encoding import BOM, encoding_of
+from proxy.config.encoding import decoded
 from proxy.config.keys import NO_KEYS
 from proxy.config.problems import ConfigError, Problem
 from proxy.config.sources import REFERENCE, Empty, Sources, Unfilled
@@ -71,7 +71,7 @@ def plain_data(content: bytes, source: str) -> Any:
 
 def _decode(content: bytes) -> str:
     try:
-        return re.sub(r"\r\n?", "\n", content.decode(encoding_of(content)).removeprefix(BOM))
+        return re.sub(r"\r\n?", "\n", decoded(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _Unreadable("this is not UTF-8 or UTF-16; save the file as UTF-8", line) from None

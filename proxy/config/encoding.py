@@ -11,3 +11,7 @@ def encoding_of(content: bytes) -> str:
     if b"\0" in content[:2]:
         return "utf-16-be" if content[0] == 0 else "utf-16-le"
     return "utf-8"
+
+
+def decoded(content: bytes) -> str:
+    return content.decode(encoding_of(content)).removeprefix(BOM)

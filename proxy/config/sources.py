@@ -6,7 +6,7 @@ import re
 import stat
 from pathlib import Path
 
-from proxy.config.encoding import BOM, encoding_of
+from proxy.config.encoding import decoded
 from proxy.config.values import file_path, format_size
 from proxy.core.descriptors import is_shortage
 
@@ -56,7 +56,7 @@ class Sources:
         self.files[path := file_path(name)] = None
         try:
             self.files[path] = content = read_small_file(path)
-            text = content.decode(encoding_of(content)).removeprefix(BOM).strip()
+            text = decoded(content).strip()
         except OSError as error:
             if is_shortage(error):  # which says nothing about the file
                 raise

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from proxy.chat.history import reasoning_in, texts_of
+from proxy.chat.parts import ATTACHMENTS, AUDIO
 from proxy.config.schema import ContextSettings
 from proxy.config.values import LIMIT_FIELDS
 from proxy.core import jsonio
@@ -15,8 +16,6 @@ _SHARE_OF_ROOM_TO_USE = 0.9
 # The most that a template is taken to add: to a prompt, to a list of tools, to each message.
 _TEMPLATE_ALLOWANCE = 256
 MESSAGE_ALLOWANCE = 16
-_AUDIO_PARTS = ("input_audio", "audio_url", "audio")
-_IMAGE_PARTS = ("image_url", "input_image", "image", "video_url", "file")
 # Besides the messages, these change what the template writes.
 _TEMPLATE_INPUTS = (
     *("tools", "functions", "tool_choice", "chat_template_kwargs", "chat_template", "suffix"),
@@ -164,9 +163,9 @@ class Prompt:
         tokens = 0
         for message in self.messages[start:]:
             for part in objects_in(message.get("content")):
-                if part.get("type") in _AUDIO_PARTS:
+                if part.get("type") in AUDIO:
                     tokens += self.settings.audio_tokens
-                elif part.get("type") in _IMAGE_PARTS:
+                elif part.get("type") in ATTACHMENTS:
                     tokens += self.settings.image_tokens
         return tokens
 
@@ -213,5 +212,5 @@ def _without_media(message: Json) -> Json:
     content = message.get("content")
     if not isinstance(content, list):
         return message
-    kept = [p for p in content if as_object(p).get("type") not in _AUDIO_PARTS + _IMAGE_PARTS]
+    kept = [p for p in content if as_object(p).get("type") not in ATTACHMENTS]
     return {**message, "content": kept or ""}

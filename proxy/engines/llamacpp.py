@@ -33,6 +33,11 @@ async def _props(peer: Peer, path: str) -> Json:
         return {}
 
 
+async def _tokens(peer: Peer, model: str, text: object) -> object:
+    request = {"model": model, "content": text, "add_special": True}
+    return (await peer.post("/tokenize", request)).get("tokens")
+
+
 def _facts(entry: Json, props: Json) -> ModelFacts:
     meta, template = as_object(entry.get("meta")), str(props.get("chat_template", ""))
     slot_window = positive_int(as_object(props.get("default_generation_settings")).get("n_ctx"))
@@ -124,8 +129,7 @@ class LlamaCpp(Engine):
             text = (await peer.post("/apply-template", body)).get("prompt")
         else:
             text = body["prompt"]
-        request = {"model": body["model"], "content": text, "add_special": True}
-        tokens = (await peer.post("/tokenize", request)).get("tokens")
+        tokens = await _tokens(peer, body["model"], text)
         if not isinstance(tokens, list) or not isinstance(text, str):
             raise BadAnswer("/tokenize", 200, b"")
         return len(tokens)
@@ -157,8 +161,7 @@ class LlamaCpp(Engine):
         async def cut(text: object) -> object:
             if not isinstance(text, str) or len(text.encode(errors="replace")) + 2 < window:
                 return text
-            request = {"model": body["model"], "content": text, "add_special": True}
-            tokens = (await peer.post("/tokenize", request)).get("tokens")
+            tokens = await _tokens(peer, body["model"], text)
             if not isinstance(tokens, list) or len(tokens) < window:
                 return text
             return [*tokens[: window - 2], tokens[-1]]  # the last one closes the input

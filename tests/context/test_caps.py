@@ -146,6 +146,9 @@ async def test_media_cost_a_set_number_of_tokens_not_their_size(lab):
     assert (await proxy.chat([user([text, image, image, sound])])).status == 200
     assert (sent_limit(server), counted(server) < 1000) == (2000 - 1600 - 6, True)
     assert "2106 tokens" in (await proxy.chat([user([text, *[image] * 3])])).error["message"]
+    for kind in ("video_url", "input_video", "file"):
+        refused = await proxy.chat([user([text, *[{"type": kind, kind: {"data": "AAAA"}}] * 3])])
+        assert "2106 tokens" in refused.error["message"]
 
 
 @pytest.mark.parametrize("fault", [failing(500, "no"), raw(HANG)], ids=["fails", "hangs"])

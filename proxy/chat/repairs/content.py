@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container
 from functools import partial
 
+from proxy.chat.parts import ATTACHMENTS, AUDIO, IMAGE_FOLLOWS, IMAGES, VIDEOS, left_out
 from proxy.chat.repairs.messages import (
     Messages,
     calls_of,
@@ -15,11 +16,7 @@ from proxy.chat.repairs.messages import (
 )
 from proxy.core.jsonio import Json
 
-IMAGES = ("image_url", "input_image", "image")
-VIDEOS = ("video_url", "input_video")
-AUDIO = ("input_audio", "audio_url", "audio")
 _MEDIA = {IMAGES: "An image", VIDEOS: "A video", AUDIO: "A recording"}
-_ATTACHMENTS = (*IMAGES, *VIDEOS, *AUDIO, "file")
 _TEXT_KEYS = ("text", "thinking", "refusal", "content")
 _USUAL_FIELDS = frozenset(("role", "content", "tool_calls", "tool_call_id"))
 
@@ -60,7 +57,7 @@ def unusual_parts(messages: Messages) -> list[str]:
     """Their kinds, with those that are least likely to be understood first."""
     kinds = {_kind_of(part) for message in messages for part in parts_of(message)}
     unusual = kinds - {"text", "image_url", "input_audio"}
-    return sorted(unusual, key=lambda kind: (kind in _ATTACHMENTS, kind))
+    return sorted(unusual, key=lambda kind: (kind in ATTACHMENTS, kind))
 
 
 def unknown_parts(messages: Messages, refused: Container[str]) -> Messages:
@@ -70,11 +67,10 @@ def unknown_parts(messages: Messages, refused: Container[str]) -> Messages:
             return part
         if isinstance(image, str):
             return {"type": "image_url", "image_url": {"url": image}}
-        if is_new and kind in _ATTACHMENTS:
+        if is_new and kind in ATTACHMENTS:
             return part  # whoever has just sent it should be told
         texts = (part[key] for key in _TEXT_KEYS if isinstance(part.get(key), str))
-        note = f"[A part of type {kind} was left out: this model cannot read it.]"
-        return text_part(next(texts, note))
+        return text_part(next(texts, left_out(kind)))
 
     newest = newest_turn(messages)
     return [_with_parts(m, partial(known, n >= newest)) for n, m in enumerate(messages)]
@@ -107,7 +103,7 @@ def misplaced_images(messages: Messages) -> Messages:
     """They follow in a user's message, the one place where every template takes them."""
 
     def pointer(part: Json) -> Json:
-        return text_part("[The image follows.]") if part.get("type") in IMAGES + VIDEOS else part
+        return text_part(IMAGE_FOLLOWS) if part.get("type") in IMAGES + VIDEOS else part
 
     mended: Messages = []
     for run in runs(messages):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
+from proxy.chat.parts import AUDIO, IMAGES, VIDEOS
 from proxy.chat.repairs import content, fields, past_calls, roles, schemas
 from proxy.chat.repairs.messages import Messages
 from proxy.config.repair_names import Repair
@@ -138,14 +139,14 @@ TABLE: dict[Repair, _Row] = {
         r"Extra inputs are not permitted|should be equal",
     ),
     Repair.OLD_IMAGES: _of_media(
-        content.IMAGES,
+        IMAGES,
         NO_MEDIA.format("image"),
         r"data required for image input",
         r'can only concatenate str \(not "list"',  # a template that takes nothing but text
         NOT_MULTIMODAL,
     ),
-    Repair.OLD_VIDEOS: _of_media(content.VIDEOS, NO_MEDIA.format("video"), NOT_MULTIMODAL),
-    Repair.OLD_AUDIO: _of_media(content.AUDIO, NO_MEDIA.format("audio"), NOT_MULTIMODAL),
+    Repair.OLD_VIDEOS: _of_media(VIDEOS, NO_MEDIA.format("video"), NOT_MULTIMODAL),
+    Repair.OLD_AUDIO: _of_media(AUDIO, NO_MEDIA.format("audio"), NOT_MULTIMODAL),
     Repair.UNKNOWN_PARTS: _of_names(
         content.unknown_parts,
         content.unusual_parts,
