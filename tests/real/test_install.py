@@ -60,7 +60,9 @@ async def test_demo_and_serve_work(lab, package):
         assert (await client.chat()).content == "Paris."
         assert (await client.http.get("/ui/page.js")).status_code == 200
     assert len(list(folder.glob("env/lib/*/site-packages/proxy/store/*.lua"))) == 3
-    (folder / "routes.yaml").write_text("cluster: valkey://127.0.0.1:1")
+    (folder / "routes.yaml").write_text(
+        f"backends: {{a: {server.url}}}\ncluster: valkey://127.0.0.1:1"
+    )
     refusal = subprocess.run([programs / "turnout", "check"], cwd=folder, capture_output=True)
     assert b"pip install 'turnout[cluster]'" in refusal.stderr
     shutil.rmtree(folder / "env")
