@@ -1,6 +1,7 @@
 """More agents than slots, on two real llama-servers: python -m tests.bench.real_routing RELEASE"""
 
 import asyncio
+import itertools
 import random
 import statistics
 import sys
@@ -17,6 +18,8 @@ AGENTS, TURNS, OPENING, STEP = 5, 6, 900, 20  # the last two are in words
 WORDS = ("river", "stone", "lamp", "garden", "window", "copper", "bridge", "winter", "orchard")
 # One slot each. A conversation takes about 25 MB, so the first keeps three, and the second all.
 CACHES = {"60 MiB": "60", "8 GiB, the default": "8192"}
+# With it, the CPU build takes as long over a turn's 60 new tokens as over a whole prompt.
+FLASH_ATTENTION = {"off": "off", "auto, the default": "auto"}
 ROUTERS = {
     "Turnout": proxies.turnout,
     f"Turnout {sys.argv[1]}": partial(
@@ -37,8 +40,8 @@ async def agent(client, number, seconds):
         await asyncio.sleep(chance.uniform(0, 1))  # a tool runs
 
 
-async def measure(folder, router, megabytes):
-    flags, seconds = ("-c", "4096", "-np", "1", "--cache-ram", megabytes), []
+async def measure(folder, router, options):
+    flags, seconds = ("-c", "4096", "-np", "1", *options), []
     async with llama_server(folder, *flags) as first, llama_server(folder, *flags) as second:
         ports = [each.url.rpartition(":")[2] for each in (first, second)]
         async with proxies.running(
@@ -55,11 +58,13 @@ async def measure(folder, router, megabytes):
 
 
 async def main(folder):
-    print(f"| `--cache-ram` | {' | '.join(ROUTERS)} | Ratio |\n{'|---' * 4}|")
-    for name, megabytes in CACHES.items():
-        results = [await measure(folder, router, megabytes) for router in ROUTERS.values()]
+    print(f"| `--flash-attn` | `--cache-ram` | {' | '.join(ROUTERS)} | Ratio |\n{'|---' * 5}|")
+    for attention, cache in itertools.product(FLASH_ATTENTION, CACHES):
+        options = ("--flash-attn", FLASH_ATTENTION[attention], "--cache-ram", CACHES[cache])
+        results = [await measure(folder, router, options) for router in ROUTERS.values()]
         cells = " | ".join(f"{mean:.2f} s, {cached:.0%}" for mean, cached in results)
-        print(f"| {name} | {cells} | {results[0][0] / results[1][0]:.2f}× |", flush=True)
+        ratio = results[0][0] / results[1][0]
+        print(f"| {attention} | {cache} | {cells} | {ratio:.2f}× |", flush=True)
 
 
 with tempfile.TemporaryDirectory() as scratch:
