@@ -18,7 +18,7 @@ AGENTS, TURNS, OPENING, STEP = 5, 6, 900, 20  # the last two are in words
 WORDS = ("river", "stone", "lamp", "garden", "window", "copper", "bridge", "winter", "orchard")
 # One slot each. A conversation takes about 25 MB, so the first keeps three, and the second all.
 CACHES = {"60 MiB": "60", "8 GiB, the default": "8192"}
-# With it, the CPU build takes as long over a turn's 60 new tokens as over a whole prompt.
+# It changes how much a cached turn saves on the CPU, and so which router wins.
 FLASH_ATTENTION = {"off": "off", "auto, the default": "auto"}
 ROUTERS = {
     "Turnout": proxies.turnout,
