@@ -12,6 +12,7 @@ from proxy.chat.loops import LoopWatch
 from proxy.chat.presenter import Presenter
 from proxy.chat.rescue import FollowUpAnswer, answer_within
 from proxy.chat.splitter import Piece, Splitter
+from proxy.chat.stops import Stop
 from proxy.config.marker_families import Markers
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Mode
@@ -68,7 +69,7 @@ class Choice:
                 self._answer_trap = CallTrap(treatment.tools)
         self._calls: Calls | None = None
         self._watch = LoopWatch() if treatment.stops_loops else None
-        self.is_looping = False
+        self.stopped: Stop | None = None
         self._json = JsonFilter() if treatment.wants_json and not self._raw else None
         mixes = treatment.mode in ("inline", "content")
         self._mode: Mode = "separate" if mixes and self._json else treatment.mode
@@ -156,7 +157,8 @@ class Choice:
             self._stop_looping()
 
     def _stop_looping(self) -> None:
-        self.is_looping, self.finish = True, Finish(self.index, "length")
+        self.stopped = Stop.LOOP
+        self.finish = Finish(self.index, "length")
 
     def end_attempt(self, out: list[Event], *, at_limit: bool = False) -> None:
         """The backend has finished this choice: nothing stays held back."""
@@ -182,7 +184,7 @@ class Choice:
             rest, calls = self._thought_trap.end()
             self._show_reasoning(rest, out)
             self._freed_calls = bool(calls)
-        if calls and not self.is_looping:
+        if calls and not self.stopped:
             self._finish_with("tool_calls")
         self._watch = None if calls else self._watch
         for position, call in enumerate(calls):
@@ -220,7 +222,7 @@ class Choice:
         """Only an answer is wanted now. More reasoning would be an echo, or a second monologue."""
         treatment = self._treatment
         self._was_opened = self._was_opened or (treatment.opened and self.uses_markers)
-        self._first_finish, self.finish, self.is_looping = self.finish, None, False
+        self._first_finish, self.finish, self.stopped = self.finish, None, None
         self._watch = LoopWatch() if treatment.stops_loops else None
         self._follow_up = FollowUpAnswer(
             treatment.markers,

@@ -19,7 +19,6 @@ class Cause(StrEnum):
     OVERFLOW = "overflow"
     POOL_FULL = "shared_context"
     LOADING = "loading"
-    OUTGROWN = "window"  # it is being started again with a longer one
     DECLINED = "declined"  # this server will not, but is well: busy, wrong key, no such route
     ERROR = "error"  # it reported a fault, which the request may have caused
     UNPARSED = "unparsed"  # it could not read its own model's output

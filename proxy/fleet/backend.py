@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -178,7 +178,7 @@ class Backend:
             self._on_discovery()
         return news
 
-    def learn_lacks(self, model: tuple[str, str], lacks: list[Capability]) -> None:
+    def learn_lacks(self, model: tuple[str, str], lacks: Iterable[Capability]) -> None:
         self.lacks.setdefault(model, set()).update(lacks)
         self._on_discovery()
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from proxy.chat.events import Event, Finish, Text, Usage, Writer
 from proxy.chat.loops import LoopWatch
+from proxy.chat.stops import Stop
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.llamacpp import as_completion
@@ -67,7 +68,8 @@ class CompletionReply(PlainReply):
         for choice in objects_in(choices):
             if (index := str(choice.get("index"))) not in self._looping:
                 if watches[index].feed(str(choice.get("text") or "")):
-                    choice["finish_reason"], self._attempt.looped = "length", True
+                    choice["finish_reason"] = "length"
+                    self._attempt.stopped = Stop.LOOP
                     self._looping.add(index)
                 yield choice
 

@@ -168,9 +168,10 @@ class Draft:
         if kind is not Kind.CHAT:
             return body
         body["messages"] = rewrite_history(self.messages, self.reasoning, engine.history_field)
-        if (thinking := self.thinking if step.thinks else OFF) is not AS_IT_LIKES:
+        thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking
+        if thinking is not AS_IT_LIKES:
             engine.apply_thinking(body, thinking, target.facts)
-        if step.rescued is not None:
+        if step.follow_up:
             body.pop("n", None)
         if step.action is Action.RESUME:
             limit = self.highest_limit
@@ -204,13 +205,11 @@ class Draft:
         unsized = (t for t in targets if t.shape not in self._sizings and self._can_go_to(t))
         return [target for target in unsized if self.quirks_on(target) != target.engine.quirks]
 
-    async def count_for_targets(
-        self, attempts: list[Attempt], counter: TokenCounter, *, best: bool
-    ) -> None:
+    async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
         """Count as far as it takes to tell which targets hold it, or else as well as can be."""
         if any(map(self._needs_counting, self.model.unlike_targets)):
             # Those that can count go first, so that the others can share the result.
-            failed = {attempt.target.key for attempt in attempts if attempt.rules_out_its_target}
+            failed = {attempt.target.key for attempt in self.step.ruled_out}
             targets = (
                 t for t in self.model.targets if t.key not in failed and self._needs_counting(t)
             )
@@ -225,7 +224,7 @@ class Draft:
     def need_on(self, attempts: list[Attempt], target: Target) -> Need:
         """By the counts made so far."""
         if attempts:
-            if any(a.target.key == target.key and a.rules_out_its_target for a in attempts):
+            if any(each.target.key == target.key for each in self.step.ruled_out):
                 return Need("it failed this request")
             if not self._can_go_to(target):
                 return Need("it cannot continue this reply")

@@ -1,5 +1,6 @@
 """The one loop that carries a request through its attempts."""
 
+import asyncio
 from dataclasses import dataclass
 
 from proxy.chat.request import Request
@@ -40,7 +41,10 @@ class Relay:
                 try:
                     while True:
                         await self.sender.send(draft, target, reply, record)
-                        step = next_step(draft, reply, record.attempts)
+                        if record.attempts[-1].was_refused:
+                            step = await asyncio.to_thread(next_step, draft, reply, record.attempts)
+                        else:
+                            step = next_step(draft, reply, record.attempts)
                         if not step.keeps_lease:
                             break
                         draft, target = draft.at(step), record.attempts[-1].target

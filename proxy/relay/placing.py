@@ -26,7 +26,9 @@ _RETRY_AFTER = 5
 
 def error_for(attempt: Attempt) -> ApiError:
     backend, failure = attempt.target.backend.name, attempt.failure
-    assert failure is not None
+    if failure is None:
+        message = f"backend {backend} is being given a longer window. Try again shortly"
+        return ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)
     if failure.cause is Cause.NO_DESCRIPTORS:
         return ApiError(503, "out_of_descriptors", SHORTAGE, retry_after=_RETRY_AFTER)
     if failure.cause is Cause.TIMEOUT:
@@ -119,7 +121,7 @@ class Placer:
             for draft in drafts:
                 for target in draft.slow_to_mend(draft.model.unlike_targets):
                     await asyncio.to_thread(draft.sizing_on, target)
-                await draft.count_for_targets(record.attempts, self.counter, best=best_count)
+                await draft.count_for_targets(self.counter, best=best_count)
                 claim: Claim | None = _claim(draft, drafts[0].model, catalog, record, (*refused,))
                 if claim and self.fleet.catalog is not catalog:
                     claim = claim.renewed(self.fleet.catalog)
@@ -149,7 +151,7 @@ class Placer:
                 drafts = shorter
             elif any(too_small) and not best_count:
                 best_count = True  # a refusal must rest on the real numbers
-            elif failed := [each for each in record.attempts if each.rules_out_its_target]:
+            elif failed := drafts[0].step.ruled_out:
                 raise error_for(failed[-1])
             elif fits_nowhere:
                 raise overflow_error(drafts, record.attempts, self.counter)

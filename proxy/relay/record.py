@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import pairwise
 from time import monotonic, time
 from typing import NamedTuple
 
 from proxy.chat.events import Usage
 from proxy.chat.repairs.table import Quirks
+from proxy.chat.stops import Stop
+from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ANONYMOUS
 from proxy.core.errors import ApiError
@@ -21,31 +24,44 @@ from proxy.relay.capture import Capture
 from proxy.scheduling.waiter import Waiter
 
 UNKNOWN_MODEL = "unknown"
+# Templates' errors come with any status.
+_REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)
 
 
 class Action(Enum):
     BEGIN = auto()  # for the first time or again, wherever there is a slot
-    FOLLOW_UP = auto()  # ask for a missing answer
+    FOLLOW_UP = auto()  # ask again for one choice
     RESUME = auto()  # go on from what the client has, wherever there is a slot
     FINISH = auto()
     FAIL = auto()
+
+
+class FollowUp(NamedTuple):
+    """Which choice is asked for again, and how. Its step holds any text to go on from."""
+
+    choice: int
+    thinks: bool = True
 
 
 class Step(NamedTuple):
     """What to do next."""
 
     action: Action
-    rescued: int | None = None  # the choice whose answer is being asked for
-    thinks: bool = True  # false to ask for that answer afresh, with thinking off
+    follow_up: FollowUp | None = None  # It stays when a follow-up is resumed.
     partial: Partial | None = None  # the text to go on from
     spent: int = 0  # output tokens of the attempts that broke off
     keeps_lease: bool = False
     quirks: Quirks = ()  # to try on that lease's target, in place of those that it is known for
+    is_mended: bool = False  # It repeats a step that was refused, with one more repair.
+    ruled_out: tuple["Attempt", ...] = ()  # Their targets are not asked again.
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """One body sent to one target, and what came of it. Times are on the monotonic clock."""
+    """One body sent to one target, and what came of it.
+
+    It holds facts, and no verdict on what should follow. Times are on the monotonic clock.
+    """
 
     step: Step
     model: Model
@@ -71,12 +87,10 @@ class Attempt:
     last_token: float = 0.0
     is_complete: bool = False  # it neither failed nor was cancelled
     failure: Failure | None = None
-    backend_returns: bool = False  # it failed because it is loading or being started again
-    remedy: Quirks | None = None  # with which its target may take what it refused
-    deserves_another_try: bool = False  # its model's next output may parse
-    showed_a_lack: bool = False  # of its target, which placing now knows of
+    stopped: Stop | None = None  # why Turnout ended it, or one of its choices
+    backend_was_away: bool = False  # After the failure, it was loading, stopped or asleep.
+    lacks: tuple[Capability, ...] = ()  # of its target, which its refusal was the first to show
     repairs: tuple[Repair, ...] = ()  # of its request and its reply
-    looped: bool = False
 
     @property
     def spent_before(self) -> int:
@@ -95,11 +109,15 @@ class Attempt:
         return is_refusal and self.failure is not None and self.failure.cause is Cause.OVERFLOW
 
     @property
-    def rules_out_its_target(self) -> bool:
-        if self.failure is None or self.backend_returns or self.overflowed:
-            return False
-        may_work = self.remedy is not None or self.deserves_another_try or self.showed_a_lack
-        return not may_work and self.failure.cause is not Cause.POOL_FULL
+    def was_refused(self) -> bool:
+        return self.setback in _REFUSALS and not self.has_output
+
+    @property
+    def setback(self) -> Cause | Stop | None:
+        """Why it did not give its reply, if it did not."""
+        if self.failure:
+            return self.failure.cause
+        return self.stopped if self.stopped is Stop.WINDOW else None
 
     def add_output(self, pieces: int, *, thinking: bool = False) -> None:
         """Streamed pieces of text count as one token each, until the engine says otherwise."""
@@ -125,7 +143,7 @@ class Attempt:
 
     def outcome(self) -> Outcome | None:
         """What it showed of its backend's speed and cache. None if that never began the work."""
-        if (self.failure and not self.has_output) or not self.runs_the_model:
+        if (self.setback and not self.has_output) or not self.runs_the_model:
             return None
         timings, seconds = as_object(self.timings), self.ended - self.began
         prompt, output = min(self.prompt, MOST_TOKENS), min(self.output, MOST_TOKENS)
@@ -230,11 +248,11 @@ class Record:
             step, own = attempt.step, attempt.usage
             if step.action is Action.BEGIN:
                 total = None
-            elif step.action is Action.RESUME and step.rescued is None:
+            elif step.action is Action.RESUME and not step.follow_up:
                 total = Usage.of(attempt.prompt, attempt.spent_before)
-            if attempt.failure:
+            if attempt.setback:
                 own = Usage.of(0, attempt.output) if attempt.has_output else None
-            elif attempt.looped and not own:  # it was closed before the engine could say
+            elif attempt.stopped and not own:  # it was closed before the engine could say
                 own = Usage.of(attempt.guessed_prompt, attempt.output)
             if own:
                 total = total.plus_output(own.completion, own.reasoning) if total else own
@@ -242,14 +260,14 @@ class Record:
 
     def leased_attempt(self) -> Attempt:
         """The one that the latest lease was taken for, after any refusals that were mended."""
-        for attempt in self.attempts[self.leased_at :]:
-            if attempt.remedy is None:
+        for attempt, following in pairwise(self.attempts[self.leased_at :]):
+            if not following.step.is_mended:
                 return attempt
         return self.attempts[-1]
 
     def repairs(self) -> list[Repair]:
         """Not those of a body that was refused all the same."""
-        served = (each for each in self.attempts if each.has_output or not each.failure)
+        served = (each for each in self.attempts if each.has_output or not each.setback)
         return list(dict.fromkeys(repair for attempt in served for repair in attempt.repairs))
 
     def counted_prompt(self) -> tuple[Attempt | None, int, int]:

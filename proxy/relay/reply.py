@@ -135,10 +135,12 @@ class ChatReply(Reply):
             self._treatment = draft.treatment()
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
-        elif step.action is Action.FOLLOW_UP and step.rescued is not None:
-            self.choices[step.rescued].start_follow_up(was_thanked=is_thanks(draft.messages[-1]))
+        elif step.action is Action.FOLLOW_UP and step.follow_up:
+            choice = self.choices[step.follow_up.choice]
+            choice.start_follow_up(was_thanked=is_thanks(draft.messages[-1]))
         is_raw, tools = self._treatment.mode == "raw", self._treatment.tools
-        self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=step.rescued)
+        as_choice = step.follow_up.choice if step.follow_up else None
+        self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=as_choice)
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
@@ -178,7 +180,7 @@ class ChatReply(Reply):
     def _share_of_thinking(self) -> float:
         """By the length of the text. A follow-up's thinking is dropped."""
         reasoning = answers = 0
-        for choice in self.choices.values() if self._attempt.step.rescued is None else ():
+        for choice in self.choices.values() if not self._attempt.step.follow_up else ():
             reasoning, answers = reasoning + len(choice.reasoning), answers + len(choice.answer)
         return reasoning and reasoning / (reasoning + answers)
 
@@ -189,7 +191,7 @@ class ChatReply(Reply):
             choice = self.choices.get(event.choice)
             if choice is None:
                 choice = self.choices[event.choice] = Choice(event.choice, self._treatment)
-            if choice.is_looping:  # and others are still being written
+            if choice.stopped:  # and others are still being written
                 continue
             if type(event) is Text:
                 choice.add_content(event.text, out)
@@ -211,8 +213,8 @@ class ChatReply(Reply):
                 continue
             if not advanced or advanced[-1] is not choice:
                 advanced.append(choice)
-            if choice.is_looping:
-                self._attempt.looped = True
+            if choice.stopped:
+                self._attempt.stopped = choice.stopped
         return advanced
 
     def _collect_repairs(self) -> None:
@@ -231,15 +233,15 @@ class ChatReply(Reply):
     def end_attempt(self) -> None:
         attempt = self._attempt
         out: list[Event] = []
-        if attempt.failure is None:
-            is_alone = len(self.choices) == 1 or attempt.step.rescued is not None
+        if attempt.setback is None:
+            is_alone = len(self.choices) == 1 or attempt.step.follow_up is not None
             at_limit = is_alone and attempt.output >= (attempt.limit or math.inf)
             for choice in self.choices.values():
                 choice.end_attempt(out, at_limit=at_limit)
             self._collect_repairs()
             self._send(out)
-        if attempt.step.rescued is not None:
-            self.choices[attempt.step.rescued].end_follow_up()
+        if attempt.step.follow_up:
+            self.choices[attempt.step.follow_up.choice].end_follow_up()
 
     def _send(self, events: list[Event]) -> None:
         if events and self._draft.request.streamed:

@@ -5,10 +5,12 @@ import time
 import uuid
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from proxy.chat.media import lacks_shown_by
-from proxy.chat.repairs.table import proven, refused_prefill, remedy
+from proxy.chat.repairs.table import proven, refused_prefill
 from proxy.chat.request import Kind, Request
+from proxy.chat.stops import Stop
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.context.counter import TokenCounter
@@ -32,9 +34,6 @@ from proxy.relay.reply import Reply
 from proxy.upstream.client import Connection, Pool
 
 _LONGEST_MESSAGE = 2000
-_REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)  # templates' errors come with any status
-_MOST_REMEDIES = 16
-_TRIES_TO_PARSE = 3
 
 
 @dataclass(frozen=True)
@@ -50,21 +49,10 @@ class Sender:
         record.attempts.append(attempt)
         reply.begin_attempt(draft, attempt)
         try:
-            body = await self._prepare(draft, reply, record.attempts)
-            request, target = draft.request, attempt.target
-            detour = target.engine.detour(body, target.facts) if request.may_take_a_detour else None
-            path, sent, translate = detour or (request.path, body, None)
-            receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
-            try:
-                answering = _sent(self.http, request, path, sent, target, record)
-                await receiver.run(answering, record.capture)
-            except asyncio.CancelledError:  # the backend has the prompt, and will never report it
-                self._guess_prompt(draft, attempt)
-                raise
-            except Failed as failed:
-                if failed.failure.cause is Cause.BROKEN and not attempt.has_output:
-                    await _ask_why(draft.request, body, attempt.target)
-                raise
+            if (body := await self._prepare(draft, reply, record.attempts)) is None:
+                attempt.stopped = Stop.WINDOW
+            else:
+                await self._exchange(draft, body, reply, record)
         except Failed as failed:
             message = self.fleet.secrets.hide(failed.failure.message)[:_LONGEST_MESSAGE]
             if Capability.LLAMACPP_ROUTES in draft.request.needs and failed.failure.status == 404:
@@ -77,20 +65,40 @@ class Sender:
                 self._remember_quirks(attempt, reply.may_end and not attempt.failure)
         reply.end_attempt()
         if attempt.failure:
-            await self._note_failure(record.attempts, attempt.failure)
-            await _look_for_a_cure(draft, record.attempts, attempt.failure)
+            await self._note_failure(draft, attempt, attempt.failure)
+        elif attempt.setback:
+            self.fleet.health_changed(attempt.target.backend)
         else:
             attempt.is_complete = True
             self._note_success(record.attempts)
 
-    async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json:
+    async def _exchange(self, draft: Draft, body: Json, reply: Reply, record: Record) -> None:
+        attempt = record.attempts[-1]
+        request, target = draft.request, attempt.target
+        detour = target.engine.detour(body, target.facts) if request.may_take_a_detour else None
+        path, sent, translate = detour or (request.path, body, None)
+        receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
+        try:
+            await receiver.run(
+                _sent(self.http, request, path, sent, target, record), record.capture
+            )
+        except asyncio.CancelledError:  # the backend has the prompt, and will never report it
+            self._guess_prompt(draft, attempt)
+            raise
+        except Failed as failed:
+            if failed.failure.cause is Cause.BROKEN and not attempt.has_output:
+                await _ask_why(request, body, target)
+            raise
+
+    async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json | None:
+        """The body to send, or None if the server must first be given a longer window."""
         attempt = attempts[-1]
         if draft.slow_to_mend([attempt.target]):
             await asyncio.to_thread(draft.sizing_on, attempt.target)
         if attempt.target.engine.window_needs_loading and draft.sizing_on(attempt.target):
             await self._wake(attempt)
         target = attempt.target
-        if draft.step.action is Action.RESUME and draft.step.rescued is None:
+        if draft.step.action is Action.RESUME and not draft.step.follow_up:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
             draft = draft.at(draft.step._replace(spent=attempt.spent_before))
         if (sizing := draft.sizing_on(target)) is None:
@@ -99,17 +107,17 @@ class Sender:
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
         attempt.requested_limit = sizing.requested
         if draft.step.action is Action.BEGIN:
-            if target.can_grow:
-                await self._ask_for_room(sizing, target)
+            if target.can_grow and await self._asked_for_room(sizing, target):
+                return None
             _tell_of_changes(attempt, reply.outlet.headers)
         if repairs := draft.repairs.get(target.dialect):
             reply.note_repairs(repairs)
-        if len(attempts) > 1 and any(each.deserves_another_try for each in attempts):
+        if len(attempts) > 1 and _asks_for_output_that_parses(draft, attempts):
             reply.note_repairs([Repair.UNPARSED_OUTPUT])
         return with_limit(sizing.prompt.body, attempt.limit, target.engine.limit_field)
 
-    async def _ask_for_room(self, sizing: Sizing, target: Target) -> None:
-        """Raises Failed if its server must first be given more of the window that is on offer."""
+    async def _asked_for_room(self, sizing: Sizing, target: Target) -> bool:
+        """Whether its server must first be given more of the window that is on offer."""
         window, backend = target.window or 0, target.backend
         budget = sizing.budget.with_cap(window)
         count = await self.counter.count(sizing.prompt, target, budget, picked=True)
@@ -118,7 +126,8 @@ class Sender:
         if tokens > window and (backend.has_room_to_grow or not budget.may_fit(count)):
             # With room to go on, or a conversation would outgrow it every few turns.
             backend.outgrow(max(tokens, window * 5 // 4))
-            raise Failed(Failure(Cause.OUTGROWN, "it is being given a longer window"))
+            return True
+        return False
 
     async def _wake(self, attempt: Attempt) -> None:
         """Only a loaded model tells its real window."""
@@ -153,14 +162,14 @@ class Sender:
             attempt.guessed_prompt = self.counter.best_guess(sizing.prompt, attempt.target)
 
     def _note_success(self, attempts: list[Attempt]) -> None:
-        *earlier, last = attempts
+        last = attempts[-1]
         last.target.backend.health.request_succeeded()
         # If a twin took the same request, its errors elsewhere were not the client's doing.
-        for attempt in reversed(earlier):
+        for following, attempt in pairwise(reversed(attempts)):
             failure, target = attempt.failure, attempt.target
             if failure is None:
                 break
-            is_twin = target.vocabulary == last.target.vocabulary and attempt.remedy is None
+            is_twin = target.vocabulary == last.target.vocabulary and not following.step.is_mended
             if failure.cause is Cause.ERROR and is_twin:
                 target.backend.health.request_failed(f"HTTP {failure.status}")
                 self.fleet.health_changed(target.backend)
@@ -176,15 +185,17 @@ class Sender:
                 *(attempt.model.name, backend.name, ", ".join(news)),
             )
 
-    async def _note_failure(self, attempts: list[Attempt], failure: Failure) -> None:
-        attempt, backend = attempts[-1], attempts[-1].target.backend
+    async def _note_failure(self, draft: Draft, attempt: Attempt, failure: Failure) -> None:
+        target, backend = attempt.target, attempt.target.backend
         self.fleet.request_failed(backend, failure)
         if attempt.step.partial and (quirks := refused_prefill(failure.message)):
-            backend.learn_quirks(attempt.target.model_key, quirks)
-        is_away = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
-        attempt.backend_returns = is_away or failure.cause is Cause.OUTGROWN
-        if failure.cause is Cause.LOST_GPU and _count(Cause.LOST_GPU, attempts) > 1:
-            attempt.backend_returns = False  # this request may be what does it
+            backend.learn_quirks(target.model_key, quirks)
+        attempt.backend_was_away = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
+        if attempt.was_refused and draft.request.kind is Kind.CHAT:
+            shown = lacks_shown_by(failure.message, draft.body, draft.messages)
+            attempt.lacks = tuple(each for each in shown if each not in target.capabilities)
+            if attempt.lacks:
+                backend.learn_lacks(target.model_key, attempt.lacks)
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
             await self.fleet.probe_afresh(backend, patience=1)
@@ -207,35 +218,9 @@ async def _ask_why(request: Request, body: Json, target: Target) -> None:
                 await target.backend.peer.post(request.path, shortest | {"stream": False})
 
 
-def _count(cause: Cause, attempts: list[Attempt]) -> int:
-    return sum(1 for each in attempts if each.failure and each.failure.cause is cause)
-
-
-async def _look_for_a_cure(draft: Draft, attempts: list[Attempt], failure: Failure) -> None:
-    attempt, allowed = attempts[-1], draft.model.settings.repair
-    if failure.cause is Cause.UNPARSED:
-        is_early = _count(Cause.UNPARSED, attempts) < _TRIES_TO_PARSE
-        attempt.deserves_another_try = is_early and Repair.UNPARSED_OUTPUT in allowed
-    elif (
-        failure.cause in _REFUSALS
-        and draft.request.kind is Kind.CHAT
-        and not attempt.has_output
-        and sum(each.remedy is not None for each in attempts) < _MOST_REMEDIES
-        and not _note_lacks(draft, attempts, failure)
-    ):
-        body, quirks = draft.unmended_body_for(attempt.target), draft.quirks_on(attempt.target)
-        attempt.remedy = await asyncio.to_thread(remedy, failure.message, body, quirks, allowed)
-
-
-def _note_lacks(draft: Draft, attempts: list[Attempt], failure: Failure) -> bool:
-    """Whether another target should be offered the media before a repair drops any."""
-    attempt, model, target = attempts[-1], draft.model, attempts[-1].target
-    shown = lacks_shown_by(failure.message, draft.body, draft.messages)
-    if news := [each for each in shown if each not in target.capabilities]:
-        target.backend.learn_lacks(target.model_key, news)
-        has_others = len(model.targets) > 1 or bool(model.fallbacks)
-        attempt.showed_a_lack = has_others and draft.step.action is Action.BEGIN
-    return attempt.showed_a_lack
+def _asks_for_output_that_parses(draft: Draft, attempts: list[Attempt]) -> bool:
+    is_allowed = Repair.UNPARSED_OUTPUT in draft.model.settings.repair
+    return is_allowed and any(each.setback is Cause.UNPARSED for each in attempts)
 
 
 def _tell_of_changes(attempt: Attempt, headers: dict[str, str]) -> None:

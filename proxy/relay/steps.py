@@ -1,17 +1,25 @@
-"""What follows an attempt: a retry, a repair, the follow-up, resuming, or the end. No I/O."""
+"""What follows an attempt: a retry, a repair, a follow-up, resuming, or the end.
+
+An attempt only records facts. Everything that is decided from them is decided here, with no I/O.
+"""
 
 from proxy.chat.choice import Choice
 from proxy.chat.history import is_continuation
-from proxy.chat.request import forces_format, forces_tool_call
+from proxy.chat.repairs.table import Quirks, remedy
+from proxy.chat.request import Kind, forces_format, forces_tool_call
+from proxy.chat.stops import Stop
+from proxy.config.repair_names import Repair
 from proxy.context.prompt import requested_limit
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Target
 from proxy.relay.draft import Draft
-from proxy.relay.record import Action, Attempt, Step
+from proxy.relay.record import Action, Attempt, FollowUp, Step
 from proxy.relay.reply import Reply
 
 MAX_FAILURES = 6
+_MOST_REMEDIES = 16
+_TRIES_TO_PARSE = 3
 # A smaller output limit marks a probe or a benchmark, which wants no answer.
 _SMALLEST_REAL_LIMIT = 16
 
@@ -19,38 +27,94 @@ BEGIN, _FINISH, _FAIL = Step(Action.BEGIN), Step(Action.FINISH), Step(Action.FAI
 
 
 def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
+    """After a refusal this tries repairs on the whole history, so call it on a thread then."""
     last = attempts[-1]
-    failure, step = last.failure, last.step
-    if failure is None:
+    if last.failure is None and last.stopped is not Stop.WINDOW:
         return _next_follow_up(draft, reply, last)
-    if last.remedy is not None:
-        return step._replace(keeps_lease=True, quirks=last.remedy)
+    if (quirks := _remedy(draft, attempts)) is not None:
+        return last.step._replace(keeps_lease=True, quirks=quirks, is_mended=True)
+    ruled_out = last.step.ruled_out
+    if _rules_out_its_target(draft, attempts):
+        ruled_out = (*ruled_out, last)
+    return _after_a_setback(draft, reply, attempts)._replace(ruled_out=ruled_out)
+
+
+def _after_a_setback(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
+    last = attempts[-1]
+    follow_up = last.step.follow_up
     # Overflows and repairs are bounded by themselves.
-    counted = (a.failure for a in attempts if a.failure and a.remedy is None)
-    has_tries_left = sum(each.cause is not Cause.OVERFLOW for each in counted) < MAX_FAILURES
-    if step.rescued is not None and not reply.choices[step.rescued].has_answer:
-        is_refusal = failure.cause in (Cause.OVERFLOW, Cause.MISTAKE)
-        if is_refusal and step.thinks:  # it would not continue
-            return _on_the_same_lease(last, step.rescued)
+    setbacks = sum(each.setback not in (None, Cause.OVERFLOW) for each in attempts)
+    has_tries_left = setbacks - _remedies(attempts) < MAX_FAILURES
+    if follow_up and not reply.choices[follow_up.choice].has_answer:
+        afresh = FollowUp(follow_up.choice, thinks=False)
+        is_refusal = last.setback in (Cause.OVERFLOW, Cause.MISTAKE)
+        if is_refusal and follow_up.thinks:  # It would not continue.
+            return _on_the_same_lease(last, afresh)
         if not is_refusal and has_tries_left:
-            return Step(Action.FOLLOW_UP, step.rescued, thinks=False)
-        return _next_follow_up(draft, reply, last)  # and the first reply stands
-    if (failure.cause is Cause.MISTAKE and not last.showed_a_lack) or not has_tries_left:
+            return Step(Action.FOLLOW_UP, afresh)
+        return _next_follow_up(draft, reply, last)  # The first reply stands.
+    is_hopeless = last.setback is Cause.MISTAKE and not _another_may_take_it(draft, last)
+    if is_hopeless or not has_tries_left:
         return _FAIL
     return _resumption(draft, reply, last) if reply.delivered else BEGIN
+
+
+def _count(cause: Cause, attempts: list[Attempt]) -> int:
+    return sum(each.setback is cause for each in attempts)
+
+
+def _remedies(attempts: list[Attempt]) -> int:
+    return sum(each.step.is_mended for each in attempts)
+
+
+def _remedy(draft: Draft, attempts: list[Attempt]) -> Quirks | None:
+    """The quirks with which the last target may take what it has refused."""
+    last = attempts[-1]
+    if (
+        last.failure is None
+        or not last.was_refused
+        or draft.request.kind is not Kind.CHAT
+        or _remedies(attempts) >= _MOST_REMEDIES
+        or _another_may_take_it(draft, last)
+    ):
+        return None
+    body, quirks = draft.unmended_body_for(last.target), draft.quirks_on(last.target)
+    return remedy(last.failure.message, body, quirks, draft.model.settings.repair)
+
+
+def _another_may_take_it(draft: Draft, last: Attempt) -> bool:
+    """Another target is offered the media that this one refused, before a repair drops any."""
+    has_others = len(draft.model.targets) > 1 or bool(draft.model.fallbacks)
+    return bool(last.lacks) and has_others and last.step.action is Action.BEGIN
+
+
+def _rules_out_its_target(draft: Draft, attempts: list[Attempt]) -> bool:
+    last = attempts[-1]
+    cause = last.setback
+    if cause in (Stop.WINDOW, Cause.POOL_FULL) or last.overflowed:
+        return False
+    # A request that twice meets a lost GPU may be what causes it.
+    if last.backend_was_away and not (cause is Cause.LOST_GPU and _count(cause, attempts) > 1):
+        return False
+    if cause is Cause.UNPARSED and Repair.UNPARSED_OUTPUT in draft.model.settings.repair:
+        return _count(cause, attempts) >= _TRIES_TO_PARSE  # Its next output may parse.
+    return not _another_may_take_it(draft, last)
 
 
 def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
     for choice in reply.choices.values():
         if choice.is_empty and _deserves_follow_up(choice, draft):
             thought = thought_to_continue(choice, draft, last.target)
-            return _on_the_same_lease(last, choice.index, thought)
+            partial = None if thought is None else Partial(thought, "")
+            return _on_the_same_lease(last, FollowUp(choice.index, partial is not None), partial)
     return _FINISH
 
 
-def _on_the_same_lease(last: Attempt, choice: int, thought: str | None = None) -> Step:
-    partial = None if thought is None else Partial(thought, "")
-    return Step(Action.FOLLOW_UP, choice, partial is not None, partial, 0, True, last.step.quirks)
+def _on_the_same_lease(last: Attempt, follow_up: FollowUp, partial: Partial | None = None) -> Step:
+    quirks, ruled_out = last.step.quirks, last.step.ruled_out
+    return Step(
+        Action.FOLLOW_UP, follow_up, partial, keeps_lease=True, quirks=quirks, ruled_out=ruled_out
+    )
 
 
 def _deserves_follow_up(choice: Choice, draft: Draft) -> bool:
@@ -79,7 +143,7 @@ def thought_to_continue(choice: Choice, draft: Draft, target: Target) -> str | N
     is_possible = (
         target.can_continue(thinking=True) and not choice.uses_markers and _is_free_text(draft)
     )
-    was_cut = choice.finish_reason == "length" and choice.has_reasoning and not choice.is_looping
+    was_cut = choice.finish_reason == "length" and choice.has_reasoning and not choice.stopped
     return choice.reasoning if is_possible and was_cut else None
 
 
@@ -93,9 +157,9 @@ def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
         return _FAIL
     # Untrimmed where possible, since the model goes on from the very last character.
     answer = choice.answer if choice.uses_markers else choice.written_content.text
-    if step.rescued is not None:
+    if step.follow_up:
         reasoning = step.partial.reasoning if step.partial else ""
     else:
         reasoning = choice.reasoning if choice.uses_markers else choice.written_reasoning.text
     partial = Partial(reasoning, answer, still_thinking=not answer)
-    return Step(Action.RESUME, step.rescued, step.thinks, partial, spent)
+    return Step(Action.RESUME, step.follow_up, partial, spent)

@@ -3,14 +3,15 @@
 import time
 from itertools import pairwise
 
+from proxy.chat.stops import Stop
 from proxy.core.errors import CANCELLED, LIMIT_CODE, OVERFLOW_CODE
 from proxy.core.jsonio import Json, as_object
-from proxy.engines.failures import Failure
 from proxy.relay.record import Attempt, Record, Wait
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
 _LONGEST_PATH = 100
 _SHORTEST_WAIT = 0.01
+_OUTGROWN = "it is being given a longer window"
 _OUTCOME_BY_STATUS = {429: "busy", CANCELLED: "cancelled", 503: "unavailable", 504: "timeout"}
 NO_BACKEND = "none"
 RUNNING = "running"
@@ -28,11 +29,12 @@ def outcome_of(record: Record) -> str:
     return _OUTCOME_BY_STATUS.get(error.status, "rejected" if error.status < 500 else "error")
 
 
-def retries_of(record: Record) -> list[tuple[str, Failure]]:
+def retries_of(record: Record) -> list[Attempt]:
+    """The attempts after whose setback the request was placed again."""
     return [
-        (attempt.target.backend.name, attempt.failure)
+        attempt
         for attempt, following in pairwise(record.attempts)
-        if attempt.failure and not following.step.keeps_lease
+        if attempt.setback and not following.step.keeps_lease
     ]
 
 
@@ -54,10 +56,11 @@ def log_fields(record: Record) -> Json:
     for attempt in attempts:
         output, reasoning = output + attempt.output, reasoning + attempt.reasoning
         dropped = attempt.dropped or dropped
-        looped, was_repaired = looped or attempt.looped, was_repaired or bool(attempt.repairs)
+        looped = looped or attempt.stopped is Stop.LOOP
+        was_repaired = was_repaired or bool(attempt.repairs)
         if attempt.is_clamped:
             clamped_to = attempt.limit
-        if attempt.step.rescued is not None:
+        if attempt.step.follow_up:
             rescue = "follow_up"  # even if it was never finished
     for name, value in (
         ("queued", int((record.queued + record.starting) * 100) / 100),
@@ -81,7 +84,7 @@ def log_fields(record: Record) -> Json:
 
 
 def _causes_of_retries(record: Record) -> str:
-    return "; ".join(f"{name}: {failure.cause.value}" for name, failure in retries_of(record))
+    return "; ".join(f"{each.target.backend.name}: {each.setback}" for each in retries_of(record))
 
 
 def _trouble(record: Record) -> list[tuple[str, str | None]]:
@@ -89,9 +92,10 @@ def _trouble(record: Record) -> list[tuple[str, str | None]]:
         return [("retried", _causes_of_retries(record))]
     has_failures = any(attempt.failure for attempt in record.attempts)
     private = private_text(record.body or {}) if has_failures else ""
-    retries = (
-        f"{name}: {without_quotes_from(private, f.message)}" for name, f in retries_of(record)
-    )
+    retries = []
+    for each in retries_of(record):
+        why = without_quotes_from(private, each.failure.message) if each.failure else _OUTGROWN
+        retries.append(f"{each.target.backend.name}: {why}")
     error = without_quotes_from(private, record.error.message) if record.error else None
     return [("retried", "; ".join(retries)), ("error", error)]
 
@@ -107,8 +111,8 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
         "first_answer": _seconds(answer - began) if answer else None,
         "ended": _seconds(attempt.ended - began) if attempt.ended else None,
         "loading_seconds": _seconds(attempt.waking),
-        "outcome": attempt.failure.cause.value if attempt.failure else outcome,
-        "has_failed": attempt.failure is not None,
+        "outcome": attempt.setback.value if attempt.setback else outcome,
+        "has_failed": attempt.setback is not None,
         "repairs": attempt.repairs,
         "completion_tokens": attempt.output,
         "timings": {k: v for k, v in as_object(timings).items() if type(v) in (int, float)},

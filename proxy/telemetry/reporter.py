@@ -116,8 +116,8 @@ class Reporter:
             metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
-        for backend, failure in retries_of(record) if len(record.attempts) > 1 else ():
-            metrics.retries.labels(backend, failure.cause.value).inc()
+        for attempt in retries_of(record) if len(record.attempts) > 1 else ():
+            metrics.retries.labels(attempt.target.backend.name, str(attempt.setback)).inc()
         counted_on, prompt, cached = record.counted_prompt()
         if counted_on:
             labels = (counted_on.model.name, counted_on.target.backend.name, record.client)

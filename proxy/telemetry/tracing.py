@@ -127,7 +127,7 @@ def _end_attempt(span: Span, attempt: Attempt, operation: str | None) -> None:
         "turnout.repairs": tuple(map(str, attempt.repairs)),
     }
     _set(span, attributes)
-    _end(span, attempt.ended, attempt.failure.cause.value if attempt.failure else None)
+    _end(span, attempt.ended, attempt.setback.value if attempt.setback else None)
 
 
 def _end_request(span: Span, record: Record, fields: Json, operation: str | None) -> None:

@@ -1,0 +1,8 @@
+"""Why Turnout ends an attempt, or one of its choices, when nothing has failed."""
+
+from enum import StrEnum, auto
+
+
+class Stop(StrEnum):
+    LOOP = auto()  # The model keeps repeating itself.
+    WINDOW = auto()  # Nothing was sent, since the server must first be given a longer window.
