@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-real test-clients test-open-webui test-conformance test-engines record-engines fuzz soak engines
+.PHONY: demo test lint test-real test-clients test-thinker record-thinker test-open-webui test-conformance test-engines record-engines fuzz soak engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -20,12 +20,20 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-real: .venv/.dev engines .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done \
+test-real: .venv/.dev engines .cache/llama-recent/.done .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done \
 		.cache/valkey/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
 
 test-clients: .venv/.dev engines .cache/encoders/.done .cache/clients/.done .cache/python-clients/.done
 	$(BIN)/pytest -q --timeout=600 tests/clients/test_*.py
+
+# A hub that refuses the model leaves a note in its place, with which the tests are skipped.
+test-thinker: .venv/.dev .cache/llama-recent/.done .cache/thinker/SmolLM3-3B.gguf .cache/python-clients/.done
+	$(BIN)/pytest -q -rs --timeout=1200 tests/thinker --thinker=real
+
+record-thinker: .venv/.dev .cache/llama-recent/.done .cache/thinker/SmolLM3-3B.gguf
+	rm -f tests/data/thinker.jsonl.gz
+	$(BIN)/pytest -q -rs --timeout=1200 tests/thinker/test_replies.py --thinker=record
 
 test-open-webui: .venv/.dev engines .cache/encoders/.done .cache/open-webui/.done
 	$(BIN)/pytest -q --timeout=900 tests/clients/with_open_webui.py
@@ -33,7 +41,8 @@ test-open-webui: .venv/.dev engines .cache/encoders/.done .cache/open-webui/.don
 test-conformance: .venv/.dev
 	ENGINES= $(BIN)/pytest -q -n 4 tests/conformance
 
-ENGINES ?= llamacpp router ollama llamacpp-python vllm sglang
+ENGINES ?= llamacpp llamacpp-recent router ollama llamacpp-python vllm sglang
+needs-llamacpp-recent := .cache/llama-recent/.done
 needs-llamacpp-python := .cache/llama-cpp-python/.done
 needs-vllm := .cache/parrot/config.json
 needs-sglang := .cache/smollm2/config.json
@@ -69,6 +78,10 @@ engines: .cache/llama/.done .cache/ollama/.done .cache/smollm2.gguf
 
 .cache/llama/.done:
 	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) 'llama.cpp=9222=cpu*'
+	touch $@
+
+.cache/llama-recent/.done:
+	bash tests/real/build_llama_server.sh $(@D)
 	touch $@
 
 .cache/ollama/.done:
@@ -107,8 +120,8 @@ sglang := sglang==1.0.1
 	.cache/converter/bin/$(PIP_INSTALL) -c constraints.txt gguf ml_dtypes==0.7.0 huggingface_hub numpy safetensors
 	.cache/converter/bin/python tests/real/make_test_model.py $@
 
-.cache/smollm2-360M.gguf: .cache/smollm2.gguf
-	SIZE=360M .cache/converter/bin/python tests/real/make_test_model.py $@
+.cache/thinker/SmolLM3-3B.gguf: | .cache/smollm2.gguf
+	.cache/converter/bin/python tests/real/make_thinking_model.py $@
 
 .cache/encoders/.done: .cache/smollm2.gguf
 	.cache/converter/bin/python tests/real/make_test_encoders.py $(@D)
@@ -183,8 +196,10 @@ bench-routing: .venv/.dev .cache/peer-smg/.done .cache/release-$(RELEASE)/.done
 bench-routing-real: .venv/.dev engines .cache/release-$(RELEASE)/.done
 	$(BIN)/python -m tests.bench.real_routing $(RELEASE)
 
-bench-rescue: .venv/.dev engines .cache/smollm2-360M.gguf .cache/release-$(RELEASE)/.done
-	$(BIN)/python -m tests.bench.rescue $(RELEASE)
+PROBLEMS ?= 24
+
+bench-rescue: .venv/.dev .cache/llama-recent/.done .cache/thinker/SmolLM3-3B.gguf
+	$(BIN)/python -m tests.bench.rescue $(PROBLEMS)
 
 # FOLDERS holds the texts. By default they are the packages in .venv/.
 bench-loops: .venv/.dev

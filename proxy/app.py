@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 
+from proxy.admin import playground
 from proxy.admin.discovering import Discovery
 from proxy.admin.reloading import Reloader
 from proxy.admin.remembering import Rememberer
@@ -14,7 +15,6 @@ from proxy.admin.residency import Residency
 from proxy.admin.routes import Admin
 from proxy.admin.status import Status
 from proxy.admin.steering import Steering
-from proxy.apis.openai.chat import CHAT_AT_ANY_PATH
 from proxy.apis.reading import Api
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
@@ -109,7 +109,9 @@ class Turnout:
             Status(fleet, scheduler, self._host, reporter, journal, steering, books, sharing),
             history,
             Requests(journal, fleet, gate),
-            playground=endpoint(CHAT_AT_ANY_PATH, gate.identify_admin),
+            playground={
+                path: endpoint(api, gate.identify_admin) for path, api in playground.ROUTES.items()
+            },
         )
         app = http_app(Pages(fleet, gate, self.responses, residency), endpoint, admin.routes())
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))

@@ -15,6 +15,11 @@ settings.register_profile("long", deadline=None, database=None, max_examples=600
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    choices = ("replay", "real", "record")
+    parser.addoption("--thinker", choices=choices, default="replay", help="for tests/thinker")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def state_away_from_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

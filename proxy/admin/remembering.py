@@ -152,7 +152,10 @@ class Rememberer:
             wake_seconds=backend.wake_seconds,
             sleep_mark=None if is_started else backend.sleep_mark,
             vram_to_wake=backend.vram_to_wake,
-            quirks=[SavedQuirks(*model, dict(each)) for model, each in backend.quirks.items()],
+            quirks=[
+                SavedQuirks(*model, {quirk.repair: quirk.details for quirk in each})
+                for model, each in backend.quirks.items()
+            ],
         )
 
     def _warn(self, error: OSError) -> None:

@@ -13,6 +13,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from proxy.admin.explain import explain
+from proxy.admin.model_facts import model_facts
 from proxy.admin.requests import Requests, name_in
 from proxy.admin.residency import Residency
 from proxy.admin.status import Status
@@ -76,7 +77,7 @@ class Admin:
     status: Status
     history: History
     requests: Requests
-    playground: Endpoint
+    playground: dict[str, Endpoint]  # by path
 
     def routes(self) -> list[Route]:
         answers: dict[tuple[str, str], _Answer] = {
@@ -96,6 +97,7 @@ class Admin:
                 for verb in ("enable", "disable")
             },
             ("GET", "backends/{name:path}/log"): self._log,
+            ("GET", "models/{name:path}"): self._model,
             ("POST", "models/{name:path}/load"): self._load,
             ("POST", "models/{name:path}/unload"): self._unload,
             ("POST", "unload"): self._unload,
@@ -107,7 +109,7 @@ class Admin:
             # Relative, so that it works under any prefix of a reverse proxy.
             Route("/ui/", _redirect("../ui")),
             *(_page_file(each) for each in page if each.name.endswith(tuple(_MEDIA_TYPES))),
-            Route("/admin/playground", self.playground, methods=["POST"]),
+            *(Route(path, each, methods=["POST"]) for path, each in self.playground.items()),
             *(
                 Route(f"/admin/{path}", self._guarded(answer, path), methods=[method])
                 for (method, path), answer in answers.items()
@@ -142,6 +144,9 @@ class Admin:
         except ValueError as error:
             raise bad_request(str(error), "tokens") from None
         return explain(self.scheduler, model, tokens)
+
+    async def _model(self, request: Request) -> Json:
+        return model_facts(find_model(self.fleet, name_in(request), ClientSettings()))
 
     async def _usage(self, request: Request) -> Json:
         asked = request.query_params

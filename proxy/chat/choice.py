@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from proxy.chat.answer_check import AnswerCheck, Suspicion
 from proxy.chat.calls.declared import Tools
 from proxy.chat.calls.formats import Call
 from proxy.chat.calls.forming import Calls, new_call_id, true_finish
@@ -10,14 +11,16 @@ from proxy.chat.events import Event, Finish, Promotion, ToolCall
 from proxy.chat.json_answer import JsonFilter, json_within, only_json
 from proxy.chat.loops import LoopWatch
 from proxy.chat.presenter import Presenter
-from proxy.chat.rescue import FollowUpAnswer, answer_within
-from proxy.chat.splitter import Piece, Splitter
+from proxy.chat.rescue import answer_within
+from proxy.chat.splitter import Piece, Splitter, stray_closer
 from proxy.chat.stops import Stop
 from proxy.config.marker_families import Markers
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Mode
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
+
+_FEWEST_BYTES_A_TOKEN = 2
 
 
 @dataclass(slots=True)
@@ -26,7 +29,7 @@ class Treatment:
 
     mode: Mode = "separate"
     markers: tuple[Markers, ...] = ()
-    opened: bool = False
+    budget: int | None = None  # for the thinking, in tokens
     tools: Tools = field(default_factory=dict)
     wants_json: bool = False
     may_be_blank: bool = False  # it continues a message, which may have been complete
@@ -55,13 +58,17 @@ class GrowingText(bytearray):
 
 
 class Choice:
-    """Each method appends to `out` the events that the client should now get."""
+    """Owns one choice's text across all attempts, and whatever of it is being held back.
 
-    def __init__(self, index: int, treatment: Treatment) -> None:
+    Each method appends to `out` the events that the client should now get. A choice records how
+    it ended, and never decides whether it is asked for again.
+    """
+
+    def __init__(self, index: int, treatment: Treatment, *, opened: bool = False) -> None:
         self.index = index
         self._treatment = treatment
         self._raw = treatment.mode == "raw"
-        self._splitter = Splitter(() if self._raw else treatment.markers, opened=treatment.opened)
+        self._splitter = Splitter(() if self._raw else treatment.markers, opened=opened)
         self._thought_trap = self._answer_trap = None
         if treatment.tools and not self._raw:
             self._thought_trap = CallTrap(treatment.tools)
@@ -80,8 +87,8 @@ class Choice:
         self._answer = GrowingText()
         self.written_reasoning = GrowingText()  # both untrimmed, as the backend sent them
         self.written_content = GrowingText()
-        self._follow_up: FollowUpAnswer | None = None
-        self._was_opened = False  # by the template, in the first attempt
+        self._check: AnswerCheck | None = None
+        self.following_up = False
         self.has_calls = False
         self._freed_calls = False
         self.finish: Finish | None = None
@@ -108,12 +115,17 @@ class Choice:
         return bool(self._answer) or self.has_calls
 
     @property
+    def is_answering(self) -> bool:
+        """Whether the model has begun its answer, which may still be held back."""
+        return self.has_answer or (self._check is not None and self._check.is_holding)
+
+    @property
     def is_empty(self) -> bool:
         return not self.has_answer and (self.has_reasoning or not self._treatment.may_be_blank)
 
     @property
-    def following_up(self) -> bool:
-        return self._follow_up is not None
+    def signed_off(self) -> bool:
+        return self._check is not None and self._check.signed_off
 
     @property
     def shows_reasoning_as_content(self) -> bool:
@@ -123,22 +135,31 @@ class Choice:
     def uses_markers(self) -> bool:
         return self._splitter.found_markers
 
+    def shows_opened_thought(self) -> bool | None:
+        """What a finished first reply suggests of its template, if anything."""
+        if self._splitter.in_block and self.finish_reason == "stop":
+            return False
+        closer = None if self._reasoning else stray_closer(self.answer, self._treatment.markers)
+        return bool(closer and f"\n{closer}\n" in self.answer) or None
+
     def add_reasoning(self, text: str, out: list[Event]) -> None:
         if not self._raw:
             self._splitter.server_has_split()
         self.written_reasoning.add(text)
         self._think(text, out)
         if self._watch and self._watch.feed(text):
-            self._stop_looping()
+            self._stop(Stop.LOOP)
 
     def add_content(self, text: str, out: list[Event]) -> None:
         self.written_content.add(text)
-        if self._splitter.passes_all and not self._follow_up:
+        if self._splitter.passes_all and self._answer and not self._check:
             self._say(text, out)
         else:
             self._route(self._splitter.feed(text), out)
-        if self._watch and self._watch.feed(text):
-            self._stop_looping()
+        if self._check and self._check.is_derailed and not self.has_calls:
+            self._stop(Stop.DERAILED)
+        elif self._watch and self._watch.feed(text):
+            self._stop(Stop.LOOP)
 
     def add_call(self, position: int, fragment: Json, out: list[Event]) -> None:
         if not self.has_calls:
@@ -154,10 +175,10 @@ class Choice:
         out += [ToolCall(self.index, *each) for each in ready]
         arguments = as_object(fragment.get("function")).get("arguments")
         if self._watch and arguments and self._watch.feed(str(arguments)):
-            self._stop_looping()
+            self._stop(Stop.LOOP)
 
-    def _stop_looping(self) -> None:
-        self.stopped = Stop.LOOP
+    def _stop(self, why: Stop) -> None:
+        self.stopped = why
         self.finish = Finish(self.index, "length")
 
     def end_attempt(self, out: list[Event], *, at_limit: bool = False) -> None:
@@ -165,6 +186,8 @@ class Choice:
         self._end_content(out)
         if not self.has_calls:
             self._free_calls(out)
+        if self._check and self._check.is_derailed and not self.has_answer:
+            self._stop(Stop.DERAILED)
         self._stop_musing(out)
         self._stop_quoting(out)
         if self._json and (text := self._json.end()):
@@ -205,7 +228,7 @@ class Choice:
 
     def break_off(self, out: list[Event]) -> None:
         """The reply ends in an error. A call that it was writing must not be run."""
-        if self.has_answer or not self._follow_up:
+        if self.has_answer or not self.following_up:
             self._end_content(out)
         self._stop_quoting(out)
         if self._json and (text := self._json.end()):
@@ -215,20 +238,18 @@ class Choice:
     def _end_content(self, out: list[Event]) -> None:
         if not self._splitter.passes_all:
             self._route(self._splitter.end(), out)
-        if self._follow_up and (text := self._follow_up.end()):
+        if self._check and (text := self._check.end(was_cut=self.finish_reason == "length")):
             self._say(text, out)
 
-    def start_follow_up(self, *, was_thanked: bool) -> None:
+    def start_follow_up(self, suspicion: Suspicion, *, was_thanked: bool) -> None:
         """Only an answer is wanted now. More reasoning would be an echo, or a second monologue."""
         treatment = self._treatment
-        self._was_opened = self._was_opened or (treatment.opened and self.uses_markers)
-        self._first_finish, self.finish, self.stopped = self.finish, None, None
+        self.following_up = True
+        self._first_finish = self.finish
+        self.finish = self.stopped = None
         self._watch = LoopWatch() if treatment.stops_loops else None
-        self._follow_up = FollowUpAnswer(
-            treatment.markers,
-            may_think=self._was_opened,  # such a template may have no switch to stop that
-            may_sign_off=was_thanked or not self.has_reasoning,
-        )
+        may_sign_off = was_thanked or not self.has_reasoning
+        self._check = AnswerCheck(treatment.markers, suspicion, may_sign_off=may_sign_off)
         self._splitter = Splitter(treatment.markers, after_reasoning=True)
         self.written_content, self._blank_answer = GrowingText(), ""
         if self._thought_trap:  # which may hold the last words of a follow-up that broke off
@@ -247,8 +268,7 @@ class Choice:
         if self.shows_reasoning_as_content:
             return "promote"
         # Half a thought is no answer, unless the model itself had nothing to add to it.
-        signed_off = self._follow_up is not None and self._follow_up.signed_off
-        is_whole = signed_off or self.finish_reason in ("stop", None)
+        is_whole = self.signed_off or self.finish_reason in ("stop", None)
         wanted = on_empty == "promote" or (on_empty == "auto" and is_whole)
         return "promote" if wanted and not self._raw and self.promote(out) else "keep"
 
@@ -276,14 +296,26 @@ class Choice:
         for piece in pieces:
             if piece.is_reasoning:
                 self._think(piece.text, out)
-            elif text := self._follow_up.feed(piece.text) if self._follow_up else piece.text:
+                continue
+            if not (self._check or self._answer or self.has_calls):
+                self._check = self._check_after_the_thought()
+            if text := self._check.feed(piece.text) if self._check else piece.text:
                 self._say(text, out)
+
+    def _check_after_the_thought(self) -> AnswerCheck | None:
+        """An engine does not say that a budget has cut the thought, so the signs must do."""
+        if not self._reasoning or self._raw or self._mode == "content":
+            return None
+        markers, budget = self._treatment.markers, self._treatment.budget
+        if budget and len(self._reasoning) >= _FEWEST_BYTES_A_TOKEN * budget:
+            return AnswerCheck(markers, Suspicion.BUDGET)
+        return None if "\n" in self._space else AnswerCheck(markers, Suspicion.MAY_BE_CUT)
 
     def _think(self, text: str, out: list[Event]) -> None:
         self._show_reasoning(self._thought_trap.feed(text) if self._thought_trap else text, out)
 
     def _show_reasoning(self, text: str, out: list[Event]) -> None:
-        if self._follow_up:
+        if self.following_up:
             return
         text = self._space + text if self._reasoning else text.lstrip()
         shown = text.rstrip()

@@ -53,6 +53,12 @@ def is_continuation(messages: list[Json]) -> bool:
     return messages[-1].get("role") == "assistant"
 
 
+def has_soft_switch(messages: list[Json]) -> bool:
+    """Some templates stop thinking for a word in the system prompt or the latest message."""
+    texts = (*texts_of(messages[0]), *texts_of(messages[-1]))
+    return any(word in text for text in texts for word in ("/no_think", "/nothink"))
+
+
 def remove_repeated_prefill(choices: list[Json], messages: list[Json]) -> None:
     """Leave only what was added to the message that the client began."""
     prefill = messages[-1].get("content") if is_continuation(messages) else None

@@ -38,6 +38,7 @@ class Request(NamedTuple):
     cuts_inputs: bool = False  # for embeddings, to the window
     unloads: bool = False  # its model is to be unloaded afterwards
     user: object = None  # the end user, where a translation leaves that field out
+    backend: str = ""  # the only one that may serve it, if the operator has named one
     # The endpoint adds these.
     model: str = ""  # as the client spelt it
     streamed: bool = False
@@ -106,6 +107,20 @@ def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
         return OFF
     effort = effort if isinstance(effort, str) else None
     return Thinking(effort=effort, budget=budget) if effort or budget else AS_IT_LIKES
+
+
+def asks_for_thinking(body: Json) -> bool:
+    """Whether it switches thinking on, for a server whose default is off."""
+    template = as_object(body.get("chat_template_kwargs"))
+    return template.get("enable_thinking") is True or template.get("thinking") is True
+
+
+def thought_reaches_content(body: Json, *, usually: bool) -> bool:
+    """A request can switch the server's parser off, hide the thought, or leave no room for one."""
+    if forces_format(body) or body.get("include_reasoning") is False:
+        return False
+    is_unparsed = body.get("reasoning_format") == "none" or body.get("separate_reasoning") is False
+    return usually or is_unparsed
 
 
 def asks_for_json(body: Json) -> bool:

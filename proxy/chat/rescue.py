@@ -1,4 +1,4 @@
-"""The text that stands in for a missing answer: a follow-up's, or the reasoning itself."""
+"""The texts of a rescue: how a thought is closed, what only signs off, and what is promoted."""
 
 import re
 from functools import lru_cache
@@ -8,6 +8,11 @@ from proxy.chat.splitter import possible_marker_start
 from proxy.config.marker_families import Markers
 from proxy.core.jsonio import Json
 
+CLOSING = (
+    "\n\nMy time to think is up, so I will now write the answer itself, as briefly as I can.\n"
+)
+CLOSING_WITH_TOOLS = "\n\nMy time to think is up, so I will now act on what I have worked out.\n"
+_END_OF_A_LOOP = 200
 _LONGEST_SIGN_OFF = 400
 _TELLING_LENGTH = 48  # of a sentence's beginning
 _SHORTEST_CUT_MARK = 2
@@ -47,14 +52,14 @@ def is_thanks(message: Json) -> bool:
     return message["role"] == "user" and is_sign_off("\n".join(texts_of(message)))
 
 
-def _is_surely_an_answer(beginning: str) -> bool:
+def is_surely_an_answer(beginning: str) -> bool:
     *ended, last = _SENTENCE_END.split(beginning)
     sentences = [*ended, last] if len(last) >= _TELLING_LENGTH else ended
     return len(beginning) > _LONGEST_SIGN_OFF or any(map(_says_something, sentences))
 
 
 @lru_cache(maxsize=64)
-def _marks(families: tuple[Markers, ...]) -> tuple[str, ...]:
+def marks_of(families: tuple[Markers, ...]) -> tuple[str, ...]:
     """Longest first."""
     tags = (family for family in families if not family.prose)
     marks = {
@@ -64,54 +69,31 @@ def _marks(families: tuple[Markers, ...]) -> tuple[str, ...]:
 
 
 def _without_marks(text: str, families: tuple[Markers, ...]) -> str:
-    for mark in _marks(families):
+    for mark in marks_of(families):
         text = text.replace(mark, "")
     return text
 
 
-def _without_cut_mark(text: str, families: tuple[Markers, ...]) -> str:
+def without_cut_mark(text: str, families: tuple[Markers, ...]) -> str:
     """The output limit can fall inside a marker."""
-    start = possible_marker_start(text, _marks(families))
+    start = possible_marker_start(text, marks_of(families))
     return text[:start] if len(text) - start >= _SHORTEST_CUT_MARK else text
 
 
 def answer_within(thought: str, families: tuple[Markers, ...]) -> str:
     """What follows the last closing marker, if anything does, and otherwise all of it."""
-    thought = _without_cut_mark(thought, families)
+    thought = without_cut_mark(thought, families)
     closers = (closer for family in families if not family.prose for closer in family.closes)
     start = max((thought.rfind(c) + len(c) for c in closers if c in thought), default=0)
     ending = _without_marks(thought[start:], families).strip()
     return ending or _without_marks(thought, families).strip()
 
 
-class FollowUpAnswer:
-    """Passes it on without markers, once it is more than a sign-off."""
+def closed_thought(thought: str, *, has_looped: bool, has_tools: bool) -> str:
+    """The model's own text, and then a last line that makes it stop thinking.
 
-    def __init__(
-        self, families: tuple[Markers, ...], *, may_think: bool, may_sign_off: bool
-    ) -> None:
-        self._families = families
-        self._may_think = may_think  # with no opening marker, so that only the end tells
-        self._is_accepted = may_sign_off
-        self._unsure = ""  # what may be the beginning of a marker
-        self._held: list[str] = []
-        self.signed_off = False
-
-    def feed(self, text: str) -> str:
-        if self._may_think:
-            self._held.append(text)
-            return ""
-        text = _without_marks(self._unsure + text, self._families)
-        cut = possible_marker_start(text, _marks(self._families))
-        text, self._unsure = "".join(self._held) + text[:cut], text[cut:]
-        self._is_accepted = self._is_accepted or _is_surely_an_answer(text)
-        self._held = [] if self._is_accepted else [text]
-        return text if self._is_accepted else ""
-
-    def end(self) -> str:
-        text, self._held, self._unsure = "".join(self._held) + self._unsure, [], ""
-        text = (answer_within if self._may_think else _without_cut_mark)(text, self._families)
-        if text.strip() and not self._is_accepted and is_sign_off(text):
-            self.signed_off = True
-            return ""
-        return text
+    With no such line, a model starts its working afresh and runs into the limit again.
+    """
+    if has_looped:  # One round of the loop is kept.
+        thought = thought[: thought.find(thought[-_END_OF_A_LOOP:]) + _END_OF_A_LOOP]
+    return thought + (CLOSING_WITH_TOOLS if has_tools else CLOSING)

@@ -7,9 +7,19 @@ import click
 
 from proxy.admin import advice
 from proxy.admin.discovering import Look, look_at
-from proxy.cli.common import Refusal, check_needs, counted, probed, read_gpus, read_startup, run
-from proxy.cli.probe import try_models
-from proxy.cli.remote import RunningProxy, proxy_options
+from proxy.cli.common import (
+    DEFAULT_CONFIG,
+    Refusal,
+    check_needs,
+    counted,
+    json_option,
+    probed,
+    read_gpus,
+    read_startup,
+    run,
+)
+from proxy.cli.probe import probe_models
+from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options
 from proxy.config.schema import Config
 from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.core.jsonio import Json
@@ -90,11 +100,32 @@ def _status_of(proxy: RunningProxy, look: Look) -> Json | None:
     return None
 
 
+def _running_without_a_file(url: str | None) -> tuple[RunningProxy, Json]:
+    proxy = RunningProxy(url, None)
+    try:
+        return proxy, proxy.call("GET", "/admin/status")
+    except NoAnswer as error:
+        if url:
+            raise
+        fix = "Or name a config file with -c FILE, and its models are tried with none running"
+        raise Refusal(f"{error.message}. {fix}") from None
+
+
 @click.command()
+@click.argument("model", required=False)
 @proxy_options
-@click.option("--probe", is_flag=True, help="Also try each model, and say what to configure.")
-def check(url: str | None, path: Path | None, probe: bool) -> None:
-    """Validate a config file."""
+@click.option("--probe", is_flag=True, help="Also try each model, or only MODEL, and report on it.")
+@json_option
+def check(
+    model: str | None, url: str | None, path: Path | None, probe: bool, as_json: bool
+) -> None:
+    """Validate a config file, and try its models."""
+    if not probe and (model or as_json):
+        problem = "--json needs --probe" if as_json else "MODEL needs --probe; a file goes after -c"
+        raise click.UsageError(problem)
+    if probe and path is None and not DEFAULT_CONFIG.exists():
+        run(probe_models(None, *_running_without_a_file(url), model, as_json))
+        return
     startup = read_startup(path)
     check_needs(startup)
     gpus = read_gpus(startup.config)
@@ -110,6 +141,6 @@ def check(url: str | None, path: Path | None, probe: bool) -> None:
         click.echo(f"warning: {printable(warning)}", err=True)
     counts = [counted(len(config.backends), "backend"), counted(len(config.models), "named model")]
     counts += [counted(len(config.profiles), "profile")] * bool(config.profiles)
-    click.echo(f"{startup.path} is valid: {', '.join(counts)}")
-    if probe and not run(try_models(config, proxy if status else None)):
-        raise Refusal("\nNot every model could be tried.")
+    click.echo(f"{startup.path} is valid: {', '.join(counts)}", err=as_json)
+    if probe:
+        run(probe_models(config, proxy, status, model, as_json))

@@ -101,6 +101,20 @@ class RunningProxy:
     def _context(self) -> ssl.SSLContext:
         return self._trust or ssl.create_default_context()
 
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self._key}"} if self._key else {}
+
+    def client(self) -> httpx.AsyncClient:
+        """For long calls, which the proxy's own timeouts bound."""
+        return httpx.AsyncClient(
+            base_url=self.url,
+            headers=self._headers,
+            trust_env=False,
+            timeout=httpx.Timeout(None, connect=30),
+            verify=self._context,
+        )
+
     def serves(self, path: Path) -> bool:
         """Whether its config file has this one's name. Two folders may hold the same file."""
         served = self.call("GET", "/admin/status", patience=3)["config"]["path"]
@@ -118,13 +132,12 @@ class RunningProxy:
         return self.call("POST", path, patience=None, **query)
 
     def call(self, method: str, path: str, /, patience: float | None = 30, **query: Any) -> Json:
-        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             response = httpx.request(
                 method,
                 self.url + path,
                 params=query,
-                headers=headers,
+                headers=self._headers,
                 trust_env=False,
                 timeout=httpx.Timeout(patience, connect=patience or 30),
                 verify=self._context,

@@ -24,6 +24,7 @@ class Repair(StrEnum):
     MISPLACED_IMAGES = auto()
     INCOMPLETE_CALLS = auto()
     BROKEN_ARGUMENTS = auto()
+    TOOLS_IN_PROMPT = auto()
     DEVELOPER_ROLE = auto()
     UNKNOWN_ROLE = auto()
     ORPHAN_RESULTS = auto()
@@ -37,8 +38,8 @@ class Repair(StrEnum):
     PREFILL = auto()
     ALTERNATION = auto()
     PARALLEL_CALLS = auto()
-    TEXT_BESIDE_THINKING = auto()
     TEXT_BESIDE_CALLS = auto()
+    TEXT_BESIDE_THINKING = auto()
     TOOLS_AS_TEXT = auto()
     TEXT_PARTS = auto()
     # Of a reply

@@ -253,7 +253,7 @@ class ReasoningSettings(Section):
     markers: Annotated[
         tuple[Markers, ...], PlainValidator(_markers, json_schema_input_type=str | list[str])
     ] = FAMILIES["auto"]
-    opened: bool = False
+    opened: bool | None = None  # None leaves it to the template.
     history: Annotated[Literal["keep", "drop", "inline"], one_of("keep", "drop", "inline")] = "keep"
 
     @classmethod

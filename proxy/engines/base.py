@@ -72,6 +72,12 @@ def with_template_arguments(body: Json, **arguments: object) -> None:
     body["chat_template_kwargs"] = {**as_object(body.get("chat_template_kwargs")), **arguments}
 
 
+def text_from(path: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise BadAnswer(path, 200, b"")
+    return value
+
+
 def is_listed_as_loaded(entry: Json) -> bool:
     """llama-swap and llama.cpp's router tell."""
     return as_object(entry.get("status")).get("value") in (None, "loaded")
@@ -103,7 +109,7 @@ class Engine:
     cuts_long_prompts: ClassVar[bool] = False
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False
-    prompt_fields: ClassVar[tuple[str, ...]] = ()  # those of a request that change its count
+    renders_prompts: ClassVar[bool] = False
     has_budget: ClassVar[bool] = False
     lacks: ClassVar[tuple[Capability, ...]] = ()  # whatever its model can do
     quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
@@ -152,11 +158,11 @@ class Engine:
 
     async def count(self, peer: Peer, body: Json) -> int:
         """The prompt tokens of a chat or completion request, by its template and tokenizer."""
-        request = {key: body[key] for key in self.prompt_fields if key in body}
-        answer = await peer.post("/tokenize", request)
-        if count := positive_int(answer.get("count")):
-            return count
-        raise BadAnswer("/tokenize", 200, b"")
+        raise NotImplementedError
+
+    async def render(self, peer: Peer, body: Json) -> str:
+        """The prompt that its template makes of a chat request. Nothing is generated."""
+        raise NotImplementedError
 
     async def rehearse(self, peer: Peer, body: Json) -> int | None:
         """For one that cuts long prompts: the prompt's size if known, or a refusal as BadAnswer."""

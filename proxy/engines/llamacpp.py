@@ -19,6 +19,7 @@ from proxy.engines.base import (
     ServerFacts,
     is_listed_as_loaded,
     listed_capabilities,
+    text_from,
     with_template_arguments,
 )
 from proxy.upstream.peer import BadAnswer, Peer
@@ -103,6 +104,7 @@ class LlamaCpp(Engine):
     needs_well_formed_text = True
     takes_any_request_id = True
     counts_tokens = True
+    renders_prompts = True
     has_budget = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     continues_answers = True
@@ -125,14 +127,15 @@ class LlamaCpp(Engine):
         )
 
     async def count(self, peer: Peer, body: Json) -> int:
-        if "messages" in body:
-            text = (await peer.post("/apply-template", body)).get("prompt")
-        else:
-            text = body["prompt"]
+        text = await self.render(peer, body) if "messages" in body else body["prompt"]
         tokens = await _tokens(peer, body["model"], text)
         if not isinstance(tokens, list) or not isinstance(text, str):
             raise BadAnswer("/tokenize", 200, b"")
         return len(tokens)
+
+    async def render(self, peer: Peer, body: Json) -> str:
+        answer = await peer.post("/apply-template", body)
+        return text_from("/apply-template", answer.get("prompt"))
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
         if thinking.off:
@@ -142,6 +145,8 @@ class LlamaCpp(Engine):
             return
         if thinking.budget:
             body["thinking_budget_tokens"] = thinking.budget
+            # It would close the thought in mid-line, which sends a model off its rails.
+            body.setdefault("reasoning_budget_message", "\n")
             if "reasoning_budget_tokens" in body:  # which later builds read first
                 body["reasoning_budget_tokens"] = thinking.budget
         if thinking.effort and facts.template_reads_effort:
@@ -170,9 +175,8 @@ class LlamaCpp(Engine):
         return body | {"input": [await cut(each) for each in inputs]}
 
     def continuation(self, body: Json, partial: Partial) -> Json:
-        # The template writes its own line break before the closing marker.
-        reasoning = partial.reasoning if partial.still_thinking else partial.reasoning.rstrip()
-        message = {"role": "assistant", "content": partial.answer, "reasoning_content": reasoning}
+        message = {"role": "assistant", "content": partial.answer}
+        message["reasoning_content"] = partial.reasoning
         return {
             **body,
             "messages": [*body["messages"], message],

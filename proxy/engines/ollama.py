@@ -13,7 +13,7 @@ from proxy.config.capabilities import Capability, known
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines import ollama_native
-from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts
+from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts, text_from
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIME_FOR_DESCRIBING, _PATIENCE_WITH_EACH = 0.5, 2.0
@@ -34,6 +34,7 @@ class Ollama(Engine):
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     lacks = (Capability.LLAMACPP_ROUTES,)
     cuts_long_prompts = True
+    renders_prompts = True
     window_needs_loading = True
     takes_any_request_id = True
 
@@ -69,22 +70,17 @@ class Ollama(Engine):
 
     async def rehearse(self, peer: Peer, body: Json) -> int | None:
         """Only its own API can be told not to cut. The real request then finds a warm cache."""
-        # Not `shift`, which is a launch setting in later versions and would reload the model.
-        request = {"model": body["model"], "stream": False, "truncate": False}
-        request["options"] = {"num_predict": 1}
-        if body.get("reasoning_effort") == "none":
-            request["think"] = False
-        if "messages" in body:
-            path = "/api/chat"
-            request["messages"] = ollama_native.messages_of(body)
-            request["tools"] = body.get("tools")
-        else:
-            path = "/api/generate"
-            request |= {key: body[key] for key in ("prompt", "suffix") if key in body}
+        path, request = _trial_of(body)
         answer = await _if_passed_on(peer.post(path, request))
         if answer is not None and not positive_int(answer.get("prompt_eval_count")):
             raise BadAnswer(path, 200, b"")
         return answer["prompt_eval_count"] if answer else None
+
+    async def render(self, peer: Peer, body: Json) -> str:
+        """This loads the model. A version that does not know the field writes one token."""
+        path, request = _trial_of(body)
+        answer = await peer.post(path, request | {"_debug_render_only": True})
+        return text_from(path, as_object(answer.get("_debug_info")).get("rendered_template"))
 
     def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
         is_raw = "prompt" in body and not body.get("suffix")
@@ -117,6 +113,21 @@ class Ollama(Engine):
         window = positive_int(entry.get("context_length")) or facts.window
         vram = positive_int(entry.get("size_vram")) or 0
         return replace(facts, window=window, vram=vram, loaded=running is None or model in running)
+
+
+def _trial_of(body: Json) -> tuple[str, Json]:
+    """The same prompt on Ollama's own route, uncut and for one token."""
+    # Not `shift`, which is a launch setting in later versions and would reload the model.
+    request = {"model": body["model"], "stream": False, "truncate": False}
+    request["options"] = {"num_predict": 1}
+    if effort := body.get("reasoning_effort"):  # Some templates write the level into the prompt.
+        request["think"] = False if effort == "none" else effort
+    if "messages" not in body:
+        return "/api/generate", request | {k: body[k] for k in ("prompt", "suffix") if k in body}
+    return "/api/chat", request | {
+        "messages": ollama_native.messages_of(body),
+        "tools": body.get("tools"),
+    }
 
 
 async def _described(peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:

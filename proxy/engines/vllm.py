@@ -4,13 +4,14 @@ from typing import ClassVar
 
 from proxy.chat.request import Thinking
 from proxy.config.capabilities import Capability
-from proxy.core.jsonio import Json, objects_in
+from proxy.core.jsonio import Json, objects_in, positive_int
 from proxy.engines.base import (
     CannotSleep,
     Engine,
     ModelFacts,
     Partial,
     ServerFacts,
+    text_from,
     with_template_arguments,
 )
 from proxy.upstream.peer import BadAnswer, Peer
@@ -23,6 +24,8 @@ class VllmDialect(Engine):
     needs_well_formed_text = True
     takes_any_request_id = True
     counts_tokens = True
+    renders_prompts = True
+    # These fields of a request change its prompt.
     prompt_fields: ClassVar[tuple[str, ...]] = (
         *("model", "messages", "prompt", "tools", "tool_choice", "response_format", "documents"),
         *("reasoning_effort", "chat_template_kwargs", "chat_template", "continue_final_message"),
@@ -31,6 +34,23 @@ class VllmDialect(Engine):
     lacks: ClassVar[tuple[Capability, ...]] = (Capability.LLAMACPP_ROUTES,)
     continues_answers = True
     stream_options: ClassVar = {"include_usage": True, "continuous_usage_stats": True}
+
+    async def count(self, peer: Peer, body: Json) -> int:
+        if count := positive_int((await self._tokenized(peer, body)).get("count")):
+            return count
+        raise BadAnswer("/tokenize", 200, b"")
+
+    async def render(self, peer: Peer, body: Json) -> str:
+        """It gives a prompt only as tokens. The two engines name the text differently."""
+        if not (tokens := (await self._tokenized(peer, body)).get("tokens")):
+            raise BadAnswer("/tokenize", 200, b"")
+        request = {"model": body["model"], "tokens": tokens, "skip_special_tokens": False}
+        answer = await peer.post("/detokenize", request)
+        return text_from("/detokenize", answer.get("prompt", answer.get("text")))
+
+    async def _tokenized(self, peer: Peer, body: Json) -> Json:
+        request = {key: body[key] for key in self.prompt_fields if key in body}
+        return await peer.post("/tokenize", request)
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
         if thinking.off:
@@ -84,7 +104,7 @@ class Vllm(VllmDialect):
                 raise
         return await super().inspect(peer, listing, previous)
 
-    async def count(self, peer: Peer, body: Json) -> int:
+    async def _tokenized(self, peer: Peer, body: Json) -> Json:
         """Its /tokenize loses the calls of a message with no content. Its chat does not."""
         if "messages" in body:
             messages = [
@@ -92,7 +112,7 @@ class Vllm(VllmDialect):
                 for message in objects_in(body["messages"])
             ]
             body = body | {"messages": messages}
-        return await super().count(peer, body)
+        return await super()._tokenized(peer, body)
 
     async def sleep(self, peer: Peer) -> None:
         try:

@@ -17,6 +17,7 @@ from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.health import Health, State
+from proxy.fleet.templates import Templates
 from proxy.modelfiles.capabilities import foreseen
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.modelfiles.memory import Estimator
@@ -72,6 +73,7 @@ class Backend:
         # What each model has refused, by its name and fingerprint.
         self.quirks: dict[tuple[str, str], Quirks] = {}
         self.lacks: dict[tuple[str, str], set[Capability]] = {}  # likewise
+        self.templates = Templates(on_discovery)
         self.health = Health()
         self.others_load = Load()  # what callers other than Turnout put on it
         self.requests = Slots()
@@ -166,7 +168,7 @@ class Backend:
     def forget_facts(self) -> None:
         self.has_run_out_of_shared_context, self.facts = False, ServerFacts()
         self.stamp, self.load_seconds, self.wake_seconds, self.measured_vram = "", 0.0, 0.0, 0
-        self.quirks, self.lacks = {}, {}
+        self.forget_quirks()
         self.given_context, self.window_after_a_restart = 0, None
         self._on_discovery()
 
@@ -183,6 +185,7 @@ class Backend:
         self._on_discovery()
 
     def forget_quirks(self) -> None:
+        self.templates.forget()
         if self.quirks or self.lacks:
             self.quirks, self.lacks = {}, {}
             self._on_discovery()

@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from proxy.chat.repairs.table import with_quirks
 from proxy.config.capabilities import PUBLISHED, Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.config.values import name_pattern
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.health import State
+from proxy.fleet.templates import EngineRenderer, Replies
 
 Vocabulary = tuple[str, str, str]
 _MLX_MODEL = re.compile(r"mlx_lm\b.*\0--model[\0=]([^\0]+)")
@@ -66,13 +68,15 @@ class Target:
         self.timeouts = settings.timeouts.over(config.timeouts)
         self._configured_cards = tuple(map(config.card, settings.gpus))
         self._is_on_a_disabled_card = not all(card.enabled for card in self._configured_cards)
-        self.quirks = backend.quirks.get(self.model_key, engine.quirks)
+        self.template = template = backend.templates.of(self.model_key)
+        learned = backend.quirks.get(self.model_key, engine.quirks)
+        self.quirks = with_quirks(template.quirks, learned) if template.quirks else learned
         self.surely_lacks = {*engine.lacks, *backend.lacks.get(self.model_key, ())}
         denied = dict.fromkeys(self.surely_lacks, False)
         self.capabilities = {**backend.foreseen, **facts.capabilities, **denied}
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
-        thinking = (facts.can_think, facts.template_reads_effort)
+        thinking = (facts.can_think, facts.template_reads_effort, template.frame)
         self.dialect = (engine, self.upstream_name, *thinking, self.quirks)
         self.shape = (*self.dialect, self.cap, self.window, self.shares_context)
         self.vocabulary: Vocabulary = (self.engine.name, self.upstream_name, facts.fingerprint)
@@ -80,6 +84,22 @@ class Target:
     def as_it_is_now(self) -> "Target":
         """Under the same config, with what its backend has reported since."""
         return Target(*self._made_from)
+
+    async def examined(self) -> "Target":
+        """With the facts of its template, if they can be had. This may wake its model."""
+        if self.template.is_examined or not self.engine.renders_prompts:
+            return self
+        backend, timeout = self.backend, self.timeouts.first_token
+        renderer = EngineRenderer(
+            self.engine, backend.peer, self.upstream_name, self.facts, timeout
+        )
+        await backend.templates.examine(self.model_key, renderer)
+        is_news = backend.templates.of(self.model_key).is_examined
+        return self.as_it_is_now() if is_news else self
+
+    @property
+    def replies(self) -> Replies:
+        return self.backend.templates.replies_of(self.model_key)
 
     @property
     def occupancy(self) -> tuple[int | None, int]:
@@ -94,8 +114,9 @@ class Target:
         return self.backend.has_free_slot and self.requests.has_room(self.facts.slots)
 
     def can_continue(self, *, thinking: bool) -> bool:
-        is_able = self.engine.continues_thinking if thinking else self.engine.continues_answers
-        return is_able and Repair.PREFILL not in dict(self.quirks)
+        keeps_thought = self.engine.continues_thinking and self.template.frame is not None
+        is_able = keeps_thought if thinking else self.engine.continues_answers
+        return is_able and all(quirk.repair is not Repair.PREFILL for quirk in self.quirks)
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:

@@ -90,6 +90,8 @@ class Fleet:
 
     async def close(self) -> None:
         self.gpus.stop()
+        for backend in self.backends.values():
+            backend.templates.forget()  # This ends any examination.
         for prober in self._probers.values():
             prober.cancel()
         await asyncio.gather(*self._probers.values(), return_exceptions=True)

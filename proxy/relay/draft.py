@@ -5,11 +5,12 @@ What a target has refused is read from the request's earlier attempts.
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.chat import media
 from proxy.chat.choice import Treatment
-from proxy.chat.history import is_continuation, rewrite_history, without_empty_tail
+from proxy.chat.history import has_soft_switch, is_continuation, rewrite_history, without_empty_tail
 from proxy.chat.repairs.table import Quirks, mended
 from proxy.chat.request import (
     AS_IT_LIKES,
@@ -17,9 +18,12 @@ from proxy.chat.request import (
     Kind,
     Request,
     asks_for_json,
+    asks_for_thinking,
     declared_tools,
+    thought_reaches_content,
     wanted_thinking,
 )
+from proxy.chat.templates.facts import Situation
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ModelSettings
@@ -47,7 +51,8 @@ from proxy.scheduling.waiter import Need
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
 _MESSAGES_MENDED_AT_ONCE = 300  # which takes a few milliseconds
 _MORE_THAN_ANY_POOL = 1 << 40
-_WRITING, _COMPLETION = (Kind.CHAT, Kind.COMPLETION), (Capability.COMPLETION,)
+WRITING = (Kind.CHAT, Kind.COMPLETION)
+_COMPLETION = (Capability.COMPLETION,)
 
 
 class Sizing(NamedTuple):
@@ -104,7 +109,7 @@ class Draft:
         """Something that the request needs, and that the target is known to lack."""
         if self._needs is None:
             find = media.needed_for_the_newest_turn if self.may_lose_media else media.needed_for
-            writes = _COMPLETION * (self.request.kind in _WRITING)
+            writes = _COMPLETION * (self.request.kind in WRITING)
             self._needs = (*self.request.needs, *writes, *find(self.messages))
         for each in self._needs:
             if each in self.model.ever_lacking and self.model.lacks(target, each):
@@ -121,16 +126,33 @@ class Draft:
 
     def treatment(self) -> Treatment:
         settings, body = self.reasoning, self.body
-        continues = is_continuation(self.messages)
         return Treatment(
             mode=settings.mode,
             markers=settings.markers,
-            opened=settings.opened and not self.thinking.off and not continues,
+            budget=self.thinking.budget,
             tools=declared_tools(body),
             wants_json=asks_for_json(body),
-            may_be_blank=continues,
+            may_be_blank=is_continuation(self.messages),
             stops_loops=self.stops_loops,
             repairs=self.model.settings.repair,
+        )
+
+    def is_opened_on(self, target: Target) -> bool:
+        """Whether the reply's content begins inside a thought, with no opening marker."""
+        if is_continuation(self.messages):
+            return False
+        if (given := self.reasoning.opened) is not None:
+            return given and not self.thinking.off
+        if target.template.is_examined:
+            switch = False if self.thinking.off else asks_for_thinking(self.body) or None
+            situation = Situation(switch, after_a_result=self.messages[-1]["role"] == "tool")
+            opens = target.template.opens_thought(situation, self.reasoning.markers)
+        else:
+            opens = target.replies.begins_in_thought and not self.thinking.off
+        return (
+            opens
+            and thought_reaches_content(self.body, usually=not target.replies.splits_reasoning)
+            and not has_soft_switch(self.messages)
         )
 
     @property
@@ -156,7 +178,12 @@ class Draft:
         body, quirks = self.unmended_body_for(target), self.quirks_on(target)
         if quirks and self.request.kind is Kind.CHAT:
             body, self.repairs[target.dialect] = mended(body, quirks, self.model.settings.repair)
-        return target.engine.continuation(body, self.step.partial) if self.step.partial else body
+        if (partial := self.step.partial) is None:
+            return body
+        if partial.reasoning and (frame := target.template.frame):
+            thought = frame.around(partial.reasoning, closed=not partial.still_thinking)
+            partial = replace(partial, reasoning=thought)
+        return target.engine.continuation(body, partial)
 
     def unmended_body_for(self, target: Target) -> Json:
         engine, step, kind = target.engine, self.step, self.request.kind
@@ -184,7 +211,7 @@ class Draft:
     def sizing_on(self, target: Target) -> Sizing | None:
         """None if this kind of request has no prompt to fit."""
         sizing = self._sizings.get(target.shape)
-        if sizing is None and self.request.kind in _WRITING:
+        if sizing is None and self.request.kind in WRITING:
             context, is_chat = self.model.settings.context, self.request.kind is Kind.CHAT
             prompt = self._prompts.get(target.dialect)
             if prompt is None:
@@ -223,6 +250,8 @@ class Draft:
 
     def need_on(self, attempts: list[Attempt], target: Target) -> Need:
         """By the counts made so far."""
+        if self.request.backend and self.request.backend != target.backend.name:
+            return Need("the request names another backend")
         if attempts:
             if any(each.target.key == target.key for each in self.step.ruled_out):
                 return Need("it failed this request")

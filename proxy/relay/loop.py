@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from proxy.chat.request import Request
 from proxy.context.counter import TokenCounter
 from proxy.core.errors import ApiError
-from proxy.fleet.catalog import Model
+from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
 from proxy.relay.draft import Draft
 from proxy.relay.placing import Placer, error_for
@@ -15,6 +15,10 @@ from proxy.relay.reply import Reply
 from proxy.relay.sending import Sender
 from proxy.relay.steps import BEGIN, next_step
 from proxy.scheduling.scheduler import Scheduler
+
+
+def _is_awake(target: Target) -> bool:
+    return target.backend.enabled and target.backend.state is State.UP and target.facts.loaded
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,9 @@ class Relay:
         """The prompt's tokens, by a backend that is awake or else by the estimate, with no slot."""
         if not model.targets:
             raise ApiError(503, "no_backend", f"no backend lists model {model.name}")
-        target = max(
-            model.targets,
-            key=lambda t: (
-                t.backend.enabled and t.backend.state is State.UP and t.facts.loaded,
-                t.engine.counts_tokens,
-            ),
-        )
+        target = max(model.targets, key=lambda t: (_is_awake(t), t.engine.counts_tokens))
+        if _is_awake(target) and target.engine.counts_tokens:
+            target = await target.examined()
         sizing = Draft(request, model, BEGIN).sizing_on(target)
         assert sizing is not None
         return (await self.counter.count(sizing.prompt, target, None)).tokens

@@ -110,7 +110,7 @@ class Placer:
         if step.action is Action.RESUME:  # another model cannot go on with this one's reply
             models = [record.attempts[-1].model]
         else:
-            models = [model, *latest(model).fallbacks]
+            models = [model] if request.backend else [model, *latest(model).fallbacks]
         return [Draft(request, latest(each), step, cut.get(each.name, 0)) for each in models]
 
     async def _place(self, drafts: list[Draft], record: Record) -> tuple[Draft, Lease] | None:

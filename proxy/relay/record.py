@@ -71,6 +71,7 @@ class Attempt:
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
     waking: float = 0.0  # seconds that a server which loads by itself took to do so
+    examining: float = 0.0  # seconds that it waited for its template to be examined
     requested_limit: int | None = None
     limit: int | None = None
     prompt: int = 0  # tokens, as an engine counted them
@@ -80,6 +81,8 @@ class Attempt:
     usage: Usage | None = None  # as the engine reported it
     timings: object = None  # likewise
     has_output: bool = False
+    had_reasoning_field: bool = False
+    thought_was_opened: bool | None = None  # by the template, if its content suggested either
     output: int = 0  # tokens, reasoning included
     reasoning: int = 0
     first_token: float = 0.0
@@ -145,7 +148,7 @@ class Attempt:
         """What it showed of its backend's speed and cache. None if that never began the work."""
         if (self.setback and not self.has_output) or not self.runs_the_model:
             return None
-        timings, seconds = as_object(self.timings), self.ended - self.began
+        timings, seconds = as_object(self.timings), self.ended - self.began - self.examining
         prompt, output = min(self.prompt, MOST_TOKENS), min(self.output, MOST_TOKENS)
         cached = min(self.cached or positive_int(timings.get("cache_n")) or 0, MOST_TOKENS)
         decoding = 0.0

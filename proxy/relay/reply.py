@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
+from proxy.chat.answer_check import Suspicion
 from proxy.chat.choice import Choice
 from proxy.chat.events import (
     ChatReader,
@@ -20,12 +21,13 @@ from proxy.chat.events import (
 from proxy.chat.history import remove_repeated_prefill
 from proxy.chat.rescue import is_thanks
 from proxy.chat.splitter import stray_closer
+from proxy.chat.templates.facts import Situation
 from proxy.config.repair_names import Repair
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, objects_in
 from proxy.engines.failures import Failed, broken, failure_from_payload
 from proxy.relay.draft import Draft
-from proxy.relay.record import Action, Attempt, Ending
+from proxy.relay.record import Action, Attempt, Ending, FollowUp
 from proxy.upstream.sse import DONE, Frame
 
 _USUAL_KEYS = frozenset(
@@ -135,12 +137,23 @@ class ChatReply(Reply):
             self._treatment = draft.treatment()
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
+            self._was_opened = False
         elif step.action is Action.FOLLOW_UP and step.follow_up:
             choice = self.choices[step.follow_up.choice]
-            choice.start_follow_up(was_thanked=is_thanks(draft.messages[-1]))
+            suspicion = self._suspicion_of(step.follow_up)
+            choice.start_follow_up(suspicion, was_thanked=is_thanks(draft.messages[-1]))
         is_raw, tools = self._treatment.mode == "raw", self._treatment.tools
         as_choice = step.follow_up.choice if step.follow_up else None
         self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=as_choice)
+
+    def _suspicion_of(self, follow_up: FollowUp) -> Suspicion:
+        if follow_up.thinks:
+            return Suspicion.CONTINUED
+        template = self._attempt.target.template
+        if not self._was_opened or self._attempt.target.replies.splits_reasoning:
+            return Suspicion.AFRESH
+        stays_open = template.opens_thought(Situation(False), self._treatment.markers)
+        return Suspicion.AFRESH if template.is_examined and not stays_open else Suspicion.MAY_THINK
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
@@ -154,7 +167,7 @@ class ChatReply(Reply):
             raise broken("it sent a whole reply in place of a stream")
         out: list[Event] = []
         advanced = self._add(self._reader.read(choices, whole=False), out)
-        thinking = bool(advanced) and not advanced[-1].has_answer
+        thinking = bool(advanced) and not advanced[-1].is_answering
         if advanced:
             attempt.add_output(len(advanced), thinking=thinking)
         attempt.add_figures(chunk, thinking)
@@ -190,7 +203,9 @@ class ChatReply(Reply):
         for event in events:
             choice = self.choices.get(event.choice)
             if choice is None:
-                choice = self.choices[event.choice] = Choice(event.choice, self._treatment)
+                opened = self._was_opened = self._draft.is_opened_on(self._attempt.target)
+                choice = Choice(event.choice, self._treatment, opened=opened)
+                self.choices[event.choice] = choice
             if choice.stopped:  # and others are still being written
                 continue
             if type(event) is Text:
@@ -202,6 +217,7 @@ class ChatReply(Reply):
                 choice.has_calls = True
             elif type(event) is Reasoning:
                 choice.add_reasoning(event.text, out)
+                self._attempt.had_reasoning_field = True
             elif type(event) is ToolCall:
                 if choice.has_calls or not event.says_nothing:
                     choice.add_call(event.position, event.fragment, out)
@@ -237,9 +253,14 @@ class ChatReply(Reply):
             is_alone = len(self.choices) == 1 or attempt.step.follow_up is not None
             at_limit = is_alone and attempt.output >= (attempt.limit or math.inf)
             for choice in self.choices.values():
-                choice.end_attempt(out, at_limit=at_limit)
+                if not attempt.step.follow_up or attempt.step.follow_up.choice == choice.index:
+                    choice.end_attempt(out, at_limit=at_limit)
+                    attempt.stopped = attempt.stopped or choice.stopped
             self._collect_repairs()
             self._send(out)
+            if attempt.step.action is Action.BEGIN and not attempt.target.template.is_examined:
+                first = next(iter(self.choices.values()), None)
+                attempt.thought_was_opened = first.shows_opened_thought() if first else None
         if attempt.step.follow_up:
             self.choices[attempt.step.follow_up.choice].end_follow_up()
 
@@ -277,8 +298,8 @@ class ChatReply(Reply):
             return None
         closer = stray_closer(choice.answer, settings.markers)
         return closer and (
-            f"model {draft.model.name} wrote {closer} with no opening marker. If its "
-            "template opens the block, set `reasoning: {opened: true}` on the model"
+            f"model {draft.model.name} wrote {closer} with no opening marker. If that keeps "
+            "happening, set `reasoning: {opened: true}` on the model"
         )
 
     def abandon(self) -> None:

@@ -27,7 +27,7 @@ from proxy.engines.failures import (
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
-from proxy.relay.draft import Draft, Sizing
+from proxy.relay.draft import WRITING, Draft, Sizing
 from proxy.relay.receiving import Receiver
 from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
@@ -64,6 +64,7 @@ class Sender:
             if draft.step.quirks:
                 self._remember_quirks(attempt, reply.may_end and not attempt.failure)
         reply.end_attempt()
+        _note_thinking(attempt)
         if attempt.failure:
             await self._note_failure(draft, attempt, attempt.failure)
         elif attempt.setback:
@@ -93,11 +94,13 @@ class Sender:
     async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json | None:
         """The body to send, or None if the server must first be given a longer window."""
         attempt = attempts[-1]
-        if draft.slow_to_mend([attempt.target]):
-            await asyncio.to_thread(draft.sizing_on, attempt.target)
-        if attempt.target.engine.window_needs_loading and draft.sizing_on(attempt.target):
+        if attempt.target.engine.window_needs_loading and draft.request.kind in WRITING:
             await self._wake(attempt)
+        if draft.request.kind is Kind.CHAT and not attempt.target.template.is_examined:
+            await _examine(attempt)
         target = attempt.target
+        if draft.slow_to_mend([target]):
+            await asyncio.to_thread(draft.sizing_on, target)
         if draft.step.action is Action.RESUME and not draft.step.follow_up:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
             draft = draft.at(draft.step._replace(spent=attempt.spent_before))
@@ -199,6 +202,20 @@ class Sender:
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
             await self.fleet.probe_afresh(backend, patience=1)
+
+
+def _note_thinking(attempt: Attempt) -> None:
+    if attempt.had_reasoning_field:
+        attempt.target.replies.splits_reasoning = True
+    if attempt.thought_was_opened is not None:
+        attempt.target.replies.begins_in_thought = attempt.thought_was_opened
+
+
+async def _examine(attempt: Attempt) -> None:
+    began, was_loaded = time.monotonic(), attempt.target.facts.loaded
+    attempt.target = await attempt.target.examined()
+    if was_loaded:  # Otherwise most of this time went on loading, which predictions should learn.
+        attempt.examining = time.monotonic() - began
 
 
 async def _with_inputs_cut(body: Json, target: Target) -> Json:

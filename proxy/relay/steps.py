@@ -6,7 +6,8 @@ An attempt only records facts. Everything that is decided from them is decided h
 from proxy.chat.choice import Choice
 from proxy.chat.history import is_continuation
 from proxy.chat.repairs.table import Quirks, remedy
-from proxy.chat.request import Kind, forces_format, forces_tool_call
+from proxy.chat.request import Kind, declared_tools, forces_format, forces_tool_call
+from proxy.chat.rescue import closed_thought
 from proxy.chat.stops import Stop
 from proxy.config.repair_names import Repair
 from proxy.context.prompt import requested_limit
@@ -103,10 +104,16 @@ def _rules_out_its_target(draft: Draft, attempts: list[Attempt]) -> bool:
 
 def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
     for choice in reply.choices.values():
-        if choice.is_empty and _deserves_follow_up(choice, draft):
-            thought = thought_to_continue(choice, draft, last.target)
-            partial = None if thought is None else Partial(thought, "")
-            return _on_the_same_lease(last, FollowUp(choice.index, partial is not None), partial)
+        if not choice.is_empty or not _deserves_follow_up(choice, draft):
+            continue
+        continued, afresh = FollowUp(choice.index), FollowUp(choice.index, thinks=False)
+        if not choice.following_up:
+            if (thought := thought_to_continue(choice, draft, last.target)) is None:
+                return _on_the_same_lease(last, afresh)
+            return _on_the_same_lease(last, continued, Partial(thought, ""))
+        was_continued = last.step.follow_up == continued and not last.setback
+        if was_continued and last.target.template.has_switch and not choice.signed_off:
+            return _on_the_same_lease(last, afresh)
     return _FINISH
 
 
@@ -120,8 +127,7 @@ def _on_the_same_lease(last: Attempt, follow_up: FollowUp, partial: Partial | No
 def _deserves_follow_up(choice: Choice, draft: Draft) -> bool:
     limit = requested_limit(draft.body)
     return (
-        not choice.following_up
-        and draft.reasoning.on_empty == "auto"
+        draft.reasoning.on_empty == "auto"
         and draft.reasoning.mode != "raw"
         and not choice.shows_reasoning_as_content
         and choice.finish_reason in ("stop", "length", None)
@@ -140,11 +146,16 @@ def _is_free_text(draft: Draft) -> bool:
 def thought_to_continue(choice: Choice, draft: Draft, target: Target) -> str | None:
     """The think block to close and go on from, or None to ask again with thinking off."""
     # With markers in the content, the engine did not see a block, so it cannot close one.
-    is_possible = (
-        target.can_continue(thinking=True) and not choice.uses_markers and _is_free_text(draft)
-    )
-    was_cut = choice.finish_reason == "length" and choice.has_reasoning and not choice.stopped
-    return choice.reasoning if is_possible and was_cut else None
+    has_block = choice.has_reasoning and bool(choice.written_reasoning)
+    if not (has_block and target.can_continue(thinking=True) and _is_free_text(draft)):
+        return None
+    has_looped, template = choice.stopped is Stop.LOOP, target.template
+    was_cut = choice.finish_reason == "length" and not has_looped
+    # Otherwise asking again is better, unless it would not work or would lose the cached prompt.
+    if not was_cut and template.has_switch and not template.switch_changes_start:
+        return None
+    has_tools = bool(declared_tools(draft.body))
+    return closed_thought(choice.written_reasoning.text, has_looped=has_looped, has_tools=has_tools)
 
 
 def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxy.core import jsonio
-from proxy.core.jsonio import Json, objects_in
+from proxy.core.jsonio import Json, as_object, objects_in
 
 _TOKEN = re.compile(r" ?[A-Za-z]+|\s+|.", re.DOTALL)
+_CLOSER = "¶"  # It ends a thought.
 
 
 def tokenize(text: str) -> list[str]:
@@ -25,7 +26,11 @@ def render(body: Json) -> str:
         thought = message.get("reasoning_content") or message.get("reasoning") or ""
         calls = [str(call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
         lines.append("".join([f"{message['role']}:", thought, *(parts or [content]), *calls]))
-    return "\n".join(lines) + ("" if body.get("continue_final_message") else "\nassistant:")
+    if continues := body.get("continue_final_message"):
+        return "\n".join(lines) + _CLOSER * (continues == "content" and not content)
+    switch = as_object(body.get("chat_template_kwargs")).get("enable_thinking", body.get("think"))
+    is_off = switch is False or body.get("reasoning_effort") == "none"
+    return "\n".join([*lines, "assistant:" + _CLOSER * is_off])
 
 
 @dataclass

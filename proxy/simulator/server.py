@@ -56,6 +56,7 @@ class SimulatedServer:
     engine: str = "llamacpp"
     models: list[str] = field(default_factory=lambda: ["sim"])
     script: Script | Callable[[Json], Script] = field(default_factory=Script)
+    template: Callable[[Json], str] = render
     window: int = 32768
     slots: int = 4
     api_key: str | None = None
@@ -84,6 +85,7 @@ class SimulatedServer:
         self.next_replies: deque[ASGIApp] = deque()
         self.replaced_routes: dict[str, ASGIApp] = {}
         self.misuses: list[str] = []  # what would have crashed or hung the real engine
+        self.vocabulary: dict[str, int] = {}
         self._working: set[int] = set()
         self.most_active = self._pool_used = 0
         self._last_prompt: list[str] = []
@@ -209,7 +211,7 @@ class SimulatedServer:
     async def _complete(
         self, body: Json, model: str, scope: Scope, held: contextlib.ExitStack
     ) -> Response:
-        dialect, prompt = self.dialect, len(tokenize(render(body)))
+        dialect, prompt = self.dialect, len(tokenize(self.template(body)))
         limits = (body.get(name) for name in dialect.limit_fields)
         limit = next((n for n in limits if n is not None and n >= 0), None)
         is_over = dialect.needs(prompt, limit) > self.window
@@ -254,7 +256,7 @@ class SimulatedServer:
     def _cached(self, body: Json) -> int:
         if not self.keeps_last_prompt:
             return 0
-        earlier, self._last_prompt = self._last_prompt, tokenize(render(body))
+        earlier, self._last_prompt = self._last_prompt, tokenize(self.template(body))
         return sum(takewhile(bool, map(eq, earlier, self._last_prompt[:-1])))
 
     def _use_pool(self, tokens: int) -> None:

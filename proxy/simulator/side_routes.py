@@ -5,7 +5,7 @@ from typing import Protocol
 
 from proxy.core.jsonio import Json
 from proxy.simulator.dialects import Dialect
-from proxy.simulator.model import render, tokenize
+from proxy.simulator.model import tokenize
 
 Answer = tuple[int, Json | str]
 
@@ -24,6 +24,8 @@ class Settings(Protocol):
     can_sleep: bool
     seed: int
     misuses: list[str]
+    template: Callable[[Json], str]
+    vocabulary: dict[str, int]
     on_sleep: Callable[[bool], None] | None
 
     @property
@@ -43,7 +45,7 @@ def _llamacpp(server: Settings, path: str, body: Json) -> Answer | None:
     if path != "/v1/models":
         server.asleep = False
     if path == "/apply-template":
-        return 200, {"prompt": render(body)}
+        return 200, {"prompt": server.template(body)}
     if path == "/tokenize":
         return 200, {"tokens": [len(token) for token in tokenize(body.get("content", ""))]}
     if path == "/metrics":
@@ -98,7 +100,9 @@ def _ollama(server: Settings, path: str, body: Json) -> Answer | None:
     if path in ("/api/generate", "/api/chat"):
         server.asleep = False
         server.unloaded.discard(body["model"])
-        tokens = len(tokenize(render(body)))
+        if body.get("_debug_render_only"):
+            return 200, {"_debug_info": {"rendered_template": server.template(body)}}
+        tokens = len(tokenize(server.template(body)))
         if tokens > server.window and body.get("truncate") is False:
             return 400, {"error": "the input length exceeds the context length"}
         return 200, {"done": True, "prompt_eval_count": min(tokens, server.window)}
@@ -150,7 +154,12 @@ def _vllm_or_sglang(server: Settings, path: str, body: Json) -> Answer | None:
     if path == "/health":
         return 200, ""
     if path == "/tokenize":
-        return 200, {"count": len(tokenize(render(body))), "max_model_len": server.window}
+        known = server.vocabulary
+        tokens = [known.setdefault(each, len(known)) for each in tokenize(server.template(body))]
+        return 200, {"count": len(tokens), "max_model_len": server.window, "tokens": tokens}
+    if path == "/detokenize":
+        texts = list(server.vocabulary)
+        return 200, {"prompt" if is_vllm else "text": "".join(texts[n] for n in body["tokens"])}
     if path == "/metrics":
         names = (
             ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")

@@ -113,6 +113,7 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
         "loading_seconds": _seconds(attempt.waking),
         "outcome": attempt.setback.value if attempt.setback else outcome,
         "has_failed": attempt.setback is not None,
+        "stopped": attempt.stopped,
         "repairs": attempt.repairs,
         "completion_tokens": attempt.output,
         "timings": {k: v for k, v in as_object(timings).items() if type(v) in (int, float)},

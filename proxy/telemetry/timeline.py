@@ -147,6 +147,8 @@ def _what_happened(request: Json) -> Iterator[str]:
     ):
         if value := request.get(field):
             yield words.format(value)
+    if any(each.get("stopped") == "derailed" for each in request["attempts"]):
+        yield "After its thought was cut, the model wrote no proper answer, so that was withheld."
     if rescue := _RESCUES.get(request.get("empty_reply", "")):
         yield rescue
     if reason := request["finish_reason"]:

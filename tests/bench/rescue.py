@@ -1,4 +1,7 @@
-"""Ways to rescue an empty reply, on real llama-servers: python -m tests.bench.rescue RELEASE"""
+"""Ways to rescue an empty reply, on the real thinker: python -m tests.bench.rescue PROBLEMS
+
+Every reply is kept in .cache/, so a run that was stopped goes on where it was.
+"""
 
 import asyncio
 import contextlib
@@ -6,156 +9,117 @@ import re
 import statistics
 import sys
 import tempfile
-from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from starlette.requests import Request
-from starlette.responses import Response
-
+from proxy.chat import rescue
 from proxy.relay import steps
-from tests.bench import proxies
-from tests.bench.questions import QUESTIONS
-from tests.support.engines import installed, llama_server, until_answers
+from tests.bench.problems import problems
+from tests.support.engines import ROOT, thinker_server
 from tests.support.lab import Lab
+from tests.support.recorder import Recorder
+from tests.support.thinker import is_polluted
 
-RELEASE = sys.argv[1]
-MODELS = {"135M": "smollm2.gguf", "360M": "smollm2-360M.gguf"}
-SLOTS = 4
-# With the first the thinking mostly stops, and with the second it is mostly cut.
-PROMPTS = {"%s": 100, "%s Think it through step by step.": 24}
-POLLUTION = re.compile(r"</?think|<\|\w+|user (cannot|can't|can not) see|whole answer", re.I)
+LIMIT, SLOTS = 300, 4
+REPLIES = ROOT / ".cache/bench-rescue.jsonl.gz"
+DEFAULT = "The default: continue after a closing sentence"
+
+
+class Way(NamedTuple):
+    header: str = "on"
+    on_empty: str = "auto"
+    patch: object = contextlib.nullcontext
+
+
+WAYS = {
+    DEFAULT: Way(),
+    "Continue after only a line break": Way(
+        patch=lambda: mock.patch.object(rescue, "CLOSING", "\n")
+    ),
+    "Ask again with thinking off": Way(
+        patch=lambda: mock.patch.object(steps, "thought_to_continue", lambda *_: None)
+    ),
+    "Copy the reasoning": Way(on_empty="promote"),
+    "Thinking off from the start": Way("off"),
+}
 
 
 class Result(NamedTuple):
     is_right: bool
     is_polluted: bool
     is_empty: bool
-    extra_tokens: int
+    is_cut: bool
+    tokens: int
 
 
-class Replay:
-    """Asks the server each thing once, so that every way starts from the same first reply."""
-
-    def __init__(self, http):
-        self.http, self.answers = http, {}
-
-    async def __call__(self, scope, receive, send):
-        key = (scope["path"], body := await Request(scope, receive).body())
-        if not body or key not in self.answers:
-            self.answers[key] = await self.http.request(
-                scope["method"], scope["path"], content=body, headers={"connection": "close"}
-            )
-        answer = self.answers[key]
-        response = Response(
-            answer.content, answer.status_code, None, answer.headers["content-type"]
-        )
-        await response(scope, receive, send)
+def final_number(text):
+    """The one that the answer marks as its result, or else its last."""
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    marked = re.findall(r"(?:boxed\{|Answer\W)[^\d]{0,120}(\d+(?:\.\d+)?)", text)
+    return float((marked or re.findall(r"\d+(?:\.\d+)?", text) or ["nan"])[-1])
 
 
-async def replies_of(client):
-    slots = asyncio.Semaphore(SLOTS)
-
-    async def ask(prompt, **fields):
-        async with slots:
-            reply = await client.chat(prompt, temperature=0, **fields)
-        assert reply.status == 200, reply.error
-        return reply
-
-    return await asyncio.gather(
-        *(
-            ask(prompt % question, max_tokens=limit, stream=number % 2 == 1)
-            for prompt, limit in PROMPTS.items()
-            for number, question in enumerate(QUESTIONS)
-        )
+def judged(reply, answer):
+    assert reply.status == 200, reply.error
+    text = reply.content
+    return Result(
+        final_number(text) == answer,
+        is_polluted(text),
+        not text.strip(),
+        reply.finish == "length",
+        reply.usage["completion_tokens"],
     )
 
 
-@contextlib.asynccontextmanager
-async def this_turnout(lab, server, on_empty="auto", thought=steps.thought_to_continue):
-    with mock.patch.object(steps, "thought_to_continue", thought):
-        proxy = await lab.proxy(server, model={"reasoning": {"on_empty": on_empty}}, poll="1h")
-        yield proxy
-
-
-@contextlib.asynccontextmanager
-async def the_release(lab, server):
-    async with proxies.running(
-        partial(proxies.turnout, python=installed(f"release-{RELEASE}/bin/python")),
-        *(lab.folder, [server.url.rpartition(":")[2]]),
-        lambda program, port: until_answers(program, f"http://127.0.0.1:{port}/ready"),
-    ) as running:
-        yield await lab.client(f"http://127.0.0.1:{running.port}")
-
-
-WAYS = {
-    "The default": this_turnout,
-    "Ask again with thinking off": partial(this_turnout, thought=lambda *_: None),
-    "Continue": partial(this_turnout, thought=lambda choice, *_: choice.reasoning),
-    f"Continue after a sentence ({RELEASE})": the_release,
-    "Copy the reasoning": partial(this_turnout, on_empty="promote"),
-}
-
-
-async def measure(folder, file):
-    """Results by way and by how the thinking ended."""
-    flags = ("-m", installed(file), "-c", "2048", "-np", SLOTS, "-t", "2", "--cache-ram", "0")
-    results = defaultdict(list)
-    async with llama_server(folder, *flags) as engine, Lab(folder) as lab:
-        server = await lab.serve(Replay((await lab.client(engine.url)).http))
-        async with this_turnout(lab, server, "keep") as client:
-            firsts = await replies_of(client)
-        for way, running in WAYS.items():
-            async with running(lab, server) as client:
-                replies = await replies_of(client)
-            answers = [*QUESTIONS.values()] * len(PROMPTS)
-            for first, reply, answer in zip(firsts, replies, answers, strict=True):
-                if not first.content:
-                    results[way, first.finish].append(judged(first, reply, answer))
+async def measure(folder, cases):
+    """A few problems at a time go through every way, so that their thoughts are still cached."""
+    results = {name: [] for name in WAYS}
+    async with thinker_server(folder, "-np", SLOTS) as engine, Lab(folder) as lab:
+        server = await lab.serve(Recorder(REPLIES, (await lab.client(engine.url)).http))
+        proxies = {}
+        for on_empty in ("auto", "promote"):
+            model = {"reasoning": {"on_empty": on_empty}}
+            proxies[on_empty] = await lab.proxy(server, model=model, timeouts={"whole_reply": "2h"})
+            proxies[on_empty].http.timeout = None
+        for start in range(0, len(cases), SLOTS):
+            questions, answers = zip(*cases[start : start + SLOTS], strict=True)
+            for name, way in WAYS.items():
+                chat, headers = proxies[way.on_empty].chat, {"x-turnout-reasoning": way.header}
+                with way.patch():
+                    replies = await asyncio.gather(
+                        *(
+                            chat(each, headers, temperature=0, max_tokens=LIMIT)
+                            for each in questions
+                        )
+                    )
+                results[name] += map(judged, replies, answers)
+            print(f"{start + len(questions)} of {len(cases)} problems", file=sys.stderr, flush=True)
     return results
 
 
-def judged(first, reply, answer):
-    is_polluted = bool(POLLUTION.search(reply.content))
-    return Result(
-        not is_polluted and bool(re.search(rf"\b({answer})\b", reply.content, re.IGNORECASE)),
-        is_polluted,
-        not reply.content.strip(),
-        reply.usage["completion_tokens"] - first.usage["completion_tokens"],
-    )
-
-
-def show(model, ending, way, results):
-    right, polluted, empty, extra = map(sum, zip(*results, strict=True))
-    cells = (f"{right} of {len(results)}", polluted, empty, round(extra / len(results)))
-    print(f"| {' | '.join(map(str, (model, ending, way, *cells)))} |", flush=True)
-
-
-def is_better(theirs, ours):
-    """By more than two standard errors."""
+def gain(theirs, ours):
+    """How many more they got right, and the standard error of that."""
     gains = [b.is_right - a.is_right for a, b in zip(ours, theirs, strict=True)]
-    return sum(gains) > 2 * statistics.stdev(gains) * len(gains) ** 0.5
+    return sum(gains), statistics.stdev(gains) * len(gains) ** 0.5
 
 
-async def main(folder):
-    """Whether the default was clean, and over all cases as good as any other way."""
-    totals = defaultdict(list)
-    print(f"| Model | Thinking | Way | Right | Polluted | Empty | Extra tokens |\n{'|---' * 7}|")
-    for model, file in MODELS.items():
-        results = await measure(folder, file)
-        for finish, ending in (("stop", "stopped"), ("length", "was cut")):
-            for way in WAYS:
-                show(model, ending, way, results[way, finish])
-                totals[way] += results[way, finish]
-    for way in WAYS:
-        show("Both", "either", way, totals[way])
-    ours = totals["The default"]
-    is_beaten = any(is_better(theirs, ours) for theirs in totals.values())
+def report(results):
+    """Whether the default was clean, and within two standard errors of every other way."""
+    titles = ("Way", "Right", "Against the default", "Polluted", "Empty", "Cut", "Output tokens")
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    ours = results[DEFAULT]
+    for name, theirs in results.items():
+        right, polluted, empty, cut, tokens = map(sum, zip(*theirs, strict=True))
+        against = "" if theirs is ours else "{:+} ± {:.1f}".format(*gain(theirs, ours))
+        cells = (name, f"{right} of {len(theirs)}", against, polluted, empty, cut)
+        print(f"| {' | '.join(map(str, cells))} | {tokens / len(theirs):.0f} |")
+    gains = (gain(theirs, ours) for theirs in results.values())
+    is_beaten = any(more > 2 * error for more, error in gains)
     return not is_beaten and not any(each.is_polluted for each in ours)
 
 
-with tempfile.TemporaryDirectory() as scratch:
-    if not asyncio.run(main(Path(scratch))):
-        sys.exit("The default was polluted, or another way was better beyond the noise")
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        if not report(asyncio.run(measure(Path(scratch), problems(int(sys.argv[1]))))):
+            sys.exit("The default was polluted, or another way was better beyond the noise")

@@ -40,7 +40,7 @@ async def test_off_in_the_config_beats_the_request_and_on_in_the_header_lifts_it
 @pytest.mark.parametrize(
     ("engine", "sent"),
     [
-        ("llamacpp", {"thinking_budget_tokens": 100}),
+        ("llamacpp", {"thinking_budget_tokens": 100, "reasoning_budget_message": "\n"}),
         ("vllm", {"thinking_token_budget": 100}),
         ("sglang", {"custom_params": {"thinking_budget": 100}}),
         ("ollama", {}),

@@ -3,8 +3,6 @@
 import asyncio
 import json
 
-import pytest
-
 from proxy.config.loading import Startup
 from proxy.simulator.model import Script
 from tests.support.cards import Sysfs
@@ -13,9 +11,8 @@ from tests.support.gguf_files import write_model
 from tests.support.isolation import on_loopback_only
 from tests.support.lab import config_text
 from tests.support.processes import TURNOUT, Program, free_port, turnout
-from tests.support.templates import StrictServer
 from tests.support.waiting import until
-from tests.support.wire import as_json, failing
+from tests.support.wire import failing
 
 
 async def run(lab, *arguments, **environment):
@@ -102,53 +99,3 @@ async def test_listening_beyond_loopback_with_no_keys_warns(lab):
     command = [*TURNOUT, "serve", "--listen", "0.0.0.0:0", "--backend", (await lab.server()).url]
     with Program(command, lab.folder / "log") as program:
         assert await program.says("anyone who can reach this port")
-
-
-async def test_probe_says_what_each_model_does_and_what_to_add(lab):
-    servers = {
-        "mute": await lab.server(script=Script("I know.", "", "Rhine.", seconds_per_token=0.01)),
-        "opened": await lab.server("openai", Script("", "hm</think>Rhine."), models=["r1"]),
-        "tags": await lab.server("vllm", Script("", "[THINK]hm[/THINK]Po."), window=65536),
-        "embed": await lab.server("ollama", models=["vectors"]),
-    }
-    servers["embed"].replaced_routes["/v1/chat/completions"] = as_json({"error": "no chat"}, 400)
-    (lab.folder / "routes.yaml").write_text(
-        config_text({"backends": servers, "clients": {"x": "k"}})
-    )
-    result = await run(lab, "check", "--probe")
-    reports = {block[0]: block for block in map(squeezed, result.stdout.split("\n\n"))}
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert reports["sim on mute"][2:6] == [
-        "Reasoning in the field `reasoning_content`",
-        "Answer none: it stopped inside its thinking. Turnout then asks for the answer",
-        "Thinking off works",
-        "Window 32,768 tokens a request; Hermes needs 64,000",
-    ]
-    assert "tokens a second" in reports["sim on mute"][6]
-    assert reports["sim on mute"][7] == "Repairs none needed"
-    assert "Reasoning in `content`, between [THINK] and [/THINK]" in reports["sim on tags"]
-    assert "Window 65,536 tokens a request" in reports["sim on tags"]
-    assert "Thinking off does not work: it thinks all the same" in reports["r1 on opened"]
-    assert reports["r1 on opened"][-3:] == ["models:", "r1:", "reasoning: {opened: true}"]
-    assert reports["vectors on embed"][1] == "It serves embeddings, not chat."
-
-
-async def test_probe_says_what_a_template_needs(lab):
-    server = await lab.enter(StrictServer("vllm").running())
-    config = {"backends": {"a": server}, "model_defaults": {"repair": ["developer_role"]}}
-    (lab.folder / "routes.yaml").write_text(config_text(config))
-    line = (
-        "Repairs broken_arguments, developer_role, late_system; "
-        "but `repair` in the config rules out broken_arguments, late_system"
-    )
-    assert line in squeezed((await run(lab, "check", "--probe")).stdout)
-
-
-@pytest.mark.parametrize("named", [False, True])
-async def test_probe_fails_when_a_model_cannot_be_tried(lab, named):
-    server = await lab.server()
-    await server.stop()
-    config = {"backends": {"a": server}, "models": {"sim": "a"} if named else {}}
-    (lab.folder / "routes.yaml").write_text(config_text(config))
-    result = await run(lab, "check", "--probe")
-    assert (result.returncode, "Not every model" in result.stderr) == (1, True)

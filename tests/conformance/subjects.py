@@ -3,9 +3,11 @@
 import contextlib
 import shlex
 from dataclasses import dataclass, field
+from functools import partial
 
 from tests.support.engines import (
     REAL,
+    RECENT,
     ROOT,
     RealEngine,
     clean_environment,
@@ -34,8 +36,8 @@ async def _running(folder, program, arguments, **variables):
         yield RealEngine(running, f"http://127.0.0.1:{port}")
 
 
-def _llamacpp(folder):
-    return llama_server(folder, "-c", 2 * WINDOW, "-np", "2", "-t", "2", "--metrics")
+def _llamacpp(folder, build="llama"):
+    return llama_server(folder, "-c", 2 * WINDOW, "-np", "2", "-t", "2", "--metrics", build=build)
 
 
 def _router(folder):
@@ -101,8 +103,11 @@ class Subject:
 
 SUBJECTS = {
     "llamacpp": Subject("llama.cpp 9222", "llamacpp", _llamacpp, "cancel task"),
+    "llamacpp-recent": Subject(
+        "llama.cpp 0c1e570", "llamacpp", partial(_llamacpp, build=RECENT), "cancel task"
+    ),
     "router": Subject(
-        "Its router mode", "llamacpp", _router, "cancel task", simulated={"is_router": True}
+        "Router mode of 9222", "llamacpp", _router, "cancel task", simulated={"is_router": True}
     ),
     # It logs no cancellation, but the next request finds far fewer tokens than a whole count has.
     "ollama": Subject("Ollama 0.24.0", "ollama", ollama_server, r"cache=\d\d prompt=14 "),

@@ -133,6 +133,16 @@ async def test_json_schema(proxy, stream):
     assert json.loads(reply.content) == {"city": "Paris"}
 
 
+async def test_template(proxy, subject):
+    """Its template is examined"""
+    needs(facts(subject).renders_prompts)
+    (backend,) = (await proxy.http.get("/admin/models/sim")).json()["backends"]
+    assert backend["template"]["has_thinking_switch"]
+    assert {"tools", "calls", "results"}.isdisjoint(
+        e["part"] for e in backend["template"]["leaves_out"]
+    )
+
+
 async def test_repairs(proxy):
     """The repairs"""
     requests = {name: {"prompt": messages} for name, messages in AWKWARD.items()} | {

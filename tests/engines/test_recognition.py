@@ -144,5 +144,7 @@ async def test_an_unknown_server_gets_a_uuid_whatever_id_the_client_chose(lab):
 async def test_ollama_is_asked_for_no_setting_that_would_reload_the_model(lab):
     server, proxy = await lab.pair("ollama", window=512)
     assert (await proxy.chat(words(480), max_tokens=1)).status == 200
-    (rehearsal,) = [each.body for each in server.side_requests if each.path == "/api/chat"]
-    assert ("shift" in rehearsal, rehearsal["options"]) == (False, {"num_predict": 1})
+    trials = [each.body for each in server.side_requests if each.path == "/api/chat"]
+    assert sum("_debug_render_only" not in each for each in trials) == 1
+    for each in trials:
+        assert ("shift" in each, each["options"]) == (False, {"num_predict": 1})

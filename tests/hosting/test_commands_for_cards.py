@@ -124,9 +124,9 @@ async def test_an_edit_that_makes_a_name_vanish_is_warned_of_before_and_after(bo
     await until(lambda: warning in caplog.text)
 
 
-async def test_the_probe_borrows_the_server_of_a_running_proxy(box, run):
+async def test_the_probe_uses_the_server_of_a_running_proxy(box, run):
     proxy = await box.proxy({"sim": box.backend("sim", 20, on=["left"])})
     await proxy.chat()
     report = await run("check", "--probe", "-c", proxy.path, "--url", proxy.url)
-    assert "sim on sim\n  Engine" in report
+    assert "sim on sim\n  Answers" in report
     assert (len(box.starts), proxy.backend("sim").phase) == (1, "running")

@@ -1,13 +1,12 @@
 """Build a small GGUF chat model for tests against a real llama-server or Ollama.
 
-Usage: [SIZE=360M] python make_test_model.py OUT.gguf
+Usage: python make_test_model.py OUT.gguf
 
 Downloads SmolLM2-135M-Instruct (Apache-2.0) and stores its matrices as Q8_0 (145 MB).
 """
 
 import argparse
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
-REPO = f"HuggingFaceTB/SmolLM2-{os.environ.get('SIZE', '135M')}-Instruct"
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Json = dict[str, Any]
 Weights = NDArray[np.float32]

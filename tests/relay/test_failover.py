@@ -235,7 +235,7 @@ async def test_a_resumed_reply_counts_its_real_prompt(lab):
 async def test_a_retry_after_a_broken_follow_up_is_the_first_request_again(lab):
     a, b, proxy = await two(lab, second=Script("hm", "{}"), model={"reasoning": "hide"})
     a.next_replies.append(raw(chunk("stop", reasoning_content="thinking"), DONE))
-    a.next_replies.append(raw(chunk(content="[1.5, 2,"), cut_by=a))
+    a.next_replies.append(raw(chunk(content="[1.5" + ", 2" * 200), cut_by=a))
     await proxy.chat(stream=True, response_format={"type": "json_object"})
     assert b.requests[0].body == a.requests[0].body
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from proxy.chat.rescue import CLOSING
 from proxy.simulator.model import Script
 from tests.support.client import assistant, tool, user, words
 from tests.support.wire import DONE, STOP, as_json, chunk, failing, frame, raw, whole
@@ -46,7 +47,7 @@ async def test_thinking_that_used_up_the_limit_gets_the_limit_once_more(lab, str
     ("on_empty", "finish", "requests", "promoted"),
     [
         ("auto", "stop", 2, True),
-        ("auto", "length", 2, False),
+        ("auto", "length", 3, False),
         ("promote", "stop", 1, True),
         ("promote", "length", 1, True),
         ("keep", "stop", 1, False),
@@ -134,14 +135,14 @@ async def test_a_follow_up_that_fails_never_costs_the_reply(lab, stream, status)
 
 
 @pytest.mark.parametrize("status", [400, 500])
-async def test_a_cut_thought_is_continued_with_nothing_added_or_else_asked_again(lab, status):
+async def test_a_cut_thought_is_continued_or_else_asked_again(lab, status):
     refusal = failing(status, "Assistant response prefill is incompatible with enable_thinking.")
     server, proxy = await lab.pair(script=SILENT)
     server.next_replies.extend([whole("length", reasoning_content=THOUGHT), refusal])
     assert (await proxy.chat()).content == "Four."
     _, continued, again = (request.body["messages"] for request in server.requests)
     assert (continued, again) == (
-        [*again, assistant("", reasoning_content=THOUGHT)],
+        [*again, assistant("", reasoning_content=THOUGHT + CLOSING)],
         [user("Hello")],
     )
     server.next_replies.append(whole("length", reasoning_content=THOUGHT))

@@ -18,9 +18,9 @@ class Result(NamedTuple):
     calls: tuple = ()
 
 
-def run(pieces, family="auto", mode="separate", as_field=False, **options):
+def run(pieces, family="auto", mode="separate", as_field=False, opened=False, **options):
     markers = ReasoningSettings(markers=family).markers
-    choice, out = Choice(0, Treatment(mode, markers, **options)), []
+    choice, out = Choice(0, Treatment(mode, markers, **options), opened=opened), []
     for piece in filter(None, pieces):
         (choice.add_reasoning if as_field else choice.add_content)(piece, out)
     choice.end_attempt(out)

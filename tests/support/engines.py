@@ -1,6 +1,7 @@
 """Starting the real engines that `make engines` puts in .cache/."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 REAL = ROOT / "tests" / "real"
+RECENT = "llama-recent"
+THINKER = "thinker/SmolLM3-3B.gguf"
 
 
 def installed(name):
     path = ROOT / ".cache" / name
-    assert path.exists(), f"{path} is missing; run `make engines`"
+    assert path.exists(), f"{path} is missing; the Makefile's target for these tests installs it"
     return path
 
 
@@ -42,22 +45,42 @@ async def until_answers(program, url, patience=100):
         await until(answers, patience)
 
 
-def llama_command(port, *flags):
+def llama_command(port, *flags, build="llama"):
     """A server that thinks, because its template opens a think block."""
     return [
-        *(installed("llama/bin/llama-server"), "-m", installed("smollm2.gguf"), "--alias", "sim"),
-        *("--chat-template-file", REAL / "thinking.jinja", "-t", "1", "--offline"),
+        *(installed(f"{build}/bin/llama-server"), "-m", installed("smollm2.gguf")),
+        *(
+            "--alias",
+            "sim",
+            "--chat-template-file",
+            REAL / "thinking.jinja",
+            "-t",
+            "1",
+            "--offline",
+        ),
         *("--host", "127.0.0.1", "--port", port, *(flags or ("-c", "2048", "-np", "2"))),
     ]
 
 
 @contextlib.asynccontextmanager
-async def llama_server(folder, *flags):
-    port = free_port()
-    log = folder / f"llama-{port}.log"
-    with Program(llama_command(port, *flags), log, clean_environment(folder)) as program:
+async def _llama(folder, port, command):
+    with Program(command, folder / f"llama-{port}.log", clean_environment(folder)) as program:
         await until_answers(program, f"http://127.0.0.1:{port}/health")
         yield RealEngine(program, f"http://127.0.0.1:{port}")
+
+
+def llama_server(folder, *flags, build="llama"):
+    return _llama(folder, port := free_port(), llama_command(port, *flags, build=build))
+
+
+def thinker_server(folder, *flags):
+    """SmolLM3-3B, which was trained to think and to call tools, with its own template."""
+    command = [
+        *("prlimit", f"--data={8 << 30}", installed(f"{RECENT}/bin/llama-server"), "--offline"),
+        *("-m", installed(THINKER), "--alias", "sim", "-c", "8192", "--cache-ram", "1024"),
+        *("-t", os.cpu_count(), "--host", "127.0.0.1", "--port", port := free_port(), *flags),
+    ]
+    return _llama(folder, port, command)
 
 
 @contextlib.asynccontextmanager

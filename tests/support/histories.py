@@ -13,6 +13,7 @@ PIXEL = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
     "+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 )
+_WITH_A_WORD = f'"arguments": {json.dumps(json.dumps({"path": "w0"}))}'
 
 
 def system(text, role="system"):
@@ -92,3 +93,27 @@ def any_history(chance, length):
             ]
         )
     return [*messages, user(word())] if messages[-1]["role"] == "assistant" else messages
+
+
+def varied(chance, messages):
+    """With thinking, results in parts and an unusual role here and there."""
+
+    def one(message):
+        role, content = message["role"], message["content"]
+        if role == "assistant" and chance.random() < 0.4:
+            return message | {"reasoning_content": "Hm."}
+        if content and isinstance(content, str) and chance.random() < 0.25:
+            parts = [{"type": "text", "text": content}] * chance.randint(1, 2)
+            return message | {"content": parts}
+        return (
+            message | {"role": "function"} if role == "user" and chance.random() < 0.05 else message
+        )
+
+    return list(map(one, messages))
+
+
+def with_distinct_words(messages):
+    """Each call gets a word too, so that no part can go missing unseen."""
+    text, number = json.dumps(messages), itertools.count(1)
+    text = re.sub(r'"arguments": "(\{\}|\{\\"path\\": \\"a\\"\})"', lambda _: _WITH_A_WORD, text)
+    return json.loads(re.sub(r"\bw\d+\b", lambda _: f"w{next(number)}", text))

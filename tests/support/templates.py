@@ -96,6 +96,43 @@ def rendered(family, body):
     return _COMPILED[family].render(messages=messages, raise_exception=_refuse)
 
 
+def template_from(text):
+    """A simulated server's `template`, from Jinja."""
+    template = jinja2.Template(text)
+
+    def render(body):
+        if "messages" not in body:
+            return str(body.get("prompt", ""))
+        messages, arguments = body["messages"], dict(body.get("chat_template_kwargs") or {})
+        if body.get("think") is False or body.get("reasoning_effort") == "none":
+            arguments["enable_thinking"] = False
+        closed = messages[-1] if body.get("continue_final_message") == "content" else None
+        prompt = template.render(
+            messages=messages[:-1] if closed else messages, tools=body.get("tools"), **arguments
+        )
+        if closed:  # llama.cpp writes this part itself.
+            thought = f"<think>{closed['reasoning_content']}</think>"
+            return prompt.removesuffix("<think>\n") + thought + closed["content"]
+        return prompt
+
+    return render
+
+
+def chat_template(tools=True, calls=True, results=True, switch=True, opens=False):
+    """A plain one, which can lack any of these parts."""
+    parts = {
+        "{% for tool in tools or [] %}TOOL {{ tool | tojson }}\n{% endfor %}": tools,
+        "{% for m in messages %}": True,
+        "{% if m.role != 'tool' %}{{ m.role }}: {{ m.content or '' }}\n{% endif %}": True,
+        "{% for call in m.tool_calls or [] %}CALL {{ call.function | tojson }}\n{% endfor %}": calls,
+        "{% if m.role == 'tool' %}RESULT {{ m.content }}\n{% endif %}": results,
+        "{% endfor %}assistant: ": True,
+        "<think>\n": opens,
+        "{% if enable_thinking is false %}</think>{% endif %}": switch,
+    }
+    return template_from("".join(part for part, is_there in parts.items() if is_there) + "{{ '' }}")
+
+
 class StrictServer(SimulatedServer):
     family = "qwen"
 

@@ -47,7 +47,6 @@ def _read(upload: Upload) -> Reading:
 
 PATH = "/v1/chat/completions"
 CHAT = Api(_read, error_body)
-CHAT_AT_ANY_PATH = Api(lambda upload: _read(upload._replace(path=PATH)), error_body)
 
 
 class ChatWriter:

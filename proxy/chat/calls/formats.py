@@ -208,6 +208,7 @@ READERS: dict[str, Callable[[Cursor], list[Call]]] = {
     "<|tool_call_begin|>": _kimi,
     **{f'<{prefix}invoke name="': partial(_invoke, prefix) for prefix in ("", *_DSML)},
     "<|python_tag|>": _json_calls,
+    "<|tool_call|>": _json_calls,
     BARE: _bare_json,
     **{f"<{name}>": _wrapper for name in (*_SECTIONS, *_SECTIONS_OF_OTHERS)},
     **dict.fromkeys(

@@ -1,5 +1,6 @@
 """Tool calls that a server left as text, at the end of the reasoning or of the answer."""
 
+import contextlib
 import re
 
 from proxy.chat.calls.cursor import Cursor, NotACall, Unfinished
@@ -41,6 +42,20 @@ def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[C
                 return None if final else (opener.start(), [])
         cursor.at = max(cursor.at, opener.end())  # so that no part is read twice
     return None
+
+
+def first_calls_in(prompt: str, tools: Tools) -> str | None:
+    """The markup of the first calls in a prompt, if they are in a format that can be read back."""
+    cursor, has_calls = Cursor(prompt, tools), False
+    if not (opener := _OPENER.search(prompt)):
+        return None
+    cursor.at = end = opener.start()
+    with contextlib.suppress(NotACall, Unfinished):
+        while True:
+            if reader := READERS.get(cursor.take(*READERS, *CLOSERS)):
+                has_calls = bool(reader(cursor)) or has_calls
+            end = cursor.at
+    return prompt[opener.start() : end] if has_calls else None
 
 
 def _is_quoted(markup: str, before: str) -> bool:

@@ -35,6 +35,10 @@ def content_from(parts: list[Json]) -> str | list[Json]:
     return parts
 
 
+def has_text(message: Json) -> bool:
+    return any(is_text(part) and part["text"].strip() for part in parts_of(message))
+
+
 def calls_of(message: Json) -> list[Json]:
     return objects_in(message.get("tool_calls")) if message["role"] == "assistant" else []
 

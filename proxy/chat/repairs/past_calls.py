@@ -8,12 +8,15 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from proxy.chat.calls.forming import object_text
+from proxy.chat.calls.writing import HERMES, written
 from proxy.chat.history import REASONING_FIELDS, reasoning_in
 from proxy.chat.repairs.messages import (
     Messages,
     as_tagged_turn,
     calls_of,
     content_from,
+    has_text,
+    is_text,
     joined,
     parts_of,
     said_by,
@@ -60,6 +63,24 @@ def _rewritten(messages: Messages, write: Callable[[_Turn], Iterator[Json]]) -> 
     return [message for turn in _turns(messages) for message in write(turn)]
 
 
+def _no_result(call: Json) -> Json:
+    return {"role": "tool", "tool_call_id": call.get("id"), "content": _NO_RESULT}
+
+
+def _results_in_order(turn: _Turn) -> Messages:
+    """One for each call, since in plain text only the order tells which belongs to which."""
+    return [turn.results.get(n) or _no_result(call) for n, call in enumerate(turn.calls)]
+
+
+def has_orphan_results(messages: Messages) -> bool:
+    """A result that another message parts from its call counts too."""
+    return orphan_results(messages) != messages
+
+
+def has_unanswered_calls(messages: Messages) -> bool:
+    return any(len(turn.results) < len(turn.calls) for turn in _turns(messages))
+
+
 def orphan_results(messages: Messages) -> Messages:
     def write(turn: _Turn) -> Iterator[Json]:
         is_orphan = turn.message["role"] == "tool"
@@ -74,7 +95,7 @@ def missing_results(messages: Messages) -> Messages:
         yield from (turn.message, *turn.results.values())
         for position, call in enumerate(turn.calls):
             if position not in turn.results:
-                yield {"role": "tool", "tool_call_id": call.get("id"), "content": _NO_RESULT}
+                yield _no_result(call)
 
     return _rewritten(messages, write)
 
@@ -87,7 +108,7 @@ def _with_ids(messages: Messages, is_usable: Callable[[str], object]) -> Message
         ids: dict[str, Json] = {}
         for call in turn.calls:
             uses[identity := str(call.get("id") or "")] += 1
-            if identity in ids or identity != call.get("id") or not is_usable(identity):
+            if uses[identity] > 1 or identity != call.get("id") or not is_usable(identity):
                 seed = f"{identity} {uses[identity]}".encode(errors="replace")
                 identity = hashlib.sha256(seed).hexdigest()[:9]
             ids[identity] = {**call, "id": identity}
@@ -128,8 +149,8 @@ def broken_arguments(messages: Messages) -> Messages:
     """What the model wrote is kept, so that it can see why its call failed."""
 
     def sound(call: Json, function: Json) -> Json:
-        written = function.get("arguments")
-        text = written if isinstance(written, str) else jsonio.dumps(written).decode()
+        given = function.get("arguments")
+        text = given if isinstance(given, str) else jsonio.dumps(given).decode()
         if jsonio.object_or_none(text) is None and jsonio.object_or_none(object_text(text)) is None:
             text = jsonio.dumps({"invalid_json": text}).decode()
         return {**call, "function": {**function, "arguments": object_text(text)}}
@@ -141,10 +162,9 @@ def parallel_calls(messages: Messages) -> Messages:
     def write(turn: _Turn) -> Iterator[Json]:
         if not turn.calls:
             yield turn.message
-        for position, call in enumerate(turn.calls):
-            yield {**(said_by("assistant", "") if position else turn.message), "tool_calls": [call]}
-            if position in turn.results:
-                yield turn.results[position]
+        for position, result in enumerate(_results_in_order(turn)):
+            message = said_by("assistant", "") if position else turn.message
+            yield from ({**message, "tool_calls": [turn.calls[position]]}, result)
 
     return _rewritten(messages, write)
 
@@ -158,25 +178,48 @@ def text_beside_thinking(messages: Messages) -> Messages:
 
 
 def text_beside_calls(messages: Messages) -> Messages:
-    """Those words were the model's, and the template has no place for them."""
-    return [{**m, "content": None} if calls_of(m) and m.get("content") else m for m in messages]
+    """The model's words are quoted in the first result.
+
+    As a turn of their own, they would teach it to announce a call and then stop.
+    """
+
+    def write(turn: _Turn) -> Iterator[Json]:
+        if not (turn.calls and turn.message.get("content")):
+            yield from (turn.message, *turn.results.values())
+            return
+        first, *others = turn.results.values() or _results_in_order(turn)
+        if has_text(turn.message):
+            words = content_from(list(filter(is_text, parts_of(turn.message))))
+            first = joined([{**first, "content": f"[With this call you wrote: {words}]"}, first])
+        yield from ({**turn.message, "content": None}, first, *others)
+
+    if not any(calls_of(message) and message.get("content") for message in messages):
+        return messages
+    return _rewritten(messages, write)
+
+
+def _with_calls_as_text(turn: _Turn, syntax: str) -> Json:
+    if not turn.calls:
+        return turn.message
+    words = {key: value for key, value in turn.message.items() if key != "tool_calls"}
+    return joined([words, said_by("assistant", written(turn.calls, syntax))])
+
+
+def calls_as_text(messages: Messages, syntax: str) -> Messages:
+    """For a template that shows results, but not the calls that they answer."""
+
+    def write(turn: _Turn) -> Iterator[Json]:
+        yield from (_with_calls_as_text(turn, syntax), *_results_in_order(turn))
+
+    return _rewritten(messages, write)
 
 
 def tools_as_text(messages: Messages) -> Messages:
     """For a template that knows only users and assistants. This form is recovered from replies."""
 
-    def written(call: Json) -> Json:
-        function = as_object(call.get("function"))
-        arguments = function.get("arguments")
-        if (parsed := jsonio.object_or_none(str(arguments))) is not None:
-            arguments = parsed
-        text = jsonio.dumps({"name": function.get("name"), "arguments": arguments}).decode()
-        return said_by("assistant", f"<tool_call>\n{text}\n</tool_call>")
-
     def write(turn: _Turn) -> Iterator[Json]:
-        words = {key: value for key, value in turn.message.items() if key != "tool_calls"}
-        yield joined([words, *map(written, turn.calls)]) if turn.calls else turn.message
-        yield from (as_tagged_turn("tool_response", each) for each in turn.results.values())
+        yield _with_calls_as_text(turn, HERMES)
+        yield from (as_tagged_turn("tool_response", each) for each in _results_in_order(turn))
 
     if not any(calls_of(message) or message["role"] == "tool" for message in messages):
         return messages

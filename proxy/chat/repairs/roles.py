@@ -4,7 +4,7 @@ from proxy.chat.history import is_blank
 from proxy.chat.repairs.messages import Messages, as_tagged_turn, calls_of, joined, runs, said_by
 from proxy.core.jsonio import Json, as_object
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _SYNONYMS = {"human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
 # Turns that a template insists on, and that nobody took.
 _OPENING = said_by("user", "[The conversation begins.]")
@@ -19,7 +19,7 @@ def developer_role(messages: Messages) -> Messages:
 def unknown_role(messages: Messages) -> Messages:
     def known(message: Json) -> Json:
         role = _SYNONYMS.get(message["role"].lower(), message["role"].lower())
-        if role in _ROLES:
+        if role in ROLES:
             return {**message, "role": role}
         return as_tagged_turn("tool_response" if role == "function" else "message", message)
 

@@ -4,9 +4,12 @@ import re
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
+from proxy.chat.calls.writing import SYNTAXES
 from proxy.chat.parts import AUDIO, IMAGES, VIDEOS
 from proxy.chat.repairs import content, fields, past_calls, roles, schemas
 from proxy.chat.repairs.messages import Messages
+from proxy.chat.repairs.tools_in_prompt import tools_in_prompt
+from proxy.chat.repairs.traits import Trait, has_trait
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json
 
@@ -16,10 +19,11 @@ _GUESS = ("guess",)
 
 
 class Quirk(NamedTuple):
-    """A repair that one model on one backend needs, and what its refusal said about that."""
+    """A repair that one model on one backend needs."""
 
     repair: Repair
-    details: Details = ()
+    details: Details = ()  # what its refusal or its template showed about that
+    traits: tuple[Trait, ...] = ()  # With any, only a request that has one of them needs it.
 
 
 Quirks = tuple[Quirk, ...]
@@ -73,6 +77,13 @@ def _of_names(
         _words(*refusals),
         learn,
     )
+
+
+def _tools_as_text(body: Json, details: Details) -> Json:
+    """The name of a syntax means that the template shows results by itself."""
+    if details and details[0] in SYNTAXES:
+        return {**body, "messages": past_calls.calls_as_text(body["messages"], details[0])}
+    return {**body, "messages": past_calls.tools_as_text(body["messages"])}
 
 
 _ROLE = (
@@ -168,6 +179,13 @@ TABLE: dict[Repair, _Row] = {
         r"tool call (?:function\.)?arguments|item pairs from a mapping|'items' for type",
         r"line \d+ column \d+ \(char \d+\)|function\.arguments|'arguments'\)",
     ),
+    Repair.TOOLS_IN_PROMPT: _Row(
+        lambda body, example: tools_in_prompt(body, example[0] if example else None),
+        _words(
+            r"does not support tools|tools param requires",
+            r"tool.choice.{0,40} requires --(?:enable-auto-tool-choice|tool-call-parser)",
+        ),
+    ),
     Repair.DEVELOPER_ROLE: _of_messages(roles.developer_role, _ROLE, _ALTERNATE),
     Repair.UNKNOWN_ROLE: _of_messages(roles.unknown_role, _ROLE, _ALTERNATE),
     Repair.ORPHAN_RESULTS: _of_messages(
@@ -213,13 +231,13 @@ TABLE: dict[Repair, _Row] = {
         *(_ALTERNATE, _AFTER_ROLE % "(?:user|assistant)"),
     ),
     Repair.PARALLEL_CALLS: _of_messages(past_calls.parallel_calls, r"single tool-calls"),
-    Repair.TEXT_BESIDE_THINKING: _of_messages(
-        past_calls.text_beside_thinking, r"both content and thinking"
-    ),
     Repair.TEXT_BESIDE_CALLS: _of_messages(
         past_calls.text_beside_calls, r"tool_calls, but not both|content cannot be used together"
     ),
-    Repair.TOOLS_AS_TEXT: _of_messages(past_calls.tools_as_text, _ROLE, _ALTERNATE),
+    Repair.TEXT_BESIDE_THINKING: _of_messages(
+        past_calls.text_beside_thinking, r"both content and thinking"
+    ),
+    Repair.TOOLS_AS_TEXT: _Row(_tools_as_text, _words(_ROLE, _ALTERNATE)),
     Repair.TEXT_PARTS: _of_messages(
         content.text_parts,
         r"can only concatenate \w+ \(not|Invalid (?:system|user) message|Unexpected content type",
@@ -227,7 +245,9 @@ TABLE: dict[Repair, _Row] = {
     ),
 }
 # Each template has its own words. When none is known, the likeliest causes are tried in turn.
-_FROM_A_TEMPLATE = _words(r"Jinja Exception|TemplateError|rendering prompt with jinja")
+_FROM_A_TEMPLATE = _words(
+    r"Jinja Exception|TemplateError|rendering prompt with jinja|While executing \w+ at line"
+)
 _LIKELIEST = (
     *(Repair.DEVELOPER_ROLE, Repair.LATE_SYSTEM, Repair.ORPHAN_RESULTS, Repair.MISSING_RESULTS),
     *(Repair.BROKEN_ARGUMENTS, Repair.NO_USER_TURN, Repair.EMPTY_MESSAGES, Repair.ALTERNATION),
@@ -238,25 +258,32 @@ _LIKELIEST = (
 def mended(body: Json, quirks: Quirks, allowed: Container[Repair]) -> tuple[Json, list[Repair]]:
     """The body, and the repairs that changed it."""
     made: list[Repair] = []
-    for repair, details in quirks:
-        if repair in allowed:
+    for repair, details, traits in quirks:
+        if repair in allowed and (not traits or any(has_trait(body, each) for each in traits)):
             body, before = TABLE[repair].mend(body, details), body
             made += [repair] if body != before else []
     return body, made
 
 
 def _suspects(refusal: str, refused: Json, quirks: Quirks) -> Iterator[Quirk]:
+    known = {quirk.repair: quirk.details for quirk in quirks if not quirk.traits}
     for repair, row in TABLE.items():
         if row.refusal.search(refusal):
-            yield Quirk(repair, row.learn(refusal, refused, dict(quirks).get(repair)))
+            yield Quirk(repair, row.learn(refusal, refused, known.get(repair)))
     if _FROM_A_TEMPLATE.search(refusal):
-        yield from (Quirk(repair, _GUESS) for repair in _LIKELIEST if repair not in dict(quirks))
+        yield from (Quirk(repair, _GUESS) for repair in _LIKELIEST if repair not in known)
 
 
 def with_quirks(known: Quirks, more: Quirks) -> Quirks:
-    """In the table's order."""
-    details = dict(known) | dict(more)
-    return tuple(Quirk(repair, details[repair]) for repair in TABLE if repair in details)
+    """In the table's order. A repair that is in both applies wherever either of them does."""
+    merged = {quirk.repair: quirk for quirk in known}
+    for quirk in more:
+        if quirk.traits and (before := merged.get(quirk.repair)):
+            quirk = (
+                quirk._replace(traits=(*before.traits, *quirk.traits)) if before.traits else before
+            )
+        merged[quirk.repair] = quirk
+    return tuple(merged[repair] for repair in TABLE if repair in merged)
 
 
 def remedy(refusal: str, body: Json, quirks: Quirks, allowed: Container[Repair]) -> Quirks | None:
@@ -274,7 +301,8 @@ def proven(quirks: Quirks) -> Quirks:
     guesses = [repair for repair in _LIKELIEST if Quirk(repair, _GUESS) in quirks]
     # Writing tools as text cures nearly anything, so its success says little.
     last = tuple(Quirk(repair) for repair in guesses[-1:] if repair is not Repair.TOOLS_AS_TEXT)
-    return with_quirks(tuple(quirk for quirk in quirks if quirk.repair not in guesses), last)
+    learned = (quirk for quirk in quirks if quirk.repair not in guesses and not quirk.traits)
+    return with_quirks(tuple(learned), last)
 
 
 def refused_prefill(refusal: str) -> Quirks:

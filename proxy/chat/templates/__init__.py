@@ -1,0 +1,1 @@
+"""What a chat template does, found out from the prompts that it renders."""

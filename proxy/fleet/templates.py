@@ -1,0 +1,130 @@
+"""What is known of the templates of one backend's models, and the side calls that find it out."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from proxy.chat.history import rewrite_history
+from proxy.chat.request import OFF
+from proxy.chat.templates.examination import Refused, examine
+from proxy.chat.templates.facts import UNKNOWN_TEMPLATE, Template
+from proxy.config.schema import ReasoningSettings
+from proxy.core.jsonio import Json
+from proxy.core.log import logger
+from proxy.core.tasks import spawn, timeout_unless_busy, wait_at_most
+from proxy.engines.base import Engine, ModelFacts, Partial
+from proxy.engines.failures import Cause, failure_from_response
+from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
+
+ModelKey = tuple[str, str]  # its name upstream, and its fingerprint
+
+_RENDER_TIMEOUT = 2.0
+_LONGEST_WAIT = 15.0  # of a request, for a whole examination that keeps making progress
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
+_NO_SUCH_ROUTE = (200, 404, 405, 501)  # With 200, the answer held no prompt.
+_AS_SENT = ReasoningSettings()
+
+
+@dataclass
+class EngineRenderer:
+    engine: Engine
+    peer: Peer
+    model: str
+    facts: ModelFacts
+    loading_timeout: float  # for the first call, where the request has yet to wake the model
+
+    def __post_init__(self) -> None:
+        self._timeout = _RENDER_TIMEOUT if self.facts.loaded else self.loading_timeout
+
+    async def prompt(self, body: Json, thinking: bool | None = None) -> str:
+        messages = rewrite_history(body["messages"], _AS_SENT, self.engine.history_field)
+        body = {**body, "model": self.model, "messages": messages}
+        if thinking is False:
+            self.engine.apply_thinking(body, OFF, self.facts)
+        elif thinking:
+            body["chat_template_kwargs"] = {"enable_thinking": True, "thinking": True}
+        try:
+            async with timeout_unless_busy(self._timeout):
+                prompt = await self.engine.render(self.peer, body)
+        except BadAnswer as error:
+            failure = failure_from_response(error.status, error.body)
+            if error.status in (400, 422, 500) and failure.cause is not Cause.LOST_GPU:
+                raise Refused(failure.message) from None
+            raise
+        self._timeout = _RENDER_TIMEOUT
+        return prompt
+
+    async def continued(self, body: Json, thought: str) -> str | None:
+        if not self.engine.continues_thinking:
+            return None
+        return await self.prompt(self.engine.continuation(body, Partial(thought, "")))
+
+
+@dataclass
+class Replies:
+    """What a model's replies have shown, which no rendering does. The sender keeps it current."""
+
+    splits_reasoning: bool = False  # Its server sends the thinking in a field.
+    begins_in_thought: bool = False  # This counts only where the template is not examined.
+
+
+@dataclass
+class _Entry:
+    template: Template = UNKNOWN_TEMPLATE
+    examination: asyncio.Task[None] | None = None
+    failures: int = 0
+    due: float = 0.0  # when to examine it, on the monotonic clock
+    replies: Replies = field(default_factory=Replies)
+
+
+class Templates:
+    """Owns the facts of each model's template, and the examinations that are under way.
+
+    A template is examined when a request has been given its model, so that nothing is woken or
+    loaded for the examination's sake. Until that has succeeded, the template counts as unknown.
+    """
+
+    def __init__(self, on_discovery: Callable[[], None]) -> None:
+        self._on_discovery = on_discovery
+        self._entries: dict[ModelKey, _Entry] = {}
+
+    def of(self, model: ModelKey) -> Template:
+        entry = self._entries.get(model)
+        return entry.template if entry else UNKNOWN_TEMPLATE
+
+    def replies_of(self, model: ModelKey) -> Replies:
+        return self._entries.setdefault(model, _Entry()).replies
+
+    async def examine(self, model: ModelKey, renderer: EngineRenderer) -> None:
+        """Waits for a first examination. After a failure, the next ones run in the background."""
+        entry = self._entries.setdefault(model, _Entry())
+        if entry.examination is None and entry.due <= time.monotonic():
+            purpose = f"examining the template of {renderer.model}"
+            entry.examination = spawn(purpose, self._run(entry, renderer))
+        if entry.examination and not entry.failures:
+            loading = 0 if renderer.facts.loaded else renderer.loading_timeout
+            await wait_at_most(_LONGEST_WAIT + loading, asyncio.wait([entry.examination]))
+
+    async def _run(self, entry: _Entry, renderer: EngineRenderer) -> None:
+        entry.due = math.inf
+        try:
+            entry.template = await examine(renderer)
+            self._on_discovery()
+        except (Refused, TimeoutError, *PEER_ERRORS) as error:
+            logger.debug("the template of %s could not be examined: %r", renderer.model, error)
+            if not (isinstance(error, BadAnswer) and error.status in _NO_SUCH_ROUTE):
+                pause = _FIRST_PAUSE * 2 ** min(entry.failures, 10)
+                entry.due = time.monotonic() + min(pause, _LONGEST_PAUSE)
+            entry.failures += 1
+        finally:
+            entry.examination = None
+
+    def forget(self) -> None:
+        entries, self._entries = self._entries, {}
+        for entry in entries.values():
+            if entry.examination:
+                entry.examination.cancel()
+        if entries:
+            self._on_discovery()

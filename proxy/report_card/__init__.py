@@ -1,0 +1,1 @@
+"""The report card of `check --probe`: what each model can do through Turnout, by trying it."""

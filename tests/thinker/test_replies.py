@@ -1,0 +1,120 @@
+"""A model that was trained to think and to call tools, behind its own template."""
+
+import json
+
+import pytest
+
+from tests.support.client import user
+from tests.support.thinker import is_polluted
+
+QUESTION = "Convert 5 miles to km."
+TASK = "Read the file note.txt. It names another file. Read that too, and tell me the code in it."
+FILES = {"note.txt": "The code is in the file gate.txt.", "gate.txt": "The code is 4711."}
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+READ = {"name": "read_file", "description": "Reads one file."}
+TOOLS = [{"type": "function", "function": READ | {"parameters": SCHEMA}}]
+LIMIT, MOST_TURNS = 400, 4
+
+
+@pytest.mark.parametrize(("limit", "stream"), [(24, False), (100, True)])
+async def test_a_cut_thought_gives_a_clean_answer(proxy, limit, stream):
+    reply = await proxy.chat(QUESTION, max_tokens=limit, stream=stream)
+    assert reply.reasoning and "1.6" in reply.content and not is_polluted(reply.content)
+    assert len(proxy.sent) == 2
+
+
+async def test_the_cache_holds_over_the_cut(proxy):
+    reply = await proxy.chat("Why is the sky blue?", max_tokens=24)
+    story = (await proxy.http.get(f"/admin/requests/{reply.headers['x-request-id']}")).json()
+    assert story["attempts"][1]["timings"]["cache_n"] >= reply.usage["prompt_tokens"] + 22
+
+
+async def test_a_budget_gives_a_clean_answer(proxy):
+    hidden = {"x-turnout-reasoning": "hide"}
+    reply = await proxy.chat(
+        QUESTION, hidden, thinking_budget_tokens=40, max_tokens=100, stream=True
+    )
+    assert "1.6" in reply.content and not is_polluted(reply.content)
+    assert (reply.reasoning, len(proxy.sent)) == ("", 1)
+
+
+async def test_a_cut_thought_still_leads_to_the_call(proxy):
+    reply = await proxy.chat(TASK, tools=TOOLS, max_tokens=60)
+    assert (reply.calls[:1], len(proxy.sent)) == ([("read_file", {"path": "note.txt"})], 2)
+
+
+async def by_chat(proxy, read):
+    messages = [user(TASK)]
+    for _ in range(MOST_TURNS):
+        request = {"model": "sim", "messages": messages, "tools": TOOLS, "max_tokens": LIMIT}
+        message = (await proxy.sdk().chat.completions.create(**request)).choices[0].message
+        if not message.tool_calls:
+            return message.content
+        messages.append(message.model_dump(exclude_none=True))
+        for call in message.tool_calls:
+            output = read(json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
+    return None
+
+
+async def by_messages(proxy, read):
+    messages, tools = [user(TASK)], [READ | {"input_schema": SCHEMA}]
+    for _ in range(MOST_TURNS):
+        request = {"model": "sim", "messages": messages, "tools": tools, "max_tokens": LIMIT}
+        async with proxy.anthropic().messages.stream(**request) as stream:
+            blocks = (await stream.get_final_message()).content
+        if not (uses := [each for each in blocks if each.type == "tool_use"]):
+            return blocks[-1].text
+        results = [
+            {"type": "tool_result", "tool_use_id": u.id, "content": read(u.input)} for u in uses
+        ]
+        messages += [{"role": "assistant", "content": blocks}, user(results)]
+    return None
+
+
+async def by_responses(proxy, read):
+    tools, news = [{"type": "function", **READ, "parameters": SCHEMA}], {"input": TASK}
+    for _ in range(MOST_TURNS):
+        request = {"model": "sim", "tools": tools, "max_output_tokens": LIMIT, **news}
+        response = await proxy.sdk().responses.create(**request)
+        if not (calls := [each for each in response.output if each.type == "function_call"]):
+            return response.output_text
+        outputs = [
+            {
+                "type": "function_call_output",
+                "call_id": c.call_id,
+                "output": read(json.loads(c.arguments)),
+            }
+            for c in calls
+        ]
+        news = {"input": outputs, "previous_response_id": response.id}
+    return None
+
+
+async def by_ollama(proxy, read):
+    messages = [user(TASK)]
+    for _ in range(MOST_TURNS):
+        body = proxy.body(messages, tools=TOOLS, stream=False, options={"num_predict": LIMIT})
+        message = (await proxy.post("/api/chat", body)).response.json()["message"]
+        if not (calls := message.get("tool_calls")):
+            return message["content"]
+        messages += [message]
+        messages += ({"role": "tool", "content": read(c["function"]["arguments"])} for c in calls)
+    return None
+
+
+@pytest.mark.parametrize(
+    ("agent", "thinking"),
+    [(by_chat, "on"), *((each, "off") for each in (by_chat, by_messages, by_responses, by_ollama))],
+)
+async def test_a_task_of_several_turns_is_finished(proxy, agent, thinking):
+    await proxy.save(models={"sim": proxy.config["models"]["sim"] | {"reasoning": thinking}})
+    paths = []
+
+    def read(arguments):
+        paths.append(arguments["path"])
+        return FILES.get(arguments["path"], "There is no such file.")
+
+    answer = await agent(proxy, read)
+    assert "4711" in str(answer) and not is_polluted(answer), (answer, paths)
+    assert paths.count("note.txt") == paths.count("gate.txt") == 1
