@@ -67,6 +67,15 @@ async def test_calls_are_written_as_the_model_writes_them_with_results_in_their_
     assert sent["tools"] == TOOLS
 
 
+async def test_results_get_tags_where_they_would_pass_for_a_users_words(lab):
+    text = (
+        "{% for m in messages %}{{ m.role | replace('tool', 'user') }}: {{ m.content }}{% endfor %}"
+    )
+    server, proxy = await lab.pair(template=template_from("{{ tools }}" + text))
+    await proxy.chat([user("Hi"), calling("a"), result("a", "4711")], tools=TOOLS)
+    assert server.requests[0].body["messages"][2] == user("<tool_response>\n4711\n</tool_response>")
+
+
 @pytest.mark.parametrize(
     ("listing", "written"),
     [
@@ -79,7 +88,7 @@ async def test_calls_are_written_as_the_model_writes_them_with_results_in_their_
 )
 async def test_other_families_get_their_own_syntax(lab, listing, written):
     text = "{% if tools %}" + listing + "{{ tools }}{% endif %}"
-    text += "{% for m in messages %}{{ m.content or '' }}{% endfor %}"
+    text += "{% for m in messages %}{{ m.role }}: {{ m.content or '' }}{% endfor %}"
     server, proxy = await lab.pair(template=template_from(text))
     await proxy.chat([user("Hi"), calling("a"), result("a", "A")], tools=TOOLS)
     assert server.requests[0].body["messages"][1] == assistant(written)

@@ -45,5 +45,6 @@ async def proxy(request, lab, engine):
     model = {"defaults": {"temperature": 0}}
     proxy = await lab.proxy(await lab.serve(recorder), model=model, poll="200ms")
     proxy.http.timeout, proxy.sent = None, recorder.requests
+    proxy.is_live = is_real
     yield proxy
     assert not recorder.missing, "Turnout now sends something else; run `make record-thinker`"

@@ -114,6 +114,11 @@ async def _losses(renderer: Renderer) -> tuple[tuple[Trait, ...], tuple[Trait, .
 async def _details_for(renderer: Renderer, trait: Trait, quirks: Quirks) -> Details:
     """With these, a cure keeps to the model's own way of writing calls, or knows what to remove."""
     if trait is Trait.CALLS:
+        # A model that cannot tell a result from a user's words calls again, so those get tags.
+        asked = (user(), assistant())
+        as_result = await _accepted(renderer, chat(*asked, result(_QUESTION)), quirks)
+        if as_result == await _accepted(renderer, chat(*asked, user(_QUESTION)), quirks):
+            return ()
         return (syntax_of(await _accepted(renderer, with_tools(user()), quirks)),)
     if trait is Trait.TOOLS:
         body = with_tools(user(_QUESTION), calling("…"), result(_THOUGHT))
