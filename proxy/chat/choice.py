@@ -21,6 +21,7 @@ from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 
 _FEWEST_BYTES_A_TOKEN = 2
+_SENTENCE_ENDS = tuple(each.encode() for each in '.!?。！？"”)]}*`$')
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class Treatment:
 
     mode: Mode = "separate"
     markers: tuple[Markers, ...] = ()
-    budget: int | None = None  # for the thinking, in tokens
+    may_follow_up: bool = False
     tools: Tools = field(default_factory=dict)
     wants_json: bool = False
     may_be_blank: bool = False  # it continues a message, which may have been complete
@@ -64,7 +65,11 @@ class Choice:
     it ended, and never decides whether it is asked for again.
     """
 
-    def __init__(self, index: int, treatment: Treatment, *, opened: bool = False) -> None:
+    def __init__(
+        self, index: int, treatment: Treatment, *, opened: bool = False, budget: int | None = None
+    ) -> None:
+        """`budget` is the number of tokens at which the engine will end the thought."""
+        self._budget = budget
         self.index = index
         self._treatment = treatment
         self._raw = treatment.mode == "raw"
@@ -120,6 +125,10 @@ class Choice:
         return self.has_answer or (self._check is not None and self._check.is_holding)
 
     @property
+    def answer_so_far(self) -> str:
+        return self.answer + (self._check.held if self._check else "")
+
+    @property
     def is_empty(self) -> bool:
         return not self.has_answer and (self.has_reasoning or not self._treatment.may_be_blank)
 
@@ -139,6 +148,8 @@ class Choice:
         """What a finished first reply suggests of its template, if anything."""
         if self._splitter.in_block and self.finish_reason == "stop":
             return False
+        if self._treatment.may_be_blank:  # The client itself may have opened it.
+            return None
         closer = None if self._reasoning else stray_closer(self.answer, self._treatment.markers)
         return bool(closer and f"\n{closer}\n" in self.answer) or None
 
@@ -241,7 +252,9 @@ class Choice:
         if self._check and (text := self._check.end(was_cut=self.finish_reason == "length")):
             self._say(text, out)
 
-    def start_follow_up(self, suspicion: Suspicion, *, was_thanked: bool) -> None:
+    def start_follow_up(
+        self, suspicion: Suspicion, *, opened: bool, last_chance: bool, was_thanked: bool
+    ) -> None:
         """Only an answer is wanted now. More reasoning would be an echo, or a second monologue."""
         treatment = self._treatment
         self.following_up = True
@@ -249,8 +262,8 @@ class Choice:
         self.finish = self.stopped = None
         self._watch = LoopWatch() if treatment.stops_loops else None
         may_sign_off = was_thanked or not self.has_reasoning
-        self._check = AnswerCheck(treatment.markers, suspicion, may_sign_off=may_sign_off)
-        self._splitter = Splitter(treatment.markers, after_reasoning=True)
+        self._check = self._check_for(suspicion, last_chance, may_sign_off)
+        self._splitter = Splitter(treatment.markers, opened=opened, after_reasoning=True)
         self.written_content, self._blank_answer = GrowingText(), ""
         if self._thought_trap:  # which may hold the last words of a follow-up that broke off
             self._thought_trap.give_up()
@@ -306,10 +319,19 @@ class Choice:
         """An engine does not say that a budget has cut the thought, so the signs must do."""
         if not self._reasoning or self._raw or self._mode == "content":
             return None
-        markers, budget = self._treatment.markers, self._treatment.budget
-        if budget and len(self._reasoning) >= _FEWEST_BYTES_A_TOKEN * budget:
-            return AnswerCheck(markers, Suspicion.BUDGET)
-        return None if "\n" in self._space else AnswerCheck(markers, Suspicion.MAY_BE_CUT)
+        ends_its_line = "\n" in self._space
+        is_spent = self._budget and len(self._reasoning) >= _FEWEST_BYTES_A_TOKEN * self._budget
+        looks_cut = is_spent or not (ends_its_line or self._reasoning.endswith(_SENTENCE_ENDS))
+        if ends_its_line and not looks_cut:
+            return None
+        suspicion = Suspicion.LOOKS_CUT if looks_cut else Suspicion.MAY_BE_CUT
+        return self._check_for(suspicion, last_chance=not self._treatment.may_follow_up)
+
+    def _check_for(
+        self, suspicion: Suspicion, last_chance: bool, may_sign_off: bool = True
+    ) -> AnswerCheck:
+        markers = () if self._json else self._treatment.markers  # JSON has a filter of its own.
+        return AnswerCheck(markers, suspicion, last_chance=last_chance, may_sign_off=may_sign_off)
 
     def _think(self, text: str, out: list[Event]) -> None:
         self._show_reasoning(self._thought_trap.feed(text) if self._thought_trap else text, out)

@@ -54,8 +54,9 @@ def is_continuation(messages: list[Json]) -> bool:
 
 
 def has_soft_switch(messages: list[Json]) -> bool:
-    """Some templates stop thinking for a word in the system prompt or the latest message."""
-    texts = (*texts_of(messages[0]), *texts_of(messages[-1]))
+    """Some templates stop thinking for a word in the system prompt or the latest question."""
+    said = (each for each in (messages[0], messages[-1]) if each["role"] in ("system", "user"))
+    texts = (text for message in said for text in texts_of(message))
     return any(word in text for text in texts for word in ("/no_think", "/nothink"))
 
 

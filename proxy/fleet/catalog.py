@@ -89,9 +89,12 @@ class Target:
         """With the facts of its template, if they can be had. This may wake its model."""
         if self.template.is_examined or not self.engine.renders_prompts:
             return self
-        backend, timeout = self.backend, self.timeouts.first_token
+        backend = self.backend
+        swaps_models = self.engine.window_needs_loading or backend.facts.has_slots_by_model
         renderer = EngineRenderer(
-            self.engine, backend.peer, self.upstream_name, self.facts, timeout
+            *(self.engine, backend.peer, self.upstream_name, self.facts),
+            loading_timeout=self.timeouts.first_token,
+            may_ask=lambda: not swaps_models or self.requests.taken > 0,
         )
         await backend.templates.examine(self.model_key, renderer)
         is_news = backend.templates.of(self.model_key).is_examined

@@ -27,13 +27,20 @@ _NO_SUCH_ROUTE = (200, 404, 405, 501)  # With 200, the answer held no prompt.
 _AS_SENT = ReasoningSettings()
 
 
+class _NoLongerWanted(Exception):
+    """No request holds the model any more, and a rendering could load it again."""
+
+
 @dataclass
 class EngineRenderer:
+    """The engine's side of one examination."""
+
     engine: Engine
     peer: Peer
     model: str
     facts: ModelFacts
     loading_timeout: float  # for the first call, where the request has yet to wake the model
+    may_ask: Callable[[], bool] = lambda: True
 
     def __post_init__(self) -> None:
         self._timeout = _RENDER_TIMEOUT if self.facts.loaded else self.loading_timeout
@@ -45,14 +52,21 @@ class EngineRenderer:
             self.engine.apply_thinking(body, OFF, self.facts)
         elif thinking:
             body["chat_template_kwargs"] = {"enable_thinking": True, "thinking": True}
+        return await self._rendered(body, tries=2)
+
+    async def _rendered(self, body: Json, tries: int) -> str:
+        if not self.may_ask():
+            raise _NoLongerWanted
         try:
             async with timeout_unless_busy(self._timeout):
                 prompt = await self.engine.render(self.peer, body)
         except BadAnswer as error:
             failure = failure_from_response(error.status, error.body)
-            if error.status in (400, 422, 500) and failure.cause is not Cause.LOST_GPU:
-                raise Refused(failure.message) from None
-            raise
+            if error.status not in (400, 422, 500) or failure.cause is Cause.LOST_GPU:
+                raise
+            if failure.cause is Cause.ERROR and tries > 1:  # It may be no fault of the request's.
+                return await self._rendered(body, tries - 1)
+            raise Refused(failure.message) from None
         self._timeout = _RENDER_TIMEOUT
         return prompt
 
@@ -112,6 +126,8 @@ class Templates:
         try:
             entry.template = await examine(renderer)
             self._on_discovery()
+        except _NoLongerWanted:
+            entry.due = 0.0
         except (Refused, TimeoutError, *PEER_ERRORS) as error:
             logger.debug("the template of %s could not be examined: %r", renderer.model, error)
             if not (isinstance(error, BadAnswer) and error.status in _NO_SUCH_ROUTE):

@@ -51,6 +51,8 @@ from proxy.scheduling.waiter import Need
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
 _MESSAGES_MENDED_AT_ONCE = 300  # which takes a few milliseconds
 _MORE_THAN_ANY_POOL = 1 << 40
+# A smaller output limit marks a probe or a benchmark, which wants no answer.
+_SMALLEST_REAL_LIMIT = 16
 WRITING = (Kind.CHAT, Kind.COMPLETION)
 _COMPLETION = (Capability.COMPLETION,)
 
@@ -129,12 +131,22 @@ class Draft:
         return Treatment(
             mode=settings.mode,
             markers=settings.markers,
-            budget=self.thinking.budget,
+            may_follow_up=self.may_follow_up,
             tools=declared_tools(body),
             wants_json=asks_for_json(body),
             may_be_blank=is_continuation(self.messages),
             stops_loops=self.stops_loops,
             repairs=self.model.settings.repair,
+        )
+
+    @property
+    def may_follow_up(self) -> bool:
+        limit = requested_limit(self.body)
+        return (
+            self.reasoning.on_empty == "auto"
+            and self.reasoning.mode != "raw"
+            and not self.body.get("ignore_eos")
+            and (limit is None or limit >= _SMALLEST_REAL_LIMIT)
         )
 
     def is_opened_on(self, target: Target) -> bool:

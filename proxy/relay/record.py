@@ -40,7 +40,8 @@ class FollowUp(NamedTuple):
     """Which choice is asked for again, and how. Its step holds any text to go on from."""
 
     choice: int
-    thinks: bool = True
+    thinks: bool
+    is_last: bool = True  # No other way of asking comes after it.
 
 
 class Step(NamedTuple):

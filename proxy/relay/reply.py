@@ -139,21 +139,30 @@ class ChatReply(Reply):
             self._envelope: Json = {}
             self._was_opened = False
         elif step.action is Action.FOLLOW_UP and step.follow_up:
-            choice = self.choices[step.follow_up.choice]
-            suspicion = self._suspicion_of(step.follow_up)
-            choice.start_follow_up(suspicion, was_thanked=is_thanks(draft.messages[-1]))
+            self._start_follow_up(step.follow_up)
         is_raw, tools = self._treatment.mode == "raw", self._treatment.tools
         as_choice = step.follow_up.choice if step.follow_up else None
         self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=as_choice)
 
-    def _suspicion_of(self, follow_up: FollowUp) -> Suspicion:
-        if follow_up.thinks:
-            return Suspicion.CONTINUED
-        template = self._attempt.target.template
-        if not self._was_opened or self._attempt.target.replies.splits_reasoning:
-            return Suspicion.AFRESH
-        stays_open = template.opens_thought(Situation(False), self._treatment.markers)
-        return Suspicion.AFRESH if template.is_examined and not stays_open else Suspicion.MAY_THINK
+    def _start_follow_up(self, follow_up: FollowUp) -> None:
+        target, markers = self._attempt.target, self._treatment.markers
+        may_open = self._was_opened and not (follow_up.thinks or target.replies.splits_reasoning)
+        suspicion = Suspicion.CONTINUED if follow_up.thinks else Suspicion.AFRESH
+        if may_open and not target.template.is_examined:
+            suspicion = Suspicion.MAY_THINK
+        self.choices[follow_up.choice].start_follow_up(
+            suspicion,
+            opened=may_open and target.template.opens_thought(Situation(False), markers),
+            last_chance=follow_up.is_last,
+            was_thanked=is_thanks(self._draft.messages[-1]),
+        )
+
+    def _new_choice(self, index: int) -> Choice:
+        """Not before the first output, when the target's template has been examined."""
+        draft, target = self._draft, self._attempt.target
+        self._was_opened = draft.is_opened_on(target)
+        budget = draft.thinking.budget if target.engine.has_budget else None
+        return Choice(index, self._treatment, opened=self._was_opened, budget=budget)
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
@@ -203,9 +212,7 @@ class ChatReply(Reply):
         for event in events:
             choice = self.choices.get(event.choice)
             if choice is None:
-                opened = self._was_opened = self._draft.is_opened_on(self._attempt.target)
-                choice = Choice(event.choice, self._treatment, opened=opened)
-                self.choices[event.choice] = choice
+                choice = self.choices[event.choice] = self._new_choice(event.choice)
             if choice.stopped:  # and others are still being written
                 continue
             if type(event) is Text:

@@ -10,7 +10,6 @@ from proxy.chat.request import Kind, declared_tools, forces_format, forces_tool_
 from proxy.chat.rescue import closed_thought
 from proxy.chat.stops import Stop
 from proxy.config.repair_names import Repair
-from proxy.context.prompt import requested_limit
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Target
@@ -21,8 +20,6 @@ from proxy.relay.reply import Reply
 MAX_FAILURES = 6
 _MOST_REMEDIES = 16
 _TRIES_TO_PARSE = 3
-# A smaller output limit marks a probe or a benchmark, which wants no answer.
-_SMALLEST_REAL_LIMIT = 16
 
 BEGIN, _FINISH, _FAIL = Step(Action.BEGIN), Step(Action.FINISH), Step(Action.FAIL)
 
@@ -106,13 +103,15 @@ def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
     for choice in reply.choices.values():
         if not choice.is_empty or not _deserves_follow_up(choice, draft):
             continue
-        continued, afresh = FollowUp(choice.index), FollowUp(choice.index, thinks=False)
+        afresh, tried = FollowUp(choice.index, thinks=False), last.step.follow_up
         if not choice.following_up:
             if (thought := thought_to_continue(choice, draft, last.target)) is None:
                 return _on_the_same_lease(last, afresh)
+            is_last = not last.target.template.has_switch
+            continued = FollowUp(choice.index, thinks=True, is_last=is_last)
             return _on_the_same_lease(last, continued, Partial(thought, ""))
-        was_continued = last.step.follow_up == continued and not last.setback
-        if was_continued and last.target.template.has_switch and not choice.signed_off:
+        has_another_way = tried and tried.choice == choice.index and not tried.is_last
+        if has_another_way and not (last.setback or choice.signed_off):
             return _on_the_same_lease(last, afresh)
     return _FINISH
 
@@ -125,15 +124,11 @@ def _on_the_same_lease(last: Attempt, follow_up: FollowUp, partial: Partial | No
 
 
 def _deserves_follow_up(choice: Choice, draft: Draft) -> bool:
-    limit = requested_limit(draft.body)
     return (
-        draft.reasoning.on_empty == "auto"
-        and draft.reasoning.mode != "raw"
+        draft.may_follow_up
         and not choice.shows_reasoning_as_content
         and choice.finish_reason in ("stop", "length", None)
         and not choice.reasoning_is_the_json()
-        and not draft.body.get("ignore_eos")
-        and (limit is None or limit >= _SMALLEST_REAL_LIMIT)
     )
 
 
@@ -163,11 +158,11 @@ def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
         return _FAIL
     (choice,) = reply.choices.values()
     step, limit, spent = last.step, draft.highest_limit, last.spent_before + last.output
-    is_inside_markers = choice.uses_markers and not choice.has_answer
+    is_inside_markers = choice.uses_markers and not choice.is_answering
     if choice.has_calls or is_inside_markers or (limit is not None and spent >= limit):
         return _FAIL
     # Untrimmed where possible, since the model goes on from the very last character.
-    answer = choice.answer if choice.uses_markers else choice.written_content.text
+    answer = choice.answer_so_far if choice.uses_markers else choice.written_content.text
     if step.follow_up:
         reasoning = step.partial.reasoning if step.partial else ""
     else:

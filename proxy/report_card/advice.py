@@ -54,7 +54,7 @@ _PARTS = {
 
 
 def listed(lost: list[Json]) -> str:
-    *others, last = (_PARTS.get(each["part"], each["part"]) for each in lost)
+    *others, last = (_PARTS[each["part"]] for each in lost)
     return f"{', '.join(others)} and {last}" if others else last
 
 

@@ -13,7 +13,7 @@ from proxy.core.jsonio import Json, as_object
 from proxy.report_card import advice
 from proxy.report_card.awkward_requests import AWKWARD
 from proxy.report_card.findings import Card, Check, Finding, Verdict
-from proxy.report_card.subject import NoReply, Sample, Subject
+from proxy.report_card.subject import NoReply, Sample, Subject, Unavailable
 from proxy.report_card.thinking import Style, style_of
 
 _QUESTION = [said_by("user", "What is the capital of France? Answer in one short sentence.")]
@@ -125,8 +125,7 @@ class Examiner:
         answer = self._served = style.answer
         if style.closer or not answer:
             served = await self._subject.ask(_QUESTION, "separate, on", _LIMIT_WITH_THOUGHT)
-            self._served = served.content
-            answer = answer or served.content
+            answer = self._served = served.content
         if "paris" not in answer.lower():
             found = f"Asked for the capital of France, it said {_quoted(answer)}."
             return Finding(Verdict.FAILS, found, advice=advice.FILE_OR_TEMPLATE)
@@ -277,6 +276,8 @@ class Examiner:
             others = {key: value for key, value in fields.items() if key != "messages"}
             try:
                 repairs += (await self._subject.ask(fields["messages"], "raw", 1, **others)).repairs
+            except Unavailable:
+                raise
             except NoReply as error:
                 refusals.append(f"It refuses {name}: {str(error).rstrip('.')}.")
         lost = self._lost(*(trait for trait in Trait if trait not in _COVERED_ELSEWHERE))

@@ -13,7 +13,7 @@ from proxy.core import jsonio, log
 from proxy.core.jsonio import Json
 from proxy.report_card.checks import Examiner
 from proxy.report_card.findings import Card, Check, Finding, Verdict
-from proxy.report_card.subject import NoReply, Subject
+from proxy.report_card.subject import NoReply, Subject, Unavailable
 from proxy.web.server import bind
 
 
@@ -45,7 +45,8 @@ async def _fill_in(card: Card, subject: Subject, watcher: Watcher) -> None:
             if check is Check.ANSWERS:
                 card.error = str(error)
                 return
-            card.checks[check] = Finding(Verdict.FAILS, f"The request failed: {error}")
+            verdict = Verdict.UNKNOWN if isinstance(error, Unavailable) else Verdict.FAILS
+            card.checks[check] = Finding(verdict, f"The request failed: {error}")
         watcher.checked(card, check)
 
 

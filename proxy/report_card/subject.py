@@ -15,6 +15,10 @@ class NoReply(Exception):
     """The message is Turnout's or the server's."""
 
 
+class Unavailable(NoReply):
+    """It was busy, slow or away, which says nothing of what the model can do."""
+
+
 class Sample(NamedTuple):
     """One whole reply."""
 
@@ -80,9 +84,12 @@ class Subject:
                 method, f"/admin/{path}", params=query, content=content, headers=headers
             )
         except httpx.HTTPError as error:
-            raise NoReply(f"Turnout stopped answering ({error or type(error).__name__})") from None
+            raise Unavailable(
+                f"Turnout stopped answering ({error or type(error).__name__})"
+            ) from None
         answer = jsonio.object_or_none(response.content)
         if answer is None or response.is_error or answer.get("error"):
             message = as_object(as_object(answer).get("error")).get("message")
-            raise NoReply(message or f"HTTP {response.status_code}")
+            kind = Unavailable if response.status_code in (429, 503, 504) else NoReply
+            raise kind(message or f"HTTP {response.status_code}")
         return response

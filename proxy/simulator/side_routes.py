@@ -24,9 +24,11 @@ class Settings(Protocol):
     can_sleep: bool
     seed: int
     misuses: list[str]
-    template: Callable[[Json], str]
     vocabulary: dict[str, int]
     on_sleep: Callable[[bool], None] | None
+
+    @property
+    def template(self) -> Callable[[Json], str]: ...
 
     @property
     def active(self) -> int: ...

@@ -14,23 +14,23 @@ NO_REPAIRS = {"repair": ["broken_arguments", "schema_patterns"]}
 UP_TO_THE_MODEL = {"calls_tools", "uses_results"}
 
 
-def without(text):
+def changed(text, replacement):
     assert text in SOUND
-    return SOUND.replace(text, "false")
+    return SOUND.replace(text, replacement)
 
 
 FAULTS = {
     "none": ({}, None, None),
     "no tools": (
-        {"template": SOUND.replace("if tools", "if false"), "model": NO_REPAIRS},
+        {"template": changed("if tools", "if false"), "model": NO_REPAIRS},
         *("sees_tools", "Allow `tools_in_prompt`"),
     ),
     "no calls": (
-        {"template": SOUND.replace("message.tool_calls or []", "[]"), "model": NO_REPAIRS},
+        {"template": changed("message.tool_calls or []", "[]"), "model": NO_REPAIRS},
         *("uses_results", "leaves out earlier calls"),
     ),
     "no switch": (
-        {"template": without("enable_thinking is defined and not enable_thinking")},
+        {"template": changed("enable_thinking is defined and not enable_thinking", "false")},
         *("stops_thinking", "even when it is told not to"),
     ),
     "no schema": (

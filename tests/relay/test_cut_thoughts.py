@@ -16,6 +16,11 @@ DERAILED = [
     "\n\nOkay, let's see. One mile is 1.6 km, so",
     "The user is asking about miles. I should multiply.",
 ]
+ABOUT_MARKERS = [
+    '```python\nanswer = text.split("</think>")[-1]\n```',
+    "Like this:\n```\n<think>\nHm.\n</think>\n```\nThat is all of it.",
+    '{"open": "<think>", "close": "</think>"}',
+]
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -66,7 +71,15 @@ async def test_a_thought_that_the_engine_would_drop_is_not_continued(lab):
 
 @both_ways
 @pytest.mark.parametrize(
-    "text", [*DERAILED, "It is 8 km. Wait, is it? Let me check.", "<think>Again"]
+    "text",
+    [
+        *DERAILED,
+        "It is 8 km. Wait, is it?",
+        "<think>Again",
+        "user\n8",
+        "user\n",
+        "8.\nuser\nAnd 6?",
+    ],
 )
 async def test_a_continuation_that_derails_is_asked_for_afresh(lab, stream, text):
     server, proxy = await cut_thinker(lab, stream, reply_of(stream, "length", content=text))
@@ -91,7 +104,7 @@ async def test_a_model_that_only_ever_muses_gives_no_content(lab, stream, text):
         (f"{ANSWER}\n<think>\nWas that right?", ANSWER),
         (ANSWER * 60 + "\n<think>Hm.</think>Yes.", ANSWER * 60 + "\nYes."),
         ("Write `<think>` and `</think>` around it.", None),
-        ("user\nadmin\nroot", None),
+        *((each, None) for each in ABOUT_MARKERS),
         ("assistant", None),
         ("Okay, let's break this down step by step.", None),
         ("Wait ten minutes. Then drain it.", None),
@@ -101,6 +114,37 @@ async def test_what_is_kept_of_a_continuation(lab, stream, text, content):
     server, proxy = await cut_thinker(lab, stream, reply_of(stream, "stop", content=text))
     reply = await proxy.chat(stream=stream)
     assert (reply.content.strip(), len(server.requests)) == (content or text, 2)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("The user asked for a refund, and the agent granted it. " * 4, None),
+        ("Let's see, 12 times 6 is 72.", None),
+        ("user\nadmin\nroot", None),
+        ("assistant\n\n**Answer:** 72", "**Answer:** 72"),
+    ],
+)
+@pytest.mark.parametrize("way", ["afresh", "no switch", "no follow-up"])
+async def test_a_finished_answer_is_never_thrown_away_at_the_last_chance(
+    lab, stream, text, content, way
+):
+    model = {"reasoning": {"on_empty": "keep" if way == "no follow-up" else "auto"}}
+    engine, template = "vllm" if way == "afresh" else "llamacpp", chat_template(switch=False)
+    server, proxy = await lab.pair(engine, template=template, model=model)
+    cut, answer = reply_of(stream, "length", THOUGHT), reply_of(stream, "stop", THOUGHT, text)
+    server.next_replies.extend([answer] if way == "no follow-up" else [cut, answer])
+    reply = await proxy.chat(stream=stream)
+    assert (reply.content, reply.finish) == (content or text, "stop")
+
+
+@both_ways
+@pytest.mark.parametrize("text", [*ABOUT_MARKERS, ANSWER * 20 + "\n<think> is a tag."])
+async def test_a_budget_changes_no_sound_answer(lab, stream, text):
+    server, proxy = await lab.pair(model={"reasoning": {"budget": 10}})
+    server.next_replies.append(reply_of(stream, "stop", THOUGHT, text))
+    assert ((await proxy.chat(stream=stream)).content, len(server.requests)) == (text, 1)
 
 
 async def test_a_long_monologue_is_stopped_and_is_no_failure_of_the_backend(lab):
@@ -113,10 +157,8 @@ async def test_a_long_monologue_is_stopped_and_is_no_failure_of_the_backend(lab)
 
 
 @both_ways
-@pytest.mark.parametrize(
-    ("text", "budget"),
-    [*((each, 10) for each in DERAILED), *((each, None) for each in DERAILED[:2])],
-)
+@pytest.mark.parametrize("text", [*DERAILED, "1.6 km, so 8.\n</think>\n8 km"])
+@pytest.mark.parametrize("budget", [10, None])
 async def test_what_follows_the_engines_budget_is_checked_too(lab, stream, text, budget):
     """The budget may be a flag of the server's, of which Turnout knows nothing."""
     model = {"reasoning": {"mode": "hide", "budget": budget}}

@@ -53,9 +53,9 @@ async def test_a_whole_request_is_left_alone_and_the_template_is_examined_once(l
     server, proxy = await lab.pair(engine, template=chat_template())
     await asyncio.gather(*(proxy.chat(HISTORY, tools=TOOLS, max_tokens=9) for _ in range(3)))
     examined = [json.dumps(each.body) for each in renderings(server)]
+    once = [each for each in examined if '"role": "function"' in each]
     await proxy.chat(HISTORY, tools=TOOLS, max_tokens=9)
-    assert examined.count(examined[0]) <= 3 and len(renderings(server)) == len(examined)
-    assert sum("look_up" in each for each in examined) < 40
+    assert (len(once), len(renderings(server))) == (1, len(examined))
     assert [each.body["messages"] for each in server.requests] == [HISTORY] * 4
 
 
@@ -169,7 +169,7 @@ async def test_a_failure_to_find_out_costs_nothing_else(lab, answer, monkeypatch
     server.replaced_routes["/apply-template"] = answer
     for _ in range(3):
         assert (await proxy.chat(HISTORY, tools=TOOLS, max_tokens=9)).content == "Paris."
-    assert (len(renderings(server)), await proxy.metric("backend_up")) == (1, 1)
+    assert (len(renderings(server)) <= 2, await proxy.metric("backend_up")) == (True, 1)
 
 
 async def test_it_is_tried_again_after_a_passing_failure(lab, monkeypatch):
@@ -183,6 +183,18 @@ async def test_it_is_tried_again_after_a_passing_failure(lab, monkeypatch):
         return "x-turnout-repaired" in (await proxy.chat(tools=TOOLS)).headers
 
     await until(is_repaired)
+
+
+async def test_errors_in_the_middle_are_not_taken_for_facts(lab):
+    server, proxy = await lab.pair()
+
+    def fails_after_one(body):
+        server.replaced_routes["/apply-template"] = failing(500, "Out of memory.")
+        return chat_template()(body)
+
+    server.template = fails_after_one
+    assert (await proxy.chat(max_tokens=9)).status == 200
+    assert (await proxy.http.get("/admin/models/sim")).json()["backends"][0]["template"] is None
 
 
 async def test_a_server_that_comes_back_with_another_template_is_examined_again(lab):

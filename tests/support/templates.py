@@ -124,7 +124,7 @@ def chat_template(tools=True, calls=True, results=True, switch=True, opens=False
         "{% for tool in tools or [] %}TOOL {{ tool | tojson }}\n{% endfor %}": tools,
         "{% for m in messages %}": True,
         "{% if m.role != 'tool' %}{{ m.role }}: {{ m.content or '' }}\n{% endif %}": True,
-        "{% for call in m.tool_calls or [] %}CALL {{ call.function | tojson }}\n{% endfor %}": calls,
+        "{% for c in m.tool_calls or [] %}CALL {{ c.function | tojson }}\n{% endfor %}": calls,
         "{% if m.role == 'tool' %}RESULT {{ m.content }}\n{% endif %}": results,
         "{% endfor %}assistant: ": True,
         "<think>\n": opens,

@@ -266,10 +266,11 @@ def mended(body: Json, quirks: Quirks, allowed: Container[Repair]) -> tuple[Json
 
 
 def _suspects(refusal: str, refused: Json, quirks: Quirks) -> Iterator[Quirk]:
-    known = {quirk.repair: quirk.details for quirk in quirks if not quirk.traits}
+    details = {quirk.repair: quirk.details for quirk in quirks}
+    known = {quirk.repair for quirk in quirks if not quirk.traits}
     for repair, row in TABLE.items():
         if row.refusal.search(refusal):
-            yield Quirk(repair, row.learn(refusal, refused, known.get(repair)))
+            yield Quirk(repair, row.learn(refusal, refused, details.get(repair)))
     if _FROM_A_TEMPLATE.search(refusal):
         yield from (Quirk(repair, _GUESS) for repair in _LIKELIEST if repair not in known)
 

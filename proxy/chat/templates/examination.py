@@ -52,6 +52,8 @@ async def examine(renderer: Renderer) -> Template:
     prompts = await _prompts_by_situation(renderer, quirks)
     on, off = prompts[Situation(True)], prompts[Situation(False)]
     thoughts = await _accepted(renderer, _with_thoughts(), quirks)
+    frame = await _frame(renderer, question, usual)
+    await renderer.prompt(question)  # A server that has begun to refuse everything shows nothing.
     return Template(
         is_examined=True,
         left_out=left_out,
@@ -62,7 +64,7 @@ async def examine(renderer: Renderer) -> Template:
         endings={each: text.rstrip()[-_LENGTH_OF_AN_ENDING:] for each, text in prompts.items()},
         has_switch=bool(off) and off != (on or usual),
         switch_changes_start=bool(off) and _start(off) != _start(on or usual),
-        frame=await _frame(renderer, question, usual),
+        frame=frame,
     )
 
 
