@@ -9,7 +9,7 @@ import sys
 from enum import Enum, auto
 from functools import lru_cache
 
-from proxy.chat.rescue import is_sign_off, is_surely_an_answer, marks_of, without_cut_mark
+from proxy.chat.rescue import ECHO, is_sign_off, is_surely_an_answer, marks_of, without_cut_mark
 from proxy.chat.splitter import possible_marker_start
 from proxy.config.marker_families import Markers
 
@@ -173,6 +173,7 @@ class AnswerCheck:
         if is_doubtful:
             text = self._after_a_thought(text)
             text = text[role.end() :] if (role := _ROLE_LINE.match(text)) else text
+            text = ECHO.sub("", text) if self._echoes(text) else text
         if is_doubtful or not is_first:
             self._marks = _MarkFilter(self._families)
             text = self._marks.feed(text, final=final)
@@ -200,4 +201,8 @@ class AnswerCheck:
             if mark and text[: mark.start()].endswith("\n"):
                 return True
         has_doubts = suspicion is Suspicion.CONTINUED and _SECOND_THOUGHTS.search(text, 0, opening)
-        return bool(has_doubts or _MONOLOGUE.match(text))
+        return bool(has_doubts or _MONOLOGUE.match(text) or self._echoes(text))
+
+    def _echoes(self, text: str) -> bool:
+        opening = text[: _HELD[Suspicion.CONTINUED]]
+        return self._suspicion is Suspicion.CONTINUED and ECHO.search(opening) is not None

@@ -12,6 +12,11 @@ CLOSING = (
     "\n\nMy time to think is up, so I will now write the answer itself, as briefly as I can.\n"
 )
 CLOSING_WITH_TOOLS = "\n\nMy time to think is up, so I will now act on what I have worked out.\n"
+# A small model may repeat either.
+ECHO = re.compile(
+    r"(?:(?:my )?time to think is up|I will now (?:write the answer|act on what))[^.:\n]*[.:]?\s*",
+    re.IGNORECASE,
+)
 _END_OF_A_LOOP = 200
 _LONGEST_SIGN_OFF = 400
 _TELLING_LENGTH = 48  # of a sentence's beginning

@@ -76,6 +76,7 @@ async def test_a_thought_that_the_engine_would_drop_is_not_continued(lab):
         *DERAILED,
         "It is 8 km. Wait, is it?",
         "<think>Again",
+        "I will now write the answer as a short paragraph.",
         "user\n8",
         "user\n",
         "8.\nuser\nAnd 6?",
@@ -145,6 +146,12 @@ async def test_a_budget_changes_no_sound_answer(lab, stream, text):
     server, proxy = await lab.pair(model={"reasoning": {"budget": 10}})
     server.next_replies.append(reply_of(stream, "stop", THOUGHT, text))
     assert ((await proxy.chat(stream=stream)).content, len(server.requests)) == (text, 1)
+
+
+async def test_an_echo_of_our_words_is_removed_at_the_last_chance(lab):
+    echo = reply_of(False, "stop", content=CLOSING + ANSWER)
+    _, proxy = await cut_thinker(lab, False, echo, template=chat_template(switch=False))
+    assert (await proxy.chat()).content.strip() == ANSWER
 
 
 async def test_a_long_monologue_is_stopped_and_is_no_failure_of_the_backend(lab):
