@@ -73,7 +73,10 @@ async def test_results_get_tags_where_they_would_pass_for_a_users_words(lab):
     )
     server, proxy = await lab.pair(template=template_from("{{ tools }}" + text))
     await proxy.chat([user("Hi"), calling("a"), result("a", "4711")], tools=TOOLS)
-    assert server.requests[0].body["messages"][2] == user("<tool_response>\n4711\n</tool_response>")
+    named = '{"name": "read_file", "content": "4711"}'
+    assert server.requests[0].body["messages"][2] == user(
+        f"<tool_response>\n{named}\n</tool_response>"
+    )
 
 
 @pytest.mark.parametrize(

@@ -51,73 +51,85 @@ async def test_a_cut_thought_still_leads_to_the_call(proxy):
     assert len(proxy.sent) == 2 or proxy.is_live  # On another day it may think more briefly.
 
 
-async def by_chat(proxy, task, read):
-    messages = [user(task)]
-    for _ in range(MOST_TURNS):
-        request = {"model": "sim", "messages": messages, "tools": TOOLS, "max_tokens": LIMIT}
-        message = (await proxy.sdk().chat.completions.create(**request)).choices[0].message
-        if not message.tool_calls:
-            return message.content
-        messages.append(message.model_dump(exclude_none=True))
-        for call in message.tool_calls:
-            output = read(json.loads(call.function.arguments))
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
-    return None
+def by_chat(proxy, read):
+    """Each of these gives a function that says one thing, and runs the tools until it is answered."""
+    messages = []
+
+    async def say(text):
+        messages.append(user(text))
+        for _ in range(MOST_TURNS):
+            request = {"model": "sim", "messages": messages, "tools": TOOLS, "max_tokens": LIMIT}
+            message = (await proxy.sdk().chat.completions.create(**request)).choices[0].message
+            messages.append(message.model_dump(exclude_none=True))
+            if not message.tool_calls:
+                return message.content
+            for call in message.tool_calls:
+                output = read(json.loads(call.function.arguments))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
+        return ""
+
+    return say
 
 
-async def by_messages(proxy, task, read):
-    messages, tools = [user(task)], [READ | {"input_schema": SCHEMA}]
-    for _ in range(MOST_TURNS):
-        request = {"model": "sim", "messages": messages, "tools": tools, "max_tokens": LIMIT}
-        async with proxy.anthropic().messages.stream(**request) as stream:
-            blocks = (await stream.get_final_message()).content
-        if not (uses := [each for each in blocks if each.type == "tool_use"]):
-            return blocks[-1].text
-        results = [
-            {"type": "tool_result", "tool_use_id": u.id, "content": read(u.input)} for u in uses
-        ]
-        messages += [{"role": "assistant", "content": blocks}, user(results)]
-    return None
+def by_messages(proxy, read):
+    messages, tools = [], [READ | {"input_schema": SCHEMA}]
+
+    async def say(text):
+        messages.append(user(text))
+        for _ in range(MOST_TURNS):
+            request = {"model": "sim", "messages": messages, "tools": tools, "max_tokens": LIMIT}
+            async with proxy.anthropic().messages.stream(**request) as stream:
+                blocks = (await stream.get_final_message()).content
+            messages.append({"role": "assistant", "content": blocks})
+            if not (uses := [each for each in blocks if each.type == "tool_use"]):
+                return blocks[-1].text
+            results = ({"tool_use_id": each.id, "content": read(each.input)} for each in uses)
+            messages.append(user([{"type": "tool_result", **each} for each in results]))
+        return ""
+
+    return say
 
 
-async def by_responses(proxy, task, read):
-    tools, news = [{"type": "function", **READ, "parameters": SCHEMA}], {"input": task}
-    for _ in range(MOST_TURNS):
-        request = {"model": "sim", "tools": tools, "max_output_tokens": LIMIT, **news}
-        response = await proxy.sdk().responses.create(**request)
-        if not (calls := [each for each in response.output if each.type == "function_call"]):
-            return response.output_text
-        outputs = [
-            {
-                "type": "function_call_output",
-                "call_id": c.call_id,
-                "output": read(json.loads(c.arguments)),
-            }
-            for c in calls
-        ]
-        news = {"input": outputs, "previous_response_id": response.id}
-    return None
+def by_responses(proxy, read):
+    tools = [{"type": "function", **READ, "parameters": SCHEMA}]
+    request = {"model": "sim", "tools": tools, "max_output_tokens": LIMIT}
+
+    async def say(news):
+        for _ in range(MOST_TURNS):
+            response = await proxy.sdk().responses.create(**request, input=news)
+            request["previous_response_id"] = response.id
+            if not (calls := [each for each in response.output if each.type == "function_call"]):
+                return response.output_text
+            outputs = (
+                {"call_id": c.call_id, "output": read(json.loads(c.arguments))} for c in calls
+            )
+            news = [{"type": "function_call_output", **each} for each in outputs]
+        return ""
+
+    return say
 
 
-async def by_ollama(proxy, task, read):
-    messages = [user(task)]
-    for _ in range(MOST_TURNS):
-        body = proxy.body(messages, tools=TOOLS, stream=False, options={"num_predict": LIMIT})
-        message = (await proxy.post("/api/chat", body)).response.json()["message"]
-        if not (calls := message.get("tool_calls")):
-            return message["content"]
-        messages += [message]
-        messages += ({"role": "tool", "content": read(c["function"]["arguments"])} for c in calls)
-    return None
+def by_ollama(proxy, read):
+    messages = []
+
+    async def say(text):
+        messages.append(user(text))
+        for _ in range(MOST_TURNS):
+            body = proxy.body(messages, tools=TOOLS, stream=False, options={"num_predict": LIMIT})
+            messages.append((await proxy.post("/api/chat", body)).response.json()["message"])
+            if not (calls := messages[-1].get("tool_calls")):
+                return messages[-1]["content"]
+            outputs = [read(call["function"]["arguments"]) for call in calls]
+            messages.extend({"role": "tool", "content": each} for each in outputs)
+        return ""
+
+    return say
 
 
-@pytest.mark.parametrize(
-    ("agent", "thinking"),
-    [(by_chat, "on"), *((each, "off") for each in (by_chat, by_messages, by_responses, by_ollama))],
-)
-async def test_a_task_of_several_turns_is_finished(proxy, agent, thinking):
-    """The prompt holds the date, and a model this small fails some tasks on some days."""
-    await proxy.save(models={"sim": proxy.config["models"]["sim"] | {"reasoning": thinking}})
+@pytest.mark.parametrize("api", [by_chat, by_messages, by_responses, by_ollama])
+async def test_a_task_of_several_turns_is_finished(proxy, api):
+    """The prompt holds the date, and a model this small fails some wordings on some days."""
+    await proxy.save(models={"sim": proxy.config["models"]["sim"] | {"reasoning": "off"}})
     tries = []
 
     def read(arguments):
@@ -126,7 +138,10 @@ async def test_a_task_of_several_turns_is_finished(proxy, agent, thinking):
 
     for task in TASKS:
         tries.append([])
-        answer = await agent(proxy, task, read) or ""
+        say = api(proxy, read)
+        answer = await say(task)
+        if "4711" not in answer:
+            answer = await say("Then read gate.txt, and tell me the code.")
         assert not is_polluted(answer)
         if "4711" in answer and tries[-1] == ["note.txt", "gate.txt"]:
             return

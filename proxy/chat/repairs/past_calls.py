@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from proxy.chat.calls.forming import object_text
-from proxy.chat.calls.writing import HERMES, written
+from proxy.chat.calls.writing import HERMES, spaced_json, written
 from proxy.chat.history import REASONING_FIELDS, reasoning_in
 from proxy.chat.repairs.messages import (
     Messages,
@@ -205,6 +205,16 @@ def _with_calls_as_text(turn: _Turn, syntax: str) -> Json:
     return joined([words, said_by("assistant", written(turn.calls, syntax))])
 
 
+def _result_as_text(call: Json, result: Json) -> Json:
+    """In the form that models are trained on. Nothing is escaped, since only the model reads it."""
+    content = content_from(parts_of(result))
+    if isinstance(content, str):
+        name = as_object(call.get("function") or call.get("custom")).get("name")
+        value = content if content.startswith(("{", "[")) else f'"{content}"'
+        result = {**result, "content": f'{{"name": {spaced_json(name)}, "content": {value}}}'}
+    return as_tagged_turn("tool_response", result)
+
+
 def calls_as_text(messages: Messages, syntax: str) -> Messages:
     """For a template that shows results, but not the calls that they answer."""
 
@@ -219,7 +229,7 @@ def tools_as_text(messages: Messages) -> Messages:
 
     def write(turn: _Turn) -> Iterator[Json]:
         yield _with_calls_as_text(turn, HERMES)
-        yield from (as_tagged_turn("tool_response", each) for each in _results_in_order(turn))
+        yield from map(_result_as_text, turn.calls, _results_in_order(turn))
 
     if not any(calls_of(message) or message["role"] == "tool" for message in messages):
         return messages
