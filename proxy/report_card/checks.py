@@ -16,7 +16,7 @@ from proxy.report_card.findings import Card, Check, Finding, Verdict
 from proxy.report_card.subject import NoReply, Sample, Subject, Unavailable
 from proxy.report_card.thinking import Style, style_of
 
-_QUESTION = [said_by("user", "What is the capital of France? Answer in one short sentence.")]
+_QUESTION = [said_by("user", "What is the capital of France?")]
 _ABOUT_THE_GATE = said_by("user", "Look up the code of the north gate, and tell me what it is.")
 _CODE = "4721"
 _CALL = {"name": "gate_code", "arguments": '{"gate": "north"}'}

@@ -9,6 +9,7 @@ from tests.support.engines import REAL, RECENT, llama_server
 from tests.support.processes import turnout
 
 SOUND = (REAL / "thinking.jinja").read_text()
+SHORT_REPLIES = {"context": {"max_output": 80}}
 NO_REPAIRS = {"repair": ["broken_arguments", "schema_patterns"]}
 # The tiny model cannot be relied on to call a tool or to read a result, whatever its template.
 UP_TO_THE_MODEL = {"calls_tools", "uses_results"}
@@ -48,7 +49,7 @@ async def test_a_planted_fault_is_named(lab, fault):
     (template := lab.folder / "template.jinja").write_text(planted.get("template", SOUND))
     flags = ["--chat-template-file", template, "-c", "2048", "-np", "1", "-t", "2"]
     async with llama_server(lab.folder, *flags, *planted.get("flags", ()), build=RECENT) as engine:
-        proxy = await lab.proxy(engine, model=planted.get("model"), poll="2s")
+        proxy = await lab.proxy(engine, model=SHORT_REPLIES | planted.get("model", {}), poll="2s")
         command = ("check", "--probe", "--json", "--url", proxy.url)
         done = await asyncio.to_thread(turnout, *command, cwd=lab.folder)
     (card,) = json.loads(done.stdout)["models"]

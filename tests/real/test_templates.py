@@ -55,7 +55,9 @@ async def test_every_part_reaches_the_model_and_what_is_whole_is_left_alone(lab,
         broken = [*AGENTS.values()]
         # These go first, since a repair that a refusal has taught is made from then on.
         for body in chat_bodies(template.stem):
-            if (await direct.post(CHAT, body)).status != 200 or lost_from(reader.prompt, body):
+            is_refused = (await direct.post(CHAT, body)).status != 200
+            has_wordless_call = '"arguments": ""' in json.dumps(body)  # Its loss would not show.
+            if is_refused or has_wordless_call or lost_from(reader.prompt, body):
                 broken.append((CHAT, body))
                 continue
             reply = await proxy.post(CHAT, body)
