@@ -12,7 +12,6 @@ from proxy.cli.common import (
     Refusal,
     check_needs,
     counted,
-    json_option,
     probed,
     read_gpus,
     read_startup,
@@ -115,7 +114,7 @@ def _running_without_a_file(url: str | None) -> tuple[RunningProxy, Json]:
 @click.argument("model", required=False)
 @proxy_options
 @click.option("--probe", is_flag=True, help="Also try each model, or only MODEL, and report on it.")
-@json_option
+@click.option("--json", "as_json", is_flag=True, help="Print the report of --probe as JSON.")
 def check(
     model: str | None, url: str | None, path: Path | None, probe: bool, as_json: bool
 ) -> None:
@@ -126,6 +125,8 @@ def check(
     if probe and path is None and not DEFAULT_CONFIG.exists():
         run(probe_models(None, *_running_without_a_file(url), model, as_json))
         return
+    if url and path is None and not DEFAULT_CONFIG.exists():
+        raise Refusal("there is no routes.yaml here. Name one with -c FILE, or add --probe")
     startup = read_startup(path)
     check_needs(startup)
     gpus = read_gpus(startup.config)

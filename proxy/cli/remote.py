@@ -157,5 +157,7 @@ class RunningProxy:
             raise NotAdmitted(
                 "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE"
             )
+        if response.status_code == 404 and path == "/admin/status":  # Every Turnout has this.
+            message = None
         kind = NotFound if response.status_code == 404 and message else Refusal
         raise kind(message or f"{self.url} is not Turnout (HTTP {response.status_code})")

@@ -25,7 +25,7 @@ AWKWARD: dict[str, Json] = {
     "turns out of order": {"messages": [_ANSWER, _QUESTION, _QUESTION]},
     "an effort level": {"messages": [_QUESTION], "reasoning_effort": "high"},
     "an empty list of tools": {"messages": [_QUESTION], "tools": []},
-    "tools and earlier calls": {
+    "a schema's pattern and a call that was cut": {
         "messages": [_QUESTION, *_calls("{}", '{"zo')],
         "tools": [{"type": "function", "function": _CLOCK}],
     },

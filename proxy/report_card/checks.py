@@ -39,6 +39,7 @@ _LIMIT_WITH_THOUGHT, _LIMIT = 512, 160
 _FILLER = "The river runs past the mill, under the bridge and down to the sea. " * 20
 _STRAY_MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>|<(?:start|end)_of_turn>|\[/?INST\]")
 _LONGEST_QUOTE = 80
+_REPAIRS_OF_TOOLS = {Repair.TOOLS_IN_PROMPT, Repair.TOOLS_AS_TEXT}  # Other rows report these.
 _COVERED_ELSEWHERE = (Trait.TOOLS, Trait.CALLS, Trait.RESULTS)
 
 
@@ -244,6 +245,8 @@ class Examiner:
         wanted = {"type": "json_schema", "json_schema": {"name": "capital", "schema": _SCHEMA}}
         sample = await self._ask(_QUESTION, response_format=wanted)
         value = jsonio.object_or_none(sample.content) or {}
+        if not value and sample.finish == "length" and sample.content.lstrip()[:1] in ("", "{"):
+            return Finding(Verdict.UNKNOWN, "The output limit came before the end of its answer.")
         if len(value) != 2 or value.get("stars") != 3 or "seat_of_government" not in value:
             found = f"Given a schema, it wrote {_quoted(sample.content)}."
             return Finding(Verdict.FAILS, found, advice=advice.SERVER_WITH_SCHEMAS)
@@ -271,11 +274,14 @@ class Examiner:
         return Finding(Verdict.FAILS, found, advice=advice.cache(self._card.engine))
 
     async def _reads_histories(self) -> Finding:
-        repairs, refusals = [], []
+        repairs, mended, refusals = set[str](), [], []
         for name, fields in AWKWARD.items():
             others = {key: value for key, value in fields.items() if key != "messages"}
             try:
-                repairs += (await self._subject.ask(fields["messages"], "raw", 1, **others)).repairs
+                sample = await self._subject.ask(fields["messages"], "raw", 1, **others)
+                if made := set(sample.repairs) - _REPAIRS_OF_TOOLS:
+                    repairs |= made
+                    mended.append(name)
             except Unavailable:
                 raise
             except NoReply as error:
@@ -289,13 +295,13 @@ class Examiner:
                 unmended, advice.ALL_REPAIRS if is_limited else advice.OWN_TEMPLATE
             )
             return Finding(Verdict.FAILS, " ".join([*cause, *refusals]), advice=fix)
-        repairs += (repair for each in lost for repair in each["repairs"])
+        repairs |= {repair for each in lost for repair in each["repairs"]}
         if not repairs:
             seen = (
                 "whole" if self._template else "with no refusal; its template could not be examined"
             )
             return Finding(Verdict.OK, f"It takes the histories that agents send {seen}.")
-        found = "Some histories that agents send are refused or garbled."
+        found = f"It cannot take these as they come: {'; '.join(mended)}."
         found = f"Its template leaves out {advice.listed(lost)}." if lost else found
         names = ", ".join(f"`{each}`" for each in Repair if each in repairs)
-        return Finding(Verdict.REPAIRED, found, f"It makes the repairs {names}.")
+        return Finding(Verdict.REPAIRED, found, f"It mends such requests ({names}).")

@@ -46,7 +46,7 @@ def _window(card: Card) -> str:
     cap = card.cap or card.window
     text = f"{max(card.window, cap):,} tokens a request"
     text += f", capped at {cap:,} by the config" if cap < card.window else ""
-    return text + (f"; Hermes needs {_HERMES_WINDOW:,}" if cap < _HERMES_WINDOW else "")
+    return text + (f"; the Hermes agent needs {_HERMES_WINDOW:,}" if cap < _HERMES_WINDOW else "")
 
 
 def closing_lines(card: Card) -> Iterator[str]:

@@ -208,7 +208,7 @@ def _reasoning_from(header: str) -> ReasoningSettings:
     try:
         return ReasoningSettings.model_validate(header)
     except ValidationError:
-        choices = ", ".join((*MODES, "off"))
+        choices = ", ".join((*MODES, "off", "on"))
         raise bad_request(f"the header x-turnout-reasoning must be one of: {choices}") from None
 
 

@@ -77,9 +77,8 @@ async def test_each_fault_is_named_and_a_sound_server_raises_no_alarm(lab):
         "no tools": {
             "sees_tools": "repaired",
             "calls_tools": "repaired",
-            "reads_histories": "repaired",
         },
-        "no calls": {"uses_results": "repaired", "reads_histories": "repaired"},
+        "no calls": {"uses_results": "repaired"},
         "no switch": {"thinks": "repaired", "stops_thinking": "fails"},
         "no schema": {"keeps_to_schema": "fails"},
         "no cache": {"reuses_cache": "fails"},
@@ -106,7 +105,7 @@ async def test_the_card_says_what_turnout_does_and_what_to_change(lab):
             "Sees tools NO Tools are left out of its prompt. You: Allow `tools_in_prompt`",
         ),
         ("sim on a", "leaves out earlier calls. Given a result, it wrote"),
-        ("sim on a", "Window 32,768 tokens a request; Hermes needs 64,000"),
+        ("sim on a", "Window 32,768 tokens a request; the Hermes agent needs 64,000"),
         ("vectors on embed", "It serves embeddings or rankings, not chat."),
         ("strict on strict", "Reads histories NO It refuses a late system message"),
         ("r1 on r1", "You: Set `reasoning: {opened: true}` on the model."),
@@ -123,6 +122,8 @@ async def test_a_running_turnout_needs_no_file(lab):
     assert (refused.returncode, "TURNOUT_ADMIN_KEY" in refused.stderr) == (1, True)
     done = await probe(lab, "sim", "--url", proxy.url, "--json", TURNOUT_ADMIN_KEY="secret")
     assert (not_plainly_sound(done), len(other.requests)) == ({"a": {}}, 0)
+    astray = await probe(lab, "--url", wanted.url)
+    assert (astray.returncode, "is not Turnout" in astray.stderr) == (1, True)
     mistyped = await probe(lab, "sin", "--url", proxy.url, TURNOUT_ADMIN_KEY="secret")
     assert (mistyped.returncode, "sim" in mistyped.stderr) == (1, True)
 

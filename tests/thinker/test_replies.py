@@ -52,7 +52,7 @@ async def test_a_cut_thought_still_leads_to_the_call(proxy):
 
 
 def by_chat(proxy, read):
-    """Each of these gives a function that says one thing, and runs the tools until it is answered."""
+    """Each of these gives a function that says one thing, and runs tools until it is answered."""
     messages = []
 
     async def say(text):
