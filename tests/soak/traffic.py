@@ -138,7 +138,9 @@ class Traffic:
             return "cancelled"
         about = (mark, model, path, oddity, status, reply)
         if error := _error_in(status, reply):
-            if status == 400:
+            # On a busy machine a heartbeat can begin the stream before the prompt is counted.
+            is_late = stream and status == 200 and oddity == "too long" and "too long" in error
+            if status == 400 or is_late:
                 assert {"too long": "prompt is too long", "wrong": "`stream`"}[oddity] in error, (
                     about
                 )
