@@ -34,8 +34,9 @@ from proxy.gpus.cards import Card
 from proxy.modelfiles.folders import gguf_files, usual_folders
 from proxy.modelfiles.survey import Surveyor
 
-# llama.cpp, vLLM, SGLang, Ollama and LM Studio.
-_USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in (8080, 8000, 30000, 11434, 1234))
+# llama.cpp's older and newer builds, vLLM, SGLang, Ollama and LM Studio.
+_USUAL_PORTS = (8080, 9931, 8000, 30000, 11434, 1234)
+_USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in _USUAL_PORTS)
 _MOST_MODELS_NAMED = 8
 
 _HEAD = """\
@@ -184,7 +185,8 @@ def _from_what_is_here(
 def _from_llama_swap(path: Path, source: Path, cards: list[Card]) -> str:
     conversion = convert(source)
     top, *rest = lines_of(conversion)
-    _write(path, [_HEAD, top, *_card_lines(cards), *rest])
+    head = _HEAD.rpartition("\n")[0] if "listen" in conversion.top else _HEAD
+    _write(path, [head, top, *_card_lines(cards), *rest])
     if conversion.lost:
         click.echo("These were not carried over, as the file also says:")
     for each in dict.fromkeys(conversion.lost):

@@ -10,19 +10,21 @@ from pydantic import ValidationError
 from proxy.cli.llama_swap.groups import from_groups, from_matrix
 from proxy.cli.llama_swap.macros import expanded
 from proxy.config.commands import without_comments
+from proxy.config.flags import llama_flags, told_by_vllm
 from proxy.config.references import check_references
-from proxy.config.schema import Config
+from proxy.config.schema import BackendSettings, Config
 from proxy.config.section import merged
-from proxy.config.values import parse_duration
+from proxy.config.values import parse_address, parse_duration
 from proxy.core.jsonio import Json, as_object
 
 _CARRIED = {
     *("models", "macros", "groups", "matrix", "routing", "hooks", "peers", "apiKeys"),
     *("healthCheckTimeout", "globalTTL", "logLevel", "startPort", "includeAliasesInList"),
+    "listen",
 }
 _CARRIED_OF_A_MODEL = {
     *("cmd", "cmdStop", "proxy", "ttl", "env", "aliases", "useModelName"),
-    *("concurrencyLimit", "filters", "macros"),
+    *("concurrencyLimit", "filters", "macros", "healthCheckTimeout"),
 }
 _CARRIED_FILTERS = {"stripParams", "strip_params", "setParams", "setParamsByID"}
 _INSTEAD = {
@@ -62,6 +64,7 @@ class Conversion:
         for number, key in enumerate(_listed(expanded(source.get("apiKeys"), self._macros)), 1):
             self.clients[f"key-{number}"] = {"api_key": str(key)}
         self._try("healthCheckTimeout", self._start_timeout)
+        self._try("listen", self._listen)
         if source.get("logLevel") in ("debug", "warn", "error"):
             self.top["log"] = source["logLevel"]
 
@@ -77,9 +80,7 @@ class Conversion:
     def _lose(self, section: Json, carried: Iterable[str], place: str) -> None:
         for key, value in section.items():
             if key not in carried and value and (key, value) != ("checkEndpoint", "/health"):
-                self.lost.append(
-                    f"{place}{key}: {_INSTEAD.get(key, 'Turnout has no such setting')}"
-                )
+                self.lost.append(f"{place}{key}: {_INSTEAD.get(key, 'it was not converted')}")
 
     def _model(self, name: str, model: Json) -> None:
         macros = (
@@ -102,12 +103,34 @@ class Conversion:
             "url": None if _DEFAULT_PROXY.fullmatch(str(model["proxy"])) else model["proxy"],
             "env": dict(str(each).partition("=")[::2] for each in _listed(model["env"])),
             "idle_stop": ttl and f"{ttl}s",
-            "slots": model["concurrencyLimit"],
+            "timeouts": _start_timeout(model["healthCheckTimeout"]),
         }
         self._add_backend(name, backend)
+        if limit := model["concurrencyLimit"]:
+            self._limit_slots(name, limit)
         renamed = model["useModelName"] and {"backend": name, "model": str(model["useModelName"])}
         aliases = [str(as_object(each).get("id", each)) for each in _listed(model["aliases"])]
         self._add_names(name, renamed or name, aliases, as_object(model["filters"]), place)
+
+    def _limit_slots(self, name: str, limit: Any) -> None:
+        """It is only the point at which llama-swap refuses, and may be far above the slots."""
+        backend = self.backends[name]
+        settings = BackendSettings.model_validate(
+            {
+                "command": without_comments(backend["command"]),
+                "env": backend.get("env"),
+                "slots": limit,
+            }
+        )
+        flags = llama_flags(settings)
+        own = flags.slots if flags else told_by_vllm(settings).slots
+        if own and settings.slots and settings.slots >= own:
+            self.lost.append(
+                f"models.{name}.concurrencyLimit: its server has {own} slots, and further requests "
+                "wait in Turnout's queue"
+            )
+        else:
+            backend["slots"] = limit
 
     def _add_backend(self, name: str, settings: Json) -> None:
         settings = {key: value for key, value in settings.items() if value}
@@ -128,18 +151,31 @@ class Conversion:
         self._lose(filters, _CARRIED_FILTERS, f"{place}filters.")
         stripped = str(filters.get("stripParams") or filters.get("strip_params") or "").split(",")
         nulls = (_nested(each.strip(), None) for each in stripped if each.strip())
-        shared = reduce(merged, [*nulls, _parameters(filters.get("setParams"))], Json())
+        for_all = as_object(filters.get("setParams"))
+        shared = reduce(merged, [*nulls, _parameters(for_all)], Json())
         by_name = as_object(filters.get("setParamsByID"))
         for each in dict.fromkeys((name, *by_name)):
             overrides = merged(shared, _parameters(by_name.get(each)))
+            defaults = merged(_parameters(for_all, "?"), _parameters(by_name.get(each), "?"))
             overrides.pop("model", None)
+            overrides, defaults = _with_defaults_for_the_stripped(overrides, defaults)
             others = [alias for alias in aliases if alias not in by_name and alias != name]
-            model = {"backends": [entry], "aliases": others if each == name else None}
-            self.models[each] = {k: v for k, v in (model | {"overrides": overrides}).items() if v}
+            model: Json = {"backends": [entry], "aliases": others if each == name else None}
+            model |= {"defaults": defaults, "overrides": overrides}
+            self.models[each] = {key: value for key, value in model.items() if value}
 
     def _start_timeout(self) -> None:
-        if seconds := self._source.get("healthCheckTimeout"):
-            self.top["timeouts"] = {"start": f"{max(parse_duration(seconds), 15):g}s"}
+        if timeouts := _start_timeout(self._source.get("healthCheckTimeout")):
+            self.top["timeouts"] = timeouts
+
+    def _listen(self) -> None:
+        """With no host, llama-swap listens everywhere. Turnout does that only when told to."""
+        if address := str(self._source.get("listen") or ""):
+            if address.startswith(":") or address.isdecimal():
+                address = f"127.0.0.1:{address.lstrip(':')}"
+                self.lost.append("listen: it is for this machine only; for others, use 0.0.0.0")
+            parse_address(address)
+            self.top["listen"] = address
 
     def _groups(self) -> None:
         router = as_object(as_object(self._source.get("routing")).get("router"))
@@ -163,20 +199,34 @@ class Conversion:
 
     def _peer(self, name: str, peer: Json) -> None:
         self._lose(peer, ("proxy", "models", "apiKey", "filters"), place := f"peers.{name}.")
-        peer, name = expanded(peer, self._macros), f"peer-{name}" if name in self.backends else name
+        prefix, peer = name, expanded(peer, self._macros)
+        name = f"peer-{name}" if name in self.backends else name
         self._add_backend(name, {"url": peer.get("proxy"), "api_key": peer.get("apiKey")})
         for model in map(str, _listed(peer.get("models"))):
-            if not any(model in (n, *m.get("aliases", ())) for n, m in self.models.items()):
-                entry = {"backend": name, "model": model}
-                self._add_names(model, entry, [], as_object(peer.get("filters")), place)
+            is_taken = any(model in (n, *m.get("aliases", ())) for n, m in self.models.items())
+            peers = map(as_object, as_object(self._source.get("peers")).values())
+            is_ambiguous = sum(model in map(str, _listed(p.get("models"))) for p in peers) > 1
+            aliases = [] if is_taken or is_ambiguous else [model]
+            entry, filters = {"backend": name, "model": model}, as_object(peer.get("filters"))
+            self._add_names(f"{prefix}/{model}", entry, aliases, filters, place)
 
 
 def _nested(path: str, value: Any) -> Any:
     return reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), value)
 
 
-def _parameters(section: object) -> Json:
-    """llama-swap reads a dot in a name as a step inward."""
-    return reduce(
-        merged, (_nested(key, value) for key, value in as_object(section).items()), Json()
-    )
+def _start_timeout(seconds: Any) -> Json | None:
+    return {"start": f"{max(parse_duration(seconds), 15):g}s"} if seconds else None
+
+
+def _parameters(section: object, mark: str = "") -> Json:
+    """llama-swap reads a dot in a name as a step inward, and a `?` at its end as a default."""
+    wanted = ((k, v) for k, v in as_object(section).items() if k.endswith("?") == bool(mark))
+    return reduce(merged, (_nested(key.removesuffix("?"), value) for key, value in wanted), Json())
+
+
+def _with_defaults_for_the_stripped(overrides: Json, defaults: Json) -> tuple[Json, Json]:
+    """A parameter that is stripped is never there, so its default always applies."""
+    stripped = {name for name, value in overrides.items() if value is None} & defaults.keys()
+    rest = {name: value for name, value in defaults.items() if name not in stripped}
+    return overrides | {name: defaults[name] for name in stripped}, rest
