@@ -135,7 +135,10 @@ def file_path(text: str) -> Path:
 
 def name_pattern(name: str) -> re.Pattern[str]:
     """`*` stands for any text; nothing else is special."""
-    return re.compile(".*".join(map(re.escape, name.split("*"))), re.DOTALL)
+    first, *rest = map(re.escape, name.split("*"))
+    # Each middle piece takes its first match for good, so that a long name cannot backtrack.
+    middle = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
+    return re.compile(f"{first}{middle}.*{rest[-1]}" if rest else first, re.DOTALL)
 
 
 def parse_url(value: object) -> str:

@@ -29,7 +29,8 @@ def referenced(reference: object, root: object) -> object:
 
     def inside(outer: object, key: str) -> object:
         if isinstance(outer, list):
-            return dict(enumerate(outer)).get(int(key[:9])) if key.isdecimal() else None
+            is_within = key.isdecimal() and int(key[:9]) < len(outer)
+            return outer[int(key[:9])] if is_within else None
         return as_object(outer).get(key.replace("~1", "/").replace("~0", "~"))
 
     if not isinstance(reference, str) or not reference.startswith("#/"):

@@ -65,9 +65,9 @@ def named_tool_choice(body: Json) -> Json:
     choice = as_object(body.get("tool_choice"))
     allowed = as_object(choice.get("allowed_tools"))
     named = objects_in(allowed.get("tools")) or [choice]
-    names = [as_object(each.get("function") or each).get("name") for each in named]
+    names = {str(as_object(each.get("function") or each).get("name")) for each in named}
     tools = objects_in(body.get("tools")) if choice else []
-    kept = [tool for tool in tools if as_object(tool.get("function")).get("name") in names]
+    kept = [tool for tool in tools if str(as_object(tool.get("function")).get("name")) in names]
     return {**body, "tools": kept, "tool_choice": allowed.get("mode", "required")} if kept else body
 
 

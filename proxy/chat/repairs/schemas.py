@@ -43,7 +43,8 @@ _SHAPES: dict[str, tuple[type, ...]] = {
 # llama.cpp's grammars repeat a rule at most 2,000 times, and its numbers have 64 bits.
 _LARGEST = dict.fromkeys(_COUNTS, 1000) | dict.fromkeys(_LIMITS, 1 << 62)
 _CLASSES = {"d": "0-9", "w": "A-Za-z0-9_", "s": " "}
-_CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.|[^\]\\])*\]|\\.")
+# A class that is never closed matches to the end, or each `[` in it would be tried in turn.
+_CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.?|[^\]\\])*+(?:\]|\Z)|\\.", re.DOTALL)
 _UNKNOWN_ESCAPE = re.compile(r"\\(?![nrtxu])[A-Za-z0-9]")
 _BEYOND_A_GRAMMAR = re.compile(r"\(\?(?!:)|[*+?}]\?|\{\d*,?\d{4}|.\^|\$.")
 
