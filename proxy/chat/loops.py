@@ -8,9 +8,10 @@ _LOOK_BYTES, _LOOK_PIECES = 512, 128  # it looks again after either
 # The tail that must repeat: of words, about 3,000 tokens; of anything at all, four times as much.
 _LOOKS_FOR_WORDS, _LOOKS_FOR_ANYTHING = 22, 88
 _LOOKS_BETWEEN_LONG_ONES = 8
-# Zeros, empty cells and padding repeat for a long time in honest data.
+# Zeros, empty cells, padding and lists of short labels repeat for a long time in honest data.
 _DATA = re.compile(
-    rb"0x[0-9a-f]+|\\[xu][0-9a-f]+|\d+[a-z]{0,3}|null|none|nil|nan|true|false|n/a|<[^<>]*>|A{4,}",
+    rb"0x[0-9a-f]+|\\[xu][0-9a-f]+|\d+[a-z]{0,3}|null|none|nil|nan|true|false|n/a|<[^<>]*>|A{4,}"
+    rb"""|"[\w+:/-]{1,12}"|'[\w+:/-]{1,12}'""",
     re.IGNORECASE,
 )
 _LETTER = re.compile(rb"[a-zA-Z\xc3-\xe1\xe3-\xef]")  # or the first byte of one, in UTF-8
