@@ -26,13 +26,16 @@ class Valkey:
 
         self.address = urlsplit(url).netloc.rpartition("@")[2]
         self.faults = (valkey.ValkeyError, OSError)
-        self.on_the_loop: Any = valkey.asyncio.Valkey.from_url(url)
+        # By itself, the library takes a trusted certificate for any name.
+        tls: dict[str, Any] = {"ssl_check_hostname": True} if url.startswith("valkeys:") else {}
+        self.on_the_loop: Any = valkey.asyncio.Valkey.from_url(url, **tls)
         # For threads, so that nothing large holds up the requests that ask for slots.
         self.blocking: Any = valkey.Valkey.from_url(
             url,
             socket_timeout=PATIENCE,
             socket_connect_timeout=PATIENCE,
             retry_on_error=[valkey.ConnectionError],
+            **tls,
         )
 
     def script(self, name: str, *, blocks: bool) -> Callable[..., Any]:
