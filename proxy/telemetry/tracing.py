@@ -140,9 +140,10 @@ def _end_request(span: Span, record: Record, fields: Json, operation: str | None
         "gen_ai.request.model": model,
         "gen_ai.response.model": record.attempts and fields["model"],
         "gen_ai.response.finish_reasons": reason and (reason,),
-        "gen_ai.usage.input_tokens": record.used.prompt,
-        "gen_ai.usage.cache_read.input_tokens": record.used.cached,
-        "gen_ai.usage.output_tokens": record.used.completion,
+        # Tools add up `gen_ai.usage` over a trace, and the attempts have it already.
+        "turnout.usage.input_tokens": record.used.prompt,
+        "turnout.usage.cache_read.input_tokens": record.used.cached,
+        "turnout.usage.output_tokens": record.used.completion,
         "http.request.method": "POST",
         "http.response.status_code": fields["status"],
         "url.path": record.path,

@@ -45,7 +45,11 @@ async def test_a_request_its_waits_and_its_attempts_reach_a_collector(lab):
     inner = [span for span in spans if span.parent_span_id == request.span_id]
     inner.sort(key=lambda span: span.start_time_unix_nano)
     assert [span.name for span in (request, *inner)] == ["chat sim", *["wait", "chat sim"] * 2]
-    assert attributes_of(request)["gen_ai.usage.input_tokens"] == reply.usage["prompt_tokens"]
+    assert attributes_of(request)["turnout.usage.input_tokens"] == reply.usage["prompt_tokens"]
+    counted = (
+        attributes_of(span).get("gen_ai.usage.input_tokens", 0) for span in (request, *inner)
+    )
+    assert sum(counted) == reply.usage["prompt_tokens"]
     assert attributes_of(request)["turnout.request_id"] == reply.headers["x-request-id"]
     assert ["error.type" in attributes_of(span) for span in inner[1::2]] == [True, False]
     for server, span in zip((first, second), inner[1::2], strict=True):
