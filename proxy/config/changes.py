@@ -11,11 +11,18 @@ def describe_changes(old: Config, new: Config) -> list[str]:
     return list(_differences(old, new, ""))
 
 
+def _keys_of(section: Section | dict[str, Any]) -> dict[str, Any]:
+    """A section's `dict` would also have the properties that it has cached."""
+    if isinstance(section, dict):
+        return section
+    return {name: getattr(section, name) for name in type(section).model_fields}
+
+
 def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
     if old == new:
         return
     if isinstance(old, Section | dict) and isinstance(new, Section | dict):
-        before, after = dict(old), dict(new)
+        before, after = _keys_of(old), _keys_of(new)
         for name in before | after:
             path = f"{key}.{name}" if key else name
             if name not in before or name not in after:
