@@ -16,8 +16,10 @@ from proxy.admin.routes import Admin
 from proxy.admin.status import Status
 from proxy.admin.steering import Steering
 from proxy.apis.reading import Api
+from proxy.config.keys import new_key
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
+from proxy.config.secrets import Secrets
 from proxy.config.tls import tls_context
 from proxy.context.counter import TokenCounter
 from proxy.core.addresses import is_loopback
@@ -47,7 +49,7 @@ from proxy.telemetry.journal import Journal
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter, Tracer
 from proxy.upstream.client import Pool
-from proxy.web.access import Gate
+from proxy.web.access import Gate, refuse_the_shut_out
 from proxy.web.admission import Admission
 from proxy.web.endpoint import Endpoint, Identify
 from proxy.web.pages import Pages
@@ -68,13 +70,15 @@ class Turnout:
         tracer: Tracer | None = None,
         gpu_readers: Callable[[], list[Reader]] = local_readers,
         on_config: Callable[[Config], None] = lambda config: None,
+        own_admin_key: str | None = None,
     ) -> None:
         self._startup = startup
         self._on_config, self._tracer = on_config, tracer
         self._address: str = listener.getsockname()[0]
         self._http, self._side_calls = Pool(), Pool()  # probes and counting have their own
         hints, gpus = Hints(), GpuMonitor(gpu_readers)
-        self.fleet = fleet = Fleet(self._side_calls, gpus, hints)
+        own_admin_key = own_admin_key or new_key()
+        self.fleet = fleet = Fleet(self._side_calls, gpus, hints, Secrets(own_admin_key))
         self.forecaster = Forecaster(gpus)
         self.scheduler = scheduler = Scheduler(fleet, self.forecaster)
         run, url = secrets.token_hex(6), startup.config.cluster  # this process, among all others
@@ -83,18 +87,21 @@ class Turnout:
         self._sharing = sharing = Sharing(cluster, fleet, scheduler) if cluster else None
         self.responses = SharedResponses(cluster, hints) if cluster else ResponseStore()
         self._counter = counter = TokenCounter(hints)
-        self._gate = gate = Gate()
+        self.gate = gate = Gate(own_admin_key)
         self._admission = admission = Admission(quotas, cluster)
         self._books = books = Books(state, run, fleet, quotas, cluster)
         metrics = Metrics(fleet, scheduler, quotas, books, cluster)
         self._journal = journal = Journal(books, scheduler)
+        books.running_records = lambda: journal.running
         history = History(lambda: scheduler.queued)
         self._reporter = reporter = Reporter(metrics, books, journal, history, tracer, hints)
         ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
         self._host = Host(fleet, scheduler, ledger, metrics, caches)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
-        self.discovery = discovery = Discovery(fleet, self._apply)
-        self._rememberer = state and Rememberer(state, fleet, self.forecaster, discovery.surveyor)
+        self.discovery = discovery = Discovery(fleet, self._apply_keys, self._apply)
+        self._rememberer = state and Rememberer(
+            state, fleet, self.forecaster, discovery, startup.path
+        )
         self.reloader = Reloader(startup, fleet, metrics, discovery) if startup.path else None
         placer = Placer(fleet, scheduler, counter, sharing)
         relay = Relay(scheduler, counter, placer, Sender(fleet, counter, self._http))
@@ -106,7 +113,7 @@ class Turnout:
 
         admin = Admin(
             *(gate, fleet, scheduler, metrics, reporter, steering, residency, books),
-            Status(fleet, scheduler, self._host, reporter, journal, steering, books, sharing),
+            Status(fleet, scheduler, self._host, reporter, journal, steering, books, sharing, gate),
             history,
             Requests(journal, fleet, gate),
             playground={
@@ -148,10 +155,13 @@ class Turnout:
             if self._tracer:
                 await asyncio.to_thread(self._tracer.close)
 
+    def _apply_keys(self, file: Config) -> None:
+        self.gate.configure(file)
+        self._admission.configure(file)
+        refuse_the_shut_out(self._journal.running)
+
     def _apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> None:
         self._on_config(config)
-        self._gate.configure(config)
-        self._admission.configure(config)
         self._journal.configure(config)
         self.fleet.apply(config, headers)
         if self._sharing:
@@ -164,7 +174,7 @@ class Turnout:
         self.server.patience.with_readers = config.timeouts.idle
         for name in config.tokenizers():
             self._counter.tokenizers.load(name)
-        if config.is_open_to_anyone and not is_loopback(self._address):
+        if self.gate.is_open and not is_loopback(self._address):
             self.fleet.hints.give(
                 f"listening on {self._address} with no keys: anyone who can reach this port can "
                 "use your models. Add a key with `turnout key add NAME`"

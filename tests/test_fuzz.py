@@ -189,7 +189,7 @@ async def scripted(lab, engine, answer, spoil=lambda chunks: chunks):
         server.replaced_routes |= dict.fromkeys(
             ("/apply-template", "/tokenize", "/api/chat", "/api/generate"), counted
         )
-    model = {"context": {"overflow": "truncate"}, "defaults": {"top_k": 1}}
+    model = {"context": {"overflow": "truncate"}, "defaults": {"seed": 1}}
     return await lab.proxy(*servers, model=model, poll="1h", log="error")
 
 

@@ -5,7 +5,7 @@ labels:
   - pairs: {app.kubernetes.io/name: turnout}
     includeSelectors: true
 images:
-  - {name: turnout, newName: registry.example.com/turnout, newTag: 0.1.0}
+  - {name: turnout, newName: registry.example.com/turnout, newTag: 0.3.0}
 configMapGenerator:
   - name: turnout
     files: [routes.yaml]

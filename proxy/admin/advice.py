@@ -1,11 +1,21 @@
 """Warnings about a config that is valid, but will not do what its author is likely to expect."""
 
+import contextlib
 import os
 import re
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
-from proxy.config.flags import INSTALLING_LLAMA_SERVER, is_llama_server, llama_flags
+import platformdirs
+
+from proxy.config.flags import (
+    INSTALLING_LLAMA_SERVER,
+    is_llama_server,
+    known_flags_among,
+    llama_flags,
+    share_of_vllm,
+)
 from proxy.config.profiles import folder_paths_in
 from proxy.config.schema import BackendSettings, Config, FolderSettings
 from proxy.config.values import did_you_mean, file_path, format_size
@@ -20,8 +30,10 @@ _MOST_NAMES_SHOWN = 10
 def about_starts(file: Config, survey: Survey) -> Iterator[str]:
     """It looks at the disk, so it blocks."""
     for folder in file.folders:
-        if missing := _missing_program(folder):
+        if folder.path not in survey.with_llama_app and (missing := _missing_program(folder)):
             yield f"the models in {folder.path} cannot be started: {missing}"
+    if file.folders or any(map(llama_flags, file.backends.values())):
+        yield from _about_llama_config_files()
     for profile, overlay in file.profiles.items():
         for path in folder_paths_in(overlay):
             if profile != file.profile and not os.path.exists(file_path(path)):  # noqa: PTH110
@@ -44,6 +56,20 @@ def about_starts(file: Config, survey: Survey) -> Iterator[str]:
             )
 
 
+def _about_llama_config_files() -> Iterator[str]:
+    """Only later builds read these, so Turnout cannot tell whether they apply."""
+    for folder in (Path("/etc/llama.cpp"), platformdirs.user_config_path("llama.cpp")):
+        with contextlib.suppress(OSError):
+            text = (path := folder / "config.ini").read_text(errors="replace")
+            if names := known_flags_among(
+                re.findall(r"^[ \t]*([\w-]+)[ \t]*=", text, re.MULTILINE)
+            ):
+                yield (
+                    f"{path} sets {', '.join(names)}, which Turnout does not read there, so it may "
+                    "misjudge a model's window or memory. Put them in the `command` too"
+                )
+
+
 def _missing_program(settings: BackendSettings | FolderSettings) -> str | None:
     if not settings.command:
         return None
@@ -62,6 +88,14 @@ def about_sizes(config: Config, gpus: GpuMonitor) -> Iterator[str]:
         backend = config.backends[name]
         cards = [(each, gpus.find(each)) for each in map(config.card, backend.cards)]
         rooms = sorted(c.total - s.reserve - s.margin for s, c in cards if c and c.total)
+        share = min(
+            (int(share_of_vllm(backend) * c.total) for _, c in cards if c and c.total), default=0
+        )
+        if vram and vram < share:
+            yield (
+                f"backend {name} has a vram of {format_size(vram)}, but vLLM starts only with "
+                f"{format_size(share)} free. Lower its --gpu-memory-utilization to share the card"
+            )
         is_known = vram and rooms and len(rooms) == len(cards)
         if vram and is_known and vram > (room := rooms[-backend.card_count]):
             yield (

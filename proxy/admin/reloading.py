@@ -19,6 +19,7 @@ from proxy.config.withdrawing import without_deleted_keys
 from proxy.core.descriptors import SHORTAGE, is_shortage
 from proxy.core.errors import ApiError
 from proxy.core.log import logger
+from proxy.core.threads import on_own_thread
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.telemetry.metrics import Metrics
@@ -66,8 +67,8 @@ class Reloader:
         async with self._turn:
             content, sources = None, Sources()
             try:
-                content = await asyncio.to_thread(read_file, self.path)
-                config = await asyncio.to_thread(self._parsed, content, sources)
+                content = await on_own_thread(read_file, self.path)
+                config = await on_own_thread(self._parsed, content, sources)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
                 self._last_read = sources.files | {self.path: content}
@@ -124,11 +125,6 @@ class Reloader:
         self._last_read, self._accepted = files, config
         self._record([])
         logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
-        if config.is_open_to_anyone and not before.is_open_to_anyone:
-            logger.warning(
-                "no key is required any more: anyone who can reach this port can use your models. "
-                "To close it, put a client with a key under `clients`, and none without"
-            )
         await self._warn_of_vanished(served)
         return changes
 

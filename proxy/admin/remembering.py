@@ -5,25 +5,30 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TypeVar
 
+from proxy.admin.discovering import Discovery
 from proxy.chat.repairs.table import Quirk
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Config
 from proxy.core.jsonio import well_formed
-from proxy.core.tasks import supervise
+from proxy.core.tasks import supervise, wait_at_most
+from proxy.core.threads import on_own_thread
 from proxy.engines.base import ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
-from proxy.modelfiles.survey import Surveyor
+from proxy.modelfiles.names import Named
 from proxy.prediction.forecaster import Forecaster
 from proxy.prediction.saving import recall_habits, recall_profile, saved_habits, saved_profile
 from proxy.store import learned
 from proxy.store.learned import FILE, Learned, SavedBackend, SavedModel, SavedQuirks, SavedRun
+from proxy.store.quotas import DAY
 from proxy.store.stamps import stamp_of
-from proxy.store.state import FromALaterRelease, StateFolder
+from proxy.store.state import DISK_TIMEOUT, FromALaterRelease, StateFolder
+from proxy.store.state_lookup import note_setup
 
 _LOOK_SECONDS, _SAVE_SECONDS = 0.5, 30.0
 _MOST_ABSENT = 200  # names that the config has no more, and may have again
@@ -32,9 +37,16 @@ T = TypeVar("T")
 
 class Rememberer:
     def __init__(
-        self, state: StateFolder, fleet: Fleet, forecaster: Forecaster, surveyor: Surveyor
+        self,
+        state: StateFolder,
+        fleet: Fleet,
+        forecaster: Forecaster,
+        discovery: Discovery,
+        config_path: Path | None,
     ) -> None:
-        self._surveyor = surveyor
+        self._discovery = discovery
+        self._surveyor = discovery.surveyor
+        self._config_path = config_path
         self._state = state
         self._fleet = fleet
         self._forecaster = forecaster
@@ -46,20 +58,20 @@ class Rememberer:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self._recall_backends()
+        await wait_at_most(DISK_TIMEOUT, self._recall_backends())
         keeping = supervise("saving what was learned", self._keep_up)
         try:
             yield
         finally:
             keeping.cancel()
-            await self._save()
+            await wait_at_most(DISK_TIMEOUT, self._save())
 
     async def open(self) -> None:
         """Before the folders are first looked at."""
         path = self._state.path / FILE
         try:
-            if content := await asyncio.to_thread(self._state.read, FILE):
-                self._learned = await asyncio.to_thread(learned.parse, content)
+            if content := await on_own_thread(self._state.read, FILE):
+                self._learned = await on_own_thread(learned.parse, content)
         except OSError as error:
             self._warn(error)
         except ValueError:
@@ -70,7 +82,11 @@ class Rememberer:
                 f"{path} is from a later release, so it is neither used nor changed. "
                 "Delete it, or set `state` to another folder"
             )
-        self._surveyor.names = dict(self._learned.file_names)
+        unknown = (0, int(time.time()) // DAY)
+        self._surveyor.names = {
+            path: Named(name, *self._learned.files_seen.get(path, unknown))
+            for path, name in self._learned.file_names.items()
+        }
         for name, habits in self._learned.models.items():
             recall_habits(self._forecaster.habits[name], habits)
 
@@ -90,10 +106,16 @@ class Rememberer:
                 await self._save()
 
     async def _recall_backends(self) -> None:
-        self._config, known = self._fleet.config, self._recalled
+        config, known = self._fleet.config, self._recalled
+        if config.state == "auto":
+            with contextlib.suppress(OSError):  # Saving what was learned warns of that.
+                await on_own_thread(
+                    note_setup, self._state, self._discovery.file, self._config_path
+                )
         sections = {backend: backend.settings for backend in self._fleet.backends.values()}
         new = {b: each for b, each in sections.items() if known.get(b) != each.server_digest}
-        stamps = await asyncio.to_thread(list, map(stamp_of, new.values()))
+        stamps = await on_own_thread(list[str], map(stamp_of, new.values()))
+        self._config = config
         self._recalled = {backend: each.server_digest for backend, each in sections.items()}
         by_stamp = {each.stamp: each for each in self._learned.backends.values()}
         for (backend, settings), stamp in zip(new.items(), stamps, strict=True):
@@ -129,10 +151,12 @@ class Rememberer:
         stamps = {each.stamp for each in backends.values()}
         others = {name: each for name, each in before.backends.items() if each.stamp not in stamps}
         now = Learned(models=_over(models, before.models), backends=_over(backends, others))
-        now.file_names = {p: n for p, n in self._surveyor.names.items() if p == well_formed(p)}
+        files = {p: each for p, each in self._surveyor.names.items() if p == well_formed(p)}
+        now.file_names = {path: each.name for path, each in files.items()}
+        now.files_seen = {path: (each.size, each.last_seen) for path, each in files.items()}
         if now == before or not self._may_write:
             return
-        self._writing = asyncio.get_running_loop().run_in_executor(None, self._write, now)
+        self._writing = on_own_thread(self._write, now)
         try:
             await asyncio.shield(self._writing)
             self._learned = now

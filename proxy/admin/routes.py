@@ -126,8 +126,7 @@ class Admin:
         return endpoint
 
     async def _metrics(self, request: Request) -> Response:
-        if not self.fleet.config.public_metrics:
-            self.gate.require(Role.VIEWER, request.scope, request.headers)
+        self.gate.require_for_metrics(request.scope, request.headers)
         self.reporter.catch_up()
         return Response(await self.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -22,7 +22,7 @@ from proxy.scheduling.waiter import Waiter
 from proxy.telemetry.books import Books
 from proxy.telemetry.journal import Journal
 from proxy.telemetry.reporter import Reporter
-from proxy.web.access import Role
+from proxy.web.access import Gate, Role
 
 _MOST_WAITERS_SHOWN, _RECENT = 100, 50
 
@@ -77,6 +77,7 @@ class Status:
     steering: Steering
     books: Books
     sharing: Sharing | None
+    gate: Gate
 
     def as_json(self, role: Role) -> Json:
         fleet, reloader, config = self.fleet, self.steering.reloader, self.fleet.config
@@ -98,6 +99,7 @@ class Status:
             "queued": len(waiting),
             "queue": [_waiter(each, self.scheduler) for each in waiting[:_MOST_WAITERS_SHOWN]],
             "role": role,
+            "uses_own_admin_key": self.gate.uses_own_admin_key,
             "recent": self.journal.recent(_RECENT),
         }
 
@@ -106,7 +108,8 @@ class Status:
         yield from fleet.gpus.warnings(patient=True)
         for backend in fleet.backends.values():
             yield from unknown_limits(backend)
-        yield from filter(None, (self.books.problem, self.sharing and self.sharing.cluster.problem))
+        cluster_problem = self.sharing and self.sharing.cluster.problem
+        yield from filter(None, (self.gate.warning, self.books.problem, cluster_problem))
         yield from map(fleet.secrets.hide, self.steering.discovery.latest.warnings)
         if reloader:
             yield from (*reloader.awaiting_restart(), *reloader.warnings)

@@ -5,15 +5,22 @@ straight after it. A longer conversation must also begin as the shorter one did,
 engine's cache is lost.
 """
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from proxy.apis.fields import Fields, given
 from proxy.chat.parts import IMAGE_FOLLOWS, left_out
 from proxy.chat.request import Kind, Request
+from proxy.core import jsonio
+from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
 
 _MOST_KINDS_NAMED = 20
 _LONGEST_KIND = 60
+# These hold ciphertext, pixels or ids, which would only fill the window.
+_UNREADABLE_FIELDS = ("encrypted_", "signature", "cache_control", "fingerprint")
+_LONGEST_WORD = 2000
+_SUMMARY = "The earlier conversation has been replaced by this summary of it:"
 # These mean something else to a chat completion, or would bring replies that cannot be shown.
 _NEVER_PASSED_ON = frozenset(("messages", "n", "tools", "tool_choice", "stream_options"))
 
@@ -59,7 +66,10 @@ class ChatRequest:
     def __init__(self) -> None:
         self._system = _Turn("system")
         self._turns: list[_Turn] = []
-        self._tools: list[Json] = []
+        self._tools: dict[str, Json] = {}
+        self._switched_off: dict[str, Json] = {}  # tools, which a later item may bring back
+        self._lacking: dict[str, None] = {}  # tools that the model cannot be given
+        self._may_continue = True
         self.call_ids: set[str] = set()
         self._omitted: dict[str, None] = {}  # the kinds of thing that were left out, in order
 
@@ -70,6 +80,23 @@ class ChatRequest:
         """Refusing would break the conversation for good, and silence would mislead the model."""
         self.leave_out(kind)
         return left_out(kind)
+
+    def add_as_text(self, kind: str, item: Json, role: str = "system") -> None:
+        """For what has no counterpart in a chat, such as the work of a hosted tool."""
+        fields = {name: value for name, value in item.items() if name not in ("type", "id")}
+        text = f"[{kind[:_LONGEST_KIND]}: {jsonio.dumps(_readable(fields)).decode()}]"
+        if role == "system":
+            self.add_system([text])
+        else:
+            self.add(role, [f"{text}\n"])
+        self.end_turn()
+
+    def add_summary(self, summary: str) -> None:
+        self.add("user", [f"{_SUMMARY}\n\n{summary}"])
+
+    def end_turn(self) -> None:
+        """What came last was no message, so the assistant's before it is not to be continued."""
+        self._may_continue = False
 
     def add_system(self, parts: list[Part]) -> None:
         texts = [part if isinstance(part, str) else self.placeholder_for("image") for part in parts]
@@ -83,6 +110,7 @@ class ChatRequest:
     def add(self, role: str, parts: list[Part]) -> None:
         if parts:
             self._turn_of(role).parts += parts
+            self._may_continue = True
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -111,21 +139,47 @@ class ChatRequest:
         function = given(
             name=name, description=about or "", parameters=parameters, strict=strict or None
         )
-        self._tools.append({"type": "function", "function": function})
+        self._tools[name] = {"type": "function", "function": function}
 
-    def has_tool(self, name: str) -> bool:
-        return any(tool["function"]["name"] == name for tool in self._tools)
+    def lacks_tool(self, kind: str) -> None:
+        self.leave_out(kind)
+        self._lacking[kind[:_LONGEST_KIND]] = None
+
+    def switch_tools(self, names: Iterable[str], *, on: bool) -> None:
+        source, goal = (
+            (self._switched_off, self._tools) if on else (self._tools, self._switched_off)
+        )
+        goal |= {name: source.pop(name) for name in sorted(names) if name in source}
+
+    def switch_off_all_tools(self) -> None:
+        self.switch_tools(list(self._tools), on=False)
 
     def messages(self) -> list[Json]:
-        turns = [self._system, *self._turns] if self._system.parts else self._turns
-        return [turn.as_message() for turn in turns]
+        """Call it once the tools are known, since the model is told which it does not have."""
+        system, turns = self._system, self._turns
+        if self._lacking:
+            note = f"These tools are not available here: {self._names_of_lacking()}."
+            system = _Turn("system", [*system.parts, f"{note} Never pretend to have used them."])
+        if turns and turns[-1].role == "assistant" and not (self._may_continue or turns[-1].calls):
+            turns = [*turns, _Turn("user", ["Continue."])]
+        return [turn.as_message() for turn in ([system, *turns] if system.parts else turns)]
 
-    def tool_fields(self, choice: str, only: list[str] | None, parallel: bool) -> Json:
+    def _names_of_lacking(self) -> str:
+        return ", ".join(list(self._lacking)[:_MOST_KINDS_NAMED])
+
+    def tool_fields(self, choice: str, only: Container[str] | None, parallel: bool) -> Json:
         """A named tool becomes the only one, since not every engine obeys a name."""
-        tools = [t for t in self._tools if only is None or t["function"]["name"] in only]
-        if not tools:
-            return {}
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+        tools = [tool for name, tool in self._tools.items() if only is None or name in only]
+        if tools:
+            return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+        if self._lacking and choice != "none":  # The model would make up what they had found.
+            message = (
+                f"this server has no tool of the type {self._names_of_lacking()}, so nothing was "
+                "searched, fetched or run. Only tools that come with a schema, and that the client "
+                "runs itself, work here"
+            )
+            raise ApiError(400, "unsupported_tool", message, param="tools")
+        return {}
 
     def as_request(self, asked: Fields, own_fields: frozenset[str], fields: Json) -> Request:
         """Any field that is not the API's own, such as `min_p`, is taken to be for the engine."""
@@ -145,6 +199,16 @@ class ChatRequest:
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, dict):
+        kept = (name for name in value if not name.startswith(_UNREADABLE_FIELDS))
+        return {name: _readable(value[name]) for name in kept}
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    is_encoded = isinstance(value, str) and len(value) > _LONGEST_WORD and value.isascii()
+    return "[data left out]" if is_encoded and " " not in str(value)[:_LONGEST_WORD] else value
 
 
 def schema_format(schema: Json, name: str = "output", strict: bool | None = None) -> Json:

@@ -98,6 +98,10 @@ class Usage:
         prompt = prompt or max(_count(usage.get("total_tokens")) - completion, 0)
         return cls(prompt, cached, completion, reasoning, usage)
 
+    def at_least(self, prompt: int, completion: int) -> "Usage":
+        reported = {**self.reported, "prompt_tokens": max(self.prompt, prompt)}
+        return Usage.read(reported).plus_output(max(completion - self.completion, 0))
+
     def plus_output(self, completion: int, reasoning: int = 0) -> "Usage":
         """This usage with more output: the prompt is still counted once."""
         completion += self.completion

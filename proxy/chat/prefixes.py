@@ -24,6 +24,7 @@ _INPUT_FIELDS = (
     "documents",
 )
 _MEDIA_BYTES = 4096  # an image or a sound costs about as much as this much text
+_BYTES_A_TOKEN = 4
 _SHORTEST_MARKED = 256
 _LONGEST_MARKED = 8 << 20
 _TURNS_MARKED = 2
@@ -54,14 +55,20 @@ class Prefixes(NamedTuple):
     is_first_turn: bool = True
 
     @property
+    def rough_tokens(self) -> int:
+        return -(-self.size // _BYTES_A_TOKEN)
+
+    @property
     def is_another_conversation(self) -> bool:
         """Than any that is remembered, even if one of those opened the same way."""
         return self.conversation is None or (self.is_first_turn and not self.is_named)
 
 
-def prefixes_of(body: Json, headers: Mapping[str, str]) -> Prefixes:
+def prefixes_of(body: Json, headers: Mapping[str, str], scope: str = "") -> Prefixes:
+    """Prompts of two scopes never match, or the choice of a backend would tell on a client."""
     marks, turns, opening = [], [], None
-    size = checksum = 0
+    size = 0
+    checksum = seed = crc32(_bytes(scope))
     step = next(steps := iter(_STEPS))
     for role, piece in _pieces(body):
         if opening is None and role not in ("system", "developer"):
@@ -81,7 +88,7 @@ def prefixes_of(body: Json, headers: Mapping[str, str]) -> Prefixes:
     session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
     conversation = first_turn if "messages" in body else None
     if session := session or body.get("prompt_cache_key"):
-        conversation = crc32(_bytes(str(session)))
+        conversation = crc32(_bytes(str(session)), seed)
     return Prefixes(size, kept, opening, conversation, bool(session), not turns)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from proxy.chat.prefixes import Prefixes
 from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
-from proxy.core.jsonio import JSON, Json, as_object, objects_in
+from proxy.core.jsonio import JSON, Json, as_object, objects_in, positive_int
 
 _HIDDEN = ReasoningSettings(mode="hide")
 # A budget this small breaks the closing marker in two, so it is taken as "off".
@@ -34,15 +34,17 @@ class Request(NamedTuple):
     omitted: str = ""  # the kinds of thing that a translation left out
     expects_thinking: bool = True
     needs: tuple[Capability, ...] = ()  # besides what its kind and its messages call for
-    may_take_a_detour: bool = False  # by another route of its engine's, which loses less
+    is_from_ollama: bool = False  # Its client expects what Ollama's own routes would do.
     cuts_inputs: bool = False  # for embeddings, to the window
-    unloads: bool = False  # its model is to be unloaded afterwards
+    may_truncate: bool = False  # Its oldest turns may be dropped, whatever its model's entry says.
+    keep_alive: float | None = None  # seconds for which its model should stay loaded afterwards
     user: object = None  # the end user, where a translation leaves that field out
     backend: str = ""  # the only one that may serve it, if the operator has named one
     # The endpoint adds these.
     model: str = ""  # as the client spelt it
     streamed: bool = False
     client: str = ANONYMOUS
+    cache_scope: str = ""  # Those with the same one may share a cache. It is empty if all may.
     priority: int = 0
     reasoning: ReasoningSettings | None = None  # from the header and the client's entry
     prefixes: Prefixes = Prefixes()
@@ -107,6 +109,10 @@ def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
         return OFF
     effort = effort if isinstance(effort, str) else None
     return Thinking(effort=effort, budget=budget) if effort or budget else AS_IT_LIKES
+
+
+def choices_in(body: Json) -> int:
+    return positive_int(body.get("n_cmpl")) or positive_int(body.get("n")) or 1
 
 
 def asks_for_thinking(body: Json) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from proxy.admin import advice
-from proxy.admin.discovering import Look, look_at
+from proxy.admin.discovering import Look, look_at, survey_of
 from proxy.cli.common import (
     DEFAULT_CONFIG,
     Refusal,
@@ -93,8 +93,8 @@ def _status_of(proxy: RunningProxy, look: Look) -> Json | None:
     with contextlib.suppress(Refusal):
         status, sections = proxy.call("GET", "/admin/status", patience=3), look.config.backends
         digests = {each.server_digest for each in sections.values()}
-        backends = status.get("backends", ())
-        if any(each["name"] in sections or each.get("server") in digests for each in backends):
+        backends = status.get("backends", ())  # Another program may answer there.
+        if any(each["name"] in sections or each["server"] in digests for each in backends):
             return status
     return None
 
@@ -130,7 +130,8 @@ def check(
     startup = read_startup(path)
     check_needs(startup)
     gpus = read_gpus(startup.config)
-    look = look_at(startup.config, Surveyor(), gpus, run(_addresses(startup.config)))
+    survey = survey_of(startup.config, Surveyor())
+    look = look_at(startup.config, survey, gpus, run(_addresses(startup.config)))
     proxy = RunningProxy(url, startup.path)
     config = look.config
     backends = run(probed(config.backends, only=_is_asked))

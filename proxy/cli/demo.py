@@ -15,6 +15,7 @@ import httpx
 
 from proxy.app import Turnout
 from proxy.cli.common import listen_option, run
+from proxy.cli.remote import page_link
 from proxy.cli.serve import configure_log, listen_on, stop_on_signals
 from proxy.config.loading import Startup
 from proxy.config.schema import Config
@@ -25,7 +26,8 @@ from proxy.simulator.callers import KEYS, Callers
 from proxy.simulator.cards import SimulatedCard, SimulatedExporter
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
-from proxy.store.state import StateFolder
+from proxy.store import admin_key
+from proxy.store.state_lookup import state_folder_of
 from proxy.web.server import HttpServer, bind
 
 _QUESTION = {
@@ -101,7 +103,7 @@ async def _show(http: httpx.AsyncClient, title: str, url: str) -> None:
     click.echo()
 
 
-async def _tour(direct: str, turnout: str, path: Path) -> None:
+async def _tour(direct: str, turnout: str, path: Path, key: str) -> None:
     click.echo("\nThe model servers, cards and clients here are simulated. The proxy is real.\n")
     async with httpx.AsyncClient(trust_env=False) as http:
         await _show(
@@ -112,7 +114,7 @@ async def _tour(direct: str, turnout: str, path: Path) -> None:
     click.secho("Try it", bold=True)
     click.echo(f"  curl -i {turnout}/v1/chat/completions -d {question}")
     click.echo(f"  curl {turnout}/metrics\n")
-    click.echo(f"Status page: {turnout}/ui")
+    click.echo(f"Status page: {page_link(turnout, key)}")
     click.echo(f"Config, applied when you save it: {path}")
     click.echo("Serving until Ctrl-C.\n")
 
@@ -147,12 +149,20 @@ async def _demo(listener: socket.socket) -> None:
         paths = {"state": json.dumps(str(folder / "state")), "python": json.dumps(sys.executable)}
         listen, path = "{}:{}".format(*listener.getsockname()[:2]), folder / "routes.yaml"
         path.write_text(_CONFIG.format(listen=listen, cards=_UUIDS, **urls, **paths, **KEYS))
-        state = StateFolder.of(startup := Startup.from_file(path))
-        turnout = Turnout(startup, listener, state=state, gpu_readers=list, on_config=configure_log)
+        state = state_folder_of(startup := Startup.from_file(path))
+        key = admin_key.saved_or_made()
+        turnout = Turnout(
+            startup,
+            listener,
+            state=state,
+            gpu_readers=list,
+            on_config=configure_log,
+            own_admin_key=key,
+        )
         stopping = stop_on_signals(turnout)
         logger.addFilter(_is_the_users)
         await stack.enter_async_context(turnout.running())
-        await _tour(right.url, turnout.server.url, path)
+        await _tour(right.url, turnout.server.url, path, key)
         http = await stack.enter_async_context(httpx.AsyncClient(trust_env=False, timeout=None))
         for work in (
             _keep_the_card_true(cards[1], turnout),

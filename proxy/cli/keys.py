@@ -101,6 +101,7 @@ def add(name: str, url: str | None, path: Path | None, as_json: bool) -> None:
         _note(f"warning: {name} is a new client, and shares no limits with {twin}")
     if not before or (name == ANONYMOUS and before.get(name) == []):
         _note("From now on, a request with no key is refused.")
+        _note("The page needs the admin key too; `turnout status` gives the link to it.")
     _put_in_force(url, path)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import click
 import httpx
@@ -21,7 +21,9 @@ from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import file_path, parse_url
 from proxy.core import jsonio
+from proxy.core.addresses import is_loopback
 from proxy.core.jsonio import Json, as_object
+from proxy.store import admin_key
 from proxy.web.server import base_url
 
 _url_option = click.option(
@@ -52,6 +54,11 @@ def route(*steps: str) -> str:
     return "/admin/" + "/".join(quoted)
 
 
+def page_link(url: str, key: str | None) -> str:
+    """A browser does not send a link's fragment, so no server or proxy logs the key."""
+    return f"{url}/ui#key={quote(key, safe='')}" if key else f"{url}/ui"
+
+
 def _trusting_only(cert: str) -> ssl.SSLContext:
     """Its certificate names the public host, not the address that it listens on."""
     try:
@@ -79,23 +86,30 @@ def way_in(path: Path | None) -> Config:
 
 
 class RunningProxy:
-    """Its admin key comes from TURNOUT_ADMIN_KEY, or else from the config file."""
+    """Its admin key comes from TURNOUT_ADMIN_KEY, the config file, or where Turnout saved it."""
 
     def __init__(self, url: str | None, path: Path | None) -> None:
         self._key = os.environ.get("TURNOUT_ADMIN_KEY")
         self._trust: ssl.SSLContext | None = None
-        if url is None or path is not None:
+        has_no_url = url is None
+        if has_no_url or path is not None:
             config = way_in(path)
             self._key = self._key or config.admin_key
             if url is None:
                 url = base_url(*config.listen, "https" if config.tls else "http")
                 self._trust = _trusting_only(config.tls.cert) if config.tls else None
-        if self._key and not (self._key.isascii() and self._key.isprintable()):
-            raise Refusal("the admin key must be printable ASCII")
         try:
             self.url = parse_url(url).removesuffix("/v1")
         except ValueError as error:
             raise Refusal(f"--url: {error}") from None
+        if not self._key and (has_no_url or is_loopback(urlsplit(self.url).hostname or "")):
+            self._key = admin_key.saved()
+        if self._key and not (self._key.isascii() and self._key.isprintable()):
+            raise Refusal("the admin key must be printable ASCII")
+
+    def page_link(self, status: Json) -> str:
+        """With the key if Turnout made it, since its operator has not been told that one."""
+        return page_link(self.url, self._key if status["uses_own_admin_key"] else None)
 
     @cached_property
     def _context(self) -> ssl.SSLContext:
@@ -155,7 +169,9 @@ class RunningProxy:
         message = as_object(as_object(answer).get("error")).get("message")
         if response.status_code == 401:
             raise NotAdmitted(
-                "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE"
+                "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE. "
+                f"With no `admin_key` in its file, Turnout keeps one in {admin_key.path()}, or "
+                "in the same place of the user that runs it"
             )
         if response.status_code == 404 and path == "/admin/status":  # Every Turnout has this.
             message = None

@@ -22,6 +22,7 @@ from proxy.cli.common import (
     read_startup,
     run,
 )
+from proxy.cli.remote import page_link
 from proxy.config.loading import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
@@ -29,7 +30,8 @@ from proxy.config.values import Address
 from proxy.core import log
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
-from proxy.store.state import StateFolder
+from proxy.store import admin_key
+from proxy.store.state_lookup import state_folder_of
 from proxy.telemetry.reporter import Tracer
 from proxy.web.server import bind
 
@@ -133,9 +135,24 @@ def _tracer() -> Tracer | None:
     return None
 
 
+def _tell_of_the_admin_key(url: str, key: str) -> None:
+    """The key stays out of the log, and out of systemd's journal, which others may read."""
+    if "JOURNAL_STREAM" in os.environ:
+        logger.info("the page and the commands need the admin key in %s", admin_key.path())
+    else:
+        click.echo(f"This link opens the page with its admin key: {page_link(url, key)}")
+
+
 async def _serve(startup: Startup, address: Address, passed: socket.socket | None) -> None:
-    listener, state = passed or listen_on(address), StateFolder.of(startup)
-    turnout = Turnout(startup, listener, state=state, tracer=_tracer(), on_config=_new_config)
+    listener, state = passed or listen_on(address), state_folder_of(startup)
+    if state:
+        is_new = not os.path.exists(state.path)  # noqa: PTH110
+        news = ", which is new, so usage and limits begin at zero" if is_new else ""
+        logger.info("the state folder is %s%s", state.path, news)
+    key = admin_key.saved_or_made()
+    turnout = Turnout(
+        startup, listener, state=state, tracer=_tracer(), on_config=_new_config, own_admin_key=key
+    )
     if passed:
         turnout.server.leave_the_socket_to_a_successor()
         if (port := passed.getsockname()[1]) != address.port != 0:
@@ -147,6 +164,8 @@ async def _serve(startup: Startup, address: Address, passed: socket.socket | Non
         _favour_the_event_loop()
         url = turnout.server.url
         logger.info("Turnout is serving at %s/v1; its status page is %s/ui", url, url)
+        if turnout.gate.uses_own_admin_key:
+            _tell_of_the_admin_key(url, key)
         await stopping.wait()
 
 

@@ -13,8 +13,8 @@ from proxy.core.log import printable
 
 
 def _backend_row(backend: Json) -> tuple[object, ...]:
-    running = backend["in_flight"] + backend.get("in_flight_elsewhere", 0)
-    trouble = backend.get("trouble")
+    running = backend["in_flight"] + backend["in_flight_elsewhere"]
+    trouble = backend["trouble"]
     return (
         *(backend["name"], backend["state"] + f" ({trouble})" * bool(trouble), backend["engine"]),
         f"{running}/{backend['slots'] or 'any'}",
@@ -28,7 +28,8 @@ def _backend_row(backend: Json) -> tuple[object, ...]:
 @json_option
 def status(url: str | None, path: Path | None, as_json: bool) -> None:
     """Show the backends, models, cards and queue of a running proxy."""
-    answer = RunningProxy(url, path).call("GET", "/admin/status")
+    proxy = RunningProxy(url, path)
+    answer = proxy.call("GET", "/admin/status")
     if as_json:
         print_json(answer)
         return
@@ -46,18 +47,19 @@ def status(url: str | None, path: Path | None, as_json: bool) -> None:
         click.echo()
         print_cards(answer["gpus"])
     for each in (*answer["gpus"], *answer["backends"]):
-        until = each.get("disabled_until")
-        if until or ("vendor" in each and each.get("enabled") is False):
+        until = each["disabled_until"]
+        if until or ("vendor" in each and not each["enabled"]):
             click.echo(
                 printable(f"{each['name']} is disabled{f' until {until}' if until else ''}.")
             )
-    if profile := answer["config"].get("profile"):
+    if profile := answer["config"]["profile"]:
         click.echo("\n" + printable(f"Profile: {profile}"))
-    if (cluster := answer.get("cluster")) and cluster["connected"]:
+    if (cluster := answer["cluster"]) and cluster["connected"]:
         click.echo(f"\nCluster: {counted(cluster['replicas'], 'replica')}")
     waiting = Counter(f"{w['client']} for {w['model']}" for w in answer["queue"])
     who = ", ".join(f"{count} of {name}" for name, count in waiting.items())
     click.echo("\n" + printable(f"Queued: {answer['queued']}" + (f" ({who})" if who else "")))
+    click.echo(f"Page: {proxy.page_link(answer)}")
     for warning in answer["warnings"]:
         click.echo(printable(f"warning: {warning}"))
     for problem in answer["config"]["problems"]:

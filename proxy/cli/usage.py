@@ -20,7 +20,7 @@ from proxy.config.loading import Startup
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
-from proxy.store.state import StateFolder
+from proxy.store.state_lookup import state_folder_of
 from proxy.store.totals import FIGURES
 from proxy.store.usage_file import UsageFile
 from proxy.telemetry.usage_report import GROUPS, Query, report
@@ -63,12 +63,12 @@ def _print_table(answer: Json) -> None:
 
 
 def _from_the_state_folder(path: Path, query: Query) -> Json | None:
-    file = UsageFile(StateFolder.of(Startup(way_in(path), path)))
+    file = UsageFile(state_folder_of(Startup(way_in(path), path)))
     if not (file.path and file.path.exists()):
         return None
     with contextlib.closing(file):
         warning = f"no Turnout is running, so this was read from {file.path}"
-        return report(file, query) | {"warnings": [warning]}
+        return report(file, query, [warning])
 
 
 def _answer(

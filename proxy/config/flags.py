@@ -3,7 +3,7 @@
 import os
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,11 +17,14 @@ INSTALLING_LLAMA_SERVER = (
 FILE_FLAGS = ("--model", "--mmproj", "--model-draft")
 RUNS_VLLM = re.compile(r"(?:^|[\s/])vllm(?:\s|$|\.entrypoints)")
 _LLAMA_SERVER = re.compile(r"(?:.*/)?(?:llama-server[\w.-]*|llama\.cpp:server.*)")
+_LLAMA_APP = re.compile(r"(?:.*/)?llama(?:\.exe)?")  # the one program that has them all
+_SERVES_VLLM = re.compile(r"(?:^|[\s/])vllm(?: serve\s|\.entrypoints|-openai)")
+_VLLM_SHARE = 0.9  # by default, and a little more in later versions
 _OTHER_READERS_OF_GGUF = re.compile(r"llama_cpp|kobold|sglang|sd-server|whisper|llamafile")
 _AUTOMATIC_SLOTS = 4
 _CELLS_AT_A_TIME = 256
 
-# Each flag's long name, with its other spellings and the variable that stands for it.
+# Each flag's long name, with its other spellings and the variables that stand for it.
 _WITH_A_VALUE = {
     "--model": ("-m", "MODEL"),
     "--hf-repo": ("-hf", "-hfr", "HF_REPO"),
@@ -30,7 +33,11 @@ _WITH_A_VALUE = {
     "--mmproj-url": ("-mmu", "MMPROJ_URL"),
     "--chat-template": ("CHAT_TEMPLATE",),
     "--chat-template-file": ("CHAT_TEMPLATE_FILE",),
-    "--model-draft": ("-md", "--spec-draft-model", "MODEL_DRAFT"),
+    "--model-draft": ("-md", "--spec-draft-model", "MODEL_DRAFT", "SPEC_DRAFT_MODEL"),
+    "--spec-type": ("SPEC_TYPE",),
+    "--kv-unified-per-slot": ("KV_UNIFIED_PER_SLOT",),
+    "--n-cpu-ffn": ("-ncffn", "N_CPU_FFN"),
+    "--moe-cache-mib": ("MOE_CACHE_MIB",),
     "--ctx-size": ("-c", "CTX_SIZE"),
     "--parallel": ("-np", "N_PARALLEL"),
     "--batch-size": ("-b", "BATCH"),
@@ -51,7 +58,7 @@ _WITH_A_VALUE = {
     "--tensor-split": ("-ts", "TENSOR_SPLIT"),
     "--fit-target": ("-fitt", "FIT_TARGET"),
     "--pooling": ("POOLING",),
-    "--slot-save-path": ("SLOT_SAVE_PATH",),
+    "--slot-save-path": (),
 }
 _SWITCHES = {
     "--kv-unified": ("-kvu", "KV_UNIFIED"),
@@ -60,9 +67,18 @@ _SWITCHES = {
     "--swa-full": ("SWA_FULL",),
     "--cpu-moe": ("-cmoe", "CPU_MOE"),
     "--no-kv-offload": ("-nkvo", "NO_KV_OFFLOAD"),
-    "--no-mmproj": ("NO_MMPROJ",),
+    "--no-mmproj": ("--no-mmproj-auto", "NO_MMPROJ"),
     "--no-mmproj-offload": ("NO_MMPROJ_OFFLOAD",),
 }
+# These flags and variables say the opposite of a switch above.
+_OPPOSITES = {
+    "--kv-unified": ("-no-kvu", "--no-kv-unified", "NO_KV_UNIFIED"),
+    "--no-kv-offload": ("-kvo", "--kv-offload", "KV_OFFLOAD"),
+    "--no-mmproj": ("--mmproj-auto", "MMPROJ_AUTO"),
+    "--no-mmproj-offload": ("--mmproj-offload", "MMPROJ_OFFLOAD"),
+}
+_SWITCHED_OFF_BY = {each: name for name, others in _OPPOSITES.items() for each in others}
+_ON = ("1", "on", "true", "enabled")
 _KNOWN = _WITH_A_VALUE | _SWITCHES
 _LONG_NAMES = {each: name for name, others in _KNOWN.items() for each in (name, *others)}
 # With these, a window may be longer than the one that the header gives.
@@ -77,7 +93,17 @@ _ADDING_UP = ("--override-tensor", "--override-kv")
 
 
 def is_llama_server(program: str) -> bool:
-    return _LLAMA_SERVER.fullmatch(program) is not None
+    return _LLAMA_SERVER.fullmatch(program) is not None or is_llama_app(program)
+
+
+def is_llama_app(program: str) -> bool:
+    return _LLAMA_APP.fullmatch(program) is not None
+
+
+def _starts_llama_server(words: Sequence[str]) -> bool:
+    if is_llama_app(words[0]):
+        return words[1:2] in (("serve",), ("server",))
+    return is_llama_server(words[0])
 
 
 def whole_cells(tokens: int) -> int:
@@ -96,7 +122,7 @@ class LlamaFlags:
         return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
 
     def is_on(self, name: str) -> bool:
-        return self.values.get(name, "").lower() in ("1", "on", "true", "enabled")
+        return self.values.get(name, "").lower() in _ON
 
     def is_off(self, name: str) -> bool:
         return self.values.get(name, "").lower() in ("0", "off", "false", "disabled")
@@ -131,24 +157,43 @@ class LlamaFlags:
         return 1 if self.is_on("--kv-unified") else self.number("--parallel") or 1
 
     @property
+    def context(self) -> int | None:
+        """The tokens of all its pools together, unless it leaves them to the model."""
+        each = self.number("--kv-unified-per-slot")
+        is_left_open = "--ctx-size" not in self.values
+        return each * self.slots if each and is_left_open else self.number("--ctx-size")
+
+    @property
+    def drafts_by_itself(self) -> bool:
+        """It then makes a second context, for draft layers inside the model's own file."""
+        return "draft-" in self.values.get("--spec-type", "") and "--model-draft" not in self.values
+
+    @property
     def is_stretched(self) -> bool:
         return not self.values.keys().isdisjoint(_STRETCHING)
 
     def window(self, trained: int | None) -> int | None:
         """Of one request."""
-        if tokens := self.number("--ctx-size") or trained:
+        if tokens := self.context or trained:
             window = whole_cells(whole_cells(tokens) // self.pools)
+            window = min(window, self.number("--kv-unified-per-slot") or window)
             return window if self.is_stretched else min(window, trained or window)
         return None
 
 
 def read_llama_flags(words: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
-    variables = ((name, f"LLAMA_ARG_{others[-1]}") for name, others in _KNOWN.items())
-    values = {name: environment[each] for name, each in variables if each in environment}
+    values = {}
+    for variable in (each for each in (*_LONG_NAMES, *_SWITCHED_OFF_BY) if each.isupper()):
+        if (value := environment.get(f"LLAMA_ARG_{variable}")) is None:
+            continue
+        if name := _SWITCHED_OFF_BY.get(variable):
+            values[name] = "off" if value.lower() in _ON else "on"
+        else:
+            values[_LONG_NAMES[variable]] = value
     for word, following in zip(words, (*words[1:], ""), strict=False):
         flag = word.replace("_", "-") if word.startswith("-") else ""
-        if flag in ("-no-kvu", "--no-kv-unified"):
-            values["--kv-unified"] = "off"
+        if flag in _SWITCHED_OFF_BY:
+            values[_SWITCHED_OFF_BY[flag]] = "off"
         elif (name := _LONG_NAMES.get(flag)) is None:
             continue
         elif name in _SWITCHES or (name == "--flash-attn" and not following.isalnum()):
@@ -160,12 +205,20 @@ def read_llama_flags(words: Sequence[str], environment: Mapping[str, str]) -> di
     return values
 
 
+def known_flags_among(names: Iterable[str]) -> list[str]:
+    """Of the keys of llama.cpp's config.ini, which are flags without dashes, or variables."""
+    spellings = ((n, (f"-{n}", f"--{n}", n.removeprefix("LLAMA_ARG_"))) for n in names)
+    return [
+        n for n, each in spellings if not (_LONG_NAMES | _SWITCHED_OFF_BY).keys().isdisjoint(each)
+    ]
+
+
 def llama_flags(settings: BackendSettings) -> LlamaFlags | None:
     """None unless its command starts a llama-server with one model."""
     command = settings.command or ()
     if not command or settings.engine not in ("auto", "llamacpp"):
         return None
-    at = next((n for n, word in enumerate(command) if is_llama_server(word)), None)
+    at = next((n for n in range(len(command)) if _starts_llama_server(command[n : n + 2])), None)
     values = read_llama_flags(command[at or 0 :], ChainMap(settings.env, os.environ))
     if at is None and settings.engine == "auto":  # a script may pass its flags on to one
         others = " ".join(word for word in command if not word.lower().endswith(".gguf"))
@@ -180,6 +233,15 @@ def llama_flags(settings: BackendSettings) -> LlamaFlags | None:
 class Told(NamedTuple):
     window: int | None = None
     slots: int | None = None
+
+
+def share_of_vllm(settings: BackendSettings) -> float:
+    """vLLM does not start unless this share of each card is free, however small its model is."""
+    text = " ".join(settings.command or ())
+    if given := re.findall(r"--gpu[-_]memory[-_]utilization[ =](\d?\.?\d+)(?!\S)", text):
+        return min(float(given[-1]), 1.0)
+    # Its file of flags may give another share.
+    return _VLLM_SHARE if _SERVES_VLLM.search(text) and "--config" not in text else 0.0
 
 
 def told_by_vllm(settings: BackendSettings) -> Told:

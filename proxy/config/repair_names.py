@@ -22,6 +22,7 @@ class Repair(StrEnum):
     OLD_VIDEOS = auto()
     OLD_AUDIO = auto()
     MISPLACED_IMAGES = auto()
+    IMAGE_FORMAT = auto()
     INCOMPLETE_CALLS = auto()
     BROKEN_ARGUMENTS = auto()
     TOOLS_IN_PROMPT = auto()

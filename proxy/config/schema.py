@@ -339,6 +339,7 @@ class ClientSettings(Section):
     models: Names | None = None
     priority: int = 0
     max_concurrent: PositiveInt | None = None
+    share_cache: bool = False
     limits: ClientLimits = ClientLimits()
     reasoning: ReasoningSettings = ReasoningSettings()
 
@@ -382,7 +383,7 @@ class Config(Section):
     clients: dict[str, ClientSettings] = Field(default_factory=dict)
     admin_key: Key | None = Field(default=None, repr=False)
     viewer_key: Key | None = Field(default=None, repr=False)
-    public_metrics: bool = True
+    public_metrics: bool | None = None  # None leaves it to whether there are keys.
     cors_origins: Annotated[tuple[Origin, ...], OneOrMore] = ()
     tls: TlsSettings | None = None
     state: FolderOrOff = "auto"
@@ -420,6 +421,11 @@ class Config(Section):
     @property
     def is_open_to_anyone(self) -> bool:
         return not self.clients or any(client.api_key is None for client in self.clients.values())
+
+    @property
+    def has_keys(self) -> bool:
+        of_clients = any(client.api_key is not None for client in self.clients.values())
+        return bool(of_clients or self.admin_key or self.viewer_key)
 
     def settings_for(self, model: str) -> ModelSettings:
         """A model's own keys over `model_defaults`. A discovered model has none of its own."""

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote, urlsplit
 
@@ -10,6 +11,12 @@ from proxy.config.schema import Config
 
 # A shorter key, such as `1` or `none`, also turns up by chance.
 _DISTINCTIVE_LENGTH = 8
+_SERVER_KEY = "turnout-server-"
+
+
+def new_server_key() -> str:
+    """For one run of a server that Turnout starts. It is hidden by its form."""
+    return _SERVER_KEY + secrets.token_hex(16)
 
 
 def basic_login(url: str) -> str | None:
@@ -35,9 +42,9 @@ def _upstream_secrets(config: Config) -> Iterator[str | None]:
 class Secrets:
     """Those of every config so far, since a server can outlive the one that it was started by."""
 
-    def __init__(self) -> None:
+    def __init__(self, *callers_keys: str) -> None:
         self._longest_first: list[str] = []
-        self._callers_keys: set[str] = set()
+        self._callers_keys = set(callers_keys)
         self._key_variables = {"TURNOUT_ADMIN_KEY"}
 
     def add_those_of(self, config: Config) -> None:
@@ -54,7 +61,7 @@ class Secrets:
             if len(secret) < _DISTINCTIVE_LENGTH:
                 pattern = rf"(?<!\w){pattern}(?!\w)"
             text = re.sub(pattern, "[key]", text)
-        return text
+        return re.sub(f"{_SERVER_KEY}[0-9a-f]{{32}}", "[key]", text)
 
     def environment_for(
         self, config: Config, backend: str, inherited: Mapping[str, str]

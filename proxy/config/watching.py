@@ -6,6 +6,7 @@ from pathlib import Path
 
 from proxy.config.sources import Contents, read_small_file
 from proxy.core.descriptors import is_shortage
+from proxy.core.threads import on_own_thread
 
 _INTERVAL = 0.3
 
@@ -34,7 +35,7 @@ async def saves(config: Path, applied: Callable[[], Contents]) -> AsyncIterator[
         await asyncio.sleep(_INTERVAL)
         before = applied()
         try:
-            content = await asyncio.to_thread(_contents, config, before)
+            content = await on_own_thread(_contents, config, before)
         except OSError:  # says nothing about the file
             continue
         if content == previous and content != before and before is applied():

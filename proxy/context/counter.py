@@ -5,10 +5,12 @@ a bound of the rest; the engine's count of that rest; the engine's count of the 
 """
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 
 from proxy.context.estimate import Estimator, measure
+from proxy.context.inputs import Input
 from proxy.context.local_tokenizers import LocalTokenizers
 from proxy.context.prompt import MESSAGE_ALLOWANCE, Budget, Count, Prompt
 from proxy.core.log import Hints, logger
@@ -74,6 +76,25 @@ class TokenCounter:
             return count.tokens
         return self.estimate(prompt, target)
 
+    def estimate_each(self, inputs: list[Input], target: Target) -> list[int]:
+        estimator = self._estimators[target.vocabulary]
+        return [
+            each.tokens + (estimator.tokens(measure(each.text)) if each.text else 0)
+            for each in inputs
+        ]
+
+    async def count_each(self, inputs: list[Input], target: Target) -> list[int]:
+        """By the engine that is serving them, for as many as it counts in time."""
+        counts: list[int] = []
+        size = sum(each.upper_bound for each in inputs)
+        with contextlib.suppress(TimeoutError, *PEER_ERRORS):
+            async with asyncio.timeout(_COUNT_TIMEOUT + size * _COUNT_TIMEOUT_PER_BYTE):
+                for each in inputs if target.engine.counts_tokens else ():
+                    counts.append(await _counted(each, target))
+        if rest := inputs[len(counts) :]:
+            counts += await asyncio.to_thread(self.estimate_each, rest, target)
+        return counts
+
     def estimate(self, prompt: Prompt, target: Target, start: int = 0) -> int:
         text_tokens = self._estimators[target.vocabulary].tokens(measure(prompt.text(start)))
         return text_tokens + _beyond_text(prompt, start)
@@ -87,7 +108,8 @@ class TokenCounter:
             if count and count.estimated and not prompt.media_tokens():
                 actual = tokens - _beyond_text(prompt, 0)
                 self._estimators[vocabulary].learn(measure(prompt.text()), actual)
-        prompt.counts[vocabulary] = Count.exactly(tokens)
+        if len(prompt.inputs) <= 1:  # The figure for a batch may be that of all, or of any one.
+            prompt.counts[vocabulary] = Count.exactly(tokens)
 
     def _known_prefix(self, prompt: Prompt, target: Target) -> tuple[int, int]:
         """How many opening messages have been counted before, and their tokens."""
@@ -154,7 +176,12 @@ class TokenCounter:
                 bounds = self._bounds(prompt, start, known, await engine.count(peer, request))
                 if budget.is_settled_by(bounds):
                     return bounds
-            tokens = await engine.count(peer, prompt.countable_body()) + prompt.media_tokens()
+            tokens = 0
+            if prompt.is_chat:
+                tokens = await engine.count(peer, prompt.countable_body()) + prompt.media_tokens()
+            for each in prompt.inputs:  # The one with the most bytes need not have the most tokens.
+                if each.upper_bound > tokens:
+                    tokens = max(tokens, await _counted(each, target))
         self._known.put((target.vocabulary, prompt.prefix_hashes[-1]), tokens)
         return Count.exactly(tokens)
 
@@ -170,6 +197,13 @@ class TokenCounter:
             rest, margin = text_tokens + _beyond_text(prompt, start), _TOKENIZER_MARGIN
         low = known + int(rest * _BENEFIT_OF_THE_DOUBT) if doubt else known + rest
         return low, known + rest, known + int(rest * (1 + margin))
+
+
+async def _counted(each: Input, target: Target) -> int:
+    request = {"model": target.upstream_name, "prompt": each.text}
+    return each.tokens + (
+        await target.engine.count(target.backend.peer, request) if each.text else 0
+    )
 
 
 def _settles(count: Count, budget: Budget | None) -> bool:

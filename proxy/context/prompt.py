@@ -4,10 +4,11 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-from proxy.chat.history import reasoning_in, texts_of
+from proxy.chat.history import REASONING_FIELDS, reasoning_in, texts_of
 from proxy.chat.parts import ATTACHMENTS, AUDIO
 from proxy.config.schema import ContextSettings
 from proxy.config.values import LIMIT_FIELDS
+from proxy.context.inputs import Input, byte_size, inputs_in
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 
@@ -20,7 +21,12 @@ MESSAGE_ALLOWANCE = 16
 _TEMPLATE_INPUTS = (
     *("tools", "functions", "tool_choice", "chat_template_kwargs", "chat_template", "suffix"),
     *("reasoning_effort", "response_format", "continue_final_message", "add_generation_prompt"),
+    *("documents", "input_ids", "input_prefix", "input_suffix", "input_extra"),
 )
+# Some of those are sure to be in the prompt, and a template may write others there.
+_BESIDE_MESSAGES = frozenset(("tools", "functions", "documents"))
+_FOR_THE_TEMPLATE = frozenset(("chat_template_kwargs", "chat_template", "response_format"))
+_READ_AS_TEXT = frozenset(("role", "content", "name", "tool_calls", *REASONING_FIELDS))
 
 
 def requested_limit(body: Json) -> int | None:
@@ -118,11 +124,6 @@ def budget_for(cap: int, requested: int | None, settings: ContextSettings, share
     return Budget(cap, lower_limit(requested, settings.max_output), settings.min_output, shared)
 
 
-def byte_size(text: str) -> int:
-    """No tokenizer makes more tokens than there are bytes."""
-    return len(text) if text.isascii() else len(text.encode(errors="replace"))
-
-
 class Prompt:
     """A chat or completion body, in one engine's dialect, with the counts made of it so far."""
 
@@ -134,23 +135,30 @@ class Prompt:
         self.counts: dict[object, Count] = {}
         self.failed_counts: set[object] = set()
         self.was_looked_up = False  # among the remembered counts
-        self.token_ids: int | None = None
-        self.messages: list[Json] = body["messages"] if is_chat else [self._completion_message()]
-        # Text outside the messages: tool definitions, or a completion's suffix.
-        extra = body.get("tools") or body.get("functions") or body.get("suffix")
-        self.preamble = jsonio.dumps(extra).decode() if extra else ""
-        ids, most = self.token_ids, self.upper_bound()
-        self.bounds = Count(ids, ids, ids) if ids else Count(0, most, most)
+        self.inputs: list[Input] = []  # of a completion; the largest stands for all
+        self.messages: list[Json] = body.get("messages", [])
+        self.preamble = ""  # the text outside the messages, such as tools
+        self.given_tokens = 0  # that are no text
+        if not is_chat:
+            self._read_completion()
+        elif not _BESIDE_MESSAGES.isdisjoint(body):
+            extras = (body[name] for name in sorted(_BESIDE_MESSAGES) if body.get(name))
+            self.preamble = "".join(jsonio.dumps(each).decode() for each in extras)
+        if ids := body.get("input_ids"):  # SGLang takes these in place of the rest.
+            self.given_tokens += inputs_in(ids, 0)[0].tokens
+        self.bounds = self._bounds()
 
-    def _completion_message(self) -> Json:
-        """Each prompt of a batch has the window to itself, so the largest stands for all."""
-        prompt = self.body.get("prompt")
-        if isinstance(prompt, list) and all(type(item) is int for item in prompt):
-            prompt = [prompt]
-        batch = prompt if isinstance(prompt, list) else [prompt]
-        self.token_ids = max((len(item) for item in batch if isinstance(item, list)), default=None)
-        text = max((item for item in batch if isinstance(item, str)), key=byte_size, default="")
-        return {"role": "user", "content": text}
+    def _read_completion(self) -> None:
+        self.inputs = inputs_in(self.body.get("prompt"), self.settings.image_tokens)
+        if suffix := self.body.get("suffix"):
+            self.inputs = [each._replace(text=f"{each.text}{suffix}") for each in self.inputs]
+        self.messages = [{"role": "user", "content": self.inputs[0].text}]
+        self.given_tokens = self.inputs[0].tokens
+
+    def _bounds(self) -> Count:
+        if self.given_tokens and self.inputs and not any(each.text for each in self.inputs):
+            return Count.exactly(self.given_tokens)
+        return Count.between(self.given_tokens, self.upper_bound())
 
     def best_count(self, vocabulary: object) -> Count:
         return self.counts.get(vocabulary, self.bounds)
@@ -160,7 +168,8 @@ class Prompt:
         return "\n".join([self.preamble, *texts] if self.preamble and not start else texts)
 
     def media_tokens(self, start: int = 0) -> int:
-        tokens = 0
+        """With any tokens that were given as ids, which an engine does not count either."""
+        tokens = 0 if start else self.given_tokens
         for message in self.messages[start:]:
             for part in objects_in(message.get("content")):
                 if part.get("type") in AUDIO:
@@ -171,18 +180,21 @@ class Prompt:
 
     def upper_bound(self, start: int = 0) -> int:
         """The most that the messages from `start` on can cost."""
-        bound, has_parts = 0, False
+        bound, has_parts = 0, bool(self.given_tokens)
         for message in self.messages[start:]:
             content = message.get("content")
             if type(content) is str and len(message) == 2 and content.isascii():  # the usual kind
                 bound += MESSAGE_ALLOWANCE + len(content)
             else:
                 bound += MESSAGE_ALLOWANCE + sum(map(byte_size, texts_of(message)))
+                bound += _size_of_the_rest(message)
                 has_parts = has_parts or type(content) is list
         bound += self.media_tokens(start) if has_parts else 0
         if start == 0:
             tools = byte_size(self.preamble) + _TEMPLATE_ALLOWANCE if self.preamble else 0
             bound += _TEMPLATE_ALLOWANCE + tools
+            for name in _FOR_THE_TEMPLATE.intersection(self.body):
+                bound += len(jsonio.dumps(self.body[name]))
         return bound
 
     def forgettable(self, end: int) -> int:
@@ -192,20 +204,30 @@ class Prompt:
         return sum(byte_size(reasoning_in(message)) for message in self.messages[:end])
 
     def countable_body(self) -> Json:
-        """The request without its media, which an engine's counting routes do not size."""
-        if not self.is_chat:
-            return {"model": self.body["model"], "prompt": self.messages[0]["content"]}
+        """The chat without its media, which an engine's counting routes do not size."""
         return {**self.body, "messages": [_without_media(message) for message in self.messages]}
 
     @cached_property
     def prefix_hashes(self) -> list[int]:
         """One for each run of opening messages: entry n covers messages 0 to n."""
-        running = hash(jsonio.dumps([self.is_chat, *map(self.body.get, _TEMPLATE_INPUTS)]))
+        beside = [self.is_chat, self.body.get("prompt"), *map(self.body.get, _TEMPLATE_INPUTS)]
+        running = hash(jsonio.dumps(beside))
         hashes = []
         for message in self.messages:
             running = hash((running, jsonio.dumps(message)))
             hashes.append(running)
         return hashes
+
+
+def _size_of_the_rest(message: Json) -> int:
+    """Of what `texts_of` leaves out and some template writes, such as the ids of calls."""
+    size = sum(len(str(message[name] or "")) for name in message.keys() - _READ_AS_TEXT)
+    for call in objects_in(message.get("tool_calls")):
+        size += len(str(call.get("id") or ""))
+    for part in objects_in(message.get("content")):
+        if "text" not in part and part.get("type") not in ATTACHMENTS:
+            size += len(jsonio.dumps(part))
+    return size
 
 
 def _without_media(message: Json) -> Json:

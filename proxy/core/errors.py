@@ -56,6 +56,7 @@ class ApiError(Exception):
         *,
         param: str | None = None,
         retry_after: int | None = None,
+        details: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -63,6 +64,7 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.retry_after = retry_after
+        self.details = details  # that Anthropic's clients act on
         self.request_id = ""  # set as it goes out
 
     @property

@@ -72,6 +72,11 @@ def with_template_arguments(body: Json, **arguments: object) -> None:
     body["chat_template_kwargs"] = {**as_object(body.get("chat_template_kwargs")), **arguments}
 
 
+def spell_as(body: Json, name: str, other: str) -> None:
+    if body.get(name) is None and body.get(other):
+        body[name] = body[other]
+
+
 def text_from(path: str, value: object) -> str:
     if not isinstance(value, str):
         raise BadAnswer(path, 200, b"")
@@ -112,6 +117,8 @@ class Engine:
     renders_prompts: ClassVar[bool] = False
     has_budget: ClassVar[bool] = False
     lacks: ClassVar[tuple[Capability, ...]] = ()  # whatever its model can do
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
+    takes_cache_salt: ClassVar[bool] = False
     quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
@@ -174,13 +181,19 @@ class Engine:
             with_template_arguments(body, enable_thinking=False)
             body["reasoning_effort"] = "none"
 
-    def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
-        """For a request of Ollama's API, if its usual route would not do all that is asked."""
+    def respell(self, body: Json, window: int | None) -> None:
+        """Change what it would ignore or refuse into what it obeys."""
+
+    def detour(self, body: Json, facts: ModelFacts, *, is_from_ollama: bool) -> Detour | None:
+        """Another route, if the usual one would not do all that is asked."""
         return None
 
-    async def cut_inputs(self, peer: Peer, body: Json, window: int) -> Json:
-        """The request for embeddings, with no input longer than the window, if it can cut them."""
-        return body
+    async def keep_alive(self, peer: Peer, model: str, seconds: float, *, embeds: bool) -> None:
+        """Tell one that unloads by itself how long to keep a model that it has loaded."""
+
+    async def cut_inputs(self, peer: Peer, body: Json, room: int) -> Json | None:
+        """The request for embeddings with no input longer than that, or None if it cannot cut."""
+        return None
 
     def continuation(self, body: Json, partial: Partial) -> Json:
         """The request that makes it go on from a partial reply."""

@@ -60,7 +60,7 @@ _OVERFLOW = _any_of(
     "maximum context length",
     "context length is only",
     "longer than the maximum model length",
-    "longer than the model's context length",
+    "longer than the (?:model's )?context length",
     "cannot be greater than max_model_len",
     "exceeds the maximum allowed length",
     "max_completion_tokens is too large",
@@ -92,6 +92,7 @@ _MISTAKE = _any_of(
     r"jinja exception|While executing \w+ at line \d+",
     "^(?:system message must be at the beginning|no user query found)",  # and Ollama these
     "invalid (?:url|base64|image)",
+    "failed to (?:load|download) image",
 )
 # These are matched from the start, since a message can go on to quote a prompt or an output.
 _UNPARSED = _any_of(

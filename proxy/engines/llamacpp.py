@@ -11,6 +11,7 @@ from proxy.chat.request import Thinking
 from proxy.config.capabilities import Capabilities, known, shown_by_template
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
+from proxy.engines import ignored_fields as fields
 from proxy.engines.base import (
     Detour,
     Engine,
@@ -19,6 +20,7 @@ from proxy.engines.base import (
     ServerFacts,
     is_listed_as_loaded,
     listed_capabilities,
+    spell_as,
     text_from,
     with_template_arguments,
 )
@@ -78,18 +80,20 @@ def as_completion(payload: Json) -> Json:
     """A reply or a chunk of its own routes, in the shape of /v1/completions."""
     if "choices" in payload:
         return payload
-    # With `response_fields`, only the fields that were asked for come, under names with a slash.
-    flat = {k.removeprefix("timings/"): v for k, v in payload.items() if k.startswith("timings/")}
-    timings, is_last = as_object(payload.get("timings")) or flat, payload.get("stop") is not False
+    timings, is_last = as_object(payload.get("timings")), payload.get("stop") is not False
     reason = "length" if payload.get("stop_type") == "limit" else "stop"
     choice = {"index": payload.get("index", 0), "text": payload.get("content")}
-    completion: Json = {"choices": [choice | {"finish_reason": reason if is_last else None}]}
+    completion: Json = {"object": "text_completion", "model": payload.get("model")}
+    completion["choices"] = [choice | {"finish_reason": reason if is_last else None}]
     if is_last:
         cached, read = (positive_int(timings.get(name)) or 0 for name in ("cache_n", "prompt_n"))
         completion["timings"] = timings
+        prompt = positive_int(payload.get("tokens_evaluated")) or cached + read
+        output = positive_int(payload.get("tokens_predicted") or timings.get("predicted_n")) or 0
         completion["usage"] = {
-            "prompt_tokens": payload.get("tokens_evaluated") or cached + read,
-            "completion_tokens": payload.get("tokens_predicted") or timings.get("predicted_n"),
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
     return completion
@@ -107,6 +111,9 @@ class LlamaCpp(Engine):
     renders_prompts = True
     has_budget = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
+    ignored_fields = frozenset(("echo", "best_of", "suffix")).union(
+        fields.HOSTED, fields.OLD_TOOLS, fields.SPEECH, fields.VLLM_GRAMMARS, fields.SGLANG_GRAMMARS
+    )
     continues_answers = True
     continues_thinking = True
     repeats_prefill = True
@@ -154,22 +161,37 @@ class LlamaCpp(Engine):
             level = "high" if thinking.level in ("xhigh", "max") else thinking.level
             with_template_arguments(body, reasoning_effort=level)
 
-    def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
+    def respell(self, body: Json, window: int | None) -> None:
+        spell_as(body, "repeat_penalty", "repetition_penalty")
+        if body.get("repeat_last_n") == -1 and window:  # Later builds refuse that spelling.
+            body["repeat_last_n"] = window
+        wanted = as_object(body.get("response_format"))
+        if wanted.get("type") not in ("json_object", "json_schema"):
+            return
+        schema = wanted.get("schema") or as_object(wanted.get("json_schema")).get("schema")
+        if body.get("grammar") or body.get("json_schema"):
+            return
+        if "messages" not in body:
+            body["json_schema"] = schema or {"type": "object"}
+        elif not schema and not body.get("tools"):  # It enforces nothing without a schema.
+            body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
+
+    def detour(self, body: Json, facts: ModelFacts, *, is_from_ollama: bool) -> Detour | None:
         """Its /v1/completions ignores a suffix."""
-        if not body.get("suffix"):
+        if not body.get("suffix") or "messages" in body:
             return None
         rest = {name: each for name, each in body.items() if name not in ("prompt", "suffix")}
         around = {"input_prefix": body.get("prompt"), "input_suffix": body["suffix"]}
         return Detour("/infill", rest | around, as_completion)
 
-    async def cut_inputs(self, peer: Peer, body: Json, window: int) -> Json:
+    async def cut_inputs(self, peer: Peer, body: Json, room: int) -> Json:
         async def cut(text: object) -> object:
-            if not isinstance(text, str) or len(text.encode(errors="replace")) + 2 < window:
+            if not isinstance(text, str) or len(text.encode(errors="replace")) + 2 < room:
                 return text
             tokens = await _tokens(peer, body["model"], text)
-            if not isinstance(tokens, list) or len(tokens) < window:
+            if not isinstance(tokens, list) or len(tokens) < room:
                 return text
-            return [*tokens[: window - 2], tokens[-1]]  # the last one closes the input
+            return [*tokens[: room - 2], tokens[-1]]  # the last one closes the input
 
         inputs = body["input"] if isinstance(body["input"], list) else [body["input"]]
         return body | {"input": [await cut(each) for each in inputs]}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import time
 from collections.abc import Awaitable
@@ -12,8 +13,9 @@ from proxy.chat.request import Thinking
 from proxy.config.capabilities import Capability, known
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
+from proxy.engines import ignored_fields as fields
 from proxy.engines import ollama_native
-from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts, text_from
+from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts, spell_as, text_from
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIME_FOR_DESCRIBING, _PATIENCE_WITH_EACH = 0.5, 2.0
@@ -33,6 +35,10 @@ class Ollama(Engine):
     refuses_long_output = False
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     lacks = (Capability.LLAMACPP_ROUTES,)
+    ignored_fields = frozenset(("n", "logit_bias", "echo", "best_of")).union(
+        *(fields.HOSTED, fields.OLD_TOOLS, fields.SPEECH),
+        *(fields.LLAMACPP_GRAMMARS, fields.VLLM_GRAMMARS, fields.SGLANG_GRAMMARS),
+    )
     cuts_long_prompts = True
     renders_prompts = True
     window_needs_loading = True
@@ -82,13 +88,25 @@ class Ollama(Engine):
         answer = await peer.post(path, request | {"_debug_render_only": True})
         return text_from(path, as_object(answer.get("_debug_info")).get("rendered_template"))
 
-    def detour(self, body: Json, facts: ModelFacts) -> Detour | None:
-        is_raw = "prompt" in body and not body.get("suffix")
+    def respell(self, body: Json, window: int | None) -> None:
+        spell_as(body, "repeat_penalty", "repetition_penalty")
+        if body.get("tool_choice") == "none":  # It never reads that field.
+            body.pop("tools", None)
+
+    def detour(self, body: Json, facts: ModelFacts, *, is_from_ollama: bool) -> Detour | None:
+        is_raw = is_from_ollama and "prompt" in body and not body.get("suffix")
+        is_lost = any(body.get(name) is not None for name in ollama_native.LOST_IN_V1)
+        is_translatable = is_from_ollama or ("messages" in body and not body.get("logprobs"))
         # Where it has not described its model, a gateway may pass on only /v1.
-        if facts.capabilities and (is_raw or not body.keys().isdisjoint(ollama_native.LOST_IN_V1)):
+        if facts.capabilities and is_translatable and (is_raw or is_lost):
             return ollama_native.detour_for(body)
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        return Detour(path, facts.sampling | body) if facts.sampling else None
+        return Detour(path, facts.sampling | body) if facts.sampling and is_from_ollama else None
+
+    async def keep_alive(self, peer: Peer, model: str, seconds: float, *, embeds: bool) -> None:
+        """Only its own routes read that. The time then holds for requests to /v1 too."""
+        request = {"model": model, "keep_alive": -1 if seconds == math.inf else seconds}
+        await peer.post("/api/embed" if embeds else "/api/generate", request | {"stream": False})
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
         if not thinking.off and not thinking.effort:

@@ -46,7 +46,9 @@ def detour_for(body: Json) -> Detour:
         "num_predict": body.get("max_tokens"),
         "stop": [stop] if type(stop) is str else stop,
     }
-    schema = as_object(as_object(body.get("response_format")).get("json_schema")).get("schema")
+    wanted = as_object(body.get("response_format"))
+    any_json = "json" if wanted.get("type") == "json_object" else None
+    schema = as_object(wanted.get("json_schema")).get("schema") or any_json
     native = {"model": body["model"], "stream": is_streamed is True, "format": schema}
     native["options"] = {name: each for name, each in options.items() if each is not None}
     if "messages" in body:
@@ -78,7 +80,11 @@ def _as_in_v1(holder: str, line: Json) -> Json:
     )
     return {
         "choices": [choice | {"finish_reason": line.get("done_reason") or "stop"}],
-        "usage": {"prompt_tokens": prompt, "completion_tokens": output},
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+        },
         "timings": {
             "prompt_ms": reading / 1e6,
             "predicted_ms": writing / 1e6,

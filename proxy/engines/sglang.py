@@ -7,6 +7,7 @@ from typing import ClassVar
 from proxy.config.capabilities import known
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.base import CannotSleep, ServerFacts
+from proxy.engines.ignored_fields import VLLM_GRAMMARS
 from proxy.engines.vllm import VllmDialect
 from proxy.upstream.peer import BadAnswer, Peer
 
@@ -26,6 +27,7 @@ def _run_of(info: Json) -> str:
 class Sglang(VllmDialect):
     name = "sglang"
     history_field = "reasoning_content"
+    ignored_fields = VllmDialect.ignored_fields | VLLM_GRAMMARS
     sleep_flags = "--enable-memory-saver and --enable-weights-cpu-backup"
     load_metrics: ClassVar = (
         "sglang:num_running_reqs",

@@ -5,12 +5,14 @@ from typing import ClassVar
 from proxy.chat.request import Thinking
 from proxy.config.capabilities import Capability
 from proxy.core.jsonio import Json, objects_in, positive_int
+from proxy.engines import ignored_fields as fields
 from proxy.engines.base import (
     CannotSleep,
     Engine,
     ModelFacts,
     Partial,
     ServerFacts,
+    spell_as,
     text_from,
     with_template_arguments,
 )
@@ -32,6 +34,8 @@ class VllmDialect(Engine):
     )
     has_budget = True
     lacks: ClassVar[tuple[Capability, ...]] = (Capability.LLAMACPP_ROUTES,)
+    ignored_fields = frozenset(("grammar",)) | fields.HOSTED | fields.OLD_TOOLS
+    takes_cache_salt = True
     continues_answers = True
     stream_options: ClassVar = {"include_usage": True, "continuous_usage_stats": True}
 
@@ -61,6 +65,11 @@ class VllmDialect(Engine):
         if thinking.effort == "minimal":
             body["reasoning_effort"] = thinking.level
 
+    def respell(self, body: Json, window: int | None) -> None:
+        spell_as(body, "repetition_penalty", "repeat_penalty")
+        if body.get("top_k") == 0:  # Ollama's and llama.cpp's way to switch it off
+            body["top_k"] = -1
+
     def continuation(self, body: Json, partial: Partial) -> Json:
         continued = {
             **body,
@@ -85,6 +94,7 @@ class VllmDialect(Engine):
 class Vllm(VllmDialect):
     name = "vllm"
     lacks = (*VllmDialect.lacks, Capability.INFILL)
+    ignored_fields = VllmDialect.ignored_fields | fields.LLAMACPP_GRAMMARS | fields.SGLANG_GRAMMARS
     history_field = "reasoning"
     # SGLang's chat ignores these, though its /tokenize does not.
     prompt_fields = (*VllmDialect.prompt_fields, "add_generation_prompt", "add_special_tokens")

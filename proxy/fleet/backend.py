@@ -106,11 +106,12 @@ class Backend:
         self.closed_since = math.inf
         self.phase_began = self._seconds_starting = 0.0
         self._url = settings.url
+        self._server_key: str | None = None
         self.configure(name, settings)
 
     def configure(self, name: str, settings: BackendSettings) -> None:
         self.name, self.settings, self.removed = name, settings, False
-        self.connect_to(self._url)
+        self.connect_to(self._url, self._server_key)
         self.learn(self.facts, ENGINES.get(settings.engine))
 
     def read_command(self, headers: Mapping[str, Header | Unusable]) -> None:
@@ -124,7 +125,7 @@ class Backend:
         self.foreseen = foreseen(flags, self.estimator) if flags else {}
         if flags:
             trained = self.estimator.model.trained_window if self.estimator else None
-            window = flags.window(trained) if flags.number("--ctx-size") else None
+            window = flags.window(trained) if flags.context else None
             self.told = Told(window, flags.slots)
 
     @property
@@ -157,9 +158,14 @@ class Backend:
             self.facts, self.engine = facts, engine or self.engine
             self._on_discovery()
 
-    def connect_to(self, url: str) -> None:
-        self._url = url
-        self.peer = Peer(self._http, url, self.settings.api_key, self.settings.address)
+    def connect_to(self, url: str, server_key: str | None) -> None:
+        """`server_key` is the one that its running process was started with."""
+        self._url, self._server_key = url, server_key
+        key = server_key or self.settings.api_key
+        self.peer = Peer(self._http, url, key, self.settings.address)
+
+    def peer_without_a_key(self) -> Peer:
+        return Peer(self._http, self.peer.url, None)
 
     def enter(self, phase: Phase) -> None:
         self._seconds_starting = self.seconds_starting

@@ -21,6 +21,7 @@ from proxy.fleet.templates import EngineRenderer, Replies
 Vocabulary = tuple[str, str, str]
 _MLX_MODEL = re.compile(r"mlx_lm\b.*\0--model[\0=]([^\0]+)")
 _SENSES = (Capability.VISION, Capability.AUDIO)
+_OF_CHATS = (Capability.VISION, Capability.THINKING)
 _NOT_RUNNING = (Phase.STOPPED, Phase.STOPPING, Phase.FALLING_ASLEEP, Phase.ASLEEP)
 
 
@@ -188,6 +189,19 @@ class Model:
         own = self._reported if self.settings.capabilities is None else self.settings.capabilities
         lent = {each for model in self.fallbacks for each in model.capabilities if each in _SENSES}
         return [each for each in PUBLISHED if each in own or each in lent]
+
+    @cached_property
+    def usable(self) -> list[Capability]:
+        """For a client that takes an absent capability for a lack, though it may be unknown."""
+        chatting = [t for t in self.targets if not self.lacks(t, Capability.COMPLETION)]
+        if self.settings.capabilities is not None or not chatting:
+            return self.capabilities
+        silent = [t for t in chatting if not (t.facts.capabilities or t.backend.flags)]
+        likely = {each for t in silent for each in _OF_CHATS if not self.lacks(t, each)}
+        makes_up_for_tools = Repair.TOOLS_IN_PROMPT in self.settings.repair
+        if makes_up_for_tools or not all(self.lacks(t, Capability.TOOLS) for t in chatting):
+            likely.add(Capability.TOOLS)
+        return [each for each in PUBLISHED if each in self.capabilities or each in likely]
 
     def is_open_to(self, client: ClientSettings) -> bool:
         if client.models is None:

@@ -19,11 +19,11 @@ from proxy.upstream.client import Pool
 
 
 class Fleet:
-    def __init__(self, http: Pool, gpus: GpuMonitor, hints: Hints) -> None:
+    def __init__(self, http: Pool, gpus: GpuMonitor, hints: Hints, secrets: Secrets) -> None:
         self._http = http
         self.hints = hints
         self.gpus = gpus
-        self.secrets = Secrets()
+        self.secrets = secrets
         self.backends: dict[str, Backend] = {}
         self.config = Config()
         self.on_backends_change: Callable[[list[Backend]], None] = lambda backends: None
@@ -134,7 +134,8 @@ class Fleet:
 
     def health_changed(self, backend: Backend) -> None:
         """Call this after anything that may have moved a backend's health."""
-        if not backend.removed and self._announced.get(backend) is not backend.state:
+        is_known = backend.state is not State.UNPROBED
+        if is_known and not backend.removed and self._announced.get(backend) is not backend.state:
             self._announced[backend] = backend.state
             _announce(backend)
         is_away = backend.health.is_unreachable or backend.health.state is State.LOADING

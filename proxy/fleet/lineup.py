@@ -13,7 +13,7 @@ from proxy.config.schema import BackendSettings, Config, FolderSettings, Switcha
 from proxy.gpus.cards import Card
 from proxy.modelfiles.folders import FolderModel
 from proxy.modelfiles.headers import Header, Kind
-from proxy.modelfiles.memory import SHORTEST_WINDOW, Estimator
+from proxy.modelfiles.memory import SHORTEST_WINDOW, Estimator, grows_with_slots
 from proxy.modelfiles.survey import Survey
 
 # Such a model must take a whole input in one batch, whose buffers grow with it.
@@ -38,6 +38,8 @@ def line_up(file: Config, survey: Survey, cards: Sequence[Card], now: datetime) 
     for folder in file.folders:
         on = _cards_for(folder, file, cards)
         rooms = _rooms_by_vendor(file, on)
+        if folder.command[0] == "llama-server" and folder.path in survey.with_llama_app:
+            folder = folder.model_copy(update={"command": ("llama", "serve", *folder.command[1:])})
         for name, model in survey.models.get(folder.path, {}).items():
             if name not in backends:
                 backends[name] = _backend(folder, model, survey, on, rooms)
@@ -93,7 +95,8 @@ def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list
     if model.projector and not own.is_on("--no-mmproj"):
         added["--mmproj"] = model.projector
     if model.kind is Kind.CHAT:
-        added["--slot-save-path"] = "{cache}"
+        if not grows_with_slots(header):  # Such a model reads its prompt again after a restore.
+            added["--slot-save-path"] = "{cache}"
         if folder.context:
             window = min(folder.context, header.trained_window or folder.context)
             context = str(whole_cells(window) * own.pools)
@@ -102,8 +105,8 @@ def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list
         window = min(filter(None, limits))
         context = str(whole_cells(window) * own.pools)
         added |= {"--batch-size": str(window), "--ubatch-size": str(window)}
-        if model.kind is Kind.EMBEDDING and not header.number("pooling_type"):
-            added["--pooling"] = "mean"
+        if model.kind is Kind.EMBEDDING and header.guessed_pooling:
+            added["--pooling"] = header.guessed_pooling
     added["--ctx-size"] = context
     flags = [
         word

@@ -31,7 +31,9 @@ def with_cards(
         return dict(inherited)
     kept = {name: value for name, value in inherited.items() if name not in _CARD_VARIABLES}
     if cards[0].vendor == "amd":
-        return kept | {"ROCR_VISIBLE_DEVICES": handles(cards)}
+        # Ray refuses to load without the second, which counts among the cards of the first.
+        among_them = ",".join(map(str, range(len(cards))))
+        return kept | {"ROCR_VISIBLE_DEVICES": handles(cards), "HIP_VISIBLE_DEVICES": among_them}
     # Before 0.24, vLLM takes only numbers. NVML counts in the order of the bus.
     if RUNS_VLLM.search(" ".join(command)) and all(card.index is not None for card in cards):
         indexes = ",".join(str(card.index) for card in cards)

@@ -1,11 +1,13 @@
 """Runs one server, and ends it and all its descendants when standard input closes.
 
 Turnout holds the other end of that pipe, so it closes however Turnout ends, even by `kill -9`.
-This file is run as a script, and imports nothing of the package.
+This file is run as a script, and imports nothing of the package. Its arguments are the stop
+command as JSON, which it runs if Turnout could not, and then the server's command.
 """
 
 import contextlib
 import ctypes
+import json
 import os
 import select
 import signal
@@ -15,7 +17,8 @@ import time
 from pathlib import Path
 
 _PROC = Path("/proc")
-_GRACE_SECONDS = 10.0
+_GRACE_SECONDS, _STOP_COMMAND_SECONDS = 10.0, 60.0
+STOP_COMMAND_HAS_RUN = b"."
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -60,7 +63,7 @@ def _end_all(server: "subprocess.Popen[bytes]") -> None:
     server.wait()
 
 
-def main(command: list[str]) -> int:
+def main(stop_command: list[str], command: list[str]) -> int:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # workers that detach still stay our descendants
     # A service manager signals every process at once, but the order of stopping is Turnout's.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -76,9 +79,14 @@ def main(command: list[str]) -> int:
         return 127
     while server.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
         pass
+    is_orphaned = server.poll() is None and os.read(0, 1) != STOP_COMMAND_HAS_RUN
+    if is_orphaned and stop_command:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            # Nobody reads the keeper's output any more, so writing there would end the command.
+            subprocess.run(stop_command, capture_output=True, timeout=_STOP_COMMAND_SECONDS)
     _end_all(server)
     return server.returncode if server.returncode >= 0 else 128 - server.returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(json.loads(sys.argv[1]), sys.argv[2:]))

@@ -7,12 +7,14 @@ from dataclasses import replace
 from proxy.config.flags import CONTEXT
 from proxy.config.values import format_size
 from proxy.core.log import logger
+from proxy.core.threads import on_own_thread
 from proxy.fleet.backend import Backend, Phase, Trouble
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import Health, State
 from proxy.fleet.probing import Prober
 from proxy.gpus.cards import Card
+from proxy.hosting import server_keys
 from proxy.hosting.ledger import NOTICEABLE, Ledger, Site
 from proxy.hosting.output import OUT_OF_MEMORY, Output
 from proxy.hosting.planning import Tenant
@@ -184,7 +186,7 @@ class Launcher(Resident):
         self._holds_now, self._gave_back = {}, {}
         self._ledger.promise(self, sites, all_that_is_free if size.on_each is None else need)
         backend.placed_on = {site.name: site.settings for site in sites}
-        backend.connect_to(self.process.url)
+        backend.connect_to(process.url, process.key)
         backend.health, backend.trouble = Health(), None
         self.enter(Phase.STARTING)
 
@@ -223,6 +225,15 @@ class Launcher(Resident):
             )
         finally:
             self._ledger.release(self)
+        await self._warn_if_open()
+
+    async def _warn_if_open(self) -> None:
+        backend = self.backend
+        if self._fleet.config.has_keys and await server_keys.is_open(backend.peer_without_a_key()):
+            self._fleet.hints.give(
+                f"backend {backend.name} did not take the key that Turnout gave it, so whoever can "
+                "reach its port needs no key. Give it one in its own way, and set its `api_key`"
+            )
 
     async def _load(self) -> str | None:
         """Returns what went wrong."""
@@ -237,7 +248,11 @@ class Launcher(Resident):
         if await answers(patience=1):
             return f"another server already answers at {backend.peer.url}"
         try:
-            await self._prepare(process)
+            async with asyncio.timeout(patience):
+                await self._prepare(process)
+        except TimeoutError:
+            return f"its files could not be reached within {patience:g} s"
+        try:
             await process.start()
             async with asyncio.timeout(patience):
                 while not process.has_ended:
@@ -256,7 +271,7 @@ class Launcher(Resident):
         return await process.last_words()
 
     async def _prepare(self, process: Process) -> None:
-        backend, stamp = self.backend, await asyncio.to_thread(stamp_of, process.settings)
+        backend, stamp = self.backend, await on_own_thread(stamp_of, process.settings)
         if backend.stamp not in ("", stamp):  # its model's file was replaced
             backend.forget_facts()
         backend.stamp = stamp

@@ -66,11 +66,16 @@ def causes_among(lines: list[str]) -> list[str]:
     serious = {
         text: line for text, line in telling.items() if not _IS_MARKED_AS_HARMLESS.match(line)
     }
-    for among in (serious, telling, bare):
+    echoes = {text: line for text, line in bare.items() if text not in telling}
+    for among in (serious, echoes):
         for cause in _CAUSES:
             found = [
                 text for text, line in among.items() if cause.search(text) or cause.match(line)
             ]
             if found:  # of lines that merely mention an error, the last are nearest to the end
                 return found[-_QUOTED_LINES:] if cause is _CAUSES[-1] else found[:_QUOTED_LINES]
-    return list(bare)[-_QUOTED_LINES:]
+    return []
+
+
+def last_among(lines: list[str]) -> list[str]:
+    return [_PREFIX.sub("", line, count=1) for line in lines[-_QUOTED_LINES:]]

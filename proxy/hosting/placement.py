@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from proxy.config.flags import share_of_vllm
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Target
 from proxy.fleet.health import State
@@ -213,7 +214,11 @@ class Placement:
     def _room(self, load: Load, site: Site, *, may_reclaim: bool) -> Room:
         credit = load.backend.evictable_vram // load.count if isinstance(load, SelfLoad) else 0
         room = self._ledger.room(site, may_reclaim=may_reclaim, credit=credit)
-        return replace(room, margin=load.size.margin_on(site.settings))
+        margin = load.size.margin_on(site.settings)
+        if isinstance(load, Start) and load.size.on_each and site.card.total:
+            share = int(share_of_vllm(load.backend.settings) * site.card.total)
+            margin = max(margin, share - load.size.on_each - room.reserve)
+        return replace(room, margin=margin)
 
     def _plan(
         self, load: Load, leeway: Leeway, rooms: list[Room], tenants: list[Tenant]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import re
@@ -9,6 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from typing import IO
 
 from proxy.config.flags import INSTALLING_LLAMA_SERVER, is_llama_server
 from proxy.config.schema import DEFAULT_MARGIN, Config
@@ -17,12 +19,20 @@ from proxy.config.values import file_path
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, wait_at_most
 from proxy.gpus.cards import Card
-from proxy.hosting import handover, keeper
-from proxy.hosting.output import Output, causes_among
+from proxy.hosting import handover, keeper, server_keys
+from proxy.hosting.containers import container_in
+from proxy.hosting.output import Output, causes_among, last_among
 
 _STOP_COMMAND_SECONDS = 60.0
 _LONGEST_LINE = 1 << 13
 _LONGEST_QUOTE = 300
+_SIGNALLED = 128  # The keeper, shells and Docker all add the signal's number to this.
+_SENT_BY_OTHERS = {
+    9: "SIGKILL, which the system also sends when main memory runs out",
+    15: "SIGTERM",
+    2: "SIGINT",
+    1: "SIGHUP",
+}
 
 
 def _free_port() -> int:
@@ -32,9 +42,11 @@ def _free_port() -> int:
         return port
 
 
-async def _keep(command: list[str], environment: dict[str, str]) -> asyncio.subprocess.Process:
+async def _keep(
+    command: list[str], environment: dict[str, str], stop_command: Sequence[str] = ()
+) -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", keeper.__file__, *command),
+        *(sys.executable, "-I", "-S", keeper.__file__, json.dumps(stop_command), *command),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -51,7 +63,10 @@ def environment_of(
     own = {
         key: text.replace("{gpus}", handover.handles(cards)) for key, text in settings.env.items()
     }
-    return handover.with_cards(inherited, cards, settings.command or ()) | own
+    handed = handover.with_cards(inherited, cards, settings.command or ())
+    if cards and not own.keys().isdisjoint(("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")):
+        handed.pop("HIP_VISIBLE_DEVICES", None)  # It would overrule the operator's choice.
+    return handed | own
 
 
 class Process:
@@ -67,6 +82,9 @@ class Process:
         self._output, self._lines_before = output, output.count
         self._keeper: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[None] | None = None
+        self._stop_command: list[str] = []
+        self._key_file: IO[bytes] | None = None
+        self.key = server_keys.key_for(settings)
         self.url = self._filled(settings.url)
 
     def leave_free(self, sizes: list[int]) -> None:
@@ -82,17 +100,29 @@ class Process:
         return keeper.descendants(self._keeper.pid) if self._keeper else set()
 
     async def start(self) -> None:
-        self._keeper = await _keep(self._command(self.settings.command), self._environment())
+        command = self._command(self.settings.command)
+        self._stop_command = self._command(self.settings.stop_command)
+        if container := container_in(command, server_keys.key_variables(self.settings, self.key)):
+            command = container.command
+            self._stop_command = self._stop_command or container.stop_command
+        elif self.key and server_keys.takes_a_key_file(command):
+            self._key_file = await asyncio.to_thread(server_keys.key_file, self.key)
+            command += ["--config", self._key_file.name]
+        self._keeper = await _keep(command, self._environment(), self._stop_command)
         self._reading = spawn("reading a server's output", self._read_output(self._keeper))
 
     async def stop(self) -> None:
         if self._keeper is None or self._reading is None:
             return
-        if self.settings.stop_command:  # a container outlives the client that started it
-            stopper = await _keep(self._command(self.settings.stop_command), self._environment())
+        if self._key_file:
+            self._key_file.close()
+        if self._stop_command:  # a container outlives the client that started it
+            stopper = await _keep(self._stop_command, self._environment())
             await wait_at_most(_STOP_COMMAND_SECONDS, self._read_output(stopper))
             if status := await _end(stopper):
                 logger.warning("the stop_command of backend %s exited with %d", self._name, status)
+        if self._keeper.stdin and self._keeper.returncode is None:
+            self._keeper.stdin.write(keeper.STOP_COMMAND_HAS_RUN)
         await _end(self._keeper)
         # If the keeper itself was killed, a worker may be left that holds the pipe open.
         await asyncio.wait([self._reading], timeout=1)
@@ -100,11 +130,21 @@ class Process:
 
     async def last_words(self) -> str:
         """How it ended, with the lines of its output that best say why."""
-        ending = "it said"
-        if self._keeper and self._reading and self.has_ended:
+        if self._reading and self.has_ended:
             await asyncio.wait([self._reading], timeout=1)
-            ending = f"it exited with status {self._keeper.returncode}"
-        lines = causes_among(self._output.after(self._lines_before))
+        status = self._keeper.returncode if self._keeper else None
+        number = 0 if status is None else max(-status, status - _SIGNALLED)
+        if number in _SENT_BY_OTHERS:  # Nothing that it printed is the cause.
+            return f"it was killed by signal {number} ({_SENT_BY_OTHERS[number]})"
+        ending = "it said" if status is None else f"it exited with status {status}"
+        if number in signal.valid_signals():
+            ending = f"it was ended by signal {number} ({signal.strsignal(number)})"
+        output = self._output.after(self._lines_before)
+        lines = causes_among(output)
+        if output and not lines:
+            lines = last_among(output)
+            if status is not None:
+                ending += " and named no cause; its last lines were"
         words = f"{ending}: {' | '.join(map(self._quoted, lines)) or 'nothing'}"
         program = (self.settings.command or ("",))[0]
         is_missing = f"cannot run {program}: No such file" in words
@@ -130,7 +170,7 @@ class Process:
 
     def _environment(self) -> dict[str, str]:
         own = {name: self._filled(self._variables[name]) for name in self.settings.env}
-        return self._variables | own
+        return self._variables | server_keys.key_variables(self.settings, self.key) | own
 
     async def _read_output(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdout is not None

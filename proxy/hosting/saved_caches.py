@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from proxy.core.log import logger
+from proxy.core.threads import on_own_thread
 from proxy.engines.failures import failure_from_response
 from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import Fleet
@@ -37,6 +38,7 @@ class SavedCaches:
     def __init__(self, state: StateFolder | None, fleet: Fleet) -> None:
         self._state = state
         self._fleet = fleet
+        self._unable: set[str] = set()  # the stamps of servers that said that they cannot save
 
     @cached_property
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:
@@ -50,7 +52,7 @@ class SavedCaches:
         reason = "`state` is off"
         if self._state:
             try:
-                folder = await asyncio.to_thread(self._state.folder, _FOLDER, digest(backend.name))
+                folder = await on_own_thread(self._state.folder, _FOLDER, digest(backend.name))
                 return Shelf(folder, is_kept=True)
             except OSError as error:
                 reason = f"{self._state.path} cannot be used ({error.strerror})"
@@ -65,9 +67,9 @@ class SavedCaches:
         tokens, is_in_doubt = 0, False
         async with self._guarded(backend, "restored"):
             settings, model = await engine.describe_slots(peer)
-            model_stamp = await asyncio.to_thread(stamp_of_files, model)
+            model_stamp = await on_own_thread(stamp_of_files, model)
             shelf.label = digest(backend.stamp, settings, model_stamp)
-            saved = await asyncio.to_thread(set, shelf.folder.glob(_FILES))
+            saved = await on_own_thread(set[Path], shelf.folder.glob(_FILES))
             for slot in (n for n in range(backend.facts.slots) if shelf.file(n) in saved):
                 is_in_doubt = True
                 tokens += await engine.restore_slot(peer, slot, shelf.file(slot).name)
@@ -75,7 +77,7 @@ class SavedCaches:
         if tokens:
             logger.info("restored %d cached tokens to backend %s", tokens, backend.name)
         try:
-            await asyncio.to_thread(_keep_newest, shelf.folder, _FILES, 0)
+            await on_own_thread(_keep_newest, shelf.folder, _FILES, 0)
         except OSError:
             return True
         return not is_in_doubt
@@ -84,7 +86,7 @@ class SavedCaches:
         limit, tokens = self._fleet.config.limits.cache_disk, 0
         # Saving would wake one that has put itself to sleep, which has lost its cache anyway.
         is_loaded = all(model.loaded for model in backend.facts.models.values())
-        if not (shelf.label and limit and is_loaded):
+        if not (shelf.label and limit and is_loaded) or backend.stamp in self._unable:
             return
         async with self._guarded(backend, "saved"):
             for slot in range(backend.facts.slots or 0):
@@ -92,7 +94,7 @@ class SavedCaches:
                 try:
                     held = await backend.engine.save_slot(backend.peer, slot, file.name)
                 finally:
-                    is_kept = await asyncio.to_thread(_settle, file, held, limit)
+                    is_kept = await on_own_thread(_settle, file, held, limit)
                 tokens += held * is_kept
                 if held and not is_kept:
                     self._fleet.hints.give(
@@ -112,6 +114,9 @@ class SavedCaches:
             reason = f"it took more than {_PATIENCE:g} s"
         except BadAnswer as error:
             reason = failure_from_response(error.status, error.body).message
+            if error.status == 501:  # as older builds answer with a projector
+                self._unable.add(backend.stamp)
+                reason += ". It is not asked again"
         except (UpstreamError, OSError) as error:
             reason = str(error)
         reason = self._fleet.secrets.hide(reason)

@@ -108,7 +108,7 @@ class Sizing:
             is_short = is_running and window != flags.with_context(given).window(trained)
             backend.has_room_to_grow = bool(now and now > given)
             backend.offer(window, is_running=is_running, needs_a_restart=is_short)
-        elif not flags.number("--ctx-size") and not backend.facts.models and not is_running:
+        elif not flags.context and not backend.facts.models and not is_running:
             # Left to itself, llama-server shortens the window until it fits.
             fits = not estimator.on_cards or estimator.at().total <= space.now
             backend.offer(flags.window(trained) if fits else None)

@@ -8,8 +8,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from proxy.config.flags import LlamaFlags
+from proxy.config.flags import LlamaFlags, is_llama_app
 from proxy.config.values import file_path
+from proxy.core.threads import on_own_thread
 from proxy.modelfiles.memory import Estimator, Footprint, grows_with_slots
 
 PROGRAM = "llama-fit-params"
@@ -19,18 +20,21 @@ _PASSED_ON = (
     *("--ctx-size", "--batch-size", "--ubatch-size", "--cache-type-k", "--cache-type-v"),
     *("--flash-attn", "--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor"),
     *("--override-kv", "--device", "--split-mode", "--tensor-split", "--swa-full"),
-    "--no-kv-offload",
+    *("--no-kv-offload", "--n-cpu-ffn"),
 )
 _ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
 _CPU_BUFFER = re.compile(r"CPU compute buffer size = +([\d.]+) MiB")
 _MIB = 1 << 20
 
 
-def _program(flags: LlamaFlags, path: str | None) -> str | None:
+def _program(flags: LlamaFlags, path: str | None) -> list[str]:
     """The one that came with this llama-server, since builds differ in what they support."""
     server = shutil.which(file_path(flags.program or "llama-server"), path=path)
+    if server and is_llama_app(flags.program):
+        return [server, "fit-params"]
     folders = [Path(server).parent, Path(server).resolve().parent] if server else []
-    return shutil.which(PROGRAM, path=os.pathsep.join([*map(str, folders), path or os.defpath]))
+    found = shutil.which(PROGRAM, path=os.pathsep.join([*map(str, folders), path or os.defpath]))
+    return [found] if found else []
 
 
 def _footprint(table: str, log: str) -> Footprint | None:
@@ -49,14 +53,16 @@ async def corrected(
 ) -> Estimator | None:
     """None if the program is not installed, is too old, or fails."""
     flags = estimator.flags.with_context(context)
-    if (program := await asyncio.to_thread(_program, flags, environment.get("PATH"))) is None:
+    if not (program := await on_own_thread(_program, flags, environment.get("PATH"))):
         return None
     # It knows no shared pool. One slot has the same cache, unless each keeps something of its own.
     slots = flags.slots if grows_with_slots(estimator.model) else flags.pools
     arguments = ["--model", str(file_path(flags.values["--model"])), "--parallel", str(slots)]
+    if flags.context and "--ctx-size" not in flags.values:
+        arguments += ["--ctx-size", str(flags.context)]
     with contextlib.suppress(OSError, TimeoutError):
         process = await asyncio.create_subprocess_exec(
-            *(program, *arguments, *flags.words(_PASSED_ON), "--fit-print", "on", "-v"),
+            *(*program, *arguments, *flags.words(_PASSED_ON), "--fit-print", "on", "-v"),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,

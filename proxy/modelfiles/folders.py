@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from proxy.config.values import file_path
-from proxy.core.jsonio import well_formed
+from proxy.core.jsonio import object_or_none
 from proxy.modelfiles.headers import SPLIT, Header, Kind, Unusable
 
 _DRAFT_HEADS = ("mtp-", "eagle3-", "dflash-", "dspark-")
@@ -33,12 +33,22 @@ def usual_folders() -> list[Path]:
     home, cache = Path.home(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     hub = Path(os.environ.get("HF_HOME") or cache / "huggingface") / "hub"
     folders = [home / "models", home / "Models", Path(os.environ.get("HF_HUB_CACHE") or hub)]
-    folders += [home / ".lmstudio/models", home / ".cache/lm-studio/models"]
-    if (pointer := home / ".lmstudio-home-pointer").is_file():
-        folders.append(Path(pointer.read_text(errors="replace").strip()) / "models")
+    folders += _folders_of_lm_studio(home)
     folders.append(Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp")))
     present = {_identity(f): f for f in reversed(folders) if os.path.isdir(f)}  # noqa: PTH112
     return list(reversed(present.values()))
+
+
+def _folders_of_lm_studio(home: Path) -> Iterator[Path]:
+    own = [home / ".lmstudio", home / ".cache/lm-studio"]
+    if (pointer := home / ".lmstudio-home-pointer").is_file():
+        own.append(Path(pointer.read_text(errors="replace").strip()))
+    for folder in own:
+        yield folder / "models"
+        with contextlib.suppress(OSError):
+            settings = object_or_none((folder / "settings.json").read_bytes()) or {}
+            if isinstance(moved := settings.get("downloadsFolder"), str) and moved:
+                yield file_path(moved)
 
 
 def _identity(path: str | Path) -> tuple[int, int]:
@@ -160,28 +170,3 @@ def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[
 def _nearness(model: str, projector: str) -> tuple[int, ...]:
     words, is_beside = _words(projector), place_of(model)[:-1] == place_of(projector)[:-1]
     return is_beside, len(_family(projector)), "f16" in words, "bf16" in words
-
-
-def named(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
-    """By path. A file keeps its name, and a later one of that name gets a folder's in front."""
-    paths, used = list(paths), set(taken)
-    names = {path: before[path] for path in paths if path in before and before[path] not in used}
-    used.update(names.values())
-    holders = {name: path for path, name in names.items()}
-    for path in sorted((path for path in paths if path not in names), key=_age):
-        folders, stem = place_of(path)[1:-1], stem_of(path)
-        shared = place_of(holders[stem]) if stem in holders else ()
-        telling = (f"{each}/{stem}" for each in reversed(folders) if each not in shared)
-        longer = ("/".join((*folders[n:], stem)) for n in reversed(range(len(folders))))
-        choices = map(well_formed, (stem, *telling, *longer))
-        names[path] = next((name for name in choices if name not in used), well_formed(path))
-        used.add(names[path])
-        holders[names[path]] = path
-    return {path: names[path] for path in paths}
-
-
-def _age(path: str) -> tuple[int, str]:
-    try:
-        return os.lstat(path).st_ctime_ns, path
-    except OSError:
-        return 0, path

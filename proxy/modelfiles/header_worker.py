@@ -4,11 +4,16 @@ It is run as a script. The library maps files into memory, so a file that shrink
 the process; and it loads numpy, which the proxy has no other use for.
 """
 
+import contextlib
 import json
 import math
+import os
+import re
 import struct
 import sys
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
@@ -17,6 +22,9 @@ _LONGEST_KEPT = 1024  # of a list, or of a text
 _LONGEST_LIST, _LARGEST_REMEMBERED = 4_000_000, 16 << 20
 _WANTED_TEXTS = ("general.architecture", "general.type")
 _TEMPLATE, _LONGEST_TEMPLATE = "tokenizer.chat_template", 64 << 10
+_GAP, _SAMPLES, _MOST_HOLES = 64 << 10, 64, 16
+_TABLE = re.compile(r"embd|^output\.")
+_DENSE_FEED_FORWARD = re.compile(r"\.ffn_(?:up|down|gate)\.")
 _length_at = struct.Struct("<Q").unpack_from
 _vocabularies: dict[int, bytes] = {}
 
@@ -52,6 +60,7 @@ class _HeaderReader(GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         """By their offsets, which also works for kinds of tensor that the library lacks."""
         self.sizes: dict[str, int] = {}
+        self.starts: dict[str, int] = {}  # in the file, from the last to the first
         self.end, following = 0, None
         for field in sorted(fields, key=lambda field: -int(field.parts[-1][0])):
             shape, kind, offset = (part.tolist() for part in field.parts[-3:])
@@ -60,6 +69,43 @@ class _HeaderReader(GGUFReader):
                 following = offset[0] + math.prod(shape) * size // values
                 self.end = int(start_offs) + following
             self.sizes[field.name], following = following - offset[0], offset[0]
+            self.starts[field.name] = int(start_offs) + offset[0]
+
+
+def _holes(file: BinaryIO, start: int) -> Iterator[int]:
+    """Where the file system knows that nothing was written."""
+    with contextlib.suppress(OSError, AttributeError):
+        for _ in range(_MOST_HOLES):
+            yield (start := os.lseek(file.fileno(), start, os.SEEK_HOLE))
+            start = os.lseek(file.fileno(), start, os.SEEK_DATA)
+
+
+def _has_a_gap(file: BinaryIO, reader: _HeaderReader) -> bool:
+    """Downloaders give a file its whole size at once, and fill it in later and in any order."""
+    names, starts = list(reader.starts)[::-1], list(reader.starts.values())[::-1]
+
+    def is_zero(start: int, size: int = _GAP) -> bool:
+        file.seek(start)
+        return not file.read(min(size, reader.end - start)).strip(b"\0")
+
+    def is_meant(position: int) -> bool:
+        """A table's spare rows, an unused expert and a layer that a merge has silenced are zero."""
+        at = bisect_right(starts, position) - 1
+        name, start, size = names[at], starts[at], reader.sizes[names[at]]
+        if start + size < reader.end and is_zero(start + size - 512, 1024):
+            return False  # The zeros run on into the next tensor.
+        if _TABLE.search(name):
+            return position > start + size * 0.95
+        return "_exps" in name or (at > 0 and is_zero(start) and not is_zero(start - 512, 512))
+
+    if not names or (length := reader.end - starts[0] - _GAP) <= 0:
+        return False
+    positions = [starts[0] + length * n // _SAMPLES for n in range(_SAMPLES + 1)]
+    positions += [each for each in _holes(file, starts[0]) if each <= reader.end - _GAP]
+    zeros = [position for position in positions if is_zero(position)]
+    if len(zeros) == len(positions):  # It has no weights at all, which is a lack if it has layers.
+        return any("norm" in name for name in names)
+    return not all(map(is_meant, zeros))
 
 
 def _described(path: str) -> dict[str, Any]:
@@ -69,6 +115,9 @@ def _described(path: str) -> dict[str, Any]:
     reader = _HeaderReader(path)
     if reader.end > len(reader.data):
         return {"problem": f"it has only {len(reader.data) * 100 // reader.end}% of its bytes"}
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        if _has_a_gap(file, reader):
+            return {"problem": "some of its weights are missing, as in an unfinished download"}
     short = (f for f in reader.fields.values() if all(len(p) <= _LONGEST_KEPT for p in f.parts))
     fields = {field.name: field.contents() for field in short if field.data and _is_wanted(field)}
     if template := reader.fields.get(_TEMPLATE):
@@ -80,6 +129,12 @@ def _described(path: str) -> dict[str, Any]:
         "size": sum(reader.sizes.values()),
         "experts": experts,
         "ranks": ranks,
+        "feed_forward": sum(
+            n for name, n in reader.sizes.items() if _DENSE_FEED_FORWARD.search(name)
+        ),
+        "input_table": reader.sizes.get("token_embd.weight", 0),
+        "layer_tables": reader.sizes.get("per_layer_token_embd.weight", 0),
+        "has_output": "output.weight" in reader.sizes,
     }
 
 

@@ -19,7 +19,17 @@ _WORKER = Path(__file__).with_name("header_worker.py")
 _PATIENCE, _PATIENCE_FOR_EACH = 60.0, 2.0
 _MOST_LAYERS, _LARGEST_NUMBER = 1024, 1 << 31
 _RANK_POOLING = 4
-_NOT_MODELS = ("adapter", "imatrix", "mmproj", "clip", "t5encoder", "eagle3", "dflash", "dspark")
+_NOT_MODELS = (
+    "adapter",
+    "imatrix",
+    "mmproj",
+    "clip",
+    "t5encoder",
+    "eagle3",
+    "dflash",
+    "dspark",
+    "gemma4-assistant",
+)
 
 
 class Kind(StrEnum):
@@ -36,7 +46,16 @@ class Header:
     size: int  # of its tensors
     experts: int = 0  # the part of that in a mixture's experts
     ranks: bool = False  # it has a classifier
+    feed_forward: int = 0  # the part in the feed-forward layers that are no experts
+    input_table: int = 0  # the part that turns tokens into vectors
+    layer_tables: int = 0  # the part that does so again for each layer
+    has_output: bool = False  # of its own, so that its input table does not serve as that too
     written: int = 0  # when its file was, in nanoseconds
+
+    @property
+    def host_only(self) -> int:
+        """llama.cpp keeps these tables in main memory."""
+        return self.layer_tables + self.input_table * self.has_output
 
     @property
     def architecture(self) -> str:
@@ -90,6 +109,19 @@ class Header:
             return Kind.RERANKING
         is_named_so = re.search(r"embed(?!ded)", name.lower())
         return Kind.EMBEDDING if pooling or self.is_encoder or is_named_so else Kind.CHAT
+
+    @property
+    def guessed_pooling(self) -> str | None:
+        """For an embedder that names none. In a decoder, only the last token has seen the rest."""
+        if self.number("pooling_type"):
+            return None
+        return "mean" if self.is_encoder else "last"
+
+    def why_it_cannot_rank(self) -> str | None:
+        """Such a model would still answer, with scores near zero whatever the document."""
+        if self.ranks or self.is_encoder:
+            return None
+        return "it was converted without the classifier that ranks. Get a newer conversion"
 
 
 def _whole(value: object) -> int:
@@ -170,8 +202,12 @@ def _joined(parts: dict[str, Header | Unusable]) -> Header | Unusable:
         headers.append(part)
     if len(headers) == 1:
         return headers[0]
-    size, experts = sum(h.size for h in headers), sum(h.experts for h in headers)
-    return replace(headers[0], size=size, experts=experts, ranks=any(h.ranks for h in headers))
+    sizes = ("size", "experts", "feed_forward", "input_table", "layer_tables")
+    whole: dict[str, Any] = {name: sum(getattr(each, name) for each in headers) for name in sizes}
+    whole |= {
+        name: any(getattr(each, name) for each in headers) for name in ("ranks", "has_output")
+    }
+    return replace(headers[0], **whole)
 
 
 def _read(paths: list[str]) -> Iterator[tuple[str, Header | Unusable]]:

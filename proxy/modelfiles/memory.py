@@ -57,7 +57,7 @@ class Footprint(NamedTuple):
 
 def _cells(header: Header, flags: LlamaFlags) -> int:
     """Of each pool."""
-    tokens = flags.number("--ctx-size") or header.trained_window or _UNKNOWN_TRAINED_WINDOW
+    tokens = flags.context or header.trained_window or _UNKNOWN_TRAINED_WINDOW
     return whole_cells(whole_cells(tokens) // flags.pools)
 
 
@@ -151,6 +151,15 @@ def _buffers(header: Header, flags: LlamaFlags) -> int:
     return int(_FLOAT * min(_micro_batch(flags), cells * flags.pools) * max(output, layer))
 
 
+def _own_draft(header: Header, flags: LlamaFlags) -> Footprint:
+    """The second context: a cache for the draft layers, and a buffer like the first."""
+    heads = header.number("attention.head_count_kv") or header.number("attention.head_count")
+    cells = _cells(header, flags) * flags.pools * (header.number("nextn_predict_layers") or 1)
+    # The draft's cache has types of its own, which are f16 unless they are set.
+    cache = cells * _bytes_of_a_cell(header, LlamaFlags({}), heads, is_sliding=False)
+    return Footprint(0, int(cache), _buffers(header, flags))
+
+
 def from_header(header: Header, flags: LlamaFlags, *, on_cards: bool) -> Footprint:
     """What goes to the cards, or else all of it."""
     weights, kv, buffers = header.size, _kv(header, flags), _buffers(header, flags)
@@ -159,6 +168,9 @@ def from_header(header: Header, flags: LlamaFlags, *, on_cards: bool) -> Footpri
     layers, offloaded = max(header.layers, 1), flags.number("--n-gpu-layers")
     in_main_memory = layers if flags.is_on("--cpu-moe") else flags.number("--n-cpu-moe") or 0
     weights -= header.experts * min(in_main_memory, layers) // layers
+    weights -= header.feed_forward * min(flags.number("--n-cpu-ffn") or 0, layers) // layers
+    weights -= header.host_only
+    buffers += (flags.number("--moe-cache-mib") or 0) << 20
     share = 1 if offloaded is None else min(offloaded / layers, 1)
     kv = 0 if flags.is_on("--no-kv-offload") else kv
     return Footprint(int(weights * share), int(kv * share), buffers)
@@ -213,6 +225,8 @@ class Estimator:
         parts = [[round(each * ratio) for each, ratio in zip(own, ratios, strict=True)]]
         if self.projector and not (self.on_cards and flags.is_on("--no-mmproj-offload")):
             parts.append([self.projector.size, 0, _PROJECTOR_BUFFERS])
+        if flags.drafts_by_itself:
+            parts.append(list(_own_draft(self.model, flags)))
         if self.draft:
             parts.append(list(from_header(self.draft, flags, on_cards=False)))
         return Footprint(*map(sum, zip(*parts, strict=True)))

@@ -1,13 +1,17 @@
 """One look at every model file that a config leads to. It blocks, so it belongs on a thread."""
 
 import os
+import shutil
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from proxy.config.flags import llama_flags
-from proxy.config.schema import Config
+from proxy.config.schema import Config, FolderSettings
 from proxy.config.values import name_pattern
-from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, named, stem_of
-from proxy.modelfiles.headers import Header, Headers, Unusable
+from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of
+from proxy.modelfiles.headers import Header, Headers, Kind, Unusable
+from proxy.modelfiles.names import Named, named
 
 
 @dataclass(frozen=True)
@@ -15,12 +19,13 @@ class Survey:
     models: dict[str, dict[str, FolderModel]] = field(default_factory=dict)  # by folder and name
     headers: dict[str, Header | Unusable] = field(default_factory=dict)  # by path
     warnings: list[str] = field(default_factory=list)
+    with_llama_app: frozenset[str] = frozenset()  # the folders that need `llama serve`
 
 
 class Surveyor:
     def __init__(self) -> None:
         self._headers = Headers()
-        self.names: dict[str, str] = {}  # by path
+        self.names: dict[str, Named] = {}  # by path
 
     def survey(self, config: Config) -> Survey:
         in_folders, warnings = dict[str, list[str]](), list[str]()
@@ -48,11 +53,39 @@ class Surveyor:
         )
         # Folders may overlap, and a link may lead to a file that has the same name.
         once: dict[tuple[str, str], tuple[str, FolderModel]] = {}
+        sizes: dict[str, int] = {}
         for root, paths in in_folders.items():
             for model in models_among({path: headers[path] for path in paths}):
-                once.setdefault((os.path.realpath(model.path), stem_of(model.path)), (root, model))
-        self.names = named((m.path for _, m in once.values()), self.names, config.backends)
+                header = headers[model.path]
+                assert isinstance(header, Header)
+                warnings += _doubts_about(model, header)
+                if model.kind is not Kind.RERANKING or not header.why_it_cannot_rank():
+                    once.setdefault(
+                        (os.path.realpath(model.path), stem_of(model.path)), (root, model)
+                    )
+                    sizes[model.path] = header.size
+        present = {model.path: sizes[model.path] for _, model in once.values()}
+        self.names = names = named(present, self.names, config.backends, int(time.time()) // 86400)
         models: dict[str, dict[str, FolderModel]] = {root: {} for root in in_folders}
         for root, model in once.values():
-            models[root][self.names[model.path]] = model
-        return Survey(models, headers, warnings)
+            models[root][names[model.path].name] = model
+        with_app = frozenset(each.path for each in config.folders if _has_only_the_app(each))
+        return Survey(models, headers, list(dict.fromkeys(warnings)), with_app)
+
+
+def _doubts_about(model: FolderModel, header: Header) -> Iterator[str]:
+    if model.kind is Kind.RERANKING and (why := header.why_it_cannot_rank()):
+        yield f"{model.path} is not served: {why}"
+    if model.kind is Kind.EMBEDDING and (pooling := header.guessed_pooling):
+        yield (
+            f"{model.path} does not say how its vectors are pooled, so it gets `--pooling "
+            f"{pooling}`, as most models of its kind need. The folder's `command` can name another"
+        )
+
+
+def _has_only_the_app(folder: FolderSettings) -> bool:
+    """llama.cpp's own installer gives only the program `llama`."""
+    server, app = (
+        shutil.which(each, path=folder.env.get("PATH")) for each in ("llama-server", "llama")
+    )
+    return folder.command[0] == "llama-server" and not server and bool(app)

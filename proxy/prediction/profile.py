@@ -9,7 +9,7 @@ from proxy.prediction.average import Average
 from proxy.prediction.caches import Cache, Strand, Stretch
 from proxy.prediction.habits import Habits
 from proxy.prediction.outlook import Outlook
-from proxy.prediction.speeds import Speeds, Work
+from proxy.prediction.speeds import Rates, Speeds, Work
 
 _GUESSED_LOAD, _SHORTEST_LOAD = 5.0, 0.25
 _SMALLEST_LESSON = 64  # tokens; engines cache by the block, and templates differ at their ends
@@ -46,6 +46,13 @@ class Visit:
     had_to_load: bool
     work: Work  # as expected
     totals_before: tuple[float, float] = (0, 0)  # of its backend's workload
+
+    def output_after(self, seconds: float) -> float:
+        """How many tokens it has probably written by then."""
+        speeds = self.profile.speeds
+        rates = speeds.rates if speeds.is_measured else self.habits.rates or Rates()
+        reading, _ = rates.seconds(self.work)
+        return max(seconds - reading, 0) / rates.per_output_token
 
 
 @dataclass(eq=False)

@@ -30,3 +30,14 @@ def why_unsuitable(lack: Capability) -> str:
 def not_capable(model: Model, lack: Capability, path: str) -> ApiError:
     message = f"model {model.name} {_CANNOT[lack]}. {_FIXES[lack].format(path=path)}"
     return ApiError(400, "model_not_capable", message, param="model")
+
+
+def would_ignore(model: Model, field: str) -> ApiError:
+    fix = "Send `tools` instead" if field == "functions" else "Leave it out"
+    return ApiError(
+        400,
+        "unsupported_parameter",
+        f"the server of model {model.name} would ignore `{field}`, so its reply would not be what "
+        f"was asked for. {fix}, or have Turnout drop it with `overrides: {{{field}: null}}`",
+        param=field,
+    )

@@ -10,17 +10,21 @@ from proxy.chat.stops import Stop
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.llamacpp import as_completion
+from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.draft import Draft
 from proxy.relay.plain_replies import PlainReply
 from proxy.relay.record import Attempt, Ending
 from proxy.relay.reply import Outlet, payload_of
 from proxy.upstream.sse import DONE, Frame
 
+_DEEPEST_FIELD = 8
+
 
 class CompletionReply(PlainReply):
     def __init__(self, outlet: Outlet, request_id: str) -> None:
         super().__init__(outlet)
         self._request_id = request_id
+        self._whole: Json = {}
 
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
         super().begin_attempt(draft, attempt)
@@ -39,9 +43,14 @@ class CompletionReply(PlainReply):
         return Frame(jsonio.dumps(chunk)).encode()
 
     def read_whole(self, data: bytes) -> None:
-        reply = payload_of(data)
-        self._note_finishes(reply)
-        self.outlet.put(self._renamed(reply))
+        self._whole = self._identified(payload_of(data))
+        self._note_outputs(self._note_finishes(self._whole))
+        self._attempt.add_figures(self._whole)
+
+    def _identified(self, payload: Json) -> Json:
+        """A reply that came by a detour has no id."""
+        own = {"id": f"cmpl-{self._request_id}", "created": int(time.time())}
+        return own | payload | {"model": self._draft.request.model}
 
     def read_frame(self, frame: Frame) -> bool:
         if frame.data == DONE:
@@ -62,7 +71,7 @@ class CompletionReply(PlainReply):
 
     def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
         if choices or chunk.get("usage"):
-            self.outlet.put(Frame(self._renamed(chunk)).encode())
+            self.outlet.put(Frame(self._renamed(self._identified(chunk))).encode())
 
     def _until_they_loop(self, choices: object, watches: dict[str, LoopWatch]) -> Iterator[Json]:
         for choice in objects_in(choices):
@@ -84,14 +93,17 @@ class CompletionReply(PlainReply):
 
     @property
     def is_complete(self) -> bool:
-        prompt = self._draft.body.get("prompt")
-        is_batch = isinstance(prompt, list) and not all(type(item) is int for item in prompt)
-        prompts = len(prompt) if isinstance(prompt, list) and is_batch else 1
+        sizing = self._draft.sizing_on(self._attempt.target)
+        prompts = len(sizing.prompt.inputs) if sizing else 1
         return self.may_end and len(self._finish_reasons) >= prompts * self._draft.choices_asked
 
     def finish(self, usage: Usage | None) -> Ending:
         if self._draft.request.streamed:
             self.outlet.put(Frame(DONE).encode())
+        else:
+            self.outlet.put(
+                jsonio.dumps(self._whole | ({"usage": usage.reported} if usage else {}))
+            )
         return Ending(self._finish_reason)
 
     @property
@@ -118,6 +130,7 @@ class WrittenCompletionReply(CompletionReply):
 
     def _pass_on(self, chunk: Json, choices: list[Json]) -> None:
         self._envelope = chunk
+        self._attempt.add_figures(chunk)
         self.outlet.put(self._writer.write(_texts(choices), chunk))
 
     def finish(self, usage: Usage | None) -> Ending:
@@ -128,6 +141,17 @@ class WrittenCompletionReply(CompletionReply):
 
 def _texts(choices: list[Json]) -> list[Event]:
     return [Text(0, str(choice.get("text") or "")) for choice in choices[:1]]
+
+
+def _fields_at(paths: list[object], payload: Json) -> Iterator[tuple[str, object]]:
+    """As llama.cpp reads `response_fields`: a slash steps inward, and stays in the name."""
+    for path in map(str, paths):
+        *steps, last = path.split("/", _DEEPEST_FIELD)
+        holder = payload
+        for step in steps:
+            holder = as_object(holder.get(step))
+        if last in holder:
+            yield path, holder[last]
 
 
 class LlamaCppReply(CompletionReply):
@@ -159,6 +183,13 @@ class LlamaCppReply(CompletionReply):
         self._attempt.add_figures(completion)
         if "model" in payload:
             payload["model"] = self._draft.request.model
+        if (own := self._attempt.own_cached) is not None:
+            hide_cache_beyond(own, payload)
+        wanted = self._draft.body.get("response_fields")
+        if wanted and isinstance(wanted, list) and payload.get("stop") is not False:
+            kept = dict(_fields_at(wanted, payload))
+            payload.clear()
+            payload |= kept
 
     def finish(self, usage: Usage | None) -> Ending:
         return Ending(self._finish_reason)

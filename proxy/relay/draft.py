@@ -19,6 +19,7 @@ from proxy.chat.request import (
     Request,
     asks_for_json,
     asks_for_thinking,
+    choices_in,
     declared_tools,
     thought_reaches_content,
     wanted_thinking,
@@ -40,9 +41,11 @@ from proxy.context.prompt import (
     with_limit,
 )
 from proxy.context.truncation import shortened
-from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.core.jsonio import Json, as_object
 from proxy.engines.failures import Cause, Failed, Failure
+from proxy.engines.ignored_fields import first_ignored
 from proxy.fleet.catalog import Model, Target
+from proxy.relay.cache_privacy import salt_for
 from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
 from proxy.scheduling.waiter import Need
@@ -120,7 +123,7 @@ class Draft:
 
     @property
     def choices_asked(self) -> int:
-        return positive_int(self.body.get("n")) or 1
+        return choices_in(self.body)
 
     @property
     def highest_limit(self) -> int | None:
@@ -204,7 +207,12 @@ class Draft:
             body["stream_options"] = as_object(body.get("stream_options")) | engine.stream_options
         elif kind is Kind.CHAT:
             body.pop("stream", None)
+        if kind in WRITING:
+            engine.respell(body, target.window)
+            if self.request.cache_scope and engine.takes_cache_salt:
+                body["cache_salt"] = salt_for(self.request.cache_scope, body.get("cache_salt"))
         if kind is not Kind.CHAT:
+            body.pop("response_fields", None)  # It could hide the counts, so the reply applies it.
             return body
         body["messages"] = rewrite_history(self.messages, self.reasoning, engine.history_field)
         thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking
@@ -212,6 +220,7 @@ class Draft:
             engine.apply_thinking(body, thinking, target.facts)
         if step.follow_up:
             body.pop("n", None)
+            body.pop("n_cmpl", None)
         if step.action is Action.RESUME:
             limit = self.highest_limit
             body = with_limit(body, None if limit is None else max(limit - step.spent, 1), None)
@@ -239,10 +248,21 @@ class Draft:
 
     def slow_to_mend(self, targets: Sequence[Target]) -> list[Target]:
         """Those for which `sizing_on` must first be called on a thread."""
-        if len(self.messages) <= _MESSAGES_MENDED_AT_ONCE:
-            return []
-        unsized = (t for t in targets if t.shape not in self._sizings and self._can_go_to(t))
-        return [target for target in unsized if self.quirks_on(target) != target.engine.quirks]
+        return [
+            target
+            for target in targets
+            if target.shape not in self._sizings and self._can_go_to(target)
+            if self._has_many_parts or self._has_images_for(target)
+        ]
+
+    @property
+    def _has_many_parts(self) -> bool:
+        batch = self.messages or self.body.get("prompt")
+        return isinstance(batch, list) and len(batch) > _MESSAGES_MENDED_AT_ONCE
+
+    def _has_images_for(self, target: Target) -> bool:
+        converts = any(quirk.repair is Repair.IMAGE_FORMAT for quirk in self.quirks_on(target))
+        return converts and Capability.VISION in media.needed_for(self.messages)
 
     async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
         """Count as far as it takes to tell which targets hold it, or else as well as can be."""
@@ -273,6 +293,9 @@ class Draft:
                 return Need("it found the prompt too large", too_small=True)
         if self.model.ever_lacking and (lack := self.lack_on(target)):
             return Need(why_unsuitable(lack), lack=lack)
+        ignored = target.engine.ignored_fields
+        if self.request.kind in WRITING and (field := first_ignored(self.body, ignored)):
+            return Need(f"its engine would ignore `{field}`", ignored=field)
         if (sizing := self.sizing_on(target)) is None:
             return Need()
         prompt = sizing.prompt

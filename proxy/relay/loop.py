@@ -8,9 +8,10 @@ from proxy.context.counter import TokenCounter
 from proxy.core.errors import ApiError
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
-from proxy.relay.draft import Draft
+from proxy.prediction.profile import Visit
+from proxy.relay.draft import WRITING, Draft
 from proxy.relay.placing import Placer, error_for
-from proxy.relay.record import Action, Record
+from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
 from proxy.relay.sending import Sender
 from proxy.relay.steps import BEGIN, next_step
@@ -19,6 +20,14 @@ from proxy.scheduling.scheduler import Scheduler
 
 def _is_awake(target: Target) -> bool:
     return target.backend.enabled and target.backend.state is State.UP and target.facts.loaded
+
+
+def _guess_unseen_output(draft: Draft, attempt: Attempt, visit: Visit) -> None:
+    """A server never says how much it wrote of a whole reply that was abandoned."""
+    is_unseen = draft.request.kind in WRITING and not draft.request.streamed and not attempt.usage
+    if is_unseen and attempt.guessed_prompt and not attempt.is_complete:
+        written = int(visit.output_after(attempt.ended - attempt.began - attempt.examining))
+        attempt.guessed_output = min(written, attempt.limit or written) * draft.choices_asked
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Relay:
                             break
                         draft, target = draft.at(step), record.attempts[-1].target
                 finally:
+                    _guess_unseen_output(draft, record.attempts[-1], lease.visit)
                     self.scheduler.release(lease, record.leased_attempt().outcome())
         except ApiError:
             reply.abandon()
@@ -67,6 +77,9 @@ class Relay:
         target = max(model.targets, key=lambda t: (_is_awake(t), t.engine.counts_tokens))
         if _is_awake(target) and target.engine.counts_tokens:
             target = await target.examined()
-        sizing = Draft(request, model, BEGIN).sizing_on(target)
+        draft = Draft(request, model, BEGIN)
+        if draft.slow_to_mend([target]):
+            await asyncio.to_thread(draft.sizing_on, target)
+        sizing = draft.sizing_on(target)
         assert sizing is not None
         return (await self.counter.count(sizing.prompt, target, None)).tokens

@@ -8,7 +8,7 @@ from proxy.context.prompt import Budget, Count
 from proxy.context.truncation import cuts
 from proxy.core.errors import ApiError, overflow, overflow_as_told
 from proxy.fleet.catalog import Target
-from proxy.relay.draft import Draft
+from proxy.relay.draft import Draft, Sizing
 from proxy.relay.record import Attempt
 
 
@@ -28,12 +28,16 @@ async def truncated(
     first, last, stride = 0, len(untried) - 1, 2
     while first < last:
         middle = max((first + last) // 2, last - stride)
-        sizing = draft.without(untried[middle]).sizing_on(target)
+        sizing = await asyncio.to_thread(_sizing_without, untried[middle], draft, target)
         assert sizing is not None
         count = await counter.count(sizing.prompt, target, roomy)
         first, last = (first, middle) if roomy.surely_fits(count) else (middle + 1, last)
         stride *= 2
-    return draft.without(untried[first])
+    return await asyncio.to_thread(draft.without, untried[first])
+
+
+def _sizing_without(dropped: int, draft: Draft, target: Target) -> Sizing | None:
+    return draft.without(dropped).sizing_on(target)
 
 
 def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenCounter) -> ApiError:

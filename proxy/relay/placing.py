@@ -13,7 +13,7 @@ from proxy.core.tasks import wait_at_most
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Catalog, Model
 from proxy.fleet.fleet import Fleet
-from proxy.relay.capabilities import not_capable
+from proxy.relay.capabilities import not_capable, would_ignore
 from proxy.relay.draft import Draft
 from proxy.relay.overflow import overflow_error, truncated
 from proxy.relay.record import Action, Attempt, Record, Step, Wait
@@ -144,7 +144,10 @@ class Placer:
                 continue
             if lacks and len(lacks) == len(needs):
                 raise not_capable(drafts[0].model, lacks[0], drafts[0].request.path)
-            too_small = [need.too_small for need in needs if not need.lack]
+            able = [need for need in needs if not (need.lack or need.ignored)]
+            if needs and not able:
+                raise would_ignore(drafts[0].model, max(need.ignored for need in needs))
+            too_small = [need.too_small for need in able]
             # If one that is away would fit, this is no overflow: agents would compact for good.
             fits_nowhere = any(too_small) and all(too_small)
             if fits_nowhere and (shorter := await self._truncated(drafts, record)):
@@ -196,7 +199,7 @@ class Placer:
         if self.sharing:
             self.sharing.note_waiting()
         try:
-            is_new = not (record.attempts or (self.sharing and record.queued))
+            is_new = not (record.attempts or (self.sharing and record.waits[-1].queued))
             if self.scheduler.queued > config.limits.max_queued and is_new:
                 raise self._busy("the queue is full", waiter)
             patience = config.timeouts.queue
@@ -227,6 +230,7 @@ class Placer:
     async def _truncated(self, drafts: list[Draft], record: Record) -> list[Draft] | None:
         for draft in drafts:
             may_cut = draft.model.settings.context.overflow == "truncate"
+            may_cut = may_cut or draft.request.may_truncate
             able = (target for target in draft.model.targets if not draft.lack_on(target))
             usable = list(filter(self.scheduler.is_available, able))
             if may_cut and usable and draft.step.action is Action.BEGIN:

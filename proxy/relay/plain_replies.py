@@ -1,9 +1,10 @@
 """Replies that are passed on with only the model's name changed, unless an API has a writer."""
 
 from proxy.chat.events import Writer
-from proxy.core import jsonio
-from proxy.core.jsonio import Json
-from proxy.engines.failures import Failed, failure_from_payload
+from proxy.core import jsonio, vectors
+from proxy.core.errors import bad_request
+from proxy.core.jsonio import Json, objects_in, positive_int
+from proxy.engines.failures import Failed, broken, failure_from_payload
 from proxy.relay.reply import Outlet, Reply, is_error, payload_of
 from proxy.upstream.sse import Frame
 
@@ -40,6 +41,31 @@ class PlainReply(Reply):
         if "model" in payload:
             payload["model"] = self._draft.request.model
         return jsonio.dumps(payload)
+
+
+class EmbeddingsReply(PlainReply):
+    """Some engines ignore `dimensions`, and some `encoding_format`."""
+
+    def read_whole(self, data: bytes) -> None:
+        payload, asked = payload_of(data), self._draft.body
+        dimensions = positive_int(asked.get("dimensions"))
+        is_base64 = asked.get("encoding_format") == "base64"
+        # vLLM has other widths for its base64, and does all that is asked.
+        for row in objects_in(payload.get("data")) if "embed_dtype" not in asked else ():
+            if dimensions or (is_base64 and not isinstance(row.get("embedding"), str)):
+                row["embedding"] = _as_asked(row.get("embedding"), dimensions, is_base64)
+        self.outlet.put(self._renamed(payload))
+
+
+def _as_asked(vector: object, dimensions: int | None, is_base64: bool) -> object:
+    try:
+        numbers = vectors.shortened(vectors.numbers_of(vector), dimensions)
+        if dimensions and len(numbers) < dimensions:
+            problem = f"`dimensions` is {dimensions}, but this model has only {len(numbers)}"
+            raise bad_request(problem, "dimensions")
+        return vectors.as_base64(numbers) if is_base64 else numbers
+    except (ValueError, TypeError, OverflowError):
+        raise broken("its embedding is not made of numbers") from None
 
 
 class WrittenReply(PlainReply):

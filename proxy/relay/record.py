@@ -20,6 +20,7 @@ from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
 from proxy.prediction.habits import MOST_TOKENS
 from proxy.prediction.profile import Outcome
+from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.capture import Capture
 from proxy.scheduling.waiter import Waiter
 
@@ -78,6 +79,8 @@ class Attempt:
     prompt: int = 0  # tokens, as an engine counted them
     cached: int = 0
     guessed_prompt: int = 0
+    guessed_output: int = 0
+    own_cached: int | None = None  # The client is told of no more cached tokens than these.
     resumed_after: int = 0  # tokens of the text that it goes on from, where an engine counted them
     usage: Usage | None = None  # as the engine reported it
     timings: object = None  # likewise
@@ -135,9 +138,17 @@ class Attempt:
             self.reasoning += pieces * thinking
 
     def add_figures(self, payload: Json, share_of_thinking: float = 0) -> None:
-        """The engine's own. Most do not say how much was thinking, so the caller may."""
+        """The engine's own. Most do not say how much was thinking, so the caller may.
+
+        The payload is left with only what the client may know of the cache.
+        """
         self.timings = payload.get("timings") or self.timings
-        if (reported := payload.get("usage")) and isinstance(reported, dict):
+        reported = payload.get("usage")
+        if self.own_cached is not None:
+            if reported and not self.usage:
+                self.cached = Usage.read(as_object(reported)).cached
+            hide_cache_beyond(self.own_cached, payload)
+        if reported and isinstance(reported, dict):
             usage = Usage.read(reported)
             if self.usage and self.target.engine.usage_per_choice:
                 usage = self.usage.plus_output(usage.completion, usage.reasoning)
@@ -220,6 +231,7 @@ class Record:
     model: str = UNKNOWN_MODEL  # the one that was asked for
     body: Json | None = None  # to know what must stay out of the log
     omitted: str = ""
+    rough_prompt: int = 0  # tokens, going by its size alone
     queued: float = 0.0  # seconds waiting for a slot or a card
     starting: float = 0.0  # seconds waiting for a server that Turnout was starting
     predicted: float = 0.0  # seconds that its last lease was expected to take; 0 if unknown
@@ -230,11 +242,17 @@ class Record:
     error: ApiError | None = None
     waits: list[Wait] = field(default_factory=list)
     interrupt: Callable[[ApiError], None] | None = None  # while it runs
+    check_access: Callable[[], None] | None = None  # It raises if its key no longer allows it.
     capture: Capture | None = None
     told: Usage | None = None  # to the client, at the end of its reply
     used: Used = _NOTHING
     # Gives the header lines by which an attempt goes on with the request's trace.
     trace: Callable[[Attempt], str] | None = None
+
+    def refuse_unless_begun(self, why: ApiError) -> None:
+        """A request that a backend has been given is allowed to finish."""
+        if self.interrupt and not self.attempts:
+            self.interrupt(why)
 
     def tokens_used(self) -> Used:
         """What the client was told. If it was told nothing, what could be seen of the work."""
@@ -242,8 +260,14 @@ class Record:
             used = Used(told.prompt, told.cached, told.completion)
         else:
             _, prompt, cached = self.counted_prompt()
-            used = Used(prompt, cached, sum(attempt.output for attempt in self.attempts))
+            output = sum(each.output or each.guessed_output for each in self.attempts)
+            used = Used(prompt, cached, output)
         return used if max(used) < MOST_TOKENS else Used(*(min(n, MOST_TOKENS) for n in used))
+
+    def tokens_so_far(self) -> Used:
+        """While it runs, when no engine has reported its prompt yet."""
+        used = self.tokens_used()
+        return used if used.prompt or not self.attempts else used._replace(prompt=self.rough_prompt)
 
     def usage(self) -> Usage | None:
         """As the client is told: the prompt once, and the output of every attempt that it got."""

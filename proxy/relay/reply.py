@@ -18,13 +18,14 @@ from proxy.chat.events import (
     Usage,
     Writer,
 )
-from proxy.chat.history import remove_repeated_prefill
+from proxy.chat.history import remove_repeated_prefill, texts_of
 from proxy.chat.rescue import is_thanks
 from proxy.chat.splitter import stray_closer
 from proxy.chat.templates.facts import Situation
 from proxy.config.repair_names import Repair
+from proxy.context.inputs import Input
 from proxy.core import jsonio
-from proxy.core.jsonio import Json, objects_in
+from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.failures import Failed, broken, failure_from_payload
 from proxy.relay.draft import Draft
 from proxy.relay.record import Action, Attempt, Ending, FollowUp
@@ -72,9 +73,12 @@ class Reply(ABC):
         self.outlet = outlet
         self.delivered = False  # the client has output, which cannot be taken back
         self.choices: dict[int, Choice] = {}  # of a chat
+        # The output of each choice, if the latest attempt gave several in one whole reply.
+        self.outputs: list[Input] = []
 
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
         self._draft, self._attempt = draft, attempt
+        self.outputs = []
         self.outlet.headers["x-turnout-backend"] = attempt.target.backend.name
         if draft.step.action is Action.BEGIN:
             self.outlet.headers.pop(_REPAIRED, None)
@@ -86,6 +90,14 @@ class Reply(ABC):
         self._attempt.repairs = tuple(dict.fromkeys([*self._attempt.repairs, *repairs]))
         told = headers[_REPAIRED].split(", ") if _REPAIRED in headers else []
         headers[_REPAIRED] = ", ".join(dict.fromkeys([*told, *repairs]))
+
+    def _note_outputs(self, choices: list[Json]) -> None:
+        for choice in choices if len(choices) > 1 else ():
+            if choice.get("finish_reason") == "length" and self._attempt.limit:
+                self.outputs.append(Input("", self._attempt.limit))
+            else:
+                texts = texts_of(as_object(choice.get("message")))
+                self.outputs.append(Input(str(choice.get("text") or "".join(texts))))
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"
@@ -195,6 +207,7 @@ class ChatReply(Reply):
             raise broken("its reply has no choices")
         if attempt.target.engine.repeats_prefill and self._treatment.mode != "raw":
             remove_repeated_prefill(choices, self._draft.messages_sent_to(attempt.target))
+        self._note_outputs(choices)
         self._add(self._reader.read(choices, whole=True), self._held)
         self._envelope = self._envelope or reply
         attempt.add_figures(reply, self._share_of_thinking())

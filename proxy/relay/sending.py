@@ -1,12 +1,14 @@
 """One attempt: fit the draft to its target, send it, read the answer, and note what it showed."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from proxy.chat.events import Usage
 from proxy.chat.media import lacks_shown_by
 from proxy.chat.repairs.table import proven, refused_prefill
 from proxy.chat.request import Kind, Request
@@ -14,7 +16,8 @@ from proxy.chat.stops import Stop
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.context.counter import TokenCounter
-from proxy.context.prompt import with_limit
+from proxy.context.inputs import Input
+from proxy.context.prompt import lower_limit, with_limit
 from proxy.core import jsonio
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
@@ -27,7 +30,10 @@ from proxy.engines.failures import (
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
+from proxy.relay.cache_privacy import OwnPrompts
 from proxy.relay.draft import WRITING, Draft, Sizing
+from proxy.relay.infill import fitted_infill
+from proxy.relay.input_caps import batch_size_in, fitted_inputs
 from proxy.relay.receiving import Receiver
 from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
@@ -41,6 +47,7 @@ class Sender:
     fleet: Fleet
     counter: TokenCounter
     http: Pool
+    own_prompts: OwnPrompts = field(default_factory=OwnPrompts)
 
     async def send(self, draft: Draft, target: Target, reply: Reply, record: Record) -> None:
         """Adds an attempt to the record, and what the backend wrote to the reply."""
@@ -76,7 +83,9 @@ class Sender:
     async def _exchange(self, draft: Draft, body: Json, reply: Reply, record: Record) -> None:
         attempt = record.attempts[-1]
         request, target = draft.request, attempt.target
-        detour = target.engine.detour(body, target.facts) if request.may_take_a_detour else None
+        detour = None
+        if request.kind in WRITING and Capability.LLAMACPP_ROUTES not in request.needs:
+            detour = target.engine.detour(body, target.facts, is_from_ollama=request.is_from_ollama)
         path, sent, translate = detour or (request.path, body, None)
         receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
         try:
@@ -90,6 +99,26 @@ class Sender:
             if failed.failure.cause is Cause.BROKEN and not attempt.has_output:
                 await _ask_why(request, body, target)
             raise
+        if not attempt.usage:
+            self._guess_prompt(draft, attempt)
+        elif target.engine.usage_per_choice:
+            await self._count_every_choice(draft, attempt, attempt.usage, reply.outputs)
+
+    async def _count_every_choice(
+        self, draft: Draft, attempt: Attempt, usage: Usage, outputs: list[Input]
+    ) -> None:
+        """llama.cpp reports one prompt of a batch, and in a whole reply only the first choice."""
+        sizing, target = draft.sizing_on(attempt.target), attempt.target
+        prompts = sizing.prompt.inputs if sizing and len(sizing.prompt.inputs) > 1 else []
+        if not (prompts or outputs):
+            return
+        counts: list[int] = []
+        try:
+            counts = await self.counter.count_each([*prompts, *outputs], target)
+        finally:  # The client may leave meanwhile.
+            counts = counts or self.counter.estimate_each([*prompts, *outputs], target)
+            attempt.usage = usage.at_least(sum(counts[: len(prompts)]), sum(counts[len(prompts) :]))
+            attempt.output = max(attempt.output, attempt.usage.completion)
 
     async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json | None:
         """The body to send, or None if the server must first be given a longer window."""
@@ -104,9 +133,13 @@ class Sender:
         if draft.step.action is Action.RESUME and not draft.step.follow_up:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
             draft = draft.at(draft.step._replace(spent=attempt.spent_before))
-        if (sizing := draft.sizing_on(target)) is None:
-            body = draft.body_for(target)
-            return await _with_inputs_cut(body, target) if draft.request.cuts_inputs else body
+        sizing, scope = draft.sizing_on(target), draft.request.cache_scope
+        if scope and not (sizing and target.engine.takes_cache_salt):
+            attempt.own_cached = (
+                self.own_prompts.tokens_of(scope, sizing.prompt, target) if sizing else 0
+            )
+        if sizing is None:
+            return await self._without_a_prompt(draft, attempts)
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
         attempt.requested_limit = sizing.requested
         if draft.step.action is Action.BEGIN:
@@ -117,7 +150,18 @@ class Sender:
             reply.note_repairs(repairs)
         if len(attempts) > 1 and _asks_for_output_that_parses(draft, attempts):
             reply.note_repairs([Repair.UNPARSED_OUTPUT])
-        return with_limit(sizing.prompt.body, attempt.limit, target.engine.limit_field)
+        body = sizing.prompt.body
+        if draft.request.path == "/infill" and target.cap and target.cap != target.facts.window:
+            body = await _within_the_cap(sizing, attempt, reply.outlet.headers)
+        return with_limit(body, attempt.limit, target.engine.limit_field)
+
+    async def _without_a_prompt(self, draft: Draft, attempts: list[Attempt]) -> Json:
+        target = attempts[-1].target
+        body, settings = draft.body_for(target), draft.model.settings.context
+        if draft.request.kind is not Kind.PLAIN:
+            return body
+        batch_size = batch_size_in(attempts[-2].failure) if len(attempts) > 1 else None
+        return await fitted_inputs(draft.request, body, target, settings, self.counter, batch_size)
 
     async def _asked_for_room(self, sizing: Sizing, target: Target) -> bool:
         """Whether its server must first be given more of the window that is on offer."""
@@ -153,7 +197,10 @@ class Sender:
     def _note_prompt(self, draft: Draft, attempt: Attempt) -> None:
         usage, failure, sizing = attempt.usage, attempt.failure, draft.sizing_on(attempt.target)
         if usage and not attempt.prompt:
-            attempt.prompt, attempt.cached = usage.prompt, usage.cached
+            attempt.prompt, attempt.cached = usage.prompt, attempt.cached or usage.cached
+        if usage and sizing and attempt.own_cached is not None and len(sizing.prompt.inputs) <= 1:
+            scope = draft.request.cache_scope
+            self.own_prompts.note(scope, sizing.prompt, attempt.target, usage.prompt)
         tokens = (usage and usage.prompt) or (failure and failure.prompt_tokens)
         if tokens and sizing and sizing.prompt.was_looked_up:  # else it is too small to matter
             self.counter.learn(sizing.prompt, attempt.target, tokens)
@@ -161,8 +208,17 @@ class Sender:
             self._guess_prompt(draft, attempt)
 
     def _guess_prompt(self, draft: Draft, attempt: Attempt) -> None:
-        if not attempt.guessed_prompt and (sizing := draft.sizing_on(attempt.target)):
-            attempt.guessed_prompt = self.counter.best_guess(sizing.prompt, attempt.target)
+        target, sizing = attempt.target, draft.sizing_on(attempt.target)
+        if attempt.guessed_prompt or not attempt.runs_the_model:
+            return
+        is_plain = sizing and len(sizing.prompt.inputs) <= 1 and draft.request.path != "/infill"
+        if sizing and is_plain:
+            attempt.guessed_prompt = self.counter.best_guess(sizing.prompt, target)
+            return
+        # A batch may be too large to estimate here, so its size stands for it.
+        inputs = len(sizing.prompt.inputs) if sizing else math.inf
+        most = inputs * (target.cap or math.inf)
+        attempt.guessed_prompt = int(min(draft.request.prefixes.rough_tokens, most))
 
     def _note_success(self, attempts: list[Attempt]) -> None:
         last = attempts[-1]
@@ -218,12 +274,19 @@ async def _examine(attempt: Attempt) -> None:
         attempt.examining = time.monotonic() - began
 
 
-async def _with_inputs_cut(body: Json, target: Target) -> Json:
-    if not (window := target.as_it_is_now().window):
-        return body
-    with failures_of_side_call("cut the inputs"):
-        async with asyncio.timeout(target.timeouts.first_token):
-            return await target.engine.cut_inputs(target.backend.peer, body, window)
+async def _within_the_cap(sizing: Sizing, attempt: Attempt, headers: dict[str, str]) -> Json:
+    """An editor sends all that it has, and counts on the server to keep what fits."""
+    target, whole = attempt.target, sizing.prompt.body
+    count = sizing.prompt.best_count(target.vocabulary)
+    own = min(count.high, sizing.prompt.inputs[0].upper_bound)
+    room = sizing.budget.cap - own
+    body, tokens = await fitted_infill(whole, target, room - sizing.budget.likely_output)
+    attempt.limit = lower_limit(sizing.budget.wanted, max(room - tokens, 1))
+    _tell_of_changes(attempt, headers)
+    if body is not whole:
+        told = filter(None, (headers.get("x-turnout-context"), f"infill_tokens={tokens}"))
+        headers["x-turnout-context"] = "; ".join(told)
+    return body
 
 
 async def _ask_why(request: Request, body: Json, target: Target) -> None:

@@ -14,6 +14,7 @@ from proxy.engines.base import Partial
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Target
 from proxy.relay.draft import Draft
+from proxy.relay.input_caps import batch_size_in
 from proxy.relay.record import Action, Attempt, FollowUp, Step
 from proxy.relay.reply import Reply
 
@@ -31,6 +32,9 @@ def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
         return _next_follow_up(draft, reply, last)
     if (quirks := _remedy(draft, attempts)) is not None:
         return last.step._replace(keeps_lease=True, quirks=quirks, is_mended=True)
+    is_too_large = draft.request.cuts_inputs and batch_size_in(last.failure)
+    if is_too_large and not last.step.is_mended:
+        return last.step._replace(keeps_lease=True, is_mended=True)
     ruled_out = last.step.ruled_out
     if _rules_out_its_target(draft, attempts):
         ruled_out = (*ruled_out, last)

@@ -27,6 +27,7 @@ class Need(NamedTuple):
     tokens: int = 0
     too_small: bool = False
     lack: Capability | None = None  # if that is why it is unsuitable
+    ignored: str = ""  # likewise, a field of the request
 
 
 class Claim(NamedTuple):

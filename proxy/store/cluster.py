@@ -65,6 +65,7 @@ class Cluster:
         self.joins = 0  # it grows whenever Valkey may have lost or missed something
         self.problem = ""
         self.replicas = 1
+        self.last_known_replicas = 1
         self.elsewhere: Mapping[str, int] = {}  # held by other replicas
         self.promised: Mapping[str, int] = {}  # to those whose turn comes before ours
         self.wants: Callable[[], Mapping[str, int]] = dict  # with the priority of each
@@ -227,7 +228,9 @@ class Cluster:
                 self._held[share.name] += share.amount
 
     def _hear(self, answer: Json) -> None:
+        self.last_known_replicas = answer["replicas"]
         if not self.is_joined:
+            self._quotas.presume(0)
             others = answer["replicas"] - 1
             logger.info("joined the cluster at %s, beside %d more", self.valkey.address, others)
         elif not answer["was_known"]:  # it was emptied, or this process stood still
@@ -242,10 +245,12 @@ class Cluster:
 
     def _lose(self, reason: str) -> None:
         was_told = bool(self.problem)
+        if self.is_joined:
+            self._quotas.presume(self.last_known_replicas - 1)
         self.is_joined, self._must_tell_all = False, True
         self.problem = (
             f"Valkey at {self.valkey.address} cannot be used ({reason}). This replica goes on "
-            "alone, with slots and limits of its own, and rejoins by itself"
+            "alone, with its share of each client's limits, and rejoins by itself"
         )
         self._has_news.clear()
         if not was_told:

@@ -65,10 +65,15 @@ _Amounts = dict[Meter, dict[int, int]]  # by when they end
 
 
 class Quotas:
+    """Owns the counts of this run, and what it has heard of other runs'."""
+
     def __init__(self, run: str) -> None:
         self._run = run
         self._own: _Amounts = defaultdict(dict)
         self._others: _Amounts = defaultdict(dict)  # of earlier runs, and of other replicas
+        self._presumed: _Amounts = defaultdict(dict)  # of the replicas that cannot be heard
+        self._unheard = 0
+        self.runs_beside = 0  # on the same state folder
         self._recalled: list[Count] = []
         self._unsorted: dict[tuple[str, str, int], int] = defaultdict(int)
         self._feeds: list[set[tuple[Meter, int]]] = []
@@ -79,8 +84,8 @@ class Quotas:
 
     def standing(self, meter: Meter, limit: int, second: int) -> Standing:
         self._sort()
-        both = (*self._own[meter].items(), *self._others[meter].items())
-        live = sorted(each for each in both if each[0] > second)
+        sources = (self._own, self._others, self._presumed)
+        live = sorted(each for by in sources for each in by[meter].items() if each[0] > second)
         left = used = sum(amount for _, amount in live)
         frees_at = 0
         for ends, amount in live:
@@ -106,6 +111,12 @@ class Quotas:
         for ends, amount in of_others:
             known[ends] = max(known.get(ends, 0), amount)
 
+    def presume(self, unheard: int) -> None:
+        """From now on, so many other replicas are taken to use as much as this one does."""
+        self._sort()
+        self._unheard = unheard
+        self._presumed.clear()
+
     def new_feed(self) -> set[tuple[Meter, int]]:
         """It collects what changes, for `take_changes`."""
         self._feeds.append(set())
@@ -127,7 +138,7 @@ class Quotas:
     def forget_ended(self, second: int) -> None:
         self._sort()
         self._recalled = [count for count in self._recalled if count.ends > second]
-        for amounts in (self._own, self._others):
+        for amounts in (self._own, self._others, self._presumed):
             for meter, by_end in list(amounts.items()):
                 amounts[meter] = {ends: n for ends, n in by_end.items() if ends > second}
                 if not amounts[meter]:
@@ -140,5 +151,8 @@ class Quotas:
             for period, ends in ends_of(second).items():
                 own = self._own[meter := Meter(client, kind, period)]
                 own[ends] = own.get(ends, 0) + amount
+                if self._unheard:
+                    presumed = self._presumed[meter]
+                    presumed[ends] = presumed.get(ends, 0) + amount * self._unheard
                 for feed in self._feeds:
                     feed.add((meter, ends))

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import platformdirs
 
-from proxy.config.loading import Startup
-from proxy.config.values import file_path
+DISK_TIMEOUT = 5.0  # The start and the exit wait this long for a disk that does not answer.
+
+
+def usual_root() -> Path:
+    return platformdirs.user_state_path("turnout", appauthor=False)
 
 
 def digest(*values: object) -> str:
@@ -27,18 +30,6 @@ class StateFolder:
     """Its methods raise OSError."""
 
     path: Path
-
-    @classmethod
-    def of(cls, startup: Startup) -> "StateFolder | None":
-        setting, file = startup.config.state, startup.path and startup.path.absolute()
-        if setting == "off":
-            return None
-        if setting != "auto":
-            return cls(file_path(setting).absolute())
-        urls = sorted(backend.url for backend in startup.config.backends.values())
-        urls += sorted(str(file_path(each.path).absolute()) for each in startup.config.folders)
-        name = f"{file.stem}-{digest(os.path.normpath(file))}" if file else digest(urls)
-        return cls(platformdirs.user_state_path("turnout", appauthor=False) / name)
 
     def folder(self, *names: str) -> Path:
         """It is made if it is missing."""

@@ -8,39 +8,38 @@ import contextlib
 import errno
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from filelock import FileLock
 
 from proxy.config.quota import Period
 from proxy.core import jsonio
-from proxy.store.quotas import DAY, Count, Meter
+from proxy.store.quotas import DAY, TOKENS, Count, Meter, Quotas
+from proxy.store.salvage import salvage
 from proxy.store.state import FromALaterRelease, StateFolder
-from proxy.store.totals import FIGURES, KEYS, Row
+from proxy.store.totals import FIGURES, KEYS, Row, Totals
+from proxy.store.usage_tables import FIGURE_COLUMNS, IS_SOUND, KEY_COLUMNS, SCHEMA, VERSION
 
+T = TypeVar("T")
 FILE = "usage.sqlite"
-VERSION = 1
 DAYS_OF_TOTALS = 400
 FAULTS = (sqlite3.Error, OSError)
-
-_KEYS, _FIGURES = ", ".join(KEYS), ", ".join(FIGURES)
-_COLUMNS = ", ".join([*(f"{key} TEXT" for key in KEYS), *(f"{name} INTEGER" for name in FIGURES)])
-_SCHEMA = f"""
-    BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS records (ended REAL, id TEXT, {_COLUMNS}, details TEXT);
-    CREATE INDEX IF NOT EXISTS records_by_time ON records (ended);
-    CREATE TABLE IF NOT EXISTS totals (
-        day INTEGER, run TEXT, {_COLUMNS}, PRIMARY KEY (day, run, {_KEYS})
-    ) WITHOUT ROWID;
-    CREATE TABLE IF NOT EXISTS quotas (
-        ends INTEGER, run TEXT, client TEXT, kind TEXT, period TEXT, amount INTEGER,
-        PRIMARY KEY (ends, run, client, kind, period)
-    ) WITHOUT ROWID;
-    PRAGMA user_version = {VERSION};
-    COMMIT;
-"""
+_KEYS, _FIGURES = KEY_COLUMNS, FIGURE_COLUMNS
 _DELETED_AT_ONCE = 2000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_SIGNS_OF_NONSENSE = ("malformed JSON", "JSON cannot hold", "no such table", "no such column")
+_BUSY_SECONDS = 60  # A write waits for any report that is being read.
+# What a record says where it was written with less, as that of a killed request is.
+_BARE_RECORD: dict[str, Any] = {
+    **dict.fromkeys(("user", "waited_for", "predicted_seconds", "finish_reason")),
+    **dict.fromkeys(("candidates", "waiting_seconds", "loading_seconds"), 0),
+    "passed_over": {},
+    "prompt_is_estimated": False,
+    "waits": [],
+    "attempts": [],
+}
+_BARE_ATTEMPT = {"first_answer": None, "loading_seconds": 0, "has_failed": False, "stopped": None}
 
 
 def _rows(width: int) -> str:
@@ -53,7 +52,9 @@ _ADD_RECORDS = f"INSERT INTO records {_rows(_WIDTH + 1)}"
 _MERGE_TOTALS = f"""
     INSERT INTO totals {_rows(_WIDTH)} ON CONFLICT (day, run, {_KEYS}) DO UPDATE
     SET {", ".join(f"{name} = max({name}, excluded.{name})" for name in FIGURES)}"""
-_MERGE_QUOTAS = f"INSERT OR REPLACE INTO quotas {_rows(6)}"
+_MERGE_QUOTAS = f"""
+    INSERT INTO quotas {_rows(6)} ON CONFLICT (ends, run, client, kind, period) DO UPDATE
+    SET amount = max(amount, excluded.amount)"""
 
 
 class Search(NamedTuple):
@@ -69,7 +70,20 @@ class Search(NamedTuple):
 
 
 class Damaged(sqlite3.DatabaseError):
-    """The file has been set aside, and the next call begins a new one."""
+    """The file has been replaced by what could be read of it, so the call can be made again."""
+
+
+class _Nonsense(sqlite3.DatabaseError):
+    """A row makes no sense."""
+
+    sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+
+
+def despite_damage(call: Callable[..., T], *arguments: object) -> T:
+    try:
+        return call(*arguments)
+    except Damaged:
+        return call(*arguments)
 
 
 class UsageFile:
@@ -79,6 +93,8 @@ class UsageFile:
         self._state = state
         self.path = state.path / FILE if state else None
         self._connection: sqlite3.Connection | None = None
+        self._inode = 0  # of the file that is open
+        self._data_version = 0
         self._turn = threading.RLock()
 
     def close(self) -> None:
@@ -87,19 +103,53 @@ class UsageFile:
                 self._connection.close()
             self._connection = None
 
-    def write(self, records: Sequence[object], totals: list[Row], counts: list[Count]) -> None:
-        quotas = [(count.ends, count.run, *count.meter, count.amount) for count in counts]
+    def write(
+        self,
+        records: Sequence[object],
+        totals: list[Row],
+        counts: list[Count],
+        running: tuple[str, Sequence[object]] | None = None,
+    ) -> None:
+        """`running` is a run, with the records that its requests would leave if it were killed."""
         with self._open() as connection:
             connection.execute("BEGIN IMMEDIATE")
-            for statement, rows in (
-                (_ADD_RECORDS, records),
-                (_MERGE_TOTALS, totals),
-                (_MERGE_QUOTAS, quotas),
-            ):
-                if rows:
-                    connection.execute(statement, [jsonio.dumps(rows, mend_text=True).decode()])
+            _add(connection, records, totals, counts)
+            if running:
+                run, unfinished = running
+                connection.execute("DELETE FROM running WHERE run = ?", [run])
+                if unfinished:
+                    connection.execute(
+                        "INSERT INTO running VALUES (?, ?)", [run, _text(unfinished)]
+                    )
+
+    def busy_runs(self) -> list[str]:
+        return [run for (run,) in self._select("run", "running")]
+
+    def settle_killed(self, runs: Container[str], *, keeps_records: bool) -> None:
+        """What these runs had under way counts as it last stood."""
+        with self._open() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            sound = "SELECT run, iif(json_valid(records), records, '[]') FROM running"
+            for run, text in connection.execute(sound).fetchall():
+                if run in runs:
+                    records = jsonio.loads(text)
+                    totals, counts = _sums_of(records, f"{run}-killed")
+                    _add(connection, records if keeps_records else (), totals, counts)
+                    connection.execute("DELETE FROM running WHERE run = ?", [run])
+            self._data_version = 0
+
+    def was_changed_by_others(self) -> bool:
+        """Since this was last asked."""
+        with self._open() as connection:
+            before = self._data_version
+            (self._data_version,) = connection.execute("PRAGMA data_version").fetchone()
+            return bool(before != self._data_version)
 
     def counts(self, second: int) -> list[Count]:
+        with self._open() as connection:
+            unsound = f"SELECT 1 FROM quotas WHERE NOT ({IS_SOUND['quotas']})"
+            if connection.execute(unsound).fetchone():
+                raise _Nonsense
         columns = "run, client, kind, period, ends, amount"
         rows = self._select(columns, "quotas WHERE ends > ?", second)
         return [Count(run, Meter(c, k, Period(p)), ends, n) for run, c, k, p, ends, n in rows]
@@ -125,14 +175,12 @@ class UsageFile:
         tests = {"ended < ?": search.before} | {test: v for test, v in tests.items() if v}
         rows = f"(SELECT * FROM records WHERE {' AND '.join(tests)} ORDER BY ended DESC LIMIT ?)"
         found = self._select("printf('%!.17g', ended), json(details)", rows, *tests.values(), most)
-        return [{"ended": float(ended), **details} for ended, details in found]
+        return [_in_full(details) | {"ended": float(ended)} for ended, details in found]
 
     def has_every_record_of(self, day: int) -> bool:
-        """The oldest are deleted first, so it is enough that an earlier one is still there."""
-        if self._select("1", "(SELECT 1 FROM records WHERE ended < ? LIMIT 1)", day * DAY):
-            return True
         counted = "(SELECT total(requests + refused) FROM totals WHERE day = ?1)"
-        kept = f"(SELECT count(*) FROM records WHERE ended < (?1 + 1) * {DAY})"
+        within = f"ended >= ?1 * {DAY} AND ended < (?1 + 1) * {DAY}"
+        kept = f"(SELECT count(*) FROM records WHERE {within})"
         return bool(self._select(f"{counted} <= {kept}", "(SELECT 1)", day)[0][0])
 
     def sums(self, since: float, until: float, by: Sequence[str], most: int) -> list[list[Any]]:
@@ -193,23 +241,34 @@ class UsageFile:
                     self._prepare(self._connection)
                 elif self.path and not self.path.exists():
                     raise FileNotFoundError(errno.ENOENT, "it was deleted")
+                elif self._was_replaced():
+                    raise Damaged
                 with self._connection:
                     yield self._connection
             except (*FAULTS, FromALaterRelease) as error:
                 if self.path:
                     self.close()
-                if self.path and getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
-                    raise Damaged(_set_aside(self.path)) from None
+                if self.path and _shows_damage(error):
+                    with FileLock(f"{self.path}.lock", mode=0o600):
+                        if not self._was_replaced():  # Another connection may have been first.
+                            salvage(self.path)
+                    raise Damaged from None
                 raise
+
+    def _was_replaced(self) -> bool:
+        return self.path is not None and self.path.stat().st_ino != self._inode
 
     def _connect(self) -> sqlite3.Connection:
         if self._state and self.path:
             self._state.folder()
             if not self.path.exists():  # opening it for nothing would drop SQLite's locks
                 self.path.touch(0o600)
-        return sqlite3.connect(
-            self.path or ":memory:", isolation_level=None, check_same_thread=False
+            self._inode, self._data_version = self.path.stat().st_ino, 0
+        connection = sqlite3.connect(
+            self.path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
+        connection.text_factory = lambda text: text.decode(errors="replace")
+        return connection
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
@@ -217,16 +276,55 @@ class UsageFile:
             raise FromALaterRelease
         if version < VERSION:
             connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        # What was written outlasts a killed process, with no wait for the disk.
+        # A write-ahead log needs shared memory, which a home folder on a network does not have.
+        # The mode cannot be changed while a process that uses such a log has the file open.
+        with contextlib.suppress(sqlite3.OperationalError):
+            connection.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = TRUNCATE")
         connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY;"
-            f"PRAGMA journal_size_limit = {8 << 20};" + _SCHEMA * (version < VERSION)
+            f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}; PRAGMA synchronous = NORMAL;"
+            "PRAGMA temp_store = MEMORY"
         )
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'running'").fetchone():
+            connection.executescript(SCHEMA)
 
 
-def _set_aside(path: Path) -> str:
-    kept = f"{path}.damaged"
-    for suffix in ("", "-wal", "-shm"):
-        with contextlib.suppress(FileNotFoundError):
-            Path(f"{path}{suffix}").replace(f"{kept}{suffix}")
-    return f"it was damaged, and is now {kept}"
+def _shows_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    # The statements are fixed, so only what is stored can make one of them wrong.
+    is_nonsense = code == sqlite3.SQLITE_ERROR and str(error).startswith(_SIGNS_OF_NONSENSE)
+    return code in _DAMAGE or is_nonsense
+
+
+def _text(rows: Sequence[object]) -> str:
+    return jsonio.dumps(rows, mend_text=True).decode()
+
+
+def _add(
+    connection: sqlite3.Connection,
+    records: Sequence[object],
+    totals: list[Row],
+    counts: list[Count],
+) -> None:
+    quotas = [(count.ends, count.run, *count.meter, count.amount) for count in counts]
+    for statement, rows in (
+        (_ADD_RECORDS, records),
+        (_MERGE_TOTALS, totals),
+        (_MERGE_QUOTAS, quotas),
+    ):
+        if rows:
+            connection.execute(statement, [_text(rows)])
+
+
+def _sums_of(records: list[list[Any]], run: str) -> tuple[list[Row], list[Count]]:
+    """Of the quotas, only the tokens are missing. A request is counted when it is admitted."""
+    totals, quotas = Totals(run), Quotas(run)
+    for ended, _, client, model, backend, user, *figures, _ in records:
+        totals.add((int(ended) // DAY, client, model, backend, user), tuple(figures))
+        prompt, _, completion = figures[-3:]
+        quotas.add(client, TOKENS, prompt + completion, int(ended))
+    return totals.take_changes(), quotas.all_counts()
+
+
+def _in_full(details: dict[str, Any]) -> dict[str, Any]:
+    record = {**_BARE_RECORD, "asked_for": details.get("model"), **details}
+    return record | {"attempts": [_BARE_ATTEMPT | attempt for attempt in record["attempts"]]}

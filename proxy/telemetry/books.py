@@ -3,31 +3,46 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
 from proxy.core.errors import CANCELLED
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
-from proxy.core.tasks import supervise
+from proxy.core.tasks import supervise, wait_at_most
+from proxy.core.threads import Worker, on_own_thread
 from proxy.fleet.fleet import Fleet
 from proxy.relay.record import Record
 from proxy.store.cluster import Cluster
-from proxy.store.quotas import DAY, Quotas
+from proxy.store.quotas import DAY, Count, Quotas
+from proxy.store.runs import Runs
+from proxy.store.salvage import damage_warning
 from proxy.store.shared_totals import SharedTotals
-from proxy.store.state import FromALaterRelease, StateFolder
+from proxy.store.state import DISK_TIMEOUT, FromALaterRelease, StateFolder
 from proxy.store.totals import Row, Totals
-from proxy.store.usage_file import DAYS_OF_TOTALS, FAULTS, Damaged, Search, UsageFile
-from proxy.telemetry.describing import for_the_disk
+from proxy.store.usage_file import (
+    DAYS_OF_TOTALS,
+    FAULTS,
+    Damaged,
+    Search,
+    UsageFile,
+    despite_damage,
+)
+from proxy.telemetry.describing import as_if_killed, for_the_disk
 from proxy.telemetry.usage_report import Query, report
 
 _BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
+_BETWEEN_SNAPSHOTS = 0.6  # of the running requests, while nothing else is written
 _MOST_UNWRITTEN = 10_000
 T = TypeVar("T")
 
 
 class Books:
+    """Owns `usage.sqlite` for this run, which other runs may be writing to as well.
+
+    It learns from the file what they have counted, and settles the requests of any that was killed.
+    """
+
     def __init__(
         self,
         state: StateFolder | None,
@@ -38,16 +53,25 @@ class Books:
     ) -> None:
         self._fleet, self._quotas, self._cluster = fleet, quotas, cluster
         self._state = state
+        self._run = run
+        self._runs = state and Runs(state, run)
         self._file = UsageFile(state)
         self._shared = cluster and SharedTotals(cluster.valkey)
         self._totals, self._changed_quotas = Totals(run), quotas.new_feed()
         self._unwritten: list[tuple[object, ...]] = []
         self._unshared: dict[Row, Row] = {}  # by day and keys
         self._shared_at_join = 0
-        self._has_failed = self._has_recalled = False
-        self._writer = ThreadPoolExecutor(1, "usage")
-        self.problem = ""
+        self._has_failed = False
+        self._snapshot_at: float | None = None  # while the file has running requests of this run
+        self._writer = Worker()
+        self.running_records: Callable[[], Iterable[Record]] = tuple
+        self.others_wrote_at = 0.0
+        self._fault = self._damage = ""
         self.dropped = 0
+
+    @property
+    def problem(self) -> str:
+        return self._fault or self._damage
 
     @property
     def keeps_records(self) -> bool:
@@ -67,22 +91,22 @@ class Books:
     async def report(self, query: Query) -> Json:
         """Raises ApiError."""
         await self._write()
-        warnings = [self.problem] * bool(self.problem)
+        warnings = [self._fault]
         if self._cluster:
             query = query.in_whole_days()
-            if not await asyncio.to_thread(self._fetch, query):
+            if not await on_own_thread(self._fetch, query):
                 warnings.append(
                     "Valkey cannot be reached, so other replicas' latest use is missing"
                 )
-        elif self._file.path is None:
+        elif self._file.path is None and not self._fault:
             warnings.append("with no `state`, this covers only the time since Turnout started")
-        return await self._reading(lambda file: report(file, query)) | {"warnings": warnings}
+        return await self._reading(lambda file: report(file, query, warnings))
 
     async def records(self, search: Search, most: int) -> list[Json]:
         """Newest first. A file that cannot be read has none, and the status says why."""
         await self._write()
         try:
-            return await self._reading(lambda file: file.records(search, most))
+            return await self._reading(lambda file: despite_damage(file.records, search, most))
         except (*FAULTS, FromALaterRelease):
             return []
 
@@ -90,32 +114,49 @@ class Books:
         """On a connection of its own, so that writing goes on meanwhile."""
         file = UsageFile(self._state) if self._file.path else self._file
         try:
-            return await asyncio.to_thread(read, file)
+            return await on_own_thread(read, file)
         finally:
             if file is not self._file:
-                await asyncio.to_thread(file.close)
+                await on_own_thread(file.close)
 
     async def open(self) -> None:
         """Before any request is admitted, and before the cluster is joined."""
         try:
             if self._state:
-                await self._in_turn(self._state.folder)
+                await self._writer.call(self._state.folder)
         except OSError:  # the log is told of that once, for all that the folder would hold
             self._file = UsageFile(None)
             return
         try:
-            await self._recall()
+            await self._hear_of_others()
         except FromALaterRelease as error:
             self._complain(error)
             self._file = UsageFile(None)
         except FAULTS as error:  # which may pass, so each write tries again
             self._complain(error)
-            self._has_failed = not isinstance(error, Damaged)
+            self._has_failed = True
 
-    async def _recall(self) -> None:
-        if not self._has_recalled:
-            self._quotas.recall(await self._in_turn(self._file.counts, int(time.time())))
-            self._has_recalled = True
+    async def _hear_of_others(self) -> None:
+        """Of earlier runs, and of any that are using the same folder now."""
+        if self._file.path:
+            alive, counts, damage = await self._writer.call(despite_damage, self._read_news)
+            self._quotas.runs_beside = alive
+            if counts is not None:
+                self._quotas.recall(counts)
+                self.others_wrote_at = time.time()
+            if damage and not self._damage:
+                logger.warning("%s", damage)
+            self._damage = damage or ""
+
+    def _read_news(self) -> tuple[int, list[Count] | None, str | None]:
+        file, runs = self._file, self._runs
+        assert file.path and runs
+        busy = set(file.busy_runs())  # First, or a run that starts meanwhile would seem dead.
+        alive = runs.others()
+        if runs.is_seen and (killed := busy - alive - {self._run}):
+            file.settle_killed(killed, keeps_records=self.keeps_records)
+        counts = file.counts(int(time.time())) if file.was_changed_by_others() else None
+        return len(alive), counts, damage_warning(file.path)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -131,18 +172,40 @@ class Books:
             for chore in chores:
                 chore.cancel()
             await asyncio.sleep(0)  # the last requests are reported in the next turn
-            await self._write()
-            await self._share()
-            await self._in_turn(self._file.close)
-            self._writer.shutdown(wait=False)
+            await wait_at_most(DISK_TIMEOUT, self._close())
 
-    async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.shield(asyncio.wrap_future(self._writer.submit(work, *arguments)))
+    async def _close(self) -> None:
+        await self._write()
+        await self._share()
+        await self._writer.call(self._file.close)
+        if self._runs:
+            await self._writer.call(self._runs.close)
+        self._writer.close()
 
     async def _keep_writing(self) -> None:
         while True:
             await asyncio.sleep(_AFTER_A_FAILURE if self._has_failed else _BETWEEN_WRITES)
             await self._write()
+            if self._quotas.runs_beside:
+                await self._hear_or_complain()
+
+    async def _hear_or_complain(self) -> None:
+        try:
+            await self._hear_of_others()
+        except (*FAULTS, FromALaterRelease) as error:
+            self._complain(error)
+            self._has_failed = True
+
+    def _snapshot(self, *, is_writing: bool) -> tuple[str, list[tuple[object, ...]]] | None:
+        """It goes with every write, or a request could be there as both running and ended."""
+        now, then = time.time(), self._snapshot_at
+        is_due = is_writing or then is None or now - then >= _BETWEEN_SNAPSHOTS
+        if not (is_due and self._runs and self._runs.is_seen):
+            return None
+        running = (each for each in self.running_records() if each.is_admitted and not each.ended)
+        rows = [as_if_killed(record, now) for record in running]
+        self._snapshot_at = now if rows else None
+        return (self._run, rows) if rows or then or self._has_failed else None
 
     async def _write(self) -> None:
         records, self._unwritten = self._unwritten, []
@@ -153,29 +216,31 @@ class Books:
         totals = self._totals.take_changes()
         if self._cluster:
             self._unshared |= {row[:6]: row for row in totals}
-        if not (records or totals or counts or self._has_failed):
+        is_writing = bool(records or totals or counts or self._has_failed)
+        running = self._snapshot(is_writing=is_writing)
+        if not (is_writing or running):
             return
         try:
-            await self._recall()
-            await self._in_turn(self._file.write, records, totals, counts)
+            await self._writer.call(self._file.write, records, totals, counts, running)
         except (*FAULTS, FromALaterRelease) as error:
             self._complain(error)
             waiting, self._has_failed = records + self._unwritten, True
             self._unwritten = waiting[:_MOST_UNWRITTEN]
             self.dropped += len(waiting) - len(self._unwritten)
         else:
-            if self._has_failed:
+            if self._fault:
                 logger.info("usage is being saved again")
-                self._has_failed, self.problem = False, ""
+            self._has_failed, self._fault = False, ""
             self._totals.forget_before(int(time.time()) // DAY)
 
     async def _keep_pruning(self) -> None:
         while True:
             await asyncio.sleep(_BETWEEN_PRUNINGS)
             self._quotas.forget_ended(int(time.time()))
+            await self._hear_or_complain()
             bounds = self._fleet.config.timeouts.record, self._fleet.config.limits.records
             try:
-                while await self._in_turn(self._file.prune, time.time(), *bounds):
+                while await self._writer.call(self._file.prune, time.time(), *bounds):
                     pass
             except (*FAULTS, FromALaterRelease) as error:
                 self._complain(error)
@@ -196,10 +261,10 @@ class Books:
             if rows:
                 await asyncio.to_thread(shared.publish, rows.values())
             for day in (
-                sorted(await self._in_turn(self._file.days))[::-1] if joins != told_at else ()
+                sorted(await self._writer.call(self._file.days))[::-1] if joins != told_at else ()
             ):
                 await asyncio.to_thread(
-                    shared.publish, await self._in_turn(self._file.totals_of, day)
+                    shared.publish, await self._writer.call(self._file.totals_of, day)
                 )
             self._shared_at_join = joins
 
@@ -218,18 +283,18 @@ class Books:
         return True
 
     def _complain(self, error: Exception) -> None:
+        if isinstance(error, Damaged):  # The file is in order again, and has a warning of its own.
+            return
         reason = getattr(error, "strerror", None) or error
         problem = (
             f"{self._file.path} cannot be used ({reason}), so usage and quotas are lost at a "
             "restart. Make room for it, or set `state` to another folder"
         )
-        if isinstance(error, Damaged):
-            problem = f"{self._file.path} begins afresh, since {error}"
-        elif isinstance(error, FromALaterRelease):
+        if isinstance(error, FromALaterRelease):
             problem = (
                 f"{self._file.path} is from a later release, so it is neither used nor changed. "
                 "Delete it, or set `state` to another folder"
             )
-        if problem != self.problem:
+        if problem != self._fault:
             logger.warning("%s", problem)
-        self.problem = problem
+        self._fault = problem

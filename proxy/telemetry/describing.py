@@ -164,6 +164,30 @@ def details(record: Record, outcome: str) -> Json:
     }
 
 
+def as_if_killed(record: Record, now: float) -> tuple[object, ...]:
+    """The row that a running request leaves if Turnout dies. It is made often, so it is short."""
+    last, used = record.attempts[-1] if record.attempts else None, record.tokens_so_far()
+    model = last.model.name if last else record.model
+    backend = last.target.backend.name if last else NO_BACKEND
+    kept = {
+        "outcome": "error",
+        "status": 500,
+        "code": "turnout_killed",
+        "error": "Turnout was killed while this request ran",
+        "path": record.path[:_LONGEST_PATH],
+        "model": model,
+        "backend": backend,
+        "client": record.client,
+        "id": record.id,
+        "began": record.arrived,
+        "seconds": _seconds(now - record.arrived),
+        "prompt_tokens": used.prompt,
+        "prompt_is_estimated": True,
+        "completion_tokens": used.completion,
+    }
+    return (now, record.id, record.client, model, backend, record.user, 1, 0, 1, *used, kept)
+
+
 def for_the_disk(record: Record, fields: Json) -> Json:
     """A backend's words may quote a prompt or a reply, and so may a complaint about a request."""
     kept = details(record, fields["outcome"])

@@ -96,8 +96,17 @@ class Journal:
         suited = (each for each in in_time if _suits(search, each[2]))
         found = [_described(*each) for each in islice(suited, most)]
         known_since = latest[-1][0] if len(latest) == _REMEMBERED else self._started
-        may_be_older = search.after < known_since and search.outcomes != (RUNNING,)
-        if len(found) < most and may_be_older and self._books.keeps_records:
+        # Another run on the same state folder may have ended some since, as during a restart.
+        known_since = max(known_since, self._books.others_wrote_at)
+        if len(found) == most:
+            search = search._replace(after=found[-1]["ended"])
+        elif search.id:
+            known_since = search.before
+        on_disk = self._books.keeps_records and search.outcomes != (RUNNING,)
+        if on_disk and search.after < known_since:
             older = search._replace(before=min(search.before, known_since))
-            found += await self._books.records(older, most - len(found))
-        return found
+            known = {each["ended"] for each in found}
+            stored = await self._books.records(older, most)
+            found += [each for each in stored if each["ended"] not in known]
+            found.sort(key=lambda each: -each["ended"])
+        return found[:most]

@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
 
 def _waits(request: Json) -> Iterator[Span]:
-    waits, now = request.get("waits", []), request["seconds"]
+    waits, now = request["waits"], request["seconds"]
     first = min((each["began"] for each in (*waits, *request["attempts"])), default=now)
     yield Span(0, first, "arrival", "Receiving and admitting the request")
     for wait in waits:
@@ -74,10 +74,10 @@ def _speed(tokens: float, seconds: float) -> str:
 def _work(attempt: Json, now: float) -> Iterator[Span]:
     who = _STEPS.get(attempt["step"], "") + attempt["backend"]
     began, ended = attempt["began"], now if attempt["ended"] is None else attempt["ended"]
-    if loading := attempt.get("loading_seconds"):
+    if loading := attempt["loading_seconds"]:
         yield Span(began, began := began + loading, "load", f"{who} loads the model")
-    first, answer = attempt["first_token"], attempt.get("first_answer")
-    if failure := attempt.get("has_failed") and attempt["outcome"]:
+    first, answer = attempt["first_token"], attempt["first_answer"]
+    if failure := attempt["has_failed"] and attempt["outcome"]:
         after = f" after {attempt['completion_tokens']:,} tokens" if first is not None else ""
         yield Span(
             began, ended, "failure", f"{who} failed{after}: {_FAILURES.get(failure, failure)}"
@@ -110,10 +110,10 @@ def _where_the_time_went(spans: list[Span], seconds: float) -> Iterator[str]:
 
 
 def _why_there(request: Json) -> Iterator[str]:
-    backend, asked = request["backend"], request.get("asked_for", request["model"])
+    backend, asked = request["backend"], request["asked_for"]
     if asked != request["model"]:
         yield f"It asked for {asked}, which could not serve, and fell back to {request['model']}."
-    if request.get("candidates") == 1:
+    if request["candidates"] == 1:
         yield f"{backend} is the only backend of {request['model']}."
     if request["status"] != 503:  # which lists them itself
         reasons = request.get("waiting") or request["passed_over"]
@@ -131,7 +131,7 @@ def _what_happened(request: Json) -> Iterator[str]:
     if prompt := request.get("prompt_tokens"):
         cached = request.get("cached_tokens")
         share = f"{cached:,} of them were cached" if cached else "none was reported as cached"
-        if request.get("prompt_is_estimated"):
+        if request["prompt_is_estimated"]:
             yield f"Its prompt has roughly {prompt:,} tokens; the server did not report a count."
         else:
             yield f"Its prompt has {prompt:,} tokens, and {share}."
@@ -147,7 +147,7 @@ def _what_happened(request: Json) -> Iterator[str]:
     ):
         if value := request.get(field):
             yield words.format(value)
-    if any(each.get("stopped") == "derailed" for each in request["attempts"]):
+    if any(each["stopped"] == "derailed" for each in request["attempts"]):
         yield "After its thought was cut, the model wrote no proper answer, so that was withheld."
     if rescue := _RESCUES.get(request.get("empty_reply", "")):
         yield rescue

@@ -5,15 +5,16 @@ import re
 import time
 from collections.abc import Iterable
 from datetime import UTC, date, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from proxy.config.values import did_you_mean, format_moment, parse_duration
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.store.quotas import DAY
+from proxy.store.salvage import damage_warning
 from proxy.store.state import FromALaterRelease
 from proxy.store.totals import FIGURES, KEYS
-from proxy.store.usage_file import FAULTS, UsageFile
+from proxy.store.usage_file import FAULTS, UsageFile, despite_damage
 
 GROUPS = (*KEYS, "day")
 _MOST_ROWS = 100_000
@@ -70,14 +71,20 @@ def _text(seconds: float) -> str:
     return format_moment(datetime.fromtimestamp(seconds, UTC))
 
 
-def report(file: UsageFile, query: Query) -> Json:
-    """It blocks, and raises ApiError. A day that has lost some of its records is taken whole."""
+def _sums(file: UsageFile, query: Query) -> tuple[float, float, list[list[Any]]]:
+    """A day that has lost some of its records is taken whole."""
+    since, until = (
+        exact if exact == whole or file.has_every_record_of(int(exact // DAY)) else whole
+        for exact, whole in zip(query[:2], query.in_whole_days()[:2], strict=True)
+    )
+    return since, until, file.sums(since, until, query.by, _MOST_ROWS + 1)
+
+
+def report(file: UsageFile, query: Query, warnings: Iterable[str] = ()) -> Json:
+    """It blocks, and raises ApiError."""
     try:
-        since, until = (
-            exact if exact == whole or file.has_every_record_of(int(exact // DAY)) else whole
-            for exact, whole in zip(query[:2], query.in_whole_days()[:2], strict=True)
-        )
-        found = file.sums(since, until, query.by, _MOST_ROWS + 1)
+        since, until, found = despite_damage(_sums, file, query)
+        damage = file.path and damage_warning(file.path)
     except (*FAULTS, FromALaterRelease) as error:
         reason = getattr(error, "strerror", None) or str(error) or "it is from a later release"
         raise ApiError(503, "usage_unreadable", f"{file.path} cannot be read: {reason}") from None
@@ -91,4 +98,5 @@ def report(file: UsageFile, query: Query) -> Json:
         if "user" in row:
             row["user"] = row["user"] or None
     span = {"since": _text(since), "until": _text(min(until, time.time()))}
-    return span | {"by": query.by, "rows": rows}
+    told = list(dict.fromkeys(filter(None, (*warnings, damage))))
+    return span | {"by": query.by, "rows": rows, "warnings": told}

@@ -1,6 +1,6 @@
 """Who is calling, from where, and whether they may."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from urllib.parse import urlsplit
 
@@ -10,9 +10,12 @@ from proxy.config.keys import digest, digest_of_written
 from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings, Config
 from proxy.core.addresses import ip_address, is_loopback
 from proxy.core.errors import ApiError
+from proxy.core.log import logger
+from proxy.relay.record import Record
 
 WRONG_KEY = "invalid_api_key"
 _ANYONE = ClientSettings()
+_SHARED = "\0shared"  # as a scope, which no client can be named
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
 _Headers = Mapping[str, str]
 
@@ -38,23 +41,68 @@ def caller_of(scope: Scope, headers: _Headers) -> dict[str, str]:
     )
 
 
+def refuse_the_shut_out(records: Iterable[Record]) -> None:
+    """Call this when the keys have changed, for the requests that are already in."""
+    for record in records:
+        try:
+            if record.check_access and not record.attempts:
+                record.check_access()
+        except ApiError as refusal:
+            record.refuse_unless_begun(refusal.with_traceback(None))
+
+
 class Gate:
-    def __init__(self) -> None:
-        self.configure(Config())
+    """Owns the callers' keys. A reload can close a door, but opens one only by saying so."""
+
+    def __init__(self, own_admin_key: str) -> None:
+        self._own_admin_key = own_admin_key
+        self._config = Config()
+        self._holders: dict[str, str] = {}
+        self._roles: dict[str, Role] = {}
+        self._has_had_keys = False
+        self._keeps_caches_apart = False
+        self.is_open = True  # to a caller with no key
 
     def configure(self, config: Config) -> None:
+        was_open, warning = self.is_open, self.warning
         self._config = config
+        self._has_had_keys |= config.has_keys
+        self.is_open = config.is_open_to_anyone and (was_open or bool(config.clients))
         self._holders = {
             digest_of_written(key): name
             for name, client in config.clients.items()
             for key in client.api_key or ()
         }
-        operators = ((config.admin_key, Role.ADMIN), (config.viewer_key, Role.VIEWER))
+        scopes = {_SHARED if each.share_cache else name for name, each in config.clients.items()}
+        self._keeps_caches_apart = len(scopes) > 1
+        admin_key = self._own_admin_key if self.uses_own_admin_key else config.admin_key
+        operators = ((admin_key, Role.ADMIN), (config.viewer_key, Role.VIEWER))
         self._roles = {digest_of_written(key): role for key, role in operators if key}
+        if self.warning and not warning:
+            logger.warning("%s", self.warning)
+        if self.is_open and not was_open:
+            logger.warning(
+                "no key is required any more: anyone who can reach this port can use your models. "
+                "To close it, put a client with a key under `clients`, and none without"
+            )
+
+    @property
+    def uses_own_admin_key(self) -> bool:
+        return self._has_had_keys and self._config.admin_key is None
+
+    @property
+    def warning(self) -> str | None:
+        if self.is_open or self._config.clients:
+            return None
+        return (
+            "the file has no client left, so every request is refused. Add one with `turnout key "
+            f"add NAME`, or let everyone in with `clients: {{{ANONYMOUS}: {{}}}}`. A restart with "
+            "this file would let everyone in"
+        )
 
     def identify(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
         clients = self._config.clients
-        presented = _presented_keys(headers) if clients else []
+        presented = _presented_keys(headers) if clients or not self.is_open else []
         if name := next(filter(None, map(self._holders.get, presented)), None):
             return name, clients[name]
         if "origin" in headers and not self._may_call_without_a_key(scope, headers):
@@ -65,9 +113,8 @@ class Gate:
                 "send a key, or add the origin to `cors_origins`",
             )
         # Most clients insist on sending some key, so an unknown one is anonymous too.
-        anonymous = clients.get(ANONYMOUS) if clients else _ANYONE
-        if anonymous and anonymous.api_key is None:
-            return ANONYMOUS, anonymous
+        if self.is_open:
+            return ANONYMOUS, clients.get(ANONYMOUS, _ANYONE)
         problem = "this API key is not known" if presented else "an API key is required"
         message = f"{problem}; send one as `Authorization: Bearer KEY`"
         raise ApiError(401, WRONG_KEY, message)
@@ -75,6 +122,11 @@ class Gate:
     def identify_admin(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
         self.require(Role.ADMIN, scope, headers)
         return PLAYGROUND, _ANYONE
+
+    def cache_scope(self, name: str, client: ClientSettings) -> str:
+        if not self._keeps_caches_apart:
+            return ""
+        return _SHARED if client.share_cache else name
 
     def is_a_key(self, text: str) -> bool:
         return digest(text) in self._holders or digest(text) in self._roles
@@ -86,15 +138,23 @@ class Gate:
             raise ApiError(403, "admin_only", "the viewer's key only looks; use the admin key")
         if role:
             return role
-        has_admin_key = self._config.admin_key is not None
-        if not has_admin_key and _is_local(scope, headers):
-            return Role.ADMIN
-        if has_admin_key or (needed is Role.VIEWER and self._config.viewer_key):
-            key = "admin key" if has_admin_key else "viewer's key"
-            message = f"this route needs the {key}, sent as `Authorization: Bearer KEY`"
+        if self._has_had_keys:
+            message = "this route needs the admin key, sent as `Authorization: Bearer KEY`"
+            if self.uses_own_admin_key:
+                message += ". On Turnout's machine, `turnout status` gives a link with that key"
             raise ApiError(401, WRONG_KEY, message)
+        if _is_local(scope, headers):
+            return Role.ADMIN
         message = "without `admin_key` in the config, this route answers only direct local callers"
         raise ApiError(403, "admin_only", message)
+
+    def require_for_metrics(self, scope: Scope, headers: _Headers) -> None:
+        """They name the clients."""
+        is_public = self._config.public_metrics
+        if is_public is None:
+            is_public = not self._has_had_keys or _is_local(scope, headers)
+        if not is_public:
+            self.require(Role.VIEWER, scope, headers)
 
     def _role_by_key(self, headers: _Headers) -> Role | None:
         return next(filter(None, map(self._roles.get, _presented_keys(headers))), None)

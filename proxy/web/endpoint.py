@@ -3,8 +3,9 @@
 import asyncio
 import random
 import re
+import sys
 import time
-from collections.abc import Awaitable, Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Protocol
@@ -15,9 +16,10 @@ from starlette.types import Receive, Scope, Send
 from proxy.apis.reading import Api, Upload
 from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
-from proxy.chat.request import Kind, Request
+from proxy.chat.request import Kind, Request, choices_in
 from proxy.config.capabilities import Capability
-from proxy.config.schema import MODES, ClientSettings, ReasoningSettings
+from proxy.config.schema import ANONYMOUS, MODES, ClientSettings, ReasoningSettings
+from proxy.context.prompt import lower_limit, requested_limit
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
 from proxy.fleet.backend import Backend
@@ -25,8 +27,9 @@ from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.relay.capture import Capture
 from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
+from proxy.relay.draft import WRITING
 from proxy.relay.loop import Relay
-from proxy.relay.plain_replies import PlainReply, WrittenReply
+from proxy.relay.plain_replies import EmbeddingsReply, PlainReply, WrittenReply
 from proxy.relay.record import Record
 from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
@@ -39,6 +42,7 @@ from proxy.web.models import find_model, not_allowed
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
 _WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)
+_LONG_REPLY = 4096  # tokens, which are set aside for a reply that has no limit
 _USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 Identify = Callable[[Scope, Mapping[str, str]], tuple[str, ClientSettings]]
@@ -56,8 +60,10 @@ class Loader(Protocol):
         self, client: str, model: Model, on: Container[Backend] | None = None
     ) -> Target: ...
 
-    def let_go(self, model: Model) -> Callable[[], Awaitable[object]]:
-        """Returns a way to wait until it has gone."""
+    def note_use(self, client: str, target: Target) -> None: ...
+
+    async def keep_alive(self, request: Request, model: Model, on: Target | None) -> None:
+        """Do as its `keep_alive` asks. It was served `on` that target, or asks only to unload."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ class Endpoint:
         is_news = False
         try:
             record.client, client = self.identify(scope, headers)
+            record.check_access = partial(self._check_access, scope, headers, record)
             record.user = user_in_headers(headers)
             if self.api.write_count:
                 async with self.admission.turn_to_count(record.client, client):
@@ -105,7 +112,8 @@ class Endpoint:
             if record.error.code == WRONG_KEY:
                 record.caller = caller_of(scope, headers)
         channel.stop_watching()
-        record.ended, record.interrupt = time.monotonic(), None
+        record.ended = time.monotonic()
+        record.interrupt = record.check_access = None
         self.reporter.settle(record)
         # The client's next request may go to another replica.
         if is_news:
@@ -113,6 +121,13 @@ class Endpoint:
         if self.api.before_the_end:
             await self.api.before_the_end()
         await channel.end(record.error, self.api.error_body)
+
+    def _check_access(self, scope: Scope, headers: dict[str, str], record: Record) -> None:
+        name, client = self.identify(scope, headers)
+        if name == ANONYMOUS != record.client:
+            raise ApiError(401, WRONG_KEY, "this API key has been revoked")
+        if (model := self.fleet.catalog.models.get(record.model)) and not model.is_open_to(client):
+            raise not_allowed(model)
 
     async def _answer(
         self, headers: dict[str, str], client: ClientSettings, channel: Channel, record: Record
@@ -136,11 +151,12 @@ class Endpoint:
         record.model = model.name
         if not model.is_open_to(client):
             raise not_allowed(model)
-        prefixes = Prefixes()
+        prefixes, scope = Prefixes(), self.gate.cache_scope(record.client, client)
         if request.kind not in _WITHOUT_A_PROMPT:
-            marking = partial(prefixes_of, request.body, headers)
+            marking = partial(prefixes_of, request.body, headers, scope)
             prefixes = await asyncio.to_thread(marking) if is_large else marking()
-        request = _as_sent_by(request, model, record.client, client, headers, prefixes)
+        request = _as_sent_by(request, model, record.client, client, headers, prefixes, scope)
+        record.rough_prompt = prefixes.rough_tokens
         if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:
             channel.fill_with_spaces(config.heartbeat)
         channel.start_watching(config.heartbeat)
@@ -154,20 +170,38 @@ class Endpoint:
         if writer and request.kind is Kind.LOAD:
             channel.put(writer.whole([await self._load_or_unload(request, model)], {}, None))
             return
+        if self.admission.limits_tokens(record.client):
+            await self.admission.reserve(record, _most_tokens(request, model), api, channel.headers)
         try:
             await self.relay.answer(
                 request, model, _reply(request, channel, writer, record), record
             )
         finally:
-            if request.unloads:
-                self.loader.let_go(model)
+            if record.attempts:
+                self.loader.note_use(record.client, target := record.attempts[-1].target)
+                if request.keep_alive == 0 or (
+                    request.keep_alive and record.attempts[-1].is_complete
+                ):
+                    await self.loader.keep_alive(request, model, target)
 
     async def _load_or_unload(self, request: Request, model: Model) -> Finish:
-        if request.unloads:
-            await self.loader.let_go(model)()
-        else:
-            await self.loader.load_for(request.client, model)
-        return Finish(0, "unload" if request.unloads else "load")
+        unloads = request.keep_alive == 0
+        target = None if unloads else await self.loader.load_for(request.client, model)
+        if request.keep_alive is not None:
+            await self.loader.keep_alive(request, model, target)
+        return Finish(0, "unload" if unloads else "load")
+
+
+def _most_tokens(request: Request, model: Model) -> int:
+    """What it could use, as far as that can be told before it is counted."""
+    output = 0
+    if request.kind in WRITING:
+        limit = lower_limit(requested_limit(request.body), model.settings.context.max_output)
+        output = min(_LONG_REPLY if limit is None else limit, model.cap or sys.maxsize)
+    batch = request.body.get("prompt")
+    is_a_batch = isinstance(batch, list) and batch and type(batch[0]) is not int
+    replies = choices_in(request.body) * (len(batch) if batch and is_a_batch else 1)
+    return max(request.prefixes.rough_tokens + output * replies, 1)
 
 
 def _reply(request: Request, channel: Channel, writer: Writer | None, record: Record) -> Reply:
@@ -178,7 +212,7 @@ def _reply(request: Request, channel: Channel, writer: Writer | None, record: Re
         return (LlamaCppReply if is_native else CompletionReply)(channel, record.id)
     if writer:
         return (ChatReply if request.kind is Kind.CHAT else WrittenReply)(channel, writer)
-    return PlainReply(channel)
+    return (EmbeddingsReply if Capability.EMBEDDING in request.needs else PlainReply)(channel)
 
 
 def _as_sent_by(
@@ -188,6 +222,7 @@ def _as_sent_by(
     client: ClientSettings,
     headers: dict[str, str],
     prefixes: Prefixes,
+    cache_scope: str,
 ) -> Request:
     reasoning = client.reasoning
     if asked := headers.get("x-turnout-reasoning"):
@@ -197,6 +232,7 @@ def _as_sent_by(
         # For media `stream: true` may mean raw audio, so there the reply's type decides.
         streamed=request.kind is not Kind.MEDIA and request.body.get("stream") is True,
         client=name,
+        cache_scope=cache_scope,
         priority=client.priority,
         reasoning=reasoning if reasoning.model_fields_set else None,
         prefixes=prefixes,

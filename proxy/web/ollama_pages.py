@@ -60,13 +60,21 @@ def _details(model: Model) -> Json:
     }
 
 
+def _capabilities(model: Model) -> list[str]:
+    writes = not model.targets or not all(
+        model.lacks(target, Capability.COMPLETION) for target in model.targets
+    )
+    return ["completion"] * writes + [_SPELLINGS.get(each, each) for each in model.usable]
+
+
 def _entry(name: str, model: Model) -> Json:
     return {
         **dict.fromkeys(("name", "model"), _tagged(name)),
         "modified_at": timestamp(STARTED),
         "size": max(map(_file_size, model.targets), default=0),
         "digest": sha256(model.name.encode(errors="replace")).hexdigest(),
-        "details": _details(model),
+        "details": _details(model) | ({"context_length": model.cap} if model.cap else {}),
+        "capabilities": _capabilities(model),
     }
 
 
@@ -86,13 +94,10 @@ def _as_running(model: Model, target: Target) -> Json:
 
 def _shown(model: Model) -> Json:
     family, cap = _architecture(model), model.cap
-    writes = not model.targets or not all(
-        model.lacks(target, Capability.COMPLETION) for target in model.targets
-    )
-    capabilities = [_SPELLINGS.get(each, each) for each in model.capabilities]
+    capabilities = _capabilities(model)
     info = {"general.architecture": family, "general.basename": model.name}
     return {
-        "capabilities": ["completion"] * writes + capabilities,
+        "capabilities": capabilities,
         "model_info": info | ({f"{family}.context_length": cap} if cap else {}),
         "details": _details(model),
         # Continue reads the window from the first, and fills in only if the second has a suffix.
@@ -149,9 +154,7 @@ class OllamaPages:
         ]
 
     async def _root(self, request: Request) -> Response:
-        """An earlier Turnout in front of this one would take those words to mean Ollama."""
-        headers = request.headers
-        if "text/html" in headers.get("accept", "") or headers.get("user-agent") == "turnout":
+        if "text/html" in request.headers.get("accept", ""):
             return RedirectResponse("ui")  # relative, so that it works under any prefix
         return PlainTextResponse("Ollama is running")
 

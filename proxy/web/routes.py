@@ -80,7 +80,7 @@ def _not_found(scope: Scope, status: int) -> ApiError:
         return ApiError(405, "method_not_allowed", f"this route does not take {scope['method']}")
     served = "the routes are under /v1 and /api, and /v1/models lists the models"
     if scope["path"].startswith("/v1/responses/"):
-        served = "a response can be created, retrieved and deleted"
+        served = "a response can be created, compacted, retrieved and deleted"
     elif scope["path"].find("/v1/") > 0:
         served = "a client's base URL ends in /v1, with nothing between that and the port"
     elif scope["path"].startswith("/api/"):
@@ -100,7 +100,8 @@ def _api_for_errors(request: Request) -> Api:
 def http_app(
     pages: Pages, endpoint_for: Callable[[Api], Endpoint], for_operators: list[Route]
 ) -> ASGIApp:
-    apis, fleet = _APIS | {"/v1/responses": responses_api(pages.responses)}, pages.fleet
+    fleet, responses = pages.fleet, responses_api(pages.responses)
+    apis = _APIS | dict.fromkeys(("/v1/responses", "/v1/responses/compact"), responses)
     endpoints = {path: endpoint_for(api) for path, api in apis.items()}
     router = Router(
         [

@@ -169,7 +169,7 @@ async def test_toggles_at_the_same_moment_all_apply(lab):
     assert proxy.path.read_text().count('"enabled": false') == 3
 
 
-@pytest.mark.parametrize("clients", [{}, {"me": "my-key", "anonymous": {}}])
+@pytest.mark.parametrize("clients", [{"anonymous": {}}, {"me": "my-key", "anonymous": {}}])
 async def test_a_reload_that_opens_the_proxy_warns_every_time(lab, caplog, clients):
     _, proxy = await lab.pair(config={"clients": {"me": "my-key"}})
     for each in (clients, {"me": "my-key"}, clients):

@@ -28,9 +28,11 @@ async def test_a_stream_passes_in_its_own_shape_and_is_counted(lab, path):
 
 async def test_an_editor_that_asks_for_a_few_fields_is_still_counted(lab):
     server, proxy = await lab.pair()
-    answer = {"content": "a", "timings/prompt_n": 4, "timings/predicted_n": 3}
-    server.replaced_routes["/infill"] = as_json(answer)
-    assert (await proxy.post("/infill", {"input_prefix": "x"})).chunks == [answer]
+    timings = {"prompt_n": 4, "predicted_n": 3}
+    server.replaced_routes["/infill"] = as_json({"content": "a", "stop": True, "timings": timings})
+    asked = {"input_prefix": "x", "response_fields": ["content", "timings/prompt_n", "no/such"]}
+    assert (await proxy.post("/infill", asked)).chunks == [{"content": "a", "timings/prompt_n": 4}]
+    assert "response_fields" not in sent_to(server, "/infill")[0]
     assert [await proxy.metric(f"{n}_tokens_total") for n in ("prompt", "completion")] == [4, 3]
 
 

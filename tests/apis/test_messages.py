@@ -248,8 +248,8 @@ async def test_a_forced_tool_is_the_only_one_and_what_cannot_be_sent_is_named(la
         ["weather"],
         "required",
     )
-    assert sent["messages"][0]["content"].startswith("Note\nBuy milk.\n\n[A part of type document")
-    assert reply.headers["x-turnout-omitted"] == "document, web_search_20250305"
+    assert sent["messages"][1]["content"].startswith("Note\nBuy milk.\n\n[A part of type document")
+    assert reply.headers["x-turnout-omitted"] == "web_search_20250305, document"
 
 
 async def test_the_count_is_the_one_that_the_reply_reports_and_takes_no_slot(lab):

@@ -220,8 +220,7 @@ async def test_turnout_behind_turnout_is_not_taken_for_ollama(lab):
     outer = await lab.proxy(inner.url)
     assert outer.backend().engine.name == "openai"
     assert (await outer.models())["sim"]["capabilities"] == ["vision"]
-    for headers in ({"user-agent": "turnout"}, {"accept": "text/html,*/*"}):
-        assert (await inner.http.get("/", headers=headers)).headers["location"] == "ui"
+    assert (await inner.http.get("/", headers={"accept": "text/html"})).headers["location"] == "ui"
 
 
 async def test_an_agent_that_guesses_the_kind_of_server_does_not_take_it_for_ollama(lab):

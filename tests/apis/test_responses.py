@@ -40,7 +40,7 @@ async def streamed(proxy, **fields):
 async def test_a_round_trip_with_every_kind_of_tool_and_reasoning_both_ways(lab, stream):
     def script(body):
         return (
-            Script("", "Cold.") if len(body["messages"]) > 1 else Script("Three.", "", calls=CALLS)
+            Script("", "Cold.") if len(body["messages"]) > 2 else Script("Three.", "", calls=CALLS)
         )
 
     server, proxy = await lab.pair(script=script)
@@ -148,7 +148,7 @@ async def test_instructions_developer_messages_images_and_hosted_tools(lab):
     reply = await proxy.post(PATH, request)
     sent = server.requests[0].body
     system, asked, called, result = sent["messages"]
-    assert system == {"role": "system", "content": "One.\n\nTwo."}
+    assert system["content"].startswith("One.\n\nTwo.\n\nThese tools are not available here: web_s")
     assert asked["content"][0]["image_url"]["url"] == picture["image_url"]
     assert "invalid_json" in called["tool_calls"][0]["function"]["arguments"]
     assert "Later." in result["content"]
@@ -156,7 +156,7 @@ async def test_instructions_developer_messages_images_and_hosted_tools(lab):
         ["crm__weather"],
         False,
     )
-    assert reply.headers["x-turnout-omitted"] == "web_search, web_search_call"
+    assert reply.headers["x-turnout-omitted"] == "web_search"
 
 
 @both_ways

@@ -17,7 +17,7 @@ async def test_one_backend_is_unloaded_though_a_model_has_its_name(box):
 async def test_only_the_admin_sees_the_last_words_of_a_server_that_crashed(box):
     proxy = await box.proxy({"sim": box.backend("sim", 2)}, admin_key="boss", viewer_key="eye")
     await proxy.chat()
-    os.kill(box.starts[0]["pid"], signal.SIGKILL)
+    os.kill(box.starts[0]["pid"], signal.SIGABRT)
     await until(lambda: proxy.backend("sim").trouble)
     for key, is_told in (("boss", True), ("eye", False)):
         (backend,) = (await proxy.http.get("/admin/status", headers=bearer(key))).json()["backends"]

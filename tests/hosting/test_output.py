@@ -36,7 +36,8 @@ INFO 12-01 10:00:00 [config.py:1] generation_config.json does not exist
             ["error loading model: missing tensor 'a'"],
         ),
         (VLLM, ["ValueError: 16 GiB of KV cache is needed"]),
-        ("one\ntwo\nthree\nfour", ["two", "three", "four"]),
+        ("one\ntwo\nthree\nfour", []),
+        ("0.00.1.2 I srv: error_bars = 0\n0.00.1.3 W failed to find a cache", []),
     ],
 )
 def test_a_failure_leads_with_its_cause(output, causes):

@@ -107,7 +107,7 @@ async def test_a_vulkan_build_that_would_ignore_its_card_is_warned_of(box, caplo
 
 async def test_with_no_proc_a_wrappers_server_is_ended_by_its_process_group():
     wrapper = ["sh", "-c", "sleep 600 & echo $!; wait"]
-    as_on_macos = f"from proxy.hosting import keeper as k; k._PROC /= 'none'; k.main({wrapper})"
+    as_on_macos = f"from proxy.hosting import keeper as k; k._PROC /= 'no'; k.main([], {wrapper})"
     with subprocess.Popen(
         [sys.executable, "-c", as_on_macos], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as keeper:

@@ -8,6 +8,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.store import admin_key
 from tests.support.waiting import until
 
 CHAT = "/v1/chat/completions"
@@ -38,7 +39,7 @@ def words(count):
 def events_in(text):
     """Of a stream whose events are named, each after its own type."""
     events = []
-    for block in filter(None, text.split("\n\n")):
+    for block in filter(None, text.removesuffix("data: [DONE]\n\n").split("\n\n")):
         name, data = block.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
@@ -121,7 +122,16 @@ class Client:
         self.http = httpx.AsyncClient(
             base_url=url, trust_env=False, timeout=100, limits=limits, verify=False
         )
+        self.is_the_operator = True
+        self.http.event_hooks["request"].append(self._sign)
         self._sdks = []  # one left open would close itself later, in another test's event loop
+
+    async def _sign(self, request):
+        """As the commands do, it sends the key that Turnout made, unless a test gives another."""
+        has_a_key = "authorization" in request.headers or "x-api-key" in request.headers
+        is_for_operators = self.is_the_operator and request.url.path.startswith("/admin/")
+        if is_for_operators and not has_a_key and (key := admin_key.saved()):
+            request.headers.update(bearer(key))
 
     async def aclose(self):
         await self.http.aclose()

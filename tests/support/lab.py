@@ -8,7 +8,8 @@ from proxy.app import Turnout
 from proxy.config.loading import Startup
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
-from proxy.store.state import StateFolder
+from proxy.store import admin_key
+from proxy.store.state_lookup import state_folder_of
 from proxy.web.server import HttpServer, bind
 from tests.support.client import Client
 from tests.support.waiting import until
@@ -84,8 +85,11 @@ class Lab:
         path = self.folder / f"routes-{len(self._proxies)}.yaml"
         path.write_text(config_text(config))
         startup = Startup.from_file(path)
-        state = StateFolder.of(startup) if "state" in config else None
-        turnout = Turnout(startup, bind("127.0.0.1", 0), state=state, gpu_readers=gpu_readers)
+        state = state_folder_of(startup) if "state" in config else None
+        listener, key = bind("127.0.0.1", 0), admin_key.saved_or_made()
+        turnout = Turnout(
+            startup, listener, state=state, gpu_readers=gpu_readers, own_admin_key=key
+        )
         await self.enter(turnout.running())
         stop = self._closers[-1]
         await turnout.fleet.wait_for_first_probes(15)

@@ -13,6 +13,16 @@ import { refreshRequest } from "./timeline.js";
 import { refreshUsage } from "./usage.js";
 
 const [content, login, connection] = ["#content", "#login", "#connection"].map(find);
+
+// A link may carry the key, which must not stay in the address bar or the history.
+function takeTheKeyFromTheLink() {
+  const key = new URLSearchParams(location.hash.slice(1)).get("key");
+  if (!key) return;
+  sessionStorage.setItem("key", key);
+  history.replaceState(null, "", location.pathname + location.search);
+  isRefused = false;
+}
+
 let isRefused = false; // so that a wrong key is not tried, and logged, every second
 
 function show(status) {
@@ -82,6 +92,8 @@ login.onsubmit = (event) => {
   refresh();
 };
 document.addEventListener("steered", refresh);
+addEventListener("hashchange", takeTheKeyFromTheLink);
+takeTheKeyFromTheLink();
 
 every(1, refresh, () => true);
 for (const work of [refreshRequests, refreshRequest, refreshLog]) every(1, work);

@@ -6,6 +6,7 @@ from proxy.apis.fields import Fields, given
 from proxy.apis.limit_headers import as_anthropic
 from proxy.apis.reading import Api, Reading, Upload, required_objects
 from proxy.core import jsonio
+from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
 
 # Claude Code puts this first, and changes it between conversations.
@@ -15,9 +16,23 @@ _OWN_FIELDS = frozenset(
     (
         *("system", "stop_sequences", "thinking", "output_config", "output_format"),
         *("metadata", "cache_control", "context_management", "container", "mcp_servers"),
-        *("service_tier", "speed", "inference_geo", "diagnostics"),
+        *("service_tier", "speed", "inference_geo", "diagnostics", "thread", "billing_policy"),
+        *("fallbacks", "fallback_credit_token", "server_timeout_minutes"),
     )
 )
+_PARTS = ("image", "document", "search_result", "tool_reference")
+_UNSUPPORTED = {
+    "compaction": "ask the model for a summary in a message",
+    "resumption": "send the request again",
+}
+_ABOUT_BASH = "Runs a command in a bash shell, which keeps its state from one call to the next."
+_BASH_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "command": {"type": "string"},
+        "restart": {"type": "boolean", "description": "Start a new shell, and run nothing."},
+    },
+}
 
 
 class _Reader:
@@ -29,6 +44,8 @@ class _Reader:
         request, chat, limits = self._request, self._chat, self._limits
         required_objects(request.values, "messages", limits.messages)
         request.optional("max_tokens", int)
+        self._refuse_the_unsupported()
+        self._read_tools()
         self._read_system(request, "system")
         for message in request.each("messages"):
             self._read_message(message)
@@ -56,10 +73,32 @@ class _Reader:
             lambda model, _: MessagesWriter(model, call_ids),
         )
 
+    def _refuse_the_unsupported(self) -> None:
+        request = self._request
+        for name, fix in _UNSUPPORTED.items():
+            if request.values.get(name):
+                raise request.complaint(name, f"is not supported; {fix}")
+        if request.section("thread").optional("type", str) not in (None, "create"):
+            message = "`thread` is not supported; send the whole conversation in `messages`"
+            # With this code, Claude Code does just that.
+            details = {"error_code": "thread_unsupported_request"}
+            raise ApiError(400, "invalid_request", message, param="thread", details=details)
+
     def _read_system(self, holder: Fields, name: str) -> None:
-        self._chat.add_system(
-            [_without_billing_line(self._part(block)) for block in holder.parts(name)]
-        )
+        blocks = (block for block in holder.parts(name) if not self._changes_tools(block))
+        self._chat.add_system([_without_billing_line(self._part(block)) for block in blocks])
+
+    def _changes_tools(self, block: Fields) -> bool:
+        """If it does, the change is made."""
+        if (kind := block.required("type", str)) not in ("tool_addition", "tool_removal"):
+            return False
+        tool = block.section("tool")
+        if "definition" in tool.values:
+            self._declare(tool.section("definition"))
+        elif name := tool.optional("name", str):
+            self._chat.switch_tools([name], on=kind == "tool_addition")
+        self._chat.end_turn()
+        return True
 
     def _read_message(self, message: Fields) -> None:
         chat, role = self._chat, message.one_of("role", "user", "assistant", "system")
@@ -77,10 +116,22 @@ class _Reader:
                 parts = [self._part(part) for part in block.parts("content")]
                 failed = ["The tool failed."] if block.optional("is_error", bool) else []
                 chat.add_result(block.required("tool_use_id", str), [*failed, *parts])
-            elif role == "user" or kind == "text":
-                chat.add(role, [self._part(block)])
-            else:  # such as redacted thinking, or the work of a hosted tool
+            elif kind == "compaction":
+                self._read_compaction(block)
+            elif kind == "redacted_thinking":  # It holds nothing but ciphertext.
                 chat.leave_out(kind)
+            elif self._changes_tools(block):
+                continue
+            elif kind == "text" or (role == "user" and kind in _PARTS):
+                chat.add(role, [self._part(block)])
+            else:  # such as the work of a hosted tool
+                chat.add_as_text(kind, block.values, role)
+
+    def _read_compaction(self, block: Fields) -> None:
+        if summary := block.optional("content", str):
+            self._chat.add_summary(summary)
+        for change in block.each("tool_changes"):
+            self._changes_tools(change)
 
     def _part(self, block: Fields) -> Part:
         kind = block.required("type", str)
@@ -118,26 +169,33 @@ class _Reader:
             if part.values.get("text") != ""
         ]
 
+    def _read_tools(self) -> None:
+        request = self._request
+        for tool in request.each("tools"):
+            self._declare(tool)
+        for name in ("mcp_servers", "container"):
+            if request.values.get(name):
+                self._chat.lacks_tool(name)
+
+    def _declare(self, tool: Fields) -> None:
+        chat, kind = self._chat, tool.optional("type", str) or "custom"
+        if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
+            about, schema = tool.optional("description", str), tool.required("input_schema", dict)
+            chat.add_tool(tool.required("name", str), about, schema, tool.optional("strict", bool))
+        elif kind.startswith("bash_2"):
+            chat.add_tool(tool.optional("name", str) or "bash", _ABOUT_BASH, _BASH_PARAMETERS)
+        elif not kind.startswith("tool_search_tool"):  # The model is shown every tool anyway.
+            chat.lacks_tool(kind)
+
     def _tool_fields(self) -> Json:
         chat, choice = self._chat, self._request.section("tool_choice")
-        for tool in self._request.each("tools"):
-            kind = tool.optional("type", str) or "custom"
-            if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
-                about, schema = (
-                    tool.optional("description", str),
-                    tool.required("input_schema", dict),
-                )
-                chat.add_tool(
-                    tool.required("name", str), about, schema, tool.optional("strict", bool)
-                )
-            else:
-                chat.leave_out(kind)
         kind = choice.one_of("type", *_TOOL_CHOICES) if choice.values else "auto"
         only = [choice.required("name", str)] if kind == "tool" else None
-        if only and not chat.has_tool(only[0]):
-            raise choice.complaint("name", "must name a tool that has an `input_schema`")
         parallel = not choice.optional("disable_parallel_tool_use", bool)
-        return chat.tool_fields(_TOOL_CHOICES[kind], only, parallel)
+        fields = chat.tool_fields(_TOOL_CHOICES[kind], only, parallel)
+        if only and not fields:
+            raise choice.complaint("name", "must name a tool that has an `input_schema`")
+        return fields
 
     def _thinking_fields(self, output: Fields) -> Json:
         thinking = self._request.section("thinking")

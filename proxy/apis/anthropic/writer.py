@@ -29,7 +29,8 @@ def _error_fields(error: ApiError) -> Json:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(error.status, usual)
     details = {"message": error.public_message, "param": error.public_param, "code": error.code}
-    return {"error": {"type": kind, **details}, "request_id": error.request_id}
+    more = {"details": error.details} if error.details else {}
+    return {"error": {"type": kind, **details, **more}, "request_id": error.request_id}
 
 
 def error_body(error: ApiError) -> bytes:

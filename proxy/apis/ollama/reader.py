@@ -6,6 +6,7 @@ from collections import OrderedDict, deque
 
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
+from proxy.apis.ollama.keep_alive import keep_alive_in
 from proxy.apis.ollama.writer import (
     ChatWriter,
     EmbedWriter,
@@ -24,8 +25,13 @@ from proxy.upstream.sse import LINES_OF_JSON
 _SAMPLING_OPTIONS = (
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "repeat_last_n"),
     *("presence_penalty", "frequency_penalty", "repeat_penalty"),
+    *("mirostat", "mirostat_tau", "mirostat_eta"),
 )
-_UNSUPPORTED = ("template", "context", "logprobs")
+_UNSUPPORTED = {
+    "template": "fill it in yourself, and send the prompt with `raw`",
+    "context": "send the earlier turns to /api/chat",
+    "logprobs": "ask /v1/chat/completions for them",
+}
 _OWN_FIELDS = frozenset(
     (
         *("options", "format", "think", "keep_alive", "truncate", "shift", "name", "top_logprobs"),
@@ -39,16 +45,21 @@ _IMAGE_TYPES = {
     rb"RIFF....WEBP": "webp",
     rb"BM": "bmp",
 }
-_NO_TIME = re.compile(r"0+(?:\.0*)?(?:ns|us|ms|s|m|h)?")
 
 
-def _unloads(request: Fields) -> bool:
-    return _NO_TIME.fullmatch(str(request.values.get("keep_alive"))) is not None
+def _keep_alive(request: Fields) -> float | None:
+    return keep_alive_in(request.values.get("keep_alive"))
+
+
+def _refuse_the_unsupported(request: Fields) -> None:
+    for name, fix in _UNSUPPORTED.items():
+        if request.values.get(name):
+            raise request.complaint(name, f"is not supported; {fix}")
 
 
 def _load(request: Fields) -> Request:
     body = given(model=request.optional("model", str))
-    return Request(Kind.LOAD, "", body, unloads=_unloads(request))
+    return Request(Kind.LOAD, "", body, keep_alive=_keep_alive(request))
 
 
 def _images(holder: Fields) -> list[Part]:
@@ -102,14 +113,13 @@ def _thinking(request: Fields) -> Json:
 
 
 def _as_chat(request: Fields, chat: ChatRequest, fields: Json) -> Request:
-    for name in filter(request.values.get, _UNSUPPORTED):
-        chat.leave_out(name)
+    _refuse_the_unsupported(request)
     if request.section("options").values.get("num_ctx"):
         chat.leave_out("num_ctx")
     fields |= {"messages": chat.messages() or [{"role": "user", "content": ""}]}
     fields |= _sampling(request) | _format(request) | _thinking(request)
     translated = chat.as_request(request, _OWN_FIELDS, fields)
-    return translated._replace(may_take_a_detour=True, unloads=_unloads(request))
+    return translated._replace(is_from_ollama=True, keep_alive=_keep_alive(request))
 
 
 class _History:
@@ -199,14 +209,14 @@ def _read_generate(upload: Upload) -> Reading:
         raise request.complaint("images", "cannot be used with `raw` or `suffix`")
     body = given(model=request.optional("model", str), prompt=prompt, suffix=suffix)
     body |= _sampling(request) | _format(request)
-    needs, unloads = (Capability.INFILL,) * bool(suffix), _unloads(request)
+    _refuse_the_unsupported(request)
     completion = Request(
         Kind.COMPLETION,
         "/v1/completions",
         body,
-        needs=needs,
-        may_take_a_detour=True,
-        unloads=unloads,
+        needs=(Capability.INFILL,) * bool(suffix),
+        is_from_ollama=True,
+        keep_alive=_keep_alive(request),
     )
     return completion, lambda model, _: TextWriter(model)
 
@@ -223,7 +233,12 @@ def _read_embed(upload: Upload) -> Reading:
     body = given(model=request.optional("model", str), input=texts)
     needs, cuts = (Capability.EMBEDDING,), request.optional("truncate", bool) is not False
     embedding = Request(
-        Kind.PLAIN, "/v1/embeddings", body, needs=needs, cuts_inputs=cuts, unloads=_unloads(request)
+        Kind.PLAIN,
+        "/v1/embeddings",
+        body,
+        needs=needs,
+        cuts_inputs=cuts,
+        keep_alive=_keep_alive(request),
     )
     return (
         embedding if given_input else _load(request),

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from proxy.apis.blocks import Block, BlockWriter, arguments_as_object
 from proxy.apis.fields import given
 from proxy.chat.events import Event, Usage
-from proxy.core import jsonio
+from proxy.core import jsonio, vectors
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
 from proxy.engines.failures import broken
@@ -139,21 +139,18 @@ class EmbedWriter(ChatWriter):
     def whole(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
         rows = objects_in(envelope.get("data"))
         rows.sort(key=lambda row: positive_int(row.get("index")) or 0)
-        vectors = [self._shortened(row.get("embedding")) for row in rows]
+        found = [self._shortened(row.get("embedding")) for row in rows]
         if self._is_old_form:
-            return jsonio.dumps({"embedding": vectors[0] if vectors else []})
+            return jsonio.dumps({"embedding": found[0] if found else []})
         ending = self._ending(usage or Usage())
         figures = {n: ending[n] for n in ("total_duration", "load_duration", "prompt_eval_count")}
-        return jsonio.dumps({"model": self._model, "embeddings": vectors, **figures})
+        return jsonio.dumps({"model": self._model, "embeddings": found, **figures})
 
     def _shortened(self, vector: object) -> list[float]:
         """Some engines ignore `dimensions`, and others refuse it."""
         if not isinstance(vector, list):
             raise broken("its reply has no embedding")
-        if self._dimensions is None or len(vector) <= self._dimensions:
-            return vector
         try:
-            length = math.hypot(*(kept := vector[: self._dimensions])) or 1
+            return vectors.shortened(vector, self._dimensions)
         except (TypeError, OverflowError):
             raise broken("its embedding is not made of numbers") from None
-        return [each / length for each in kept]

@@ -5,6 +5,7 @@ import time
 from functools import partial
 from itertools import starmap
 
+from proxy.apis.ollama.keep_alive import keep_alive_in
 from proxy.apis.openai.errors import error_body
 from proxy.apis.reading import Api, Reading, Upload, check_types, required_objects
 from proxy.chat.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
@@ -18,7 +19,7 @@ from proxy.upstream.sse import data_frame
 _MOST_CHOICES = 128
 # Only the fields that Turnout reads. The engine judges the rest.
 GENERATION_FIELDS: dict[str, type] = {
-    **dict.fromkeys(("n", *LIMIT_FIELDS), int),
+    **dict.fromkeys(("n", "n_cmpl", *LIMIT_FIELDS), int),
     "model": str,
     "stream": bool,
     "stream_options": dict,
@@ -42,7 +43,8 @@ def _read(upload: Upload) -> Reading:
             field = f"messages[{position}].content"
             raise bad_request(f"`{field}` must be a string or an array of parts", field)
     writer = partial(ChatWriter, as_object(body.get("stream_options")))
-    return Request(Kind.CHAT, upload.path, body), writer
+    keep_alive = keep_alive_in(body.get("keep_alive"))
+    return Request(Kind.CHAT, upload.path, body, keep_alive=keep_alive), writer
 
 
 PATH = "/v1/chat/completions"

@@ -19,8 +19,12 @@ def _read_completion(upload: Upload) -> Reading:
 
 
 def _read_plain(upload: Upload) -> Reading:
-    check_types(body := upload.json(), {"model": str})
+    check_types(body := upload.json(), {"model": str, "dimensions": int})
     body.pop("stream", None)
+    if (dimensions := body.get("dimensions")) is not None:
+        if dimensions < 1:
+            raise bad_request("`dimensions` must be at least 1", "dimensions")
+        body["dimensions"] = int(dimensions)
     needs = (Capability.EMBEDDING,) * upload.path.endswith("embeddings")
     return Request(Kind.PLAIN, upload.path, body, needs=needs), None
 

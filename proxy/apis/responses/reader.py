@@ -1,29 +1,35 @@
 """OpenAI's Responses API, read as a chat request."""
 
+import re
+from collections.abc import Callable
+
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.openai.errors import error_body
 from proxy.apis.reading import Api, Reading, Upload, required_objects
+from proxy.apis.responses import compaction
 from proxy.apis.responses.storing import Conversation
-from proxy.apis.responses.writer import CUSTOM_INPUT, ResponsesWriter, Tool
+from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, Tools, flat_name
+from proxy.apis.responses.writer import CompactionWriter, ResponsesWriter
+from proxy.chat.events import Writer
 from proxy.core import jsonio
 from proxy.core.jsonio import Json
 from proxy.store.responses import ResponseStore
 
-_NEED_STORAGE = ("conversation", "prompt", "background")
-_NOT_STORED = "is not supported; send the conversation in `input`, or use `previous_response_id`"
-_CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {
-        CUSTOM_INPUT: {"type": "string", "description": "The tool's input, as plain text."}
-    },
-    "required": [CUSTOM_INPUT],
+_NOT_STORED = "send the conversation in `input`, or use `previous_response_id`"
+_NO_LOGPROBS = "ask /v1/chat/completions for logprobs"
+_UNSUPPORTED = {
+    **dict.fromkeys(("conversation", "prompt", "background"), _NOT_STORED),
+    "moderation": "nothing is moderated here",
+    "top_logprobs": _NO_LOGPROBS,
 }
+# OpenAI's own. Between agents of another provider, that field holds plain text.
+_CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")
 _OWN_FIELDS = frozenset(
     (
-        *("input", "instructions", "max_output_tokens", "text", "reasoning", *_NEED_STORAGE),
+        *("input", "instructions", "max_output_tokens", "text", "reasoning", *_UNSUPPORTED),
         *("store", "include", "metadata", "client_metadata", "truncation", "max_tool_calls"),
-        *("parallel_tool_calls", "top_logprobs", "service_tier", "context_management"),
+        *("parallel_tool_calls", "service_tier", "context_management"),
         *(
             "previous_response_id",
             "prompt_cache_retention",
@@ -34,45 +40,70 @@ _OWN_FIELDS = frozenset(
 )
 
 
-def _flat_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
 class _Reader:
     def __init__(self, upload: Upload, store: ResponseStore) -> None:
         self._request, self._chat = Fields(upload.json()), ChatRequest()
+        self._is_compact_route = upload.path.endswith("/compact")
+        if self._is_compact_route:
+            self._request.values.update(stream=False, store=False)
         self._conversation = Conversation(store, upload, self._request)
         self._limits = upload.limits
-        self._tools: dict[str, Tool] = {}
+        self._tools = Tools(self._chat)
+        self._compacts = False
+        self._users_messages: list[Json] = []
+        self._reasoning = self._request.section("reasoning")
+        self._text = self._request.section("text")
 
     def read(self) -> Reading:
-        request, chat, conversation, tools = (
-            self._request,
-            self._chat,
-            self._conversation,
-            self._tools,
-        )
-        for name in _NEED_STORAGE:
-            if request.values.get(name):
-                raise request.complaint(name, _NOT_STORED)
+        request, chat = self._request, self._chat
+        self._refuse_the_unsupported()
         chat.add_system([request.optional("instructions", str) or ""])
         for tool in request.each("tools"):
-            self._read_tool(tool)
-        for item in conversation.items(self._own_items()):
-            self._read_item(item)
+            self._tools.declare(tool, is_new=True)
+        for item in self._conversation.items(self._own_items()):
+            self._compacts = item.optional("type", str) == "compaction_trigger"
+            if not self._compacts:
+                self._read_item(item)
+        compacts = self._compacts or self._is_compact_route
+        if compacts:
+            chat.add("user", [compaction.REQUEST])
         if not (messages := chat.messages()):
             raise request.complaint("input", "has no content")
-        fields = self._tool_fields() | given(
+        fields = given(
             messages=messages,
             max_tokens=request.optional("max_output_tokens", int),
-            reasoning_effort=request.section("reasoning").optional("effort", str),
-            response_format=_response_format(request.section("text").section("format")),
+            reasoning_effort=self._reasoning.optional("effort", str),
         )
-        call_ids = chat.call_ids
-        return (
-            chat.as_request(request, _OWN_FIELDS, fields),
-            lambda model, _: ResponsesWriter(model, call_ids, request.values, tools, conversation),
+        if compacts:  # The tools stay in the prompt, so that its cache holds.
+            fields |= chat.tool_fields("none", None, parallel=True)
+        else:
+            fields |= self._tools.as_fields(request)
+            fields |= given(response_format=_response_format(self._text.section("format")))
+        # A conversation that no longer fits could otherwise never be compacted.
+        may_truncate = compacts or request.optional("truncation", str) == "auto"
+        translated = chat.as_request(request, _OWN_FIELDS, fields)
+        return translated._replace(may_truncate=may_truncate), self._writers(compacts)
+
+    def _writers(self, compacts: bool) -> Callable[[str, str], Writer]:
+        """It holds none of the history, which would otherwise stay in memory twice."""
+        parts = (
+            self._chat.call_ids,
+            self._request.values,
+            self._tools.declared,
+            self._conversation,
         )
+        kept = self._users_messages if self._is_compact_route else None
+        if compacts:
+            return lambda model, _: CompactionWriter(model, *parts, kept)
+        return lambda model, _: ResponsesWriter(model, *parts)
+
+    def _refuse_the_unsupported(self) -> None:
+        request = self._request
+        for name, fix in _UNSUPPORTED.items():
+            if request.values.get(name):
+                raise request.complaint(name, f"is not supported; {fix}")
+        if "message.output_text.logprobs" in (request.optional("include", list) or ()):
+            raise request.complaint("include", f"cannot have logprobs; {_NO_LOGPROBS}")
 
     def _own_items(self) -> list[Fields]:
         request, given_input = self._request, self._request.values.get("input")
@@ -88,21 +119,68 @@ class _Reader:
     def _read_item(self, item: Fields) -> None:
         chat, kind = self._chat, item.optional("type", str) or "message"
         if kind == "message":
-            role = item.one_of("role", "user", "assistant", "system", "developer")
-            if role in ("system", "developer"):
-                chat.add_system(self._parts(item, "content"))
-            else:
-                chat.add(role, self._parts(item, "content"))
+            self._read_message(item)
+        elif kind == "agent_message":
+            chat.add("user", self._parts(item, "content"))
         elif kind == "reasoning":
             parts = list(item.each("content")) or list(item.each("summary"))
             chat.add_reasoning("\n\n".join(part.required("text", str) for part in parts))
         elif kind in ("function_call", "custom_tool_call"):
-            name = _flat_name(item.required("name", str), item.optional("namespace", str))
-            chat.add_call(item.required("call_id", str), name, _arguments(item, kind))
+            chat.add_call(item.required("call_id", str), _name_of(item), _arguments(item, kind))
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            chat.add_result(item.required("call_id", str), self._parts(item, "output"))
+            self._read_output(item)
+        elif kind == "tool_search_call" and (identity := item.optional("call_id", str)):
+            chat.add_call(identity, SEARCH, _arguments(item, kind))
+        elif kind in ("tool_search_output", "additional_tools"):
+            self._read_more_tools(item)
+        elif kind == "configuration_update":
+            self._read_update(item)
+        elif kind in ("compaction", "compaction_summary", "context_compaction"):
+            if summary := compaction.summary_in(item.optional("encrypted_content", str) or ""):
+                chat.add_summary(summary)
+            else:
+                chat.add("user", [chat.placeholder_for(kind)])
         else:
-            chat.leave_out(kind)
+            chat.add_as_text(kind, item.values)
+
+    def _read_message(self, item: Fields) -> None:
+        role = item.one_of("role", "user", "assistant", "system", "developer")
+        if role in ("system", "developer"):
+            self._chat.add_system(self._parts(item, "content"))
+        else:
+            self._chat.add(role, self._parts(item, "content"))
+        if role == "user" and self._is_compact_route:
+            content = [
+                part.values | {"type": "input_text"}
+                if part.values["type"] == "text"
+                else part.values
+                for part in item.parts("content")
+            ]
+            self._users_messages.append({**item.values, "type": "message", "content": content})
+
+    def _read_output(self, item: Fields) -> None:
+        parts = self._parts(item, "output")
+        if identity := item.optional("call_id", str):
+            self._chat.add_result(identity, parts)
+        else:  # No call comes before it, so it cannot be a result.
+            name = _name_of(item) if item.optional("name", str) else "a tool"
+            self._chat.add("user", [f"Output from {name}:", *parts])
+
+    def _read_more_tools(self, item: Fields) -> None:
+        names = [n for tool in item.each("tools") for n in self._tools.declare(tool, is_new=False)]
+        identity = item.optional("call_id", str)
+        if identity and identity in self._chat.call_ids:
+            found = f"You can now call: {', '.join(names)}." if names else "No tool was found."
+            self._chat.add_result(identity, [found])
+        self._chat.end_turn()
+
+    def _read_update(self, item: Fields) -> None:
+        self._tools.update(item.section("tools"))
+        if item.values.get("reasoning"):
+            self._reasoning = item.section("reasoning")
+        if item.values.get("text"):
+            self._text = item.section("text")
+        self._chat.end_turn()
 
     def _parts(self, holder: Fields, name: str) -> list[Part]:
         return [self._part(part) for part in holder.parts(name)]
@@ -115,66 +193,21 @@ class _Reader:
             return part.required("refusal", str)
         if kind == "input_image" and (url := part.optional("image_url", str)):
             return Image(url)
+        text = part.optional(kind, str) if kind == "encrypted_content" else None
+        if text is not None and not _CIPHERTEXT.fullmatch(text):
+            return text
         return self._chat.placeholder_for(kind)
 
-    def _read_tool(self, tool: Fields, within: Fields | None = None) -> None:
-        kind = tool.required("type", str)
-        if kind == "namespace" and within is None:
-            for member in tool.each("tools"):
-                self._read_tool(member, tool)
-            return
-        if kind not in ("function", "custom"):
-            self._chat.leave_out(kind)
-            return
-        name, namespace = (
-            tool.required("name", str),
-            within.required("name", str) if within else None,
-        )
-        descriptions = (each.optional("description", str) for each in (within, tool) if each)
-        about = "\n\n".join(filter(None, descriptions))
-        flat = _flat_name(name, namespace)
-        if flat in self._tools:
-            raise tool.complaint("name", "is the name of another tool too")
-        self._tools[flat] = Tool(name, namespace, is_custom=kind == "custom")
-        if kind == "function":
-            self._chat.add_tool(
-                flat, about, tool.optional("parameters", dict), tool.optional("strict", bool)
-            )
-            return
-        if grammar := tool.section("format").optional("definition", str):
-            about = f"{about}\n\nThe input must follow this grammar:\n{grammar}".lstrip()
-        self._chat.add_tool(flat, about, _CUSTOM_PARAMETERS)
 
-    def _tool_fields(self) -> Json:
-        request = self._request
-        mode, only = "auto", None
-        if isinstance(request.values.get("tool_choice"), str):
-            mode = request.one_of("tool_choice", "auto", "none", "required")
-        elif (choice := request.section("tool_choice")).values:
-            if choice.required("type", str) == "allowed_tools":
-                mode = choice.one_of("mode", "auto", "required")
-                only = [flat for each in choice.each("tools") for flat in self._chosen(each)]
-            elif only := self._chosen(choice):
-                mode = "required"
-            else:
-                raise request.complaint(
-                    "tool_choice", "must name one of the function or custom tools"
-                )
-        parallel = request.optional("parallel_tool_calls", bool) is not False
-        return self._chat.tool_fields(mode, only, parallel)
-
-    def _chosen(self, choice: Fields) -> list[str]:
-        name, namespace = choice.optional("name", str), choice.optional("namespace", str)
-        return [
-            flat
-            for flat, tool in self._tools.items()
-            if tool.name == name and namespace in (None, tool.namespace)
-        ]
+def _name_of(item: Fields) -> str:
+    return flat_name(item.required("name", str), item.optional("namespace", str))
 
 
 def _arguments(call: Fields, kind: str) -> str:
     if kind == "custom_tool_call":
         return jsonio.dumps({CUSTOM_INPUT: call.required("input", str)}).decode()
+    if kind == "tool_search_call" and not isinstance(call.values.get("arguments"), str):
+        return jsonio.dumps(call.optional("arguments", dict) or {}).decode()
     text = call.required("arguments", str).strip() or "{}"
     # Engines refuse a history with broken arguments, and a client would resend it for good.
     is_whole = jsonio.object_or_none(text) is not None
@@ -190,7 +223,7 @@ def _response_format(wanted: Fields) -> Json | None:
 
 
 def _may_recall(content: bytes) -> bool:
-    return any(prefix in content for prefix in (b'"resp_', b'"msg_', b'"rs_', b'"fc_'))
+    return any(prefix in content for prefix in (b'"resp_', b'"msg_', b'"rs_', b'"fc_', b'"cmp_'))
 
 
 def responses_api(store: ResponseStore) -> Api:

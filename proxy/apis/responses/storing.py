@@ -75,6 +75,10 @@ class Conversation:
     def _too_long(self, limit: str) -> ApiError:
         return self._request.complaint("input", f"has more than {limit}, with its stored turns")
 
+    def forget_earlier_items(self) -> None:
+        """Its output stands for all of them."""
+        self._pieces = []
+
     def keep(self, response: Json) -> bool:
         if not self.is_kept:
             return False

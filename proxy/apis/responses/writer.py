@@ -3,19 +3,18 @@
 import itertools
 import time
 from collections.abc import Set
-from dataclasses import dataclass
 
-from proxy.apis.blocks import Block, BlockWriter, new_id
+from proxy.apis.blocks import Block, BlockWriter, arguments_as_object, new_id
 from proxy.apis.fields import given
 from proxy.apis.openai.errors import error_fields
+from proxy.apis.responses import compaction
 from proxy.apis.responses.storing import Conversation
-from proxy.chat.events import Usage
+from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, Tool
+from proxy.chat.events import Event, Text, Usage
 from proxy.core import jsonio
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json
-
-# A custom tool takes plain text, so the model sees it as a function with this one parameter.
-CUSTOM_INPUT = "input"
+from proxy.upstream.sse import DONE, Frame
 
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "reasoning")),
@@ -31,15 +30,6 @@ _ECHOED: Json = {
 }
 _WHY_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-
-
-@dataclass(frozen=True, slots=True)
-class Tool:
-    """As the client declared it."""
-
-    name: str
-    namespace: str | None = None
-    is_custom: bool = False
 
 
 def _part(block: Block, text: str) -> Json:
@@ -120,8 +110,12 @@ class ResponsesWriter(BlockWriter):
                 return {"type": "reasoning", **item, "summary": []}
             return {"type": "message", **item, "role": "assistant"}
         tool = self._tool_of(block)
+        if tool.kind == SEARCH:
+            item |= {"call_id": block.call_id, "execution": "client"}
+            arguments = arguments_as_object(block.text) if done else {}
+            return {"type": "tool_search_call", **item, "arguments": arguments}
         item |= given(call_id=block.call_id, name=tool.name, namespace=tool.namespace)
-        if tool.is_custom:
+        if tool.kind == "custom":
             return {
                 "type": "custom_tool_call",
                 **item,
@@ -152,7 +146,7 @@ class ResponsesWriter(BlockWriter):
     def _extend(self, block: Block, text: str) -> None:
         if block.kind != "call":
             self._emit_within(block, f"{_part(block, '')['type']}.delta", delta=text)
-        elif not self._tool_of(block).is_custom:  # whose input is known only at the end
+        elif self._tool_of(block).kind == "function":  # Other input is known only at the end.
             self._emit_within(block, "function_call_arguments.delta", delta=text)
 
     def _close(self, block: Block) -> None:
@@ -164,7 +158,7 @@ class ResponsesWriter(BlockWriter):
         elif "input" in item:
             self._emit_within(block, "custom_tool_call_input.delta", delta=item["input"])
             self._emit_within(block, "custom_tool_call_input.done", input=item["input"])
-        else:
+        elif item["type"] == "function_call":
             if not block.pieces:
                 self._extend(block, item["arguments"])
             self._emit_within(
@@ -178,6 +172,7 @@ class ResponsesWriter(BlockWriter):
     def _conclude(self, usage: Usage) -> None:
         response = self._as_whole(usage)
         self._emit(f"response.{response['status']}", response=response)
+        self._frames.append(Frame(DONE).encode())
 
     def _report(self, error: ApiError) -> None:
         """The SDK raises on the first event, and Codex reads only the second."""
@@ -187,6 +182,7 @@ class ResponsesWriter(BlockWriter):
             "response.failed",
             response=self._response("failed", self._blocks[: self._closed], error=fields),
         )
+        self._frames.append(Frame(DONE).encode())
 
     def _as_whole(self, usage: Usage) -> Json:
         reason = _WHY_INCOMPLETE.get(self._finish.reason or "")
@@ -198,3 +194,48 @@ class ResponsesWriter(BlockWriter):
             usage=_usage(usage),
         )
         return response | {"store": self._conversation.keep(response)}
+
+
+class CompactionWriter(ResponsesWriter):
+    """The model's answer becomes the one item of the response. Nothing else of it is shown."""
+
+    def __init__(
+        self,
+        model: str,
+        earlier_call_ids: Set[str],
+        request: Json,
+        tools: dict[str, Tool],
+        conversation: Conversation,
+        kept_messages: list[Json] | None,
+    ) -> None:
+        """`kept_messages` are for `/v1/responses/compact`, whose output is the next input."""
+        super().__init__(model, earlier_call_ids, request, tools, conversation)
+        self._kept_messages = kept_messages
+        self._summary: list[str] = []
+        self._output: list[Json] = []
+
+    def _take(self, events: list[Event]) -> None:
+        self._summary += [each.text for each in events if type(each) is Text and not each.choice]
+
+    def _summed_up(self) -> Json:
+        if not (summary := "".join(self._summary).strip()):  # The client would lose its history.
+            raise ApiError(502, "backend_failed", "the model wrote no summary. Try again")
+        return compaction.as_item(summary)
+
+    def _response(self, status: str, blocks: list[Block], **fields: object) -> Json:
+        return super()._response(status, [], **fields) | {"output": self._output}
+
+    def _conclude(self, usage: Usage) -> None:
+        self._output = [self._summed_up()]
+        for stage in ("added", "done"):
+            self._emit(f"response.output_item.{stage}", output_index=0, item=self._output[0])
+        super()._conclude(usage)
+
+    def _as_whole(self, usage: Usage) -> Json:
+        self._output = self._output or [self._summed_up()]
+        self._conversation.forget_earlier_items()
+        if self._kept_messages is None:
+            return super()._as_whole(usage)
+        head = {name: self._head[name] for name in ("id", "created_at")}
+        output = [*self._kept_messages, *self._output]
+        return {**head, "object": "response.compaction", "output": output, "usage": _usage(usage)}

@@ -41,7 +41,7 @@ def extra_fields(messages: Messages, refused: Container[str]) -> Messages:
     return [{k: v for k, v in message.items() if k not in refused} for message in messages]
 
 
-def _with_parts(message: Json, mend: Callable[[Json], Json]) -> Json:
+def with_parts(message: Json, mend: Callable[[Json], Json]) -> Json:
     if not isinstance(message.get("content"), list):
         return message
     parts = list(map(mend, parts_of(message)))
@@ -73,7 +73,7 @@ def unknown_parts(messages: Messages, refused: Container[str]) -> Messages:
         return text_part(next(texts, left_out(kind)))
 
     newest = newest_turn(messages)
-    return [_with_parts(m, partial(known, n >= newest)) for n, m in enumerate(messages)]
+    return [with_parts(m, partial(known, n >= newest)) for n, m in enumerate(messages)]
 
 
 def newest_turn(messages: Messages) -> int:
@@ -96,7 +96,7 @@ def old_media(messages: Messages, kinds: tuple[str, ...], allowed: int) -> Messa
         excess -= (is_media := part.get("type") in kinds)
         return note if is_media and excess >= 0 else part
 
-    return [*(_with_parts(m, within_limit) for m in messages[:newest]), *messages[newest:]]
+    return [*(with_parts(m, within_limit) for m in messages[:newest]), *messages[newest:]]
 
 
 def misplaced_images(messages: Messages) -> Messages:
@@ -109,7 +109,7 @@ def misplaced_images(messages: Messages) -> Messages:
     for run in runs(messages):
         parts = (part for message in run if message["role"] != "user" for part in parts_of(message))
         if images := [part for part in parts if part.get("type") in IMAGES + VIDEOS]:
-            mended += [*(_with_parts(m, pointer) for m in run), said_by("user", images)]
+            mended += [*(with_parts(m, pointer) for m in run), said_by("user", images)]
         else:
             mended += run
     return mended

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from proxy.chat.calls.writing import SYNTAXES
 from proxy.chat.parts import AUDIO, IMAGES, VIDEOS
-from proxy.chat.repairs import content, fields, past_calls, roles, schemas
+from proxy.chat.repairs import content, fields, images, past_calls, roles, schemas
 from proxy.chat.repairs.messages import Messages
 from proxy.chat.repairs.tools_in_prompt import tools_in_prompt
 from proxy.chat.repairs.traits import Trait, has_trait
@@ -16,6 +16,7 @@ from proxy.core.jsonio import Json
 Details = tuple[str, ...]
 _LONGEST_NAME, _MOST_NAMES = 40, 32
 _GUESS = ("guess",)
+_UNCHECKED_TOO = ("unchecked",)  # This goes for one request, and is never remembered.
 
 
 class Quirk(NamedTuple):
@@ -84,6 +85,13 @@ def _tools_as_text(body: Json, details: Details) -> Json:
     if details and details[0] in SYNTAXES:
         return {**body, "messages": past_calls.calls_as_text(body["messages"], details[0])}
     return {**body, "messages": past_calls.tools_as_text(body["messages"])}
+
+
+def _image_format(body: Json, details: Details) -> Json:
+    messages = images.image_format(body["messages"])
+    if details == _UNCHECKED_TOO:
+        messages = [*images.without_unchecked_media(messages[:-1]), *messages[-1:]]
+    return {**body, "messages": messages}
 
 
 _ROLE = (
@@ -167,6 +175,14 @@ TABLE: dict[Repair, _Row] = {
     ),
     Repair.MISPLACED_IMAGES: _of_messages(
         content.misplaced_images, r"cannot contain (?:images|videos)|cannot be used in \w+ message"
+    ),
+    Repair.IMAGE_FORMAT: _Row(
+        _image_format,
+        _words(
+            r"failed to (?:load|download|decode|process) (?:the )?image|cannot identify image",
+            r"invalid (?:url|uri|base64|image)|image: unknown format|image file is truncated",
+            r"unsupported image|Error while loading data|must be base64 encoded",
+        ),
     ),
     Repair.INCOMPLETE_CALLS: _of_messages(
         past_calls.incomplete_calls,
@@ -271,6 +287,8 @@ def _suspects(refusal: str, refused: Json, quirks: Quirks) -> Iterator[Quirk]:
     for repair, row in TABLE.items():
         if row.refusal.search(refusal):
             yield Quirk(repair, row.learn(refusal, refused, details.get(repair)))
+            if repair is Repair.IMAGE_FORMAT:
+                yield Quirk(repair, _UNCHECKED_TOO)
     if _FROM_A_TEMPLATE.search(refusal):
         yield from (Quirk(repair, _GUESS) for repair in _LIKELIEST if repair not in known)
 
@@ -303,7 +321,8 @@ def proven(quirks: Quirks) -> Quirks:
     # Writing tools as text cures nearly anything, so its success says little.
     last = tuple(Quirk(repair) for repair in guesses[-1:] if repair is not Repair.TOOLS_AS_TEXT)
     learned = (quirk for quirk in quirks if quirk.repair not in guesses and not quirk.traits)
-    return with_quirks(tuple(learned), last)
+    lasting = (Quirk(q.repair) if q.details == _UNCHECKED_TOO else q for q in learned)
+    return with_quirks(tuple(lasting), last)
 
 
 def refused_prefill(refusal: str) -> Quirks:
