@@ -4,18 +4,22 @@ The three tables say much the same, so what one has lost is mostly worked out fr
 """
 
 import contextlib
+import shutil
 import sqlite3
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from proxy.config.quota import Period
 from proxy.store.quotas import DAY, REQUESTS, TOKENS, ends_of
 from proxy.store.totals import FIGURES
-from proxy.store.usage_tables import FIGURE_COLUMNS, IS_SOUND, KEY_COLUMNS, SCHEMA
+from proxy.store.usage_tables import FIGURE_COLUMNS, IS_SOUND, KEY_COLUMNS, SCHEMA, has_every_column
 
 _FIRST_KEYS = {"records": "rowid", "totals": "day", "quotas": "ends"}
 _MOST_FAILURES = 5000  # A table whose root is lost fails in every part.
-_PAST_EVERY_KEY = 1 << 40
+_PAST_EVERY_KEY, _PAGE = 1 << 40, 4096
+_UNREADABLE = (sqlite3.DatabaseError, UnicodeDecodeError)  # An error may quote damaged bytes.
 
 
 def _aside(path: Path) -> Path:
@@ -36,12 +40,12 @@ def salvage(path: Path) -> None:
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)
     draft.touch(0o600)
-    with (
-        contextlib.closing(sqlite3.connect(path)) as old,
-        contextlib.closing(sqlite3.connect(draft)) as new,
-    ):
-        old.text_factory = lambda text: text.decode(errors="replace")
+    with contextlib.ExitStack() as stack:
+        new = stack.enter_context(contextlib.closing(sqlite3.connect(draft)))
         new.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; {SCHEMA}")
+        old = stack.enter_context(_opened(path))
+        if not _knows_its_tables(old):
+            old = stack.enter_context(_with_first_page_of(draft, path))
         is_whole = {table: _copy(old, new, table) for table in _FIRST_KEYS}
         run = f"salvaged-{time.time_ns()}"
         if not is_whole["totals"]:
@@ -53,6 +57,34 @@ def salvage(path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             Path(f"{path}{suffix}").replace(f"{_aside(path)}{suffix}")
     draft.replace(path)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[sqlite3.Connection]:
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        connection.text_factory = lambda text: text.decode(errors="replace")
+        with contextlib.suppress(*_UNREADABLE):  # With this, it also reads a file that was cut.
+            connection.execute("PRAGMA writable_schema = ON")
+        yield connection
+
+
+def _knows_its_tables(old: sqlite3.Connection) -> bool:
+    with contextlib.suppress(*_UNREADABLE):
+        return has_every_column(old)
+    return False
+
+
+@contextlib.contextmanager
+def _with_first_page_of(empty: Path, damaged: Path) -> Iterator[sqlite3.Connection]:
+    """That page says where each table begins, which is the same in every such file."""
+    page = bytearray(empty.read_bytes()[:_PAGE])
+    page[28:32] = bytes(4)  # With no number of pages, SQLite goes by the file's size.
+    with tempfile.NamedTemporaryFile(dir=damaged.parent) as copy:
+        shutil.copyfile(damaged, copy.name)
+        copy.write(page)
+        copy.flush()
+        with _opened(Path(copy.name)) as connection:
+            yield connection
 
 
 def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
@@ -72,8 +104,9 @@ def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
                     new.execute(insert, row)
                 else:
                     is_whole = False
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY):
+        except _UNREADABLE as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_BUSY):
                 raise
             is_whole = False
             return False
@@ -97,7 +130,7 @@ def _can_read(old: sqlite3.Connection, table: str, first: int, last: int) -> boo
     rows = f"{table} WHERE {_FIRST_KEYS[table]} BETWEEN ? AND ?"
     try:
         old.execute(f"SELECT total({IS_SOUND[table]}) FROM {rows}", (first, last)).fetchone()
-    except sqlite3.DatabaseError:
+    except _UNREADABLE:
         return False
     return True
 

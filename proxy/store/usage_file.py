@@ -19,7 +19,14 @@ from proxy.store.quotas import DAY, TOKENS, Count, Meter, Quotas
 from proxy.store.salvage import salvage
 from proxy.store.state import FromALaterRelease, StateFolder
 from proxy.store.totals import FIGURES, KEYS, Row, Totals
-from proxy.store.usage_tables import FIGURE_COLUMNS, IS_SOUND, KEY_COLUMNS, SCHEMA, VERSION
+from proxy.store.usage_tables import (
+    FIGURE_COLUMNS,
+    IS_SOUND,
+    KEY_COLUMNS,
+    SCHEMA,
+    VERSION,
+    has_every_column,
+)
 
 T = TypeVar("T")
 FILE = "usage.sqlite"
@@ -28,7 +35,7 @@ FAULTS = (sqlite3.Error, OSError)
 _KEYS, _FIGURES = KEY_COLUMNS, FIGURE_COLUMNS
 _DELETED_AT_ONCE = 2000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-_SIGNS_OF_NONSENSE = ("malformed JSON", "JSON cannot hold", "no such table", "no such column")
+_SIGNS_OF_NONSENSE = ("malformed JSON", "JSON cannot hold", "no such table", "unsupported file")
 _BUSY_SECONDS = 60  # A write waits for any report that is being read.
 # What a record says where it was written with less, as that of a killed request is.
 _BARE_RECORD: dict[str, Any] = {
@@ -74,7 +81,7 @@ class Damaged(sqlite3.DatabaseError):
 
 
 class _Nonsense(sqlite3.DatabaseError):
-    """A row makes no sense."""
+    """A row or a table makes no sense."""
 
     sqlite_errorcode = sqlite3.SQLITE_CORRUPT
 
@@ -245,7 +252,7 @@ class UsageFile:
                     raise Damaged
                 with self._connection:
                     yield self._connection
-            except (*FAULTS, FromALaterRelease) as error:
+            except (*FAULTS, FromALaterRelease, UnicodeDecodeError) as error:
                 if self.path:
                     self.close()
                 if self.path and _shows_damage(error):
@@ -286,13 +293,15 @@ class UsageFile:
         )
         if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'running'").fetchone():
             connection.executescript(SCHEMA)
+        if not has_every_column(connection):
+            raise _Nonsense
 
 
 def _shows_damage(error: Exception) -> bool:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     # The statements are fixed, so only what is stored can make one of them wrong.
     is_nonsense = code == sqlite3.SQLITE_ERROR and str(error).startswith(_SIGNS_OF_NONSENSE)
-    return code in _DAMAGE or is_nonsense
+    return code in _DAMAGE or is_nonsense or isinstance(error, UnicodeDecodeError)
 
 
 def _text(rows: Sequence[object]) -> str:

@@ -1,5 +1,8 @@
 """The format of `usage.sqlite`. Every later release must read each version whole."""
 
+import contextlib
+import sqlite3
+
 from proxy.config.quota import Period
 from proxy.store.quotas import REQUESTS, TOKENS
 from proxy.store.totals import FIGURES, KEYS
@@ -39,3 +42,12 @@ IS_SOUND = {
         f"AND kind IN {REQUESTS, TOKENS} AND period IN {tuple(each.value for each in Period)}"
     ),
 }
+
+
+def has_every_column(connection: sqlite3.Connection) -> bool:
+    columns = """SELECT tables.name, each.cid, each.name, each.type, each.pk
+        FROM sqlite_master AS tables, pragma_table_info(tables.name) AS each
+        WHERE tables.type = 'table'"""
+    with contextlib.closing(sqlite3.connect(":memory:")) as model:
+        model.executescript(SCHEMA)
+        return set(model.execute(columns)) <= set(connection.execute(columns))

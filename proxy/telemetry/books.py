@@ -228,9 +228,10 @@ class Books:
             self._unwritten = waiting[:_MOST_UNWRITTEN]
             self.dropped += len(waiting) - len(self._unwritten)
         else:
-            if self._fault:
+            if self._fault and self._file.path:
                 logger.info("usage is being saved again")
-            self._has_failed, self._fault = False, ""
+                self._fault = ""
+            self._has_failed = False
             self._totals.forget_before(int(time.time()) // DAY)
 
     async def _keep_pruning(self) -> None:

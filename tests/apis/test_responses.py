@@ -62,7 +62,8 @@ async def test_a_round_trip_with_every_kind_of_tool_and_reasoning_both_ways(lab,
     ]
     second = await ask(proxy, stream, tools=TOOLS, input=[user("Hello"), *first.output, *results])
     assert (second.output_text, second.status) == ("Cold.", "completed")
-    _, turn, *answers = server.requests[-1].body["messages"]
+    note, _, turn, *answers = server.requests[-1].body["messages"]
+    assert "not available here: web_search" in note["content"]
     assert turn["reasoning_content"] == "Three."
     assert [call["function"]["name"] for call in turn["tool_calls"]] == [name for name, _ in CALLS]
     assert turn["tool_calls"][1]["function"]["arguments"] == '{"input":"+ a\\n"}'

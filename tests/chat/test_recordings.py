@@ -80,7 +80,9 @@ async def test_replies(lab, recording):
             usages = [c["usage"]["completion_tokens"] for c in real.chunks if c.get("usage")]
             if name.endswith("running_usage"):
                 del usages[:-1]
-            if name.endswith("chat_n2"):  # Its server reports only the first choice.
+            if recording.engine == "llamacpp" and name.endswith(
+                "chat_n2"
+            ):  # Its server reports only the first choice.
                 assert completion.usage.completion_tokens > sum(usages)
                 continue
             assert (completion.usage.completion_tokens if completion.usage else 0) == sum(usages)

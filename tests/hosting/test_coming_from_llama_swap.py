@@ -39,7 +39,7 @@ async def test_the_converted_file_serves_the_same_names_one_at_a_time(box, monke
         client = await box.lab.client(url)
         assert (await client.chat(model="big")).status == 401
         client.http.headers["authorization"] = "Bearer secret-key"
-        names = {"big", "gpt-4o", "big:terse", "small:q4", "helper", "far"}
+        names = {"big", "gpt-4o", "big:terse", "small:q4", "helper", "far", "attic/far"}
         assert (await client.models()).keys() == names
         await program.says("helper is up")
         replies = [await client.chat(model=n) for n in ("gpt-4o", "big:terse", "small:q4", "far")]

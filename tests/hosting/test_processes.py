@@ -55,7 +55,11 @@ async def test_cards_are_handed_over_by_uuid_and_contradicting_variables_are_cle
     backend = box.backend("sim", 8, "--note", note, gpu_count=2, env={"EXTRA": "{gpus}"})
     assert (await (await box.proxy({"sim": backend})).chat()).status == 200
     both = "GPU-1a2b3c4d5e6f7081,GPU-8accafcdfee6fc4f"
-    assert box.starts[0]["variables"] == {"ROCR_VISIBLE_DEVICES": both, "EXTRA": both}
+    assert box.starts[0]["variables"] == {
+        "ROCR_VISIBLE_DEVICES": both,
+        "HIP_VISIBLE_DEVICES": "0,1",
+        "EXTRA": both,
+    }
     assert box.starts[0]["note"] == note.replace("{gpus}", both)
 
 

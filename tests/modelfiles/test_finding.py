@@ -33,7 +33,9 @@ def test_a_folder_as_people_keep_it(tmp_path):
     write_model(tmp_path / "bge.gguf", 64, "bert", {"pooling_type": 2})
     write_model(tmp_path / "Qwen3-Embedding.gguf", 64, "qwen3", {"pooling_type": 3})
     write_model(tmp_path / "jina.gguf", 64, "bert", tensors={"cls.output.weight": 64})
-    write_model(tmp_path / "ranker.gguf", 64, "qwen3", {"pooling_type": 4})
+    write_model(
+        tmp_path / "ranker.gguf", 64, "qwen3", {"pooling_type": 4}, {"cls.output.weight": 64}
+    )
     write_model(tmp_path / "Model-imatrix-Q4.gguf")
     write_model(tmp_path / "skip-me.gguf")
     for name in ("mtp-Qwen3-8B.gguf", ".cache/part.gguf", "._old.gguf", "new.gguf.part"):

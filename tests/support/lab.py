@@ -80,7 +80,7 @@ class Lab:
         config.setdefault("backends", dict(zip("abcdefgh", servers, strict=False)))
         if model is not None:
             config["models"] = {"sim": {"backends": list(config["backends"]), **model}}
-        if config.get("state", "off") != "off":
+        if config.get("state", "off") not in ("off", "auto"):
             config["state"] = str(self.folder / config["state"])
         path = self.folder / f"routes-{len(self._proxies)}.yaml"
         path.write_text(config_text(config))

@@ -84,3 +84,37 @@ def test_minutes_and_hours_slide_and_days_and_months_follow_the_calendar():
     assert [wait(Period.MINUTE, limit) for limit in (6, 5, 2)] == [0, 60, 80]
     assert [wait(Period.MINUTE, 5, after) for after in (59, 60)] == [60, 0]
     assert [wait(period, 5) for period in Period][1:] == [3570, 30, 30 + 86400]
+
+
+@pytest.mark.parametrize("slots", [1, 16])
+@pytest.mark.parametrize("fields", [{}, {"max_tokens": 100}, {"stream": True}])
+async def test_a_burst_spends_no_more_than_the_same_requests_in_turn(lab, slots, fields):
+    script = Script(answer=words(100))
+    _, proxy = await lab.pair(script=script, slots=slots, config=limited(tokens="300/day"))
+    replies = await asyncio.gather(*(proxy.chat(words(100), **fields) for _ in range(40)))
+    assert sorted(reply.status for reply in replies) == [200] * 2 + [429] * 38
+    assert {reply.error["code"] for reply in replies if reply.error} == {"rate_limit_exceeded"}
+    (row,) = (await proxy.usage())["rows"]
+    assert (row["requests"], row["refused"]) == (2, 38)
+
+
+async def test_requests_run_together_while_the_limit_is_far_off(lab):
+    script = Script(pause_at=0)
+    server, proxy = await lab.pair(script=script, config=limited(tokens="1M/day"))
+    asking = asyncio.gather(*(proxy.chat() for _ in range(4)))
+    await until(lambda: server.active == 4)
+    server.gate.set()
+    assert {reply.status for reply in await asking} == {200}
+
+
+async def test_one_that_waits_behind_its_own_goes_ahead_if_they_used_little(lab):
+    server, proxy = await lab.pair(script=Script(pause_at=0), config=limited(tokens="300/day"))
+    asking = asyncio.gather(*(proxy.chat() for _ in range(5)))
+
+    async def four_wait():
+        running = (await proxy.http.get("/admin/requests?outcome=running")).text
+        return server.active and running.count("may use up the limit") >= 4
+
+    await until(four_wait)
+    server.gate.set()
+    assert ({reply.status for reply in await asking}, server.most_active) == ({200}, 1)
