@@ -337,3 +337,13 @@ async def test_a_new_backend_that_proves_too_small_costs_nobody_their_place(lab)
     large.gate.set()
     await asyncio.gather(*requests)
     assert [request.body["seed"] for request in large.requests] == [0, 1, 2, 3]
+
+
+async def test_a_reload_and_a_restart_say_only_what_is_true(lab, caplog):
+    server, earlier = await lab.pair(config={"state": "state"})
+    await earlier.chat()
+    await earlier.save(backends={"a": {"url": server, "slots": 2}})
+    assert caplog.messages[-1].endswith("yaml: backends.a.slots changed")
+    await earlier.stop()
+    await (await lab.proxy(server, state="state")).chat()
+    assert "is down" not in caplog.text

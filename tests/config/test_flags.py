@@ -1,8 +1,11 @@
 import pytest
 
+from proxy.admin.advice import about_starts
+from proxy.config.flags import read_llama_flags
 from proxy.config.loading import parse_config
-from proxy.config.schema import BackendSettings
+from proxy.config.schema import BackendSettings, Config
 from proxy.fleet.backend import Backend
+from proxy.modelfiles.survey import Survey
 
 
 @pytest.mark.parametrize(
@@ -14,6 +17,10 @@ from proxy.fleet.backend import Backend
         ("llama-server -m m.gguf -c 1000 -np 3", (512, 3)),
         ("llama-server -hf org/repo -c 1024 -c 4096 -np -1", (4096, 4)),
         ("llama-server -m m.gguf -c 0 -np 1", (None, 1)),
+        ("llama serve -hf org/repo -c 2048 -np 2", (1024, 2)),
+        ("llama cli -hf org/repo -c 2048", (None, None)),
+        ("llama-server -m m.gguf -c 131072 -np 4 -kvu --kv-unified-per-slot 32768", (32768, 4)),
+        ("llama-server -m m.gguf -np 2 -kvu --kv-unified-per-slot 4096", (4096, 2)),
         ("taskset -c 3 llama-server -m m.gguf", (None, 4)),
         ("docker run -c 512 ghcr.io/ggml-org/llama.cpp:server-cuda -m /m.gguf -c 8192", (8192, 4)),
         ("./run.sh --model m.gguf -c 8192 -np 2", (4096, 2)),
@@ -36,6 +43,24 @@ def test_so_do_its_variables():
     backend = Backend("a", settings, None)
     backend.read_command({})
     assert backend.told == (8192, 4)
+
+
+def test_a_variable_may_say_the_opposite_of_a_flag_and_the_flag_wins():
+    names = ("KV_OFFLOAD", "MMPROJ_OFFLOAD", "MMPROJ_AUTO", "SPEC_DRAFT_MODEL", "SLOT_SAVE_PATH")
+    assert read_llama_flags(["--mmproj-auto"], {f"LLAMA_ARG_{name}": "0" for name in names}) == {
+        "--no-kv-offload": "on",
+        "--no-mmproj-offload": "on",
+        "--no-mmproj": "off",
+        "--model-draft": "0",
+    }
+
+
+def test_settings_in_llamacpps_own_file_are_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("[*]\ntemp = 1\nctx-size = 512\n")
+    warnings = about_starts(Config.model_validate({"folders": str(tmp_path)}), Survey())
+    assert any("config.ini sets ctx-size, which" in each for each in warnings)
 
 
 @pytest.mark.parametrize("style", ["|", ">", ">-"])

@@ -201,6 +201,13 @@ async def test_ollama_never_gets_a_prompt_that_it_would_cut(lab, asleep):
     assert (await proxy.chat(sized(740))).usage["prompt_tokens"] == 740
 
 
+async def test_ollamas_rehearsal_has_the_effort_of_the_real_request(lab):
+    server, proxy = await lab.pair("ollama", window=1000)
+    assert (await proxy.chat(sized(740), reasoning_effort="low")).status == 200
+    rehearsals = [each.body for each in server.side_requests if each.path == "/api/chat"]
+    assert rehearsals[-1]["think"] == server.requests[-1].body["reasoning_effort"] == "low"
+
+
 async def test_an_unloaded_ollama_model_is_not_refused_by_its_old_window(lab):
     server, proxy = await lab.pair("ollama", window=1000)
     server.asleep, server.window = True, 8000

@@ -41,6 +41,7 @@ def test_recorded_errors(name, cause, status):
             5000,
             4090,
         ),
+        ("the prompt is longer than the context length currently available", None, None),
         ("max_completion_tokens is too large: 9000", None, None),
         (
             "The input (5000 tokens) is longer than the model's context length (4096 tokens)",

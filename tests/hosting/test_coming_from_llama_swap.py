@@ -92,3 +92,19 @@ def test_a_file_that_gives_nothing_to_serve_writes_nothing(tmp_path, text, words
     result = turnout("init", "--from", "config.yaml", cwd=tmp_path)
     assert (result.returncode, words in result.stderr) == (1, True), result.stderr
     assert not (tmp_path / "routes.yaml").exists()
+
+
+def test_defaults_limits_and_timeouts_keep_their_meaning():
+    model = {"cmd": "llama-server -m m.gguf -np 2 --port ${PORT}", "healthCheckTimeout": 900}
+    filters = {"setParams": {"max_tokens?": 64, "top_k": 3}}
+    models = {"a": model | {"concurrencyLimit": 100, "filters": filters}}
+    models["b"] = model | {"concurrencyLimit": 1}
+    peers = {name: {"proxy": "http://127.0.0.1:1", "models": ["a", "c"]} for name in "xy"}
+    conversion = Conversion({"models": models, "peers": peers, "listen": "0.0.0.0:9292"})
+    a, b = conversion.backends["a"], conversion.backends["b"]
+    assert (a.get("slots"), b["slots"], a["timeouts"]) == (None, 1, {"start": "900s"})
+    assert conversion.models["a"]["defaults"] == {"max_tokens": 64}
+    assert conversion.models["a"]["overrides"] == {"top_k": 3}
+    assert conversion.models.keys() == {"a", "b", "x/a", "x/c", "y/a", "y/c"}
+    assert conversion.top["listen"] == "0.0.0.0:9292"
+    assert [each.partition(":")[0] for each in conversion.lost] == ["models.a.concurrencyLimit"]

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from proxy.admin.advice import about_sizes
 from proxy.config import commands
 from proxy.config.schema import Config
 from proxy.gpus.cards import Card
@@ -280,3 +281,30 @@ async def test_only_a_server_that_has_lost_its_gpu_is_started_again(box, error, 
     proxy = await box.proxy({"sim": box.backend("sim", 8)})
     assert [(await proxy.chat()).status for _ in range(4)] == [status] * 4
     assert len(box.starts) == starts
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("kill -9 $$", "killed by signal 9 (SIGKILL, which the system also sends"),
+        ("kill -11 $$", "ended by signal 11 (Segmentation fault) and named no cause"),
+        ("exit 3", "exited with status 3 and named no cause; its last lines were: all is well"),
+    ],
+)
+async def test_harmless_lines_are_not_given_as_the_cause_of_an_end(box, ending, words):
+    backend = {"command": ["sh", "-c", f"ulimit -c 0; echo all is well; {ending}", "{port}"]}
+    proxy = await box.proxy({"sim": backend})
+    assert words in (await proxy.chat()).error["message"]
+
+
+async def test_vllm_is_started_only_where_its_share_of_the_card_is_free(box):
+    share = ("--engine", "vllm", "--gpu-memory-utilization", "0.9")
+    backends = {"other": box.backend("other", 8, on=["left"])}
+    backends["small"] = box.backend("small", 2, *share, on=["left"])
+    proxy = await box.proxy(backends)
+    for name in ("other", "small", "other"):
+        assert (await proxy.chat(model=name)).content == f"I am {name}"
+    assert [name for name, _ in box.placements] == ["other", "small", "other"]
+    assert await proxy.metric("backend_evictions_total") == 1
+    (warning,) = about_sizes(proxy.fleet.config, proxy.fleet.gpus)
+    assert "vLLM starts only with 21.6GiB free" in warning

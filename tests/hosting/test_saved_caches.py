@@ -92,3 +92,9 @@ async def test_without_a_state_folder_the_server_still_starts(box, state, caplog
     (box.lab.folder / "a-file").touch()
     await ask(await box.proxy({"a": saving(box, "a")}, state=state), "a")
     assert "the cache of backend a is not kept" in caplog.text
+
+
+async def test_a_server_that_cannot_save_is_asked_once(box, caplog):
+    backends = {"a": saving(box, "a", "--slots-fail", "never"), "b": saving(box, "b")}
+    await ask(await box.proxy(backends, state="state"), "abab")
+    assert caplog.text.count("not supported by multimodal") == 1

@@ -4,7 +4,8 @@ import shlex
 
 import pytest
 
-from proxy.config.flags import LlamaFlags, read_llama_flags
+from proxy.config.flags import LlamaFlags, llama_flags, read_llama_flags
+from proxy.config.schema import BackendSettings
 from proxy.modelfiles import fit_params
 from proxy.modelfiles.headers import Headers
 from proxy.modelfiles.memory import Estimator, from_header
@@ -61,6 +62,9 @@ def headers(tmp_path_factory):
     }
     experts = {"blk.0.ffn_up_exps.weight": 16 * GIB}
     paths["mixture"] = str(write_model(folder / "moe.gguf", 2 * GIB, tensors=experts))
+    tables = {"per_layer_token_embd.weight": 4 * GIB, "output.weight": GIB}
+    tables["blk.0.ffn_up.weight"] = 8 * GIB
+    paths["tables"] = str(write_model(folder / "tables.gguf", GIB, tensors=tables))
     read = Headers().of(paths.values())
     return {name: read[path] for name, path in paths.items()}
 
@@ -102,6 +106,21 @@ def test_what_the_flags_keep_on_the_cpu_is_not_counted(headers, flags, weights, 
     assert (needs.weights / GIB, needs.kv / GIB) == (weights, kv)
 
 
+@pytest.mark.parametrize(("flags", "weights"), [("", 9), ("--n-cpu-ffn 16", 5)])
+def test_tables_that_stay_in_main_memory_are_not_counted_on_a_card(headers, flags, weights):
+    needs = [from_header(headers["tables"], flags_of(flags), on_cards=b) for b in (True, False)]
+    assert [each.weights / GIB for each in needs] == [weights, 14]
+
+
+def test_built_in_speculation_has_a_cache_and_buffers_of_its_own(headers):
+    plain, drafting, by_ngrams = (
+        Estimator(flags_of(f"-c 65536 --spec-type {kind}"), headers["qwen35"]).at()
+        for kind in ("none", "draft-mtp", "ngram-mod")
+    )
+    assert (drafting.kv - plain.kv, by_ngrams) == (65536 * 4 * 512 * 2, plain)
+    assert drafting.total - plain.total > drafting.kv - plain.kv
+
+
 @pytest.mark.parametrize("gib", [5.5, 9, 13.3, 20])
 def test_the_largest_context_fits_and_the_next_does_not(headers, gib):
     estimator = Estimator(flags_of("-c {context}"), headers["dense"])
@@ -126,3 +145,15 @@ async def test_llama_fit_params_wins_where_it_works(headers, tmp_path, script, t
     assert (better and better.at().total) == total
     asked = (tmp_path / "asked").read_text()
     assert "--ctx-size 8192 --cache-type-k q8_0 --flash-attn on --fit-print on" in asked
+
+
+async def test_llamacpps_one_program_is_asked_with_its_subcommand(headers, tmp_path):
+    (program := tmp_path / "llama").write_text(
+        '#!/bin/sh\n[ $1 = fit-params ] && echo "CUDA0 7 2 1"\n'
+    )
+    program.chmod(0o755)
+    flags = llama_flags(BackendSettings(command="llama serve -m m.gguf -c 8192"))
+    better = await fit_params.corrected(
+        Estimator(flags, headers["dense"]), 0, {"PATH": str(tmp_path)}
+    )
+    assert better.at().total == 10 * MIB

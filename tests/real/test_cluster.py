@@ -9,11 +9,14 @@ from collections import Counter
 import httpx
 import openai
 import pytest
+from valkey import ValkeyError
 
 from proxy.simulator.model import Script
+from proxy.store.valkey import Valkey
+from tests.support.certificates import make_certificate
 from tests.support.client import assistant, user, words
 from tests.support.lab import config_text
-from tests.support.processes import serving, turnout
+from tests.support.processes import free_port, serving, turnout
 from tests.support.valkey import ValkeyServer
 from tests.support.waiting import until
 
@@ -220,3 +223,30 @@ async def test_check_warns_and_a_wrong_password_is_never_shown(lab):
         warnings = (await asyncio.to_thread(turnout, "check", cwd=lab.folder)).stderr
         assert "belong to one replica (backend own)" in warnings
         assert "password" in warnings and "mistaken" not in warnings
+
+
+async def test_without_valkey_each_replica_has_only_its_share_of_what_is_left(lab, valkey):
+    clients = {"anonymous": {"limits": {"requests": "12/hour"}}}
+    pair = await replicas(lab, valkey, await lab.server(), clients=clients)
+    for _ in range(4):
+        await pair[0].chat()
+    await pair[1].until_metric("client_limit_used", 4)
+    valkey.stop()
+    for each in pair:
+        await each.until_metric("cluster_connected", 0)
+    statuses = [(await each.chat()).status for each in pair * 10]
+    assert Counter(statuses) == {200: 8, 429: 12}
+
+
+@pytest.mark.parametrize(("host", "is_trusted"), [("127.0.0.1", True), ("localhost", False)])
+async def test_valkeys_certificate_must_be_for_its_name(lab, host, is_trusted):
+    (cert, key), port = make_certificate(lab.folder), free_port()
+    flags = ("--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key)
+    async with ValkeyServer(lab.folder, *flags, "--tls-auth-clients", "no").running():
+        url = f"valkeys://{host}:{port}?ssl_ca_certs={cert}"
+        proxy = await lab.proxy(await lab.server(), cluster=url)
+        assert await proxy.metric("cluster_connected") == is_trusted
+        if not is_trusted:
+            assert "Hostname mismatch" in (await proxy.http.get("/admin/status")).text
+            with pytest.raises(ValkeyError, match="Hostname mismatch"):
+                await asyncio.to_thread(Valkey(url).blocking.ping)

@@ -1,7 +1,9 @@
 import json
+import time
 from itertools import product
 
 from tests.support.client import assistant, user, words
+from tests.support.waiting import until
 
 QUESTION = "What is the capital of France?"
 
@@ -60,3 +62,22 @@ async def test_its_own_api_gives_through_turnout_what_it_gives_directly(lab, oll
         "llama",
         "Q8_0",
     )
+
+
+async def test_keep_alive_holds_for_later_requests_too(lab, ollama):
+    direct, proxy = await lab.client(ollama.url), await lab.proxy(ollama)
+
+    async def years_kept():
+        models = (await direct.http.get("/api/ps")).json()["models"]
+        return [int(each["expires_at"][:4]) - time.gmtime().tm_year for each in models]
+
+    asked = {"model": "sim", "messages": [user("Hi")], "options": {"num_predict": 1}}
+    await proxy.http.post("/api/chat", json=asked | {"keep_alive": -1})
+    await proxy.chat(max_tokens=1)
+    assert (await years_kept())[0] > 100
+    await proxy.http.post("/api/chat", json=asked | {"keep_alive": 0})
+
+    async def is_unloaded():
+        return not await years_kept()
+
+    await until(is_unloaded)

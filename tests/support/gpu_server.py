@@ -21,7 +21,9 @@ def slot_route(options, server, slot, stopping):
 
     async def answer(scope, receive, send):
         file = Path(options.cache, server.side_requests[-1].body["filename"])
-        if options.slots_fail == scope["query_string"].decode().removeprefix("action="):
+        if options.slots_fail == "never":
+            response = JSONResponse({"error": {"message": "not supported by multimodal"}}, 501)
+        elif options.slots_fail == scope["query_string"].decode().removeprefix("action="):
             file.write_bytes(b"half")
             response = JSONResponse({"error": {"message": "no space left"}}, 500)
         elif scope["query_string"] == b"action=save":
@@ -59,7 +61,7 @@ async def main(options):
     record = {"name": options.name, "pid": os.getpid(), "cards": cards, "note": options.note}
     record["variables"] = {k: v for k, v in os.environ.items() if "VISIBLE" in k or k == "EXTRA"}
     record |= {"arguments": sys.argv[2:], "context": options.context, "gib": size / GIB}
-    record["detached"] = detached and detached.pid
+    record |= {"detached": detached and detached.pid, "key": os.getenv("LLAMA_API_KEY")}
     with (sysfs.root / "starts").open("a") as starts:
         print(json.dumps(record), file=starts)
     for card in cards:
@@ -91,7 +93,7 @@ async def main(options):
     )
     if options.context:
         server.slots, server.window = options.slots or 4, options.context // (options.slots or 1)
-    server.can_sleep = not options.sleepless
+    server.can_sleep, server.api_key = not options.sleepless, record["key"]
     if (fault := sysfs.root / f"{options.name}.fails").exists():  # for this run of it alone
         server.replaced_routes["/v1/chat/completions"] = JSONResponse(
             {"error": {"code": 500, "message": fault.read_text()}}, 500
@@ -129,7 +131,7 @@ parser.add_argument("--note")
 parser.add_argument("--engine", default="llamacpp")
 parser.add_argument("--sleepless", action="store_true")
 parser.add_argument("--cache")
-parser.add_argument("--slots-fail", choices=["save", "restore", "crash"])
+parser.add_argument("--slots-fail", choices=["save", "restore", "crash", "never"])
 parser.add_argument("--detach", action="store_true")
 parser.add_argument("-m", dest="model")
 parser.add_argument("-c", dest="context", type=int, default=0)
