@@ -76,7 +76,7 @@ _WINDOW = _any_of(
 )
 # Not vLLM's "N input tokens", which can be just one more than the limit.
 _PROMPT_TOKENS = _any_of(
-    r"(\d+) (?:tokens from the input messages|in the messages|in your prompt)",
+    r"(?<!\d)(\d+) (?:tokens from the input messages|in the messages|in your prompt)",
     r"(?:request|input|input length) \((\d+) tokens\)",
     r"(?:Prompt length |keep the first |n_keep\W+)(\d+)",
 )

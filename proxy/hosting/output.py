@@ -11,7 +11,7 @@ _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _PREFIX = re.compile(
     r"(?:\d+(?:\.\d+){3} )?(?:[DIWE] )?(?:\(\w+ pid=\d+\) )?(?:ERROR [\d :-]+\[\S+\] )?"
 )
-_IS_MARKED_AS_ERROR = re.compile(r"\d+(?:\.\d+){3} E ")
+_IS_MARKED_AS_ERROR = re.compile(r"^\d+(?:\.\d+){3} E ")
 _IS_MARKED_AS_HARMLESS = re.compile(
     r"\d+(?:\.\d+){3} [DIW] |(?:\(\w+ pid=\d+\) )?(?:INFO|WARNING)\b"
 )

@@ -21,6 +21,7 @@ from proxy.web.reservations import Reservations, Ticket
 
 # An SDK would sleep through any Retry-After, with no word to its user.
 _LONGEST_QUIET_WAIT = 120
+_STARTS_IN_A_TURN = 32  # of the event loop
 _BETWEEN_LOOKS = 1.0  # A limit for a minute frees up with no request ending.
 _BEHIND_ITS_OWN = "it waits for its client's other requests, which may use up the limit on tokens"
 
@@ -36,6 +37,7 @@ class Admission:
         self._holds: dict[Record, Hold] = {}
         self._reservations: dict[str, Reservations] = defaultdict(Reservations)
         self._config = Config()
+        self._starts = asyncio.Semaphore(_STARTS_IN_A_TURN)
 
     def configure(self, config: Config) -> None:
         self._config = config
@@ -44,6 +46,11 @@ class Admission:
             self._cluster.limit([meter for each in self._limits.values() for meter, _ in each])
         for name in self._reservations:
             self._move_up(name)
+
+    async def take_a_turn(self) -> None:
+        """A burst of requests begins a few at a time, so that running streams go on between."""
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
 
     def turn_to_count(self, name: str, client: ClientSettings) -> asyncio.Semaphore:
         """Agents count dozens of prompts at once, so those wait their turn and are not refused."""

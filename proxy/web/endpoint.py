@@ -80,6 +80,7 @@ class Endpoint:
     loader: Loader
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.admission.take_a_turn()
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
             del headers["x-request-id"]  # which would go into the log

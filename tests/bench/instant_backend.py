@@ -3,7 +3,7 @@
 A stream's first token comes at once, and the rest at 50 a second up to `max_tokens`.
 With `slow: true` they come at 5 a second.
 If the request begins with the field `opening`, that text and all the tokens come at once,
-and with `packed: true` they come gzipped.
+and with `packed: true` they come gzipped. If it begins with `strict`, a `pattern` is refused.
 """
 
 import asyncio
@@ -78,6 +78,7 @@ REPLIES = {
     ),
 }
 NOT_FOUND = whole({"detail": "Not Found"}, b"404 Not Found")
+BAD_PATTERN = whole({"error": {"message": "invalid pattern"}}, b"400 Bad Request")
 WORDS = random.Random(1).choices([" word", " words"], k=4096)  # one alone would be a loop
 TOKENS = [chunk({"content": word}) for word in WORDS]
 # As vLLM sends them to a caller that asks for running usage, which Turnout does.
@@ -101,6 +102,9 @@ class Connection(asyncio.Protocol):
         body = b"".join(self.parts)
         if (opening := _OPENING.match(body)) and self.path.endswith(b"/completions"):
             self.send_at_once(orjson.loads(opening[1]), body)
+            return
+        if body.startswith(b'{"strict"') and b'"pattern"' in body:
+            self.transport.write(BAD_PATTERN)
             return
         if self.path == b"/tokenize":
             self.transport.write(whole({"count": len(body) // 4}))

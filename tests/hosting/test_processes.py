@@ -307,4 +307,4 @@ async def test_vllm_is_started_only_where_its_share_of_the_card_is_free(box):
     assert [name for name, _ in box.placements] == ["other", "small", "other"]
     assert await proxy.metric("backend_evictions_total") == 1
     (warning,) = about_sizes(proxy.fleet.config, proxy.fleet.gpus)
-    assert "vLLM starts only with 21.6GiB free" in warning
+    assert "vLLM starts only with 21.6 GiB free" in warning

@@ -13,6 +13,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -25,7 +26,7 @@ from tests.bench import load
 from tests.bench.proxies import OTHER_CORES, PROXY_CORE, Running, instant_backends
 from tests.support.client import CHAT, Client, assistant, tool, user
 from tests.support.engines import ROOT
-from tests.support.processes import TURNOUT, free_port
+from tests.support.processes import TURNOUT, WITH_A_DEAD_MOUNT, free_port
 from tests.support.waiting import until
 
 MOST_GROWTH, LONGEST_GAP, RUNS = 15, 0.25, 3
@@ -58,6 +59,7 @@ def clients(count):
 class Scene:
     client: Client
     proxy: Running
+    folder: Path
 
     async def in_turn(self, requests):
         (caller,) = await load.callers(self.proxy.port, 1)
@@ -115,6 +117,47 @@ async def queue(scene, size):
     load.hang_up([blocker])
     await asyncio.gather(*replies)
     load.hang_up(group)
+
+
+@case(
+    "Requests at once, under a limit of 300 tokens a day",
+    100,
+    lambda size, url: {
+        "backends": {"a": {"url": url, "slots": 1}},
+        "clients": {"anonymous": {}, "c": {"api_key": "k", "limits": {"tokens": "300/day"}}},
+    },
+)
+async def limit(scene, size):
+    statuses = await asyncio.gather(*(scene.status_of(chat("k")) for _ in range(size)))
+    assert Counter(statuses) == {200: 2, 429: size - 2}  # Each uses 274 tokens.
+
+
+@case(
+    "Keys revoked, each within a second, while a model folder hangs",
+    2,
+    lambda size, url: {
+        "folders": "models",
+        "clients": clients(20)["clients"] | {"anonymous": {"models": "other"}},
+    },
+)
+async def revoke(scene, size):
+    (scene.folder / "models/dead").touch()
+    settings = YAML().load(path := scene.folder / "routes.yaml")
+    for number in range(size):
+        del settings["clients"][f"c{number}"]
+        YAML().dump(settings, path)
+
+        async def is_refused(key=f"key-{number}"):
+            return await scene.status_of(chat(key)) == 403
+
+        await until(is_refused, 1)
+
+
+@case("Brackets in a tool's `pattern`, in 20 requests", 10_000)
+async def pattern(scene, size):
+    for _ in range(20):
+        tools = [tool("f", name={"type": "string", "pattern": "[" * size})]
+        assert await scene.status_of(chat(strict=True, tools=tools)) == 200
 
 
 @case("Clients with keys, for 2,000 requests", 100, lambda size, url: clients(size))
@@ -201,19 +244,23 @@ async def scene_for(folder, ports, size, config):
     settings = config(size, own)
     settings["backends"] = {"a": own, "other": other} | settings.get("backends", {})
     settings["models"] = {"sim": "a", "other": "other"} | settings.get("models", {})
+    (folder := Path(tempfile.mkdtemp(dir=folder))).joinpath("models").mkdir()
+    os.environ["XDG_STATE_HOME"] = str(folder)
     YAML().dump(settings, folder / "routes.yaml")
-    port = free_port()
-    command = ["taskset", "-c", str(PROXY_CORE), *TURNOUT, "serve", "--listen", f"127.0.0.1:{port}"]
+    port, program = free_port(), WITH_A_DEAD_MOUNT if "folders" in settings else TURNOUT
+    command = ["taskset", "-c", str(PROXY_CORE), *program, "serve", "--listen", f"127.0.0.1:{port}"]
     client = Client(f"http://127.0.0.1:{port}")
 
     async def is_ready():
         with contextlib.suppress(httpx.TransportError):
             return (await client.http.get("/ready")).is_success
 
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as process:
         try:
             await until(is_ready, 60)
-            yield Scene(client, Running(process.pid, port, 0))
+            yield Scene(client, Running(process.pid, port, 0), folder)
             process.terminate()
             await until(lambda: process.poll() == 0)
         finally:

@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support.waiting import until
 
 TURNOUT = [sys.executable, "-m", "proxy"]
+WITH_A_DEAD_MOUNT = [sys.executable, "-P", str(Path(__file__).with_name("dead_mount.py"))]
 
 
 def free_port():

@@ -3,15 +3,13 @@
 import asyncio
 import signal
 import stat
-import sys
 
 import pytest
 
 from proxy.simulator.model import Script
 from proxy.store import admin_key
 from tests.support.client import bearer, user
-from tests.support.engines import ROOT
-from tests.support.processes import serving, turnout
+from tests.support.processes import WITH_A_DEAD_MOUNT, serving, turnout
 from tests.support.waiting import until
 
 TEAM = {"clients": {"ann": "hers", "bo": "his"}}
@@ -117,8 +115,7 @@ async def test_a_dead_mount_holds_up_no_revocation_and_no_exit(lab):
         f"poll: 50ms\nbackends: {{a: '{server.url}'}}\nfolders: models\n"
         "clients:\n  ann: hers\n  bo: his\n"
     )
-    command, variables = [sys.executable, "-m", "tests.support.dead_mount"], {"PYTHONPATH": ROOT}
-    async with serving(lab.folder, command=command, env=variables) as (program, url):
+    async with serving(lab.folder, command=WITH_A_DEAD_MOUNT) as (program, url):
         client = await lab.client(url)
         (models / "dead").touch()
         await program.says("a call has hung")
