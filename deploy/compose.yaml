@@ -10,6 +10,7 @@ services:
     environment:
       TURNOUT_KEY: ${TURNOUT_KEY:?set the key that clients will send}
       TURNOUT_ADMIN_KEY: ${TURNOUT_ADMIN_KEY:?set the key for the status page}
+      TURNOUT_VIEWER_KEY: ${TURNOUT_VIEWER_KEY:?set the key that Prometheus will send}
     ports: ["${TURNOUT_BIND:-127.0.0.1}:4000:4000"]
     volumes: [./config:/config, state:/state]
     extra_hosts: [host.docker.internal:host-gateway]
@@ -20,6 +21,7 @@ services:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
     ports: ["127.0.0.1:9090:9090"]
+    secrets: [viewer_key]
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ../grafana/alerts.yaml:/etc/prometheus/alerts.yaml:ro
@@ -35,6 +37,9 @@ services:
       - ../grafana/provisioning:/etc/grafana/provisioning:ro
       - ../grafana/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
+
+secrets:
+  viewer_key: {environment: TURNOUT_VIEWER_KEY}
 
 volumes:
   prometheus:

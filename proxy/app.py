@@ -98,11 +98,13 @@ class Turnout:
         ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
         self._host = Host(fleet, scheduler, ledger, metrics, caches)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
-        self.discovery = discovery = Discovery(fleet, self._apply_keys, self._apply)
+        self.discovery = discovery = Discovery(fleet, self._apply)
         self._rememberer = state and Rememberer(
             state, fleet, self.forecaster, discovery, startup.path
         )
-        self.reloader = Reloader(startup, fleet, metrics, discovery) if startup.path else None
+        self.reloader = None
+        if startup.path:
+            self.reloader = Reloader(startup, fleet, metrics, discovery, self._apply_keys)
         placer = Placer(fleet, scheduler, counter, sharing)
         relay = Relay(scheduler, counter, placer, Sender(fleet, counter, self._http))
         steering = Steering(fleet, discovery, self.reloader)
@@ -129,6 +131,7 @@ class Turnout:
         if self._rememberer:
             await self._rememberer.open()
         await self._books.open()
+        self._apply_keys(self._startup.config)
         await self.discovery.begin(self._startup.config)
         chores = [
             supervise("watching the models' files", self.discovery.watch),

@@ -15,7 +15,7 @@ from tests.conformance.subjects import SUBJECTS
 from tests.support.isolation import on_loopback_only
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def missing_from(page, names, form="`{}`"):

@@ -9,3 +9,4 @@ clients:
   team:
     api_key: ${TURNOUT_KEY}
 admin_key: ${TURNOUT_ADMIN_KEY}
+viewer_key: ${TURNOUT_VIEWER_KEY}  # Prometheus reads /metrics with this.

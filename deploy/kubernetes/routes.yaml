@@ -11,4 +11,8 @@ clients:
   team:
     api_key: ${file:/keys/TURNOUT_KEY}
 admin_key: ${file:/keys/TURNOUT_ADMIN_KEY}
+
+# A scraper that goes by the pods' annotations sends no key. The metrics name your clients,
+# so keep /metrics out of any Ingress, or remove this line and give the scraper a `viewer_key`.
+public_metrics: true
 log: {format: json}

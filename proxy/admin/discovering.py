@@ -69,13 +69,9 @@ class Discovery:
     """
 
     def __init__(
-        self,
-        fleet: Fleet,
-        apply_keys: Callable[[Config], None],
-        apply: Callable[[Config, Mapping[str, Header | Unusable]], None],
+        self, fleet: Fleet, apply: Callable[[Config, Mapping[str, Header | Unusable]], None]
     ) -> None:
         self._fleet = fleet
-        self._apply_keys = apply_keys
         self._apply = apply
         self.surveyor = Surveyor()
         self._turn = asyncio.Lock()
@@ -95,8 +91,6 @@ class Discovery:
         await self.put_in_force(file)
 
     async def put_in_force(self, file: Config) -> None:
-        """Its keys apply at once, since the rest may have to wait for a name or a disk."""
-        self._apply_keys(file)
         async with self._turn:
             if lookups := self._look_up(followed_names(file) - self._addresses.keys()):
                 await asyncio.wait(lookups, timeout=_PATIENCE_WITH_NAMES)

@@ -31,10 +31,19 @@ Change = Callable[[bytes, Config], tuple[bytes, Config]]  # of the file, and of 
 
 
 class Reloader:
-    """Reading YAML is slow, so the file is handled on a thread, for one caller at a time."""
+    """Owns the file as it was last read.
+
+    Each version is read, and its keys apply at once. The rest applies in a second turn, since it
+    may have to wait for a name or a disk.
+    """
 
     def __init__(
-        self, startup: Startup, fleet: Fleet, metrics: Metrics, discovery: Discovery
+        self,
+        startup: Startup,
+        fleet: Fleet,
+        metrics: Metrics,
+        discovery: Discovery,
+        apply_keys: Callable[[Config], None],
     ) -> None:
         assert startup.path is not None
         self.path = startup.path
@@ -43,15 +52,18 @@ class Reloader:
         self._fleet = fleet
         self._metrics = metrics
         self._discovery = discovery
+        self._apply_keys = apply_keys
         self._started_with = self._accepted = startup.config
+        self._latest = startup.config  # as accepted, less any keys that a rejected file has lost
         self._last_read = startup.files
-        self._turn = asyncio.Lock()
+        self._reading, self._applying = asyncio.Lock(), asyncio.Lock()
         metrics.config_valid.set_function(lambda: not self.problems)
 
     async def watch(self) -> None:
-        async for _ in saves(self.path, lambda: self._last_read):
-            if not self._turn.locked():  # else this may be the toggle that is being applied
-                await self.reload_if_possible()
+        async with asyncio.TaskGroup() as reloads:
+            async for _ in saves(self.path, lambda: self._last_read):
+                if not self._reading.locked():  # else this may be the toggle that is being written
+                    reloads.create_task(self.reload_if_possible())
 
     def awaiting_restart(self) -> list[str]:
         now, then = self._fleet.config, self._started_with
@@ -64,21 +76,27 @@ class Reloader:
 
     async def reload(self) -> list[str]:
         """Returns what changed. A rejected file can only take keys away, and fills `problems`."""
-        async with self._turn:
+        rejection: ConfigError | None = None
+        async with self._reading:
             content, sources = None, Sources()
             try:
                 content = await on_own_thread(read_file, self.path)
                 config = await on_own_thread(self._parsed, content, sources)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
-                self._last_read = sources.files | {self.path: content}
-                self._reject(error, await self._withdraw_keys(content))
-                return []
-            return await self._put_in_force(sources.files | {self.path: content}, config)
+                left = await asyncio.to_thread(without_deleted_keys, self._accepted, content or b"")
+                rejection, config = error, left or self._latest
+            else:
+                self._accepted = config
+            self._take(sources.files | {self.path: content}, config)
+        if rejection is None:
+            return await self._put_in_force(config)
+        await self._reject(rejection, config)
+        return []
 
     async def edit(self, change: Change, by_hand: str) -> list[str]:
         """Edit the file, which stays the only configuration, and apply it. Raises ApiError."""
-        async with self._turn:
+        async with self._reading:
             try:
                 files, config = await asyncio.to_thread(self._edited, change)
             except ConfigError as error:
@@ -89,7 +107,13 @@ class Reloader:
                 reason = error.strerror if isinstance(error, OSError) else error
                 message = f"{self.path} was not changed: {reason}. Set {by_hand} yourself"
                 raise ApiError(409, "config_read_only", message) from None
-            return await self._put_in_force(files, config)
+            self._accepted = config
+            self._take(files, config)
+        return await self._put_in_force(config)
+
+    def _take(self, files: Contents, config: Config) -> None:
+        self._last_read, self._latest = files, config
+        self._apply_keys(config)
 
     def _parsed(self, content: bytes, sources: Sources) -> Config:
         try:
@@ -115,17 +139,17 @@ class Reloader:
         content = change_file(self.path, edit)
         return sources.files | {self.path: content}, config
 
-    async def _put_in_force(self, files: Contents, config: Config) -> list[str]:
-        before, served = self._discovery.file, list(self._fleet.catalog.names)
-        changes = [
-            f"{change} (this needs a restart)" if change.startswith(_NEEDS_RESTART) else change
-            for change in await asyncio.to_thread(describe_changes, before, config)
-        ]
-        await self._discovery.put_in_force(config)
-        self._last_read, self._accepted = files, config
-        self._record([])
-        logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
-        await self._warn_of_vanished(served)
+    async def _put_in_force(self, config: Config) -> list[str]:
+        async with self._applying:
+            before, served = self._discovery.file, list(self._fleet.catalog.names)
+            changes = [
+                f"{each} (this needs a restart)" if each.startswith(_NEEDS_RESTART) else each
+                for each in await asyncio.to_thread(describe_changes, before, config)
+            ]
+            await self._discovery.put_in_force(config)
+            self._record([])
+            logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
+            await self._warn_of_vanished(served)
         return changes
 
     async def _warn_of_vanished(self, served: list[str]) -> None:
@@ -137,19 +161,15 @@ class Reloader:
         for warning in self.warnings:
             logger.warning("%s", warning)
 
-    async def _withdraw_keys(self, rejected: bytes | None) -> list[str]:
-        """Returns a line for each caller that has lost one."""
-        accepted, in_force = self._accepted, self._discovery.file
-        config = (
-            await asyncio.to_thread(without_deleted_keys, accepted, rejected or b"") or in_force
-        )
-        if config != in_force:
-            await self._discovery.put_in_force(config)
+    async def _reject(self, error: ConfigError, config: Config) -> None:
+        """`config` is the accepted one, without the keys that the rejected file has lost."""
+        accepted = self._accepted
         losers = [f"client {n}" for n, c in config.clients.items() if c != accepted.clients[n]]
         losers += ["the viewer"] * (config.viewer_key != accepted.viewer_key)
-        return [f"a key of {each} is gone from the file, so it no longer works" for each in losers]
-
-    def _reject(self, error: ConfigError, withdrawn: list[str]) -> None:
+        withdrawn = [f"a key of {n} is gone from the file, so it no longer works" for n in losers]
+        async with self._applying:
+            if config != self._discovery.file:
+                await self._discovery.put_in_force(config)
         cards = [card for _, card in self._fleet.gpus.cards()]
         lines = [self._fleet.secrets.hide(line) for line in error.lines]
         self._record(lines + (list_cards(cards) if names_an_index(error) else []) + withdrawn)

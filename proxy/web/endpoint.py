@@ -194,15 +194,16 @@ class Endpoint:
 
 
 def _most_tokens(request: Request, model: Model) -> int:
-    """What it could use, as far as that can be told before it is counted."""
-    output = 0
+    """What it could use. Until its prompt is counted, every byte may be a token."""
+    output, cap = 0, model.cap or sys.maxsize
     if request.kind in WRITING:
         limit = lower_limit(requested_limit(request.body), model.settings.context.max_output)
-        output = min(_LONG_REPLY if limit is None else limit, model.cap or sys.maxsize)
-    batch = request.body.get("prompt")
+        output = min(_LONG_REPLY if limit is None else limit, cap)
+    batch = request.body.get("prompt", request.body.get("input"))
     is_a_batch = isinstance(batch, list) and batch and type(batch[0]) is not int
-    replies = choices_in(request.body) * (len(batch) if batch and is_a_batch else 1)
-    return max(request.prefixes.rough_tokens + output * replies, 1)
+    prompts = len(batch) if batch and is_a_batch else 1
+    prompt = min(request.prefixes.size, prompts * cap)
+    return max(prompt + output * choices_in(request.body) * prompts, 1)
 
 
 def _reply(request: Request, channel: Channel, writer: Writer | None, record: Record) -> Reply:

@@ -28,9 +28,14 @@ def output_of(*command, env=None):
 def test_compose(override, tmp_path):
     command = (installed("deploy-tools/bin/docker-compose"), "-f", "compose.yaml", *override)
     environment = {"HOME": str(tmp_path), "TURNOUT_KEY": "a", "TURNOUT_ADMIN_KEY": "b"}
-    services = json.loads(output_of(*command, "config", "--format", "json", env=environment))[
-        "services"
-    ]
+    environment["TURNOUT_VIEWER_KEY"] = "c"
+    project = json.loads(output_of(*command, "config", "--format", "json", env=environment))
+    services = project["services"]
+    (secret,) = services["prometheus"]["secrets"]
+    assert f"credentials_file: {secret['target']}" in (DEPLOY / "prometheus.yaml").read_text()
+    variable = project["secrets"][secret["source"]]["environment"]
+    assert f"viewer_key: ${{{variable}}}" in (DEPLOY / "config/routes.yaml").read_text()
+    assert services["turnout"]["environment"][variable] == "c"
     mounts = [mount for service in services.values() for mount in service["volumes"]]
     assert all(Path(mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
     assert "/config" in [mount["target"] for mount in services["turnout"]["volumes"]]

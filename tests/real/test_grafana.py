@@ -6,9 +6,10 @@ import json
 import re
 import subprocess
 from itertools import combinations
+from pathlib import Path
 
 from grafana.build_dashboard import OUTPUT, dashboard
-from tests.support.client import tool
+from tests.support.client import bearer, tool
 from tests.support.engines import ROOT, until_answers
 from tests.support.processes import TURNOUT, Program, free_port
 from tests.support.waiting import until
@@ -79,7 +80,12 @@ async def keep_busy(client):
 async def test_every_query_has_data_from_the_demo_under_traffic(lab):
     with Program([*TURNOUT, "demo", "--listen", "127.0.0.1:0"], lab.folder / "demo.log") as demo:
         address = (await demo.says(r"Status page: http://(.*)/ui"))[1]
-        shipped = (ROOT / "deploy/prometheus.yaml").read_text()
+        # As from another container, Prometheus gets in only by its key.
+        with Path((await demo.says("when you save it: (.*)"))[1]).open("a") as config:
+            config.write("public_metrics: false\nviewer_key: viewing\n")
+        await demo.says("reloaded")
+        (lab.folder / "viewer_key").write_text("viewing")
+        shipped = (ROOT / "deploy/prometheus.yaml").read_text().replace("/run/secrets/", "")
         (lab.folder / "prometheus.yml").write_text(
             shipped.replace("turnout:4000", address).replace("5s", "1s")
         )
@@ -116,7 +122,7 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
                     name in (await series(re.fullmatch(r"label_values\((\w+), \w+\)", query)[1]))[0]
                 )
 
-            page = (await client.http.get("/metrics")).text
+            page = (await client.http.get("/metrics", headers=bearer("viewing"))).text
             alerts = (ROOT / "grafana/alerts.yaml").read_text()
             names = re.findall(r"turnout_(?!cluster)\w+", alerts)  # the demo has no cluster
             assert all(f"# TYPE {name} " in page for name in names)

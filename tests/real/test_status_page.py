@@ -10,6 +10,7 @@ from starlette.responses import HTMLResponse
 
 from proxy.gpus.amdgpu import AmdReader
 from proxy.simulator.model import Script
+from proxy.store import admin_key
 from tests.support.browser import browser_page
 from tests.support.cards import GIB, Sysfs
 from tests.support.client import bearer, words
@@ -24,13 +25,13 @@ expect.set_options(timeout=30_000)
 
 
 @contextlib.asynccontextmanager
-async def opened(url, **options):
+async def opened(url, fragment="", **options):
     """In any test, no script may fail, no text become markup, and no other host be asked."""
     async with browser_page(**options) as page:
         urls, faults = [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: faults.append(error))
-        await page.goto(f"{url}/ui/")
+        await page.goto(f"{url}/ui/{fragment}")
         yield page
         assert (faults, await page.locator("img").count()) == ([], 0)
         assert all(each.startswith(url) for each in urls)
@@ -209,7 +210,7 @@ async def test_long_lists_are_cut_with_a_notice_and_requests_are_filtered_and_ca
     hers = asyncio.create_task(proxy.chat(headers=bearer("hers"), model="big"))
     await until(lambda: server.active)
     others = asyncio.gather(*(proxy.chat(f"Number {n}") for n in range(149)))
-    async with opened(proxy.url) as page:
+    async with opened(proxy.url, f"#key={admin_key.saved()}") as page:
         await expect(page.locator("#queue .cut")).to_have_text("These are the first 100 of 110.")
         assert (await page.locator("#queue tbody tr").first.bounding_box())["height"] < 100
         await expect(page.locator("#recent .cut")).to_contain_text("100 of 150 running")
@@ -287,7 +288,7 @@ async def test_a_real_llama_server_is_killed_in_mid_reply(lab):
 @on_loopback_only
 async def test_the_demo_has_something_in_every_part(lab):
     with Program([*TURNOUT, "demo", "--listen", "127.0.0.1:0"], lab.folder / "log") as demo:
-        async with opened((await demo.says("Status page: (.*)/ui"))[1]) as page:
+        async with opened(*(await demo.says("Status page: (.*)/ui(#key=.*)")).groups()) as page:
             for part in ("#queue tbody tr", "#usage tbody tr", "[data-state=overflow]", "#profile"):
                 await expect(page.locator(part).first).to_be_visible(timeout=60_000)
             await expect(page.locator(".legend").last).to_contain_text("coder")
@@ -296,5 +297,6 @@ async def test_the_demo_has_something_in_every_part(lab):
                 await expect(chart).to_have_attribute("aria-label", label, timeout=60_000)
                 await expect(chart.locator("path")).to_have_attribute("d", re.compile(r"^M[\d.]+ "))
             assert await page.locator("#charts svg").count() == 4
+            assert "key" not in page.url
         demo.process.send_signal(signal.SIGINT)
         assert await demo.exit_status() == 0

@@ -134,10 +134,10 @@ async def limit(scene, size):
 
 @case(
     "Keys revoked, each within a second, while a model folder hangs",
-    2,
+    3,
     lambda size, url: {
         "folders": "models",
-        "clients": clients(20)["clients"] | {"anonymous": {"models": "other"}},
+        "clients": clients(30)["clients"] | {"anonymous": {"models": "other"}},
     },
 )
 async def revoke(scene, size):
@@ -156,7 +156,7 @@ async def revoke(scene, size):
 @case("Brackets in a tool's `pattern`, in 20 requests", 10_000)
 async def pattern(scene, size):
     for _ in range(20):
-        tools = [tool("f", name={"type": "string", "pattern": "[" * size})]
+        tools = [tool("f", text={"type": "string", "pattern": "[" * size})]
         assert await scene.status_of(chat(strict=True, tools=tools)) == 200
 
 

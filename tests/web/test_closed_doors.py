@@ -3,12 +3,15 @@
 import asyncio
 import signal
 import stat
+import threading
 
 import pytest
 
+from proxy.admin import discovering
 from proxy.simulator.model import Script
 from proxy.store import admin_key
 from tests.support.client import bearer, user
+from tests.support.lab import config_text
 from tests.support.processes import WITH_A_DEAD_MOUNT, serving, turnout
 from tests.support.waiting import until
 
@@ -129,3 +132,26 @@ async def test_a_dead_mount_holds_up_no_revocation_and_no_exit(lab):
         assert (await client.chat(headers=bearer("his"))).status != 200
         program.process.send_signal(signal.SIGTERM)
         assert await program.exit_status() == 0
+
+
+async def test_nor_does_an_earlier_reload_that_is_still_waiting_for_its_disk(lab, monkeypatch):
+    _, proxy = await lab.pair(config=TEAM)
+    has_hung, is_back = threading.Event(), threading.Event()
+
+    def slow_survey(*arguments, survey_of=discovering.survey_of):
+        has_hung.set(), is_back.wait(60)
+        return survey_of(*arguments)
+
+    monkeypatch.setattr(discovering, "survey_of", slow_survey)
+    monkeypatch.setattr(discovering, "_NEW_SURVEY", 600)
+    proxy.path.write_text(config_text(config := proxy.config | {"folders": str(lab.folder)}))
+    await until(has_hung.is_set)
+    proxy.path.write_text(config_text(config | {"clients": {"bo": "his"}}))
+
+    async def is_refused():
+        return (await proxy.chat(headers=bearer("hers"))).status == 401
+
+    await until(is_refused)
+    is_back.set()
+    await proxy.until_metric("config_reloads_total", 2)
+    assert await is_refused()

@@ -98,6 +98,12 @@ async def test_a_burst_spends_no_more_than_the_same_requests_in_turn(lab, slots,
     assert (row["requests"], row["refused"]) == (2, 38)
 
 
+async def test_nor_does_a_burst_of_prompts_that_have_a_token_for_each_byte(lab):
+    _, proxy = await lab.pair(slots=16, config=limited(tokens="3000/day"))
+    replies = await asyncio.gather(*(proxy.chat("1" * 1000, max_tokens=1) for _ in range(16)))
+    assert [reply.status for reply in replies].count(200) == 3
+
+
 async def test_requests_run_together_while_the_limit_is_far_off(lab):
     script = Script(pause_at=0)
     server, proxy = await lab.pair(script=script, config=limited(tokens="1M/day"))
