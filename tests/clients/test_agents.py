@@ -46,16 +46,17 @@ class Stage(Home):
         assert "billing" not in json.dumps(last)
 
 
-async def claude(stage, url, prompt):
+async def claude(stage, url, prompt, *flags):
     variables = dict(re.findall(r"^export (\w+)=(\S+)", recipe("Claude Code", "sh", url), re.M))
-    return await stage.run(program("@anthropic-ai/claude-code-*/claude"), "-p", prompt, **variables)
+    command = program("@anthropic-ai/claude-code-*/claude"), "-p", prompt, *flags
+    return await stage.run(*command, **variables)
 
 
-async def codex(stage, url, prompt):
+async def codex(stage, url, prompt, *flags):
     (stage.home / ".codex").mkdir(exist_ok=True)
     (stage.home / ".codex/config.toml").write_text(recipe("Codex", "toml", url))
     command = (program("@openai/codex-*/vendor/*/bin/codex"), "exec", "--skip-git-repo-check")
-    return await stage.run(*command, "-s", "read-only", prompt, TURNOUT_KEY="KEY")
+    return await stage.run(*command, "-s", "read-only", *flags, prompt, TURNOUT_KEY="KEY")
 
 
 @on_loopback_only
@@ -70,6 +71,41 @@ async def test_codex(lab):
     stage = Stage(lab)
     url = await stage.start(("exec_command", {"cmd": "cat note.txt"}))
     stage.assert_round_trip(await codex(stage, url, "What does the note say?"))
+
+
+@on_loopback_only
+async def test_claude_code_learns_that_there_is_no_web_search(lab):
+    stage = Stage(lab)
+    url = await stage.start(("WebSearch", {"query": "the weather in Oslo"}))
+    result = await claude(stage, url, "How is the weather?", "--allowedTools", "WebSearch")
+    assert (result.returncode, ANSWER in result.stdout) == (0, True)
+    sent = [m for r in stage.server.requests for m in r.body["messages"] if m["role"] == "tool"]
+    assert "nothing was searched" in sent[-1]["content"]
+
+
+@on_loopback_only
+async def test_codex_goes_on_from_a_compaction_by_the_server(lab):
+    stage = Stage(lab)
+    url = await stage.start(("exec_command", {"cmd": "cat note.txt"}))
+    reading = stage.server.script
+
+    def script(body):
+        if "replaced by your summary" in str(body["messages"][-1]):
+            return Script(answer="The note was read.")
+        return Script(answer=ANSWER) if "The note was read." in str(body) else reading(body)
+
+    stage.server.script = script
+    # It leaves that to the server only for a provider of this name.
+    flags = (
+        "-c",
+        "model_providers.turnout.name=OpenAI",
+        "-c",
+        "model_auto_compact_token_limit=500",
+    )
+    result = await codex(stage, url, "What does the note say?", *flags)
+    assert (result.returncode, ANSWER in result.stdout) == (0, True)
+    last = str(stage.server.requests[-1].body["messages"])
+    assert ("replaced by this summary" in last, NOTE in last) == (True, False)
 
 
 @on_loopback_only
