@@ -14,6 +14,7 @@ from proxy.admin.requests import Requests
 from proxy.admin.residency import Residency
 from proxy.admin.routes import Admin
 from proxy.admin.status import Status
+from proxy.admin.stays import Stays
 from proxy.admin.steering import Steering
 from proxy.apis.reading import Api
 from proxy.config.keys import new_key
@@ -108,10 +109,10 @@ class Turnout:
         placer = Placer(fleet, scheduler, counter, sharing)
         relay = Relay(scheduler, counter, placer, Sender(fleet, counter, self._http))
         steering = Steering(fleet, discovery, self.reloader)
-        residency = Residency(fleet, scheduler, placer, self._host)
+        stays = Stays(residency := Residency(fleet, scheduler, placer, self._host))
 
         def endpoint(api: Api, identify: Identify = gate.identify) -> Endpoint:
-            return Endpoint(api, gate, identify, admission, fleet, relay, reporter, residency)
+            return Endpoint(api, gate, identify, admission, fleet, relay, reporter, stays)
 
         admin = Admin(
             *(gate, fleet, scheduler, metrics, reporter, steering, residency, books),
@@ -122,7 +123,7 @@ class Turnout:
                 path: endpoint(api, gate.identify_admin) for path, api in playground.ROUTES.items()
             },
         )
-        app = http_app(Pages(fleet, gate, self.responses, residency), endpoint, admin.routes())
+        app = http_app(Pages(fleet, gate, self.responses, stays), endpoint, admin.routes())
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))
 
     @contextlib.asynccontextmanager

@@ -153,7 +153,7 @@ class Rememberer:
         now = Learned(models=_over(models, before.models), backends=_over(backends, others))
         files = {p: each for p, each in self._surveyor.names.items() if p == well_formed(p)}
         now.file_names = {path: each.name for path, each in files.items()}
-        now.files_seen = {path: (each.size, each.last_seen) for path, each in files.items()}
+        now.files_seen = {path: (each.fingerprint, each.last_seen) for path, each in files.items()}
         if now == before or not self._may_write:
             return
         self._writing = on_own_thread(self._write, now)

@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
-from proxy.chat.request import Request
-from proxy.config.capabilities import Capability
 from proxy.config.schema import ClientSettings
 from proxy.config.values import did_you_mean
 from proxy.core.errors import ApiError
@@ -27,13 +24,6 @@ from proxy.web.models import find_model
 
 _OPERATOR = "admin"
 _NOT_ASKED_FOR = "it was not asked for"
-_IN_USE_SECONDS = 300  # For this long after a request, Ollama too keeps a model.
-_KEEP_ALIVE_TIMEOUT = 5.0
-
-
-def _loaded_as(target: Target) -> tuple[str, str]:
-    """A server that Turnout starts is stopped whole."""
-    return target.backend.name, "" if target.backend.settings.command else target.upstream_name
 
 
 @dataclass(frozen=True)
@@ -42,10 +32,6 @@ class Residency:
     scheduler: Scheduler
     placer: Placer
     host: Host
-    # When each client last used each thing that can be loaded.
-    _last_used: dict[tuple[str, str], dict[str, float]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
 
     def _meant_by(self, name: str, *, is_a_backend: bool = False) -> tuple[Model, Backend | None]:
         """A model's name, or else that of one backend, such as one launch mode of a model."""
@@ -90,60 +76,7 @@ class Residency:
             finally:
                 self.scheduler.release(waiter.lease)
         target.backend.last_used = time.monotonic()
-        if client != _OPERATOR:
-            self.note_use(client, target)
         return target
-
-    def note_use(self, client: str, target: Target) -> None:
-        self._last_used[_loaded_as(target)][client] = time.monotonic()
-
-    def _is_shared(self, client: str, target: Target) -> bool:
-        since = time.monotonic() - _IN_USE_SECONDS
-        uses = self._last_used.get(_loaded_as(target), {})
-        return any(name != client and moment > since for name, moment in uses.items())
-
-    async def keep_alive(self, request: Request, model: Model, on: Target | None) -> None:
-        """No client shortens the stay of a model that another has just used."""
-        seconds, targets = request.keep_alive or 0, self.fleet.catalog.latest(model).targets
-        loaded = [on] if on and seconds else [each for each in targets if each.is_loaded]
-        is_short = seconds < _IN_USE_SECONDS
-        shared = [each for each in loaded if is_short and self._is_shared(request.client, each)]
-        own = [each for each in loaded if each not in shared]
-        await asyncio.gather(*(self._pass_on(request, model, each) for each in own))
-        if seconds:
-            return
-        stopping = self._let_go({each.backend for each in targets} - {t.backend for t in shared})
-        if on is None:
-            await asyncio.gather(*map(self.host.until_gone, stopping))
-            if shared:
-                message = f"model {model.name} stays loaded, since another client is using it"
-                raise ApiError(409, "model_in_use", message)
-
-    async def _pass_on(self, request: Request, model: Model, target: Target) -> None:
-        backend, embeds = target.backend, model.lacks(target, Capability.COMPLETION)
-        if backend.settings.pinned:
-            return
-        try:
-            async with asyncio.timeout(_KEEP_ALIVE_TIMEOUT):
-                await target.engine.keep_alive(
-                    backend.peer, target.upstream_name, request.keep_alive or 0, embeds=embeds
-                )
-            backend.probe_now.set()
-        except (TimeoutError, *PEER_ERRORS):
-            self.fleet.hints.give(f"backend {backend.name} did not take a client's `keep_alive`")
-
-    def _let_go(self, backends: set[Backend]) -> list[Backend]:
-        """Stop those of them that Turnout started and that nobody is using."""
-        awaited = {backend for waiter in self.scheduler.waiting() for backend in waiter.backends}
-        unused = [
-            backend
-            for backend in backends
-            if backend.settings.command and self.host.can_unload(backend)
-            if not (backend.settings.pinned or backend.in_flight or backend in awaited)
-        ]
-        for backend in unused:
-            self.host.dismiss(backend)
-        return unused
 
     async def _have_it_load(self, target: Target) -> None:
         """A server that loads by itself does so for any request, even one that it then refuses."""

@@ -9,10 +9,10 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from proxy.apis.fields import Fields, given
+from proxy.chat import hosted_tools
 from proxy.chat.parts import IMAGE_FOLLOWS, left_out
 from proxy.chat.request import Kind, Request
 from proxy.core import jsonio
-from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
 
 _MOST_KINDS_NAMED = 20
@@ -158,27 +158,18 @@ class ChatRequest:
         """Call it once the tools are known, since the model is told which it does not have."""
         system, turns = self._system, self._turns
         if self._lacking:
-            note = f"These tools are not available here: {self._names_of_lacking()}."
-            system = _Turn("system", [*system.parts, f"{note} Never pretend to have used them."])
+            system = _Turn("system", [*system.parts, hosted_tools.note_about(self._lacking)])
         if turns and turns[-1].role == "assistant" and not (self._may_continue or turns[-1].calls):
             turns = [*turns, _Turn("user", ["Continue."])]
         return [turn.as_message() for turn in ([system, *turns] if system.parts else turns)]
-
-    def _names_of_lacking(self) -> str:
-        return ", ".join(list(self._lacking)[:_MOST_KINDS_NAMED])
 
     def tool_fields(self, choice: str, only: Container[str] | None, parallel: bool) -> Json:
         """A named tool becomes the only one, since not every engine obeys a name."""
         tools = [tool for name, tool in self._tools.items() if only is None or name in only]
         if tools:
             return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-        if self._lacking and choice != "none":  # The model would make up what they had found.
-            message = (
-                f"this server has no tool of the type {self._names_of_lacking()}, so nothing was "
-                "searched, fetched or run. Only tools that come with a schema, and that the client "
-                "runs itself, work here"
-            )
-            raise ApiError(400, "unsupported_tool", message, param="tools")
+        if self._lacking and choice != "none":
+            raise hosted_tools.refusal_of(self._lacking)
         return {}
 
     def as_request(self, asked: Fields, own_fields: frozenset[str], fields: Json) -> Request:

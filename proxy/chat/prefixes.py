@@ -22,6 +22,7 @@ _INPUT_FIELDS = (
     "input",
     "query",
     "documents",
+    "texts",
 )
 _MEDIA_BYTES = 4096  # an image or a sound costs about as much as this much text
 _BYTES_A_TOKEN = 4

@@ -15,7 +15,7 @@ from proxy.core.jsonio import Json, as_object, objects_in
 _ROOMY_OUTPUT = 4096
 _SHARE_OF_ROOM_TO_USE = 0.9
 # The most that a template is taken to add: to a prompt, to a list of tools, to each message.
-_TEMPLATE_ALLOWANCE = 256
+TEMPLATE_ALLOWANCE = 256
 MESSAGE_ALLOWANCE = 16
 # Besides the messages, these change what the template writes.
 _TEMPLATE_INPUTS = (
@@ -191,8 +191,8 @@ class Prompt:
                 has_parts = has_parts or type(content) is list
         bound += self.media_tokens(start) if has_parts else 0
         if start == 0:
-            tools = byte_size(self.preamble) + _TEMPLATE_ALLOWANCE if self.preamble else 0
-            bound += _TEMPLATE_ALLOWANCE + tools
+            tools = byte_size(self.preamble) + TEMPLATE_ALLOWANCE if self.preamble else 0
+            bound += TEMPLATE_ALLOWANCE + tools
             for name in _FOR_THE_TEMPLATE.intersection(self.body):
                 bound += len(jsonio.dumps(self.body[name]))
         return bound

@@ -1,8 +1,9 @@
 """Fields that an engine would pass over without a word, though they change what is asked for."""
 
+from proxy.chat import hosted_tools
 from proxy.core.jsonio import Json
 
-HOSTED = frozenset(("web_search_options", "moderation"))
+HOSTED = frozenset(("web_search_options", "moderation", "tools"))
 OLD_TOOLS = frozenset(("functions",))
 SPEECH = frozenset(("audio",))
 # A client that does not know the engine may send one constraint in several spellings.
@@ -23,6 +24,8 @@ def _asks_for_something(body: Json, name: str) -> bool:
         return value not in (None, 0, 1) and (name == "n" or value != body.get("n"))
     if name == "suffix":  # It is honoured for one prompt.
         return bool(value) and not isinstance(body.get("prompt"), str)
+    if name == "tools":
+        return hosted_tools.has_no_others(body)
     if name == "response_format":
         return bool(value) and value != {"type": "text"}
     return value is not None if name == "web_search_options" else bool(value)

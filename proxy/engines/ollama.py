@@ -96,7 +96,7 @@ class Ollama(Engine):
     def detour(self, body: Json, facts: ModelFacts, *, is_from_ollama: bool) -> Detour | None:
         is_raw = is_from_ollama and "prompt" in body and not body.get("suffix")
         is_lost = any(body.get(name) is not None for name in ollama_native.LOST_IN_V1)
-        is_translatable = is_from_ollama or ("messages" in body and not body.get("logprobs"))
+        is_translatable = is_from_ollama or ollama_native.can_carry(body)
         # Where it has not described its model, a gateway may pass on only /v1.
         if facts.capabilities and is_translatable and (is_raw or is_lost):
             return ollama_native.detour_for(body)

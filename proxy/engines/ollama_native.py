@@ -38,6 +38,18 @@ def _call(call: Json) -> Json:
     return {"id": call.get("id"), "function": {**function, "arguments": arguments}}
 
 
+def can_carry(body: Json) -> bool:
+    """Whether this is a chat that has nothing which only /v1 could take or refuse."""
+
+    def is_carried(part: Json) -> bool:
+        image = part.get("image_url")
+        url = as_object(image).get("url", image)
+        return part.get("type") == "text" or (isinstance(url, str) and ";base64," in url[:100])
+
+    parts = (part for each in body.get("messages", ()) for part in objects_in(each.get("content")))
+    return "messages" in body and not body.get("logprobs") and all(map(is_carried, parts))
+
+
 def detour_for(body: Json) -> Detour:
     """A prompt with no suffix is taken as it is, as a completion's is on any other engine."""
     stop, effort, is_streamed = body.get("stop"), body.get("reasoning_effort"), body.get("stream")

@@ -11,6 +11,7 @@ import os
 import re
 import struct
 import sys
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -108,6 +109,15 @@ def _has_a_gap(file: BinaryIO, reader: _HeaderReader) -> bool:
     return not all(map(is_meant, zeros))
 
 
+def _fingerprint(file: BinaryIO, reader: _HeaderReader) -> int:
+    """Of samples of its weights, since fine-tunes of one model have the same size."""
+    checksum = reader.end & 0xFFFFFFFF
+    for number in range(_SAMPLES):
+        file.seek(reader.end * number // _SAMPLES)
+        checksum = zlib.crc32(file.read(256), checksum)
+    return checksum
+
+
 def _described(path: str) -> dict[str, Any]:
     with open(path, "rb") as file:  # noqa: PTH123
         if file.read(4) != b"GGUF":
@@ -118,6 +128,7 @@ def _described(path: str) -> dict[str, Any]:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         if _has_a_gap(file, reader):
             return {"problem": "some of its weights are missing, as in an unfinished download"}
+        fingerprint = _fingerprint(file, reader)
     short = (f for f in reader.fields.values() if all(len(p) <= _LONGEST_KEPT for p in f.parts))
     fields = {field.name: field.contents() for field in short if field.data and _is_wanted(field)}
     if template := reader.fields.get(_TEMPLATE):
@@ -127,6 +138,7 @@ def _described(path: str) -> dict[str, Any]:
     return {
         "fields": fields,
         "size": sum(reader.sizes.values()),
+        "fingerprint": fingerprint,
         "experts": experts,
         "ranks": ranks,
         "feed_forward": sum(

@@ -50,6 +50,7 @@ class Header:
     input_table: int = 0  # the part that turns tokens into vectors
     layer_tables: int = 0  # the part that does so again for each layer
     has_output: bool = False  # of its own, so that its input table does not serve as that too
+    fingerprint: int = 0  # by which it is known after a move
     written: int = 0  # when its file was, in nanoseconds
 
     @property

@@ -53,7 +53,7 @@ class Surveyor:
         )
         # Folders may overlap, and a link may lead to a file that has the same name.
         once: dict[tuple[str, str], tuple[str, FolderModel]] = {}
-        sizes: dict[str, int] = {}
+        fingerprints: dict[str, int] = {}
         for root, paths in in_folders.items():
             for model in models_among({path: headers[path] for path in paths}):
                 header = headers[model.path]
@@ -63,8 +63,8 @@ class Surveyor:
                     once.setdefault(
                         (os.path.realpath(model.path), stem_of(model.path)), (root, model)
                     )
-                    sizes[model.path] = header.size
-        present = {model.path: sizes[model.path] for _, model in once.values()}
+                    fingerprints[model.path] = header.fingerprint
+        present = {model.path: fingerprints[model.path] for _, model in once.values()}
         self.names = names = named(present, self.names, config.backends, int(time.time()) // 86400)
         models: dict[str, dict[str, FolderModel]] = {root: {} for root in in_folders}
         for root, model in once.values():

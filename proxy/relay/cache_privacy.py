@@ -23,7 +23,11 @@ class OwnPrompts:
         self._tokens: Recent[int, int] = Recent(_REMEMBERED_PROMPTS)
 
     def note(self, scope: str, prompt: Prompt, target: Target, tokens: int) -> None:
-        self._tokens.put(hash((scope, target.vocabulary, prompt.prefix_hashes[-1])), tokens)
+        first, last = (hash((scope, target.vocabulary, prompt.prefix_hashes[n])) for n in (0, -1))
+        self._tokens.put(last, tokens)
+        # Its other conversations may begin with the same system prompt, which has at least these.
+        if first != last and (least := tokens - prompt.upper_bound(1)) > 0:
+            self._tokens.put(first, max(least, self._tokens.get(first) or 0))
 
     def tokens_of(self, scope: str, prompt: Prompt, target: Target) -> int:
         """Never too many, since the engine's figure for any token beyond would give it away."""
@@ -44,18 +48,24 @@ def hide_cache_beyond(own: int, payload: Json) -> None:
         for name in holder.keys() & _CACHED:
             holder[name] = min(positive_int(holder[name]) or 0, own)
     usage.pop("prompt_cache_miss_tokens", None)
-    if "cache_n" in (timings := as_object(payload.get("timings"))):
-        payload["timings"] = _timings_with(own, timings)
+    if "prompt_n" in (timings := as_object(payload.get("timings"))):
+        total = positive_int(usage.get("prompt_tokens") or payload.get("tokens_evaluated"))
+        payload["timings"] = _timings_with(own, timings, total)
     if progress := as_object(payload.get("prompt_progress")):
         progress["cache"] = cached = min(positive_int(progress.get("cache")) or 0, own)
         if progress.get("processed") != progress.get("total"):
             progress["processed"] = cached
+            payload.pop("timings", None)  # They count what has been read so far.
     if verbose := as_object(payload.get("__verbose")):
         hide_cache_beyond(own, verbose)
 
 
-def _timings_with(own: int, timings: Json) -> Json:
+def _timings_with(own: int, timings: Json, total: int | None) -> Json:
     cached, read = (positive_int(timings.get(name)) or 0 for name in ("cache_n", "prompt_n"))
+    if "cache_n" not in timings:  # Older builds tell it only by how little they read.
+        if total is None:
+            return {name: each for name, each in timings.items() if not name.startswith("prompt_")}
+        cached = max(total - read, 0)
     told = min(cached, own)
     read += cached - told
     shown = timings | {"cache_n": told, "prompt_n": read}

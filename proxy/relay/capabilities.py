@@ -1,7 +1,9 @@
 """The words for a model that cannot do what a request needs."""
 
+from proxy.chat import hosted_tools
 from proxy.config.capabilities import Capability
 from proxy.core.errors import ApiError
+from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model
 
 _CANNOT = {
@@ -32,7 +34,9 @@ def not_capable(model: Model, lack: Capability, path: str) -> ApiError:
     return ApiError(400, "model_not_capable", message, param="model")
 
 
-def would_ignore(model: Model, field: str) -> ApiError:
+def would_ignore(model: Model, field: str, body: Json) -> ApiError:
+    if field == "tools":
+        return hosted_tools.refusal_of(hosted_tools.kinds_in(body))
     fix = "Send `tools` instead" if field == "functions" else "Leave it out"
     return ApiError(
         400,

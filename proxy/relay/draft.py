@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
-from proxy.chat import media
+from proxy.chat import hosted_tools, media
 from proxy.chat.choice import Treatment
 from proxy.chat.history import has_soft_switch, is_continuation, rewrite_history, without_empty_tail
 from proxy.chat.repairs.table import Quirks, mended
@@ -215,6 +215,8 @@ class Draft:
             body.pop("response_fields", None)  # It could hide the counts, so the reply applies it.
             return body
         body["messages"] = rewrite_history(self.messages, self.reasoning, engine.history_field)
+        if "tools" in engine.ignored_fields:
+            hosted_tools.replace_by_a_note(body)
         thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking
         if thinking is not AS_IT_LIKES:
             engine.apply_thinking(body, thinking, target.facts)

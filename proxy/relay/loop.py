@@ -1,7 +1,9 @@
 """The one loop that carries a request through its attempts."""
 
 import asyncio
+import time
 from dataclasses import dataclass
+from functools import partial
 
 from proxy.chat.request import Request
 from proxy.context.counter import TokenCounter
@@ -11,7 +13,7 @@ from proxy.fleet.health import State
 from proxy.prediction.profile import Visit
 from proxy.relay.draft import WRITING, Draft
 from proxy.relay.placing import Placer, error_for
-from proxy.relay.record import Action, Attempt, Record
+from proxy.relay.record import Action, Record
 from proxy.relay.reply import Reply
 from proxy.relay.sending import Sender
 from proxy.relay.steps import BEGIN, next_step
@@ -22,11 +24,14 @@ def _is_awake(target: Target) -> bool:
     return target.backend.enabled and target.backend.state is State.UP and target.facts.loaded
 
 
-def _guess_unseen_output(draft: Draft, attempt: Attempt, visit: Visit) -> None:
-    """A server never says how much it wrote of a whole reply that was abandoned."""
+def _guess_unseen_output(draft: Draft, record: Record, visit: Visit) -> None:
+    """A server never says how much it has written of a whole reply that is not complete."""
+    attempt = record.attempts[-1]
     is_unseen = draft.request.kind in WRITING and not draft.request.streamed and not attempt.usage
-    if is_unseen and attempt.guessed_prompt and not attempt.is_complete:
-        written = int(visit.output_after(attempt.ended - attempt.began - attempt.examining))
+    attempt.guessed_output = 0
+    if is_unseen and (attempt.guessed_prompt or not attempt.ended) and not attempt.is_complete:
+        seconds = (attempt.ended or time.monotonic()) - attempt.began - attempt.examining
+        written = int(visit.output_after(seconds))
         attempt.guessed_output = min(written, attempt.limit or written) * draft.choices_asked
 
 
@@ -51,6 +56,9 @@ class Relay:
                 draft, lease = placed
                 target, record.leased_at = lease.target, len(record.attempts)
                 record.predicted = 0 if lease.visit.was_guessed else lease.visit.predicted
+                guess = record.guess_output = partial(
+                    _guess_unseen_output, draft, record, lease.visit
+                )
                 try:
                     while True:
                         await self.sender.send(draft, target, reply, record)
@@ -62,7 +70,8 @@ class Relay:
                             break
                         draft, target = draft.at(step), record.attempts[-1].target
                 finally:
-                    _guess_unseen_output(draft, record.attempts[-1], lease.visit)
+                    record.guess_output = None
+                    guess()
                     self.scheduler.release(lease, record.leased_attempt().outcome())
         except ApiError:
             reply.abandon()

@@ -146,7 +146,8 @@ class Placer:
                 raise not_capable(drafts[0].model, lacks[0], drafts[0].request.path)
             able = [need for need in needs if not (need.lack or need.ignored)]
             if needs and not able:
-                raise would_ignore(drafts[0].model, max(need.ignored for need in needs))
+                field = max(need.ignored for need in needs)
+                raise would_ignore(drafts[0].model, field, drafts[0].body)
             too_small = [need.too_small for need in able]
             # If one that is away would fit, this is no overflow: agents would compact for good.
             fits_nowhere = any(too_small) and all(too_small)

@@ -243,6 +243,7 @@ class Record:
     waits: list[Wait] = field(default_factory=list)
     interrupt: Callable[[ApiError], None] | None = None  # while it runs
     check_access: Callable[[], None] | None = None  # It raises if its key no longer allows it.
+    guess_output: Callable[[], None] | None = None  # of the latest attempt, while it has a lease
     capture: Capture | None = None
     told: Usage | None = None  # to the client, at the end of its reply
     used: Used = _NOTHING
@@ -255,17 +256,20 @@ class Record:
             self.interrupt(why)
 
     def tokens_used(self) -> Used:
-        """What the client was told. If it was told nothing, what could be seen of the work."""
+        """What the client was told, though with all that was cached, or else what was seen."""
+        counted, prompt, cached = self.counted_prompt()
         if (told := self.told) and told.prompt:
-            used = Used(told.prompt, told.cached, told.completion)
+            was_hidden = counted and counted.own_cached is not None
+            used = Used(told.prompt, cached if was_hidden else told.cached, told.completion)
         else:
-            _, prompt, cached = self.counted_prompt()
             output = sum(each.output or each.guessed_output for each in self.attempts)
             used = Used(prompt, cached, output)
         return used if max(used) < MOST_TOKENS else Used(*(min(n, MOST_TOKENS) for n in used))
 
     def tokens_so_far(self) -> Used:
         """While it runs, when no engine has reported its prompt yet."""
+        if self.guess_output and self.attempts:
+            self.guess_output()
         used = self.tokens_used()
         return used if used.prompt or not self.attempts else used._replace(prompt=self.rough_prompt)
 

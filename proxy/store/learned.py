@@ -84,7 +84,7 @@ class Learned:
     models: dict[str, SavedHabits] = field(default_factory=dict)
     backends: dict[str, SavedBackend] = field(default_factory=dict)
     file_names: dict[str, str] = field(default_factory=dict)  # of the folders' models, by path
-    # For each of those, the size of its weights and the day on which it was last seen.
+    # For each of those, a checksum of its weights and the day on which it was last seen.
     files_seen: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = field(default_factory=dict)
 
 

@@ -24,7 +24,8 @@ class Runs:
         """Whether the others can tell that this one is alive."""
         return self._lock.is_locked
 
-    def others(self) -> set[str]:
+    def others(self) -> set[str] | None:
+        """None if that cannot be told now."""
         with contextlib.suppress(*_NO_LOCKS):
             if not (self.is_seen and self._path.exists()):
                 self._lock.release(force=True)
@@ -32,7 +33,7 @@ class Runs:
                 self._lock.acquire(blocking=False)
             paths = (path for path in self._path.parent.glob("*.lock") if path != self._path)
             return {path.stem for path in paths if _is_held(path)}
-        return set()
+        return None
 
     def close(self) -> None:
         with contextlib.suppress(*_NO_LOCKS):

@@ -244,7 +244,10 @@ class UsageFile:
         with self._turn:
             try:
                 if self._connection is None:
+                    was_emptied = self.path and self.path.is_file() and not self.path.stat().st_size
                     self._connection = self._connect()
+                    if was_emptied:  # SQLite would take it for a new one, and nobody would know.
+                        raise _Nonsense
                     self._prepare(self._connection)
                 elif self.path and not self.path.exists():
                     raise FileNotFoundError(errno.ENOENT, "it was deleted")

@@ -153,10 +153,10 @@ class Books:
         assert file.path and runs
         busy = set(file.busy_runs())  # First, or a run that starts meanwhile would seem dead.
         alive = runs.others()
-        if runs.is_seen and (killed := busy - alive - {self._run}):
+        if alive is not None and (killed := busy - alive - {self._run}):
             file.settle_killed(killed, keeps_records=self.keeps_records)
         counts = file.counts(int(time.time())) if file.was_changed_by_others() else None
-        return len(alive), counts, damage_warning(file.path)
+        return len(alive or ()), counts, damage_warning(file.path)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

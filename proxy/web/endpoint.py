@@ -3,7 +3,6 @@
 import asyncio
 import random
 import re
-import sys
 import time
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ from typing import Protocol
 from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
+from proxy.apis.keep_alive import keep_alive_in
 from proxy.apis.reading import Api, Upload
 from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
-from proxy.chat.request import Kind, Request, choices_in
+from proxy.chat.request import Kind, Request
 from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS, MODES, ClientSettings, ReasoningSettings
-from proxy.context.prompt import lower_limit, requested_limit
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
 from proxy.fleet.backend import Backend
@@ -27,7 +26,6 @@ from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.relay.capture import Capture
 from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
-from proxy.relay.draft import WRITING
 from proxy.relay.loop import Relay
 from proxy.relay.plain_replies import EmbeddingsReply, PlainReply, WrittenReply
 from proxy.relay.record import Record
@@ -39,10 +37,10 @@ from proxy.web.channel import Channel
 from proxy.web.connection import BODY_IS_IN
 from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
+from proxy.web.reservations import most_tokens
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
 _WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)
-_LONG_REPLY = 4096  # tokens, which are set aside for a reply that has no limit
 _USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 Identify = Callable[[Scope, Mapping[str, str]], tuple[str, ClientSettings]]
@@ -62,8 +60,9 @@ class Loader(Protocol):
 
     def note_use(self, client: str, target: Target) -> None: ...
 
-    async def keep_alive(self, request: Request, model: Model, on: Target | None) -> None:
-        """Do as its `keep_alive` asks. It was served `on` that target, or asks only to unload."""
+    async def keep_alive(self, client: str, model: Model, on: Target, seconds: float) -> None: ...
+
+    async def unload_for(self, client: str, model: Model) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -172,38 +171,26 @@ class Endpoint:
             channel.put(writer.whole([await self._load_or_unload(request, model)], {}, None))
             return
         if self.admission.limits_tokens(record.client):
-            await self.admission.reserve(record, _most_tokens(request, model), api, channel.headers)
+            await self.admission.reserve(record, most_tokens(request, model), api, channel.headers)
         try:
             await self.relay.answer(
                 request, model, _reply(request, channel, writer, record), record
             )
         finally:
             if record.attempts:
-                self.loader.note_use(record.client, target := record.attempts[-1].target)
-                if request.keep_alive == 0 or (
-                    request.keep_alive and record.attempts[-1].is_complete
-                ):
-                    await self.loader.keep_alive(request, model, target)
+                last, seconds = record.attempts[-1], request.keep_alive
+                self.loader.note_use(record.client, last.target)
+                if seconds == 0 or (seconds and last.is_complete):
+                    await self.loader.keep_alive(record.client, model, last.target, seconds)
 
     async def _load_or_unload(self, request: Request, model: Model) -> Finish:
-        unloads = request.keep_alive == 0
-        target = None if unloads else await self.loader.load_for(request.client, model)
-        if request.keep_alive is not None:
-            await self.loader.keep_alive(request, model, target)
-        return Finish(0, "unload" if unloads else "load")
-
-
-def _most_tokens(request: Request, model: Model) -> int:
-    """What it could use. Until its prompt is counted, every byte may be a token."""
-    output, cap = 0, model.cap or sys.maxsize
-    if request.kind in WRITING:
-        limit = lower_limit(requested_limit(request.body), model.settings.context.max_output)
-        output = min(_LONG_REPLY if limit is None else limit, cap)
-    batch = request.body.get("prompt", request.body.get("input"))
-    is_a_batch = isinstance(batch, list) and batch and type(batch[0]) is not int
-    prompts = len(batch) if batch and is_a_batch else 1
-    prompt = min(request.prefixes.size, prompts * cap)
-    return max(prompt + output * choices_in(request.body) * prompts, 1)
+        if request.keep_alive == 0:
+            await self.loader.unload_for(request.client, model)
+            return Finish(0, "unload")
+        target = await self.loader.load_for(request.client, model)
+        if request.keep_alive:
+            await self.loader.keep_alive(request.client, model, target, request.keep_alive)
+        return Finish(0, "load")
 
 
 def _reply(request: Request, channel: Channel, writer: Writer | None, record: Record) -> Reply:
@@ -229,6 +216,7 @@ def _as_sent_by(
     reasoning = client.reasoning
     if asked := headers.get("x-turnout-reasoning"):
         reasoning = _reasoning_from(asked).over(reasoning)
+    stay = keep_alive_in(request.body.get("keep_alive"))
     return request._replace(
         model=request.body.get("model") or model.name,
         # For media `stream: true` may mean raw audio, so there the reply's type decides.
@@ -238,6 +226,7 @@ def _as_sent_by(
         priority=client.priority,
         reasoning=reasoning if reasoning.model_fields_set else None,
         prefixes=prefixes,
+        keep_alive=request.keep_alive if stay is None else stay,
     )
 
 

@@ -1,11 +1,35 @@
 """Tokens that a client's requests are about to use, set aside under its limits."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from proxy.chat.request import Kind, Request, choices_in
+from proxy.context.prompt import MESSAGE_ALLOWANCE, TEMPLATE_ALLOWANCE, lower_limit, requested_limit
 from proxy.core.errors import ApiError
+from proxy.fleet.catalog import Model
+from proxy.relay.draft import WRITING
 from proxy.relay.record import Record
+
+_LONG_REPLY = 4096  # tokens, which are set aside for a reply that has no limit
+_BATCHES = ("prompt", "input", "documents", "texts")
+
+
+def most_tokens(request: Request, model: Model) -> int:
+    """What it could use. Until its prompt is counted, every byte may be a token."""
+    body, output, cap = request.body, 0, model.cap or sys.maxsize
+    if request.kind in WRITING:
+        limit = lower_limit(requested_limit(body), model.settings.context.max_output)
+        output = min(_LONG_REPLY if limit is None else limit, cap) * choices_in(body)
+    batches = (each for each in map(body.get, _BATCHES) if each and isinstance(each, list))
+    prompts = max((len(each) for each in batches if type(each[0]) is not int), default=1)
+    size = request.prefixes.size + MESSAGE_ALLOWANCE * prompts
+    if request.kind is Kind.CHAT:
+        size += TEMPLATE_ALLOWANCE + MESSAGE_ALLOWANCE * len(body["messages"])
+    elif isinstance(query := body.get("query"), str):
+        size += len(query) * prompts  # It is read again with each document.
+    return min(size, prompts * cap) + output * prompts
 
 
 class Ticket(NamedTuple):

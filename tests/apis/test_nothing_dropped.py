@@ -9,7 +9,7 @@ import pytest
 from proxy.simulator.model import Script
 from tests.apis.test_messages import WEATHER as ANTHROPIC_WEATHER
 from tests.apis.test_responses import WEATHER
-from tests.support.client import CHAT, assistant, events_in, user, words
+from tests.support.client import CHAT, assistant, events_in, tool, user, words
 from tests.support.wire import as_json
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -21,6 +21,7 @@ HELLO = {
     "/api/generate": {"prompt": "Hi"},
 }
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+TEXT_FILE = "data:text/plain;base64,T3Nsbw=="
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -65,6 +66,9 @@ async def output_for(proxy, stream, **fields):
         (RESPONSES, {"tools": [{"type": "file_search"}]}, "file_search"),
         (RESPONSES, {"top_logprobs": 2}, "top_logprobs"),
         (RESPONSES, {"moderation": {"model": "x"}}, "moderation"),
+        (RESPONSES, {"messages": [user("Hi")]}, "messages"),
+        (RESPONSES, {"input": [assistant("Hm.", tool_calls=[{}])]}, "tool_calls"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "no tool of the type web_search"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"guided_choice": ["a", "b"]}, "guided_choice"),
@@ -100,8 +104,21 @@ async def test_ollamas_options_are_spelled_as_the_engine_needs(lab, engine, aske
     assert sent.items() <= (await sent_for(lab, "/api/generate", engine, options=asked)).items()
 
 
-async def test_a_hosted_tool_beside_others_fails_no_turn_and_the_model_is_told(lab):
-    sent = await sent_for(lab, MESSAGES, tools=[SEARCH, ANTHROPIC_WEATHER])
+@pytest.mark.parametrize(
+    ("path", "fields", "text"),
+    [
+        (MESSAGES, {"tools": [ANTHROPIC_WEATHER | {"input_examples": [{"city": "Oslo"}]}]}, "Oslo"),
+        (RESPONSES, {"text": {"verbosity": "low"}}, "Keep your answers short."),
+        (RESPONSES, {"input": [user([{"type": "input_file", "file_data": TEXT_FILE}])]}, "Oslo"),
+    ],
+)
+async def test_what_has_no_field_of_its_own_reaches_the_model_as_text(lab, path, fields, text):
+    assert text in str(await sent_for(lab, path, **fields))
+
+
+@pytest.mark.parametrize(("path", "own"), [(MESSAGES, ANTHROPIC_WEATHER), (CHAT, tool("weather"))])
+async def test_a_hosted_tool_beside_others_fails_no_turn_and_the_model_is_told(lab, path, own):
+    sent = await sent_for(lab, path, tools=[SEARCH, own])
     assert names_of_tools(sent) == ["weather"]
     assert "not available here: web_search_20250305" in sent["messages"][0]["content"]
 
@@ -237,3 +254,23 @@ async def test_a_capability_that_is_unknown_is_not_published_as_absent(lab):
     assert listed["sim:latest"]["capabilities"] == shown
     assert listed["sim:latest"]["details"]["context_length"] == 9000
     assert listed["blind:latest"]["capabilities"] == ["completion", "tools"]
+
+
+async def test_a_chat_with_a_link_stays_on_the_route_of_ollamas_that_can_refuse_it(lab):
+    link = {"type": "image_url", "image_url": {"url": "https://pictures.invalid/a.png"}}
+    server, proxy = await lab.pair("ollama", model={"capabilities": ["vision"]})
+    await proxy.chat([user([link])], top_k=5)
+    assert server.requests[-1].body["messages"] == [user([link])]
+
+
+async def test_namespaces_that_stand_for_too_much_are_refused(lab):
+    _, proxy = await lab.pair()
+    members = [WEATHER | {"name": f"f{n}"} for n in range(1000)]
+    space, mention = {"type": "namespace", "name": "n", "tools": members}, {"name": "n"}
+    update = {"type": "configuration_update", "tools": {"remove": [mention] * 1000}}
+    for fields in (
+        {"tools": [space | {"description": "x" * 100_000}]},
+        {"tools": [space], "input": [update, user("Hi")]},
+    ):
+        refusal = (await proxy.post(RESPONSES, HELLO[RESPONSES] | fields)).error
+        assert "too many tools" in refusal["message"]

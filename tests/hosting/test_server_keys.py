@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from proxy.hosting.containers import container_in
 from tests.hosting.test_processes import is_alive
 from tests.support.client import bearer
 from tests.support.lab import config_text
@@ -80,3 +81,18 @@ async def test_a_container_gets_its_key_and_ends_with_turnout(box, ending):
             assert ((await asking).content, bool(box.starts[0]["key"])) == ("I am sim", True)
             program.process.send_signal(ending)
             await until(lambda: not is_alive(container.process.pid))
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["sudo -E /usr/bin/docker", "docker --context run", "podman --remote", "docker -H=x container"],
+)
+def test_a_container_is_stopped_in_the_way_that_it_was_started(opening):
+    command, stop = container_in(f"{opening} run --name=big image".split(), ["KEY"])
+    assert " ".join(command) == f"{opening} run --env KEY --name=big image"
+    assert " ".join(stop) == f"{opening} stop big"
+
+
+@pytest.mark.parametrize("command", ["docker model run a", "docker compose run a", "docker", "run"])
+def test_other_commands_are_left_alone(command):
+    assert container_in(command.split(), ["KEY"]) is None

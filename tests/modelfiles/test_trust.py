@@ -52,14 +52,22 @@ def test_a_name_follows_a_file_that_is_moved(tmp_path):
     assert paths_by_name(tmp_path, surveyor) == {"X": "b/X.gguf"}
 
 
-def with_weights(path):
+def test_a_fine_tune_of_the_same_size_is_not_taken_for_the_moved_file(tmp_path):
+    file, surveyor = with_weights(tmp_path / "a/X.gguf"), Surveyor()
+    paths_by_name(tmp_path, surveyor)
+    file.unlink()
+    with_weights(tmp_path / "c/X.gguf", seed=2)
+    assert paths_by_name(tmp_path, surveyor) == {"c/X": "c/X.gguf"}
+
+
+def with_weights(path, seed=1):
     layers = {
         f"blk.{n}.{part}.weight": MIB // 2 for n in range(8) for part in ("attn_norm", "ffn_up")
     }
     write_model(path, 2 * MIB, tensors=layers)
     with path.open("r+b") as file:
         file.seek(-10 * MIB, os.SEEK_END)
-        file.write(random.Random(1).randbytes(10 * MIB))
+        file.write(random.Random(seed).randbytes(10 * MIB))
     return path
 
 

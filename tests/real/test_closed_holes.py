@@ -3,6 +3,7 @@
 import base64
 import math
 import os
+import re
 import shutil
 
 import pytest
@@ -40,6 +41,15 @@ async def test_what_a_client_is_told_and_charged(lab, build):
     proxy = await lab.proxy(engine.url, model={"context": {"limit": 1024}}, **TEAM)
     replies = [await proxy.chat(words(90), bearer(k), max_tokens=1) for k in ("hers", "his", "his")]
     assert [cached_in(reply.response.text) > 0 for reply in replies] == [False, False, True]
+
+    async def figures_for(guess):
+        await proxy.chat("The code is 4 8 1 5, so hush", bearer("hers"), max_tokens=1)
+        fields = dict.fromkeys(("stream", "return_progress", "timings_per_token"), True)
+        reply = await proxy.chat(f"The code is {guess}", bearer("his"), max_tokens=1, **fields)
+        names = "prompt_n|cache_n|cache|processed|cached_tokens"
+        return set(re.findall(f'"(?:{names})":\\d+', reply.response.text))
+
+    assert await figures_for("4 8 1 7") == await figures_for("7 7 7 7")
 
     proxy.http.headers.update(bearer("hers"))
     batch = {"prompt": [words(20), words(50)], "n": 2, "max_tokens": 5, "ignore_eos": True}

@@ -57,6 +57,17 @@ async def test_a_guess_that_goes_on_from_ones_own_prompt_is_not_confirmed(lab):
     assert right == wrong > 150
 
 
+async def test_its_own_system_prompt_counts_and_the_operator_sees_all_that_was_cached(lab):
+    _, proxy = await lab.pair(config=TEAM, keeps_last_prompt=True)
+    system = {"role": "system", "content": words(900)}
+    seen = [
+        await told(proxy, key, messages=[system, user(question)])
+        for key, question in (("hers", "Why?"), ("hers", "How?"), ("his", "When?"))
+    ]
+    assert (seen[0], 800 < seen[1] <= 905, seen[2]) == (0, True, 0)
+    assert all(row["cached_tokens"] > 900 for row in (await proxy.usage())["rows"])
+
+
 async def test_clients_that_share_a_cache_are_told_all(lab):
     clients = {key: {"api_key": key, "share_cache": key != "c"} for key in "abc"}
     _, proxy = await lab.pair(config={"clients": clients}, keeps_last_prompt=True)
@@ -79,9 +90,10 @@ async def test_an_engine_that_can_keep_caches_apart_is_asked_to(lab, engine):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_llamacpps_other_figures_give_nothing_away(lab, stream):
+@pytest.mark.parametrize("cached", [{"cache_n": 43}, {}], ids=["recent", "older"])
+async def test_llamacpps_other_figures_give_nothing_away(lab, stream, cached):
     server, proxy = await lab.pair(config=TEAM)
-    timings = {"cache_n": 43, "prompt_n": 1, "prompt_ms": 5, "prompt_per_second": 200}
+    timings = {**cached, "prompt_n": 1, "prompt_ms": 5, "prompt_per_second": 200}
     progress = {"total": 44, "cache": 43, "processed": 43}
     end = {"content": "", "stop": True, "tokens_evaluated": 44, "timings": timings}
     frames = frame({"content": "", "stop": False, "prompt_progress": progress}), frame(end)

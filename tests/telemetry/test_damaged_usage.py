@@ -58,6 +58,10 @@ def test_a_file_that_was_cut_short_keeps_its_totals(tmp_path, whole):
     assert (requests, used, 0 < records < COUNT) == (COUNT, COUNT, True)
 
 
+def test_a_file_that_was_emptied_is_not_taken_for_a_new_one(tmp_path):
+    assert "was damaged" in what_is_left(tmp_path / "empty", b"")[-1][0]
+
+
 def test_changed_bytes_never_stop_it_from_being_read(tmp_path, whole):
     chance, exact = random.Random(1), 0
     for number in range(60):

@@ -87,6 +87,17 @@ async def test_a_request_that_was_running_at_a_kill_is_recorded_and_counted(lab)
             assert (await client.chat()).status == 429
 
 
+async def test_what_a_whole_reply_has_probably_written_is_saved_while_it_runs(lab):
+    server, proxy = await lab.pair(script=Script(pause_at=0), config={"state": "state"})
+    asking = asyncio.create_task(proxy.chat(max_tokens=5))
+    await until(
+        lambda: select(lab.folder, "SELECT 1 FROM running WHERE records ->> '$[0][11]' = 5")
+    )
+    server.gate.set()
+    completion = (await asking).usage["completion_tokens"]
+    assert (await proxy.usage())["rows"][0]["completion_tokens"] == completion < 5
+
+
 @on_loopback_only
 async def test_a_whole_folder_of_version_0_2_opens(lab, monkeypatch):
     """It is as a `kill -9` left it, with all of its usage still in the write-ahead log."""

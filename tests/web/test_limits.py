@@ -6,10 +6,11 @@ import openai
 import pytest
 
 from proxy.config.quota import Period
-from proxy.simulator.model import Script
+from proxy.simulator.model import Script, render
 from proxy.store.quotas import Meter, Quotas
 from tests.support.client import bearer, user, words
 from tests.support.waiting import until
+from tests.support.wire import as_json
 
 
 def limited(**limits):
@@ -102,6 +103,23 @@ async def test_nor_does_a_burst_of_prompts_that_have_a_token_for_each_byte(lab):
     _, proxy = await lab.pair(slots=16, config=limited(tokens="3000/day"))
     replies = await asyncio.gather(*(proxy.chat("1" * 1000, max_tokens=1) for _ in range(16)))
     assert [reply.status for reply in replies].count(200) == 3
+
+
+async def test_nor_does_one_of_prompts_that_are_mostly_their_template(lab):
+    def template(body):
+        return words(30) + render(body)
+
+    _, proxy = await lab.pair(template=template, slots=16, config=limited(tokens="100/day"))
+    replies = await asyncio.gather(*(proxy.chat("Hi", max_tokens=1) for _ in range(16)))
+    assert [reply.status for reply in replies].count(200) == 3
+
+
+async def test_a_ranking_sets_aside_all_of_its_documents(lab):
+    server, proxy = await lab.pair(window=1024, slots=16, config=limited(tokens="50K/day"))
+    server.replaced_routes["/v1/rerank"] = as_json({"usage": {"prompt_tokens": 60_000}})
+    asked = {"query": "Why?", "documents": [words(400)] * 150}
+    replies = await asyncio.gather(*(proxy.post("/v1/rerank", asked) for _ in range(8)))
+    assert [reply.status for reply in replies].count(200) == 1
 
 
 async def test_requests_run_together_while_the_limit_is_far_off(lab):

@@ -181,6 +181,9 @@ class _Reader:
         chat, kind = self._chat, tool.optional("type", str) or "custom"
         if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
             about, schema = tool.optional("description", str), tool.required("input_schema", dict)
+            if examples := tool.optional("input_examples", list):
+                listed = f"Examples of its input: {jsonio.dumps(examples).decode()}"
+                about = f"{about}\n\n{listed}" if about else listed
             chat.add_tool(tool.required("name", str), about, schema, tool.optional("strict", bool))
         elif kind.startswith("bash_2"):
             chat.add_tool(tool.optional("name", str) or "bash", _ABOUT_BASH, _BASH_PARAMETERS)

@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
-from proxy.apis.ollama.keep_alive import keep_alive_in
+from proxy.apis.keep_alive import keep_alive_in
 from proxy.apis.ollama.writer import (
     ChatWriter,
     EmbedWriter,

@@ -5,7 +5,6 @@ import time
 from functools import partial
 from itertools import starmap
 
-from proxy.apis.ollama.keep_alive import keep_alive_in
 from proxy.apis.openai.errors import error_body
 from proxy.apis.reading import Api, Reading, Upload, check_types, required_objects
 from proxy.chat.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
@@ -43,8 +42,7 @@ def _read(upload: Upload) -> Reading:
             field = f"messages[{position}].content"
             raise bad_request(f"`{field}` must be a string or an array of parts", field)
     writer = partial(ChatWriter, as_object(body.get("stream_options")))
-    keep_alive = keep_alive_in(body.get("keep_alive"))
-    return Request(Kind.CHAT, upload.path, body, keep_alive=keep_alive), writer
+    return Request(Kind.CHAT, upload.path, body), writer
 
 
 PATH = "/v1/chat/completions"

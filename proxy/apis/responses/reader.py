@@ -1,5 +1,7 @@
 """OpenAI's Responses API, read as a chat request."""
 
+import base64
+import contextlib
 import re
 from collections.abc import Callable
 
@@ -21,8 +23,11 @@ _NO_LOGPROBS = "ask /v1/chat/completions for logprobs"
 _UNSUPPORTED = {
     **dict.fromkeys(("conversation", "prompt", "background"), _NOT_STORED),
     "moderation": "nothing is moderated here",
+    "messages": "send the conversation in `input`",
     "top_logprobs": _NO_LOGPROBS,
 }
+_VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml))[^,]{0,60};base64,")
 # OpenAI's own. Between agents of another provider, that field holds plain text.
 _CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")
 _OWN_FIELDS = frozenset(
@@ -58,6 +63,8 @@ class _Reader:
         request, chat = self._request, self._chat
         self._refuse_the_unsupported()
         chat.add_system([request.optional("instructions", str) or ""])
+        if wish := _VERBOSITY.get(self._text.optional("verbosity", str) or ""):
+            chat.add_system([wish])
         for tool in request.each("tools"):
             self._tools.declare(tool, is_new=True)
         for item in self._conversation.items(self._own_items()):
@@ -124,6 +131,8 @@ class _Reader:
             chat.add("user", self._parts(item, "content"))
         elif kind == "reasoning":
             parts = list(item.each("content")) or list(item.each("summary"))
+            if not parts and item.values.get("encrypted_content"):
+                chat.leave_out("encrypted_content")
             chat.add_reasoning("\n\n".join(part.required("text", str) for part in parts))
         elif kind in ("function_call", "custom_tool_call"):
             chat.add_call(item.required("call_id", str), _name_of(item), _arguments(item, kind))
@@ -145,6 +154,8 @@ class _Reader:
 
     def _read_message(self, item: Fields) -> None:
         role = item.one_of("role", "user", "assistant", "system", "developer")
+        if item.values.get("tool_calls"):
+            raise item.complaint("tool_calls", "is not supported; send `function_call` items")
         if role in ("system", "developer"):
             self._chat.add_system(self._parts(item, "content"))
         else:
@@ -193,10 +204,19 @@ class _Reader:
             return part.required("refusal", str)
         if kind == "input_image" and (url := part.optional("image_url", str)):
             return Image(url)
+        if kind == "input_file" and (content := _text_of(part.optional("file_data", str) or "")):
+            return f"{part.optional('filename', str) or ''}\n{content}".lstrip("\n")
         text = part.optional(kind, str) if kind == "encrypted_content" else None
         if text is not None and not _CIPHERTEXT.fullmatch(text):
             return text
         return self._chat.placeholder_for(kind)
+
+
+def _text_of(file: str) -> str | None:
+    if label := _TEXT_FILE.match(file):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(file[label.end() :]).decode(errors="replace")
+    return None
 
 
 def _name_of(item: Fields) -> str:

@@ -16,6 +16,8 @@ _CUSTOM_PARAMETERS = {
     },
     "required": [CUSTOM_INPUT],
 }
+# A namespace stands for each of its tools, so a small request could otherwise ask for a lot.
+_MOST_EXPANDED, _CHARACTERS_OF_A_MENTION = 16 << 20, 100
 _ABOUT_SEARCH = "Finds more tools, which you can then call."
 _SEARCH_PARAMETERS = {
     "type": "object",
@@ -42,6 +44,12 @@ class Tools:
         self._chat = chat
         self.declared: dict[str, Tool] = {}  # by the name that the model sees
         self._by_own_name: dict[str, set[str]] = {}  # of a tool or a namespace
+        self._expanded = 0
+
+    def _count(self, characters: int, source: Fields) -> None:
+        self._expanded += characters
+        if self._expanded > _MOST_EXPANDED:
+            raise source.complaint("name", "stands for too many tools; use smaller namespaces")
 
     def declare(self, tool: Fields, within: Fields | None = None, *, is_new: bool) -> list[str]:
         """Returns the names that the model sees. Unless it `is_new`, it may replace another."""
@@ -68,6 +76,8 @@ class Tools:
     def _describe(self, flat: str, kind: str, tool: Fields, within: Fields | None) -> None:
         descriptions = (each.optional("description", str) for each in (within, tool) if each)
         about = "\n\n".join(filter(None, descriptions))
+        if within:
+            self._count(len(flat) + len(about), within)
         if kind == "custom":
             if grammar := tool.section("format").optional("definition", str):
                 about = f"{about}\n\nThe input must follow this grammar:\n{grammar}".lstrip()
@@ -93,8 +103,10 @@ class Tools:
         kind, namespace = reference.optional("type", str), reference.optional("namespace", str)
         name = SEARCH if kind == SEARCH else reference.optional("name", str) or ""
         if namespace:
-            return {flat_name(name, namespace)} & self.declared.keys()
-        return self._by_own_name.get(name, set())
+            return {flat} if (flat := flat_name(name, namespace)) in self.declared else set()
+        names = self._by_own_name.get(name, set())
+        self._count(len(names) * _CHARACTERS_OF_A_MENTION, reference)
+        return names
 
     def as_fields(self, request: Fields) -> Json:
         mode, only = "auto", None

@@ -19,7 +19,9 @@ _OPENED = (*_READ_BY_EVERY_ENGINE, "WEBP", "GIF", "BMP", "TIFF", "AVIF", "ICO")
 _MOST_PIXELS, _MOST_LOSSLESS_PIXELS = 50_000_000, 4_000_000
 _REMEMBERED_CHARACTERS, _CHARACTERS_OF_AN_ENTRY = 64 << 20, 1000
 _AS_IT_IS, _UNREADABLE = "as it is", "unreadable"
-_NOTE = "[{} was left out here: its file could not be read. Tell the user if it matters.]"
+_NOTE = "[An {} could not be read. Tell the user if it matters.]"
+_ABOUT_AN_IMAGE = _NOTE.format("image was left out here, since its file")
+_ABOUT_ONE_OF_THEM = _NOTE.format("attachment was left out here, since it or another earlier one")
 
 
 class _Conversions:
@@ -89,7 +91,7 @@ def image_format(messages: Messages) -> Messages:
             return part
         converted = _conversions.of(url if url.startswith("data:") else f",{url}")
         if converted == _UNREADABLE:
-            return text_part(_NOTE.format("An image"))
+            return text_part(_ABOUT_AN_IMAGE)
         if converted == _AS_IT_IS:
             return part
         return {**part, "image_url": {**as_object(part["image_url"]), "url": converted}}
@@ -102,6 +104,6 @@ def without_unchecked_media(messages: Messages) -> Messages:
 
     def checked(part: Json) -> Json:
         is_unchecked = part.get("type") in ATTACHMENTS and _embedded_url(part) is None
-        return text_part(_NOTE.format("An attachment")) if is_unchecked else part
+        return text_part(_ABOUT_ONE_OF_THEM) if is_unchecked else part
 
     return [with_parts(message, checked) for message in messages]
