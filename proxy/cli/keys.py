@@ -11,7 +11,7 @@ from proxy.cli.common import DEFAULT_CONFIG, Refusal, counted, json_option, prin
 from proxy.cli.remote import NoAnswer, NotAdmitted, RunningProxy, proxy_options
 from proxy.config import keys
 from proxy.config.document import plain_data
-from proxy.config.key_editing import clients_in, with_key_added, with_keys_revoked
+from proxy.config.key_editing import clients_in, lets_anyone_in, with_key_added, with_keys_revoked
 from proxy.config.problems import ConfigError
 from proxy.config.saving import change_file
 from proxy.config.schema import ANONYMOUS
@@ -130,5 +130,5 @@ def revoke(name: str, keep_newest: bool, url: str | None, path: Path | None, as_
     else:
         left = "keeps its newest" if kept else "has none left"
         click.echo(printable(f"Revoked {counted(had - kept, 'key')}; {name} {left}."))
-    if name != ANONYMOUS and before.get(ANONYMOUS) == []:
+    if lets_anyone_in(path.read_bytes()):
         _note(f"warning: while `{ANONYMOUS}` needs no key, a revoked key gets in as that client")

@@ -13,6 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from proxy.config.document import plain_data
 from proxy.config.problems import ConfigError
+from proxy.config.schema import ANONYMOUS
 from proxy.config.text_edits import (
     UNSAFE,
     Edit,
@@ -25,6 +26,7 @@ from proxy.config.text_edits import (
     span_of,
     with_edits,
 )
+from proxy.core.jsonio import as_object
 
 _NEWEST = slice(-1, None)
 
@@ -32,6 +34,13 @@ _NEWEST = slice(-1, None)
 def clients_in(content: bytes, source: str) -> dict[str, list[Any]]:
     """Each one's keys, as they are written. Raises ConfigError or NotEditable."""
     return {name: each["api_key"] for name, each in _in_full(content, source)["clients"].items()}
+
+
+def lets_anyone_in(content: bytes) -> bool:
+    """Whether it has an `anonymous` with no `api_key`, which differs from one with no keys left."""
+    clients = as_object(as_object(plain_data(content, "")).get("clients"))
+    entry = clients.get(ANONYMOUS, "")
+    return (entry.get("api_key") if isinstance(entry, dict) else entry) is None
 
 
 def with_key_added(content: bytes, name: str, hashed: str) -> bytes:

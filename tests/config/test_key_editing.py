@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.config.key_editing import clients_in, with_key_added, with_keys_revoked
+from proxy.config.key_editing import clients_in, lets_anyone_in, with_key_added, with_keys_revoked
 from proxy.config.keys import digest
 from proxy.config.loading import parse_config
 from proxy.config.problems import ConfigError
@@ -93,3 +93,11 @@ def test_a_wrong_entry_is_explained(entry, cause):
 def test_limits_as_people_write_them(written, meant):
     text = f"{HEAD}clients:\n  ann:\n    api_key: k\n    limits:\n      tokens: {written}\n"
     assert parse_config(text.encode(), "").clients["ann"].limits.tokens == (meant,)
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_open"),
+    [("", True), ("{priority: 1}", True), ("{api_key: []}", False), ("k", False)],
+)
+def test_an_anonymous_client_whose_keys_were_revoked_lets_nobody_in(entry, is_open):
+    assert lets_anyone_in(f"clients:\n  anonymous: {entry}\n".encode()) == is_open
