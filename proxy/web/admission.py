@@ -101,11 +101,11 @@ class Admission:
     async def reserve(self, record: Record, tokens: int, api: Api, headers: dict[str, str]) -> None:
         """Returns once the client's earlier requests can no longer use up its tokens."""
         name, refusal = record.client, partial(self._refusal, record, api, headers)
-        if self._tokens_left(name) <= 0:
+        if (share := self._share_of_tokens_left(name)) <= 0:
             raise refusal()
         line, ticket = self._reservations[name], Ticket(tokens, asyncio.Event(), refusal)
         line.join(record, ticket)
-        self._move_up(name)
+        line.let_in(share)
         if ticket.is_let_in.is_set():
             return
         record.waits.append(wait := Wait(time.monotonic(), obstacle=_BEHIND_ITS_OWN))
@@ -126,15 +126,17 @@ class Admission:
             wait.queued = wait.ended - wait.began
             record.queued += wait.queued
 
-    def _tokens_left(self, name: str) -> float:
-        standings = self._standings(name, int(time.time()))
-        return min((each.left for each in standings if each.meter.kind == TOKENS), default=math.inf)
+    def _share_of_tokens_left(self, name: str) -> float:
+        """Other runs reserve from the same limit, and cannot see what this one has reserved."""
+        second = int(time.time())
+        limits = (each for each in self._limits.get(name, ()) if each[0].kind == TOKENS)
+        left = min((self._quotas.standing(*each, second).left for each in limits), default=math.inf)
+        replicas = self._cluster.last_known_replicas if self._cluster else 1
+        return left / max(replicas, self._quotas.runs_beside + 1)
 
     def _move_up(self, name: str) -> None:
-        """Other runs reserve from the same limit, and cannot see what this one has reserved."""
-        replicas = self._cluster.last_known_replicas if self._cluster else 1
-        if (left := self._tokens_left(name)) > 0:
-            self._reservations[name].let_in(left / max(replicas, self._quotas.runs_beside + 1))
+        if (share := self._share_of_tokens_left(name)) > 0:
+            self._reservations[name].let_in(share)
         else:
             self._reservations[name].refuse_all()
 

@@ -34,6 +34,7 @@ def test_a_loop_is_noticed_within_4000_tokens_wherever_it_begins(unit):
         json.dumps([0.0] * 1536),
         json.dumps([[0] * 32] * 32, indent=2),
         "0x00, " * 1024,
+        json.dumps(["CEST", "CET"] * 600),
         "".join(f"| {n} | pending | none |\n" for n in range(5000)),
         "|   |   |   |\n" * 500,
         "".join(f"{n}. I will not talk in class.\n" for n in range(5000)),
