@@ -220,7 +220,7 @@ async def test_a_spoilt_reply_is_passed_on_or_blamed_on_the_backend(lab, path):
 
     proxy, statuses = await scripted(lab, "llamacpp", answer), set()
     plain = {
-        "messages": [user("Hi")],
+        "messages": None if path == "/v1/responses" else [user("Hi")],
         "input": "Hi",
         "prompt": "Hi" if "/completions" in path else None,
     }

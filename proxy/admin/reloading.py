@@ -19,6 +19,7 @@ from proxy.config.withdrawing import without_deleted_keys
 from proxy.core.descriptors import SHORTAGE, is_shortage
 from proxy.core.errors import ApiError
 from proxy.core.log import logger
+from proxy.core.tasks import spawn
 from proxy.core.threads import on_own_thread
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
@@ -60,10 +61,9 @@ class Reloader:
         metrics.config_valid.set_function(lambda: not self.problems)
 
     async def watch(self) -> None:
-        async with asyncio.TaskGroup() as reloads:
-            async for _ in saves(self.path, lambda: self._last_read):
-                if not self._reading.locked():  # else this may be the toggle that is being written
-                    reloads.create_task(self.reload_if_possible())
+        async for _ in saves(self.path, lambda: self._last_read):
+            if not self._reading.locked():  # else this may be the toggle that is being written
+                spawn("reloading", self.reload_if_possible())
 
     def awaiting_restart(self) -> list[str]:
         now, then = self._fleet.config, self._started_with
