@@ -272,7 +272,7 @@ async def test_a_real_llama_server_is_killed_in_mid_reply(lab):
         (pid,) = proxy.turnout._host._launchers[proxy.backend()].process.pids()
         os.kill(pid, signal.SIGKILL)
         await expect(page.locator("#turns [role=status]")).to_contain_text("backend a failed")
-        await expect(row(page, "a")).to_contain_text(re.compile("crashed.*exited with status"))
+        await expect(row(page, "a")).to_contain_text(re.compile("crashed.*killed by signal 9"))
         await button(page, "Timeline").click()
         await expect(page.locator("#request ol")).to_contain_text(
             re.compile(r"load its model.*a failed after \d+ tokens: its reply broke off", re.DOTALL)
