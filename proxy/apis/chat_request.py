@@ -143,7 +143,7 @@ class ChatRequest:
 
     def lacks_tool(self, kind: str) -> None:
         self.leave_out(kind)
-        self._lacking[kind[:_LONGEST_KIND]] = None
+        self._lacking[kind] = None
 
     def switch_tools(self, names: Iterable[str], *, on: bool) -> None:
         source, goal = (

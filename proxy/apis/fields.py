@@ -1,6 +1,6 @@
 """Reading a request's nested objects, so that every complaint names its field."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,12 @@ class Fields:
 
     def complaint(self, name: str, problem: str) -> ApiError:
         return bad_request(f"`{self.where}{name}` {problem}", self.where + name)
+
+    def refuse(self, unsupported: Mapping[str, str]) -> None:
+        """Each name comes with what to do instead."""
+        for name, fix in unsupported.items():
+            if self.values.get(name):
+                raise self.complaint(name, f"is not supported; {fix}")
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         check_types(self.values, {name: kind}, self.where)

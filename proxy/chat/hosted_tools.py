@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from proxy.chat.repairs.messages import joined, said_by
+from proxy.chat.repairs.messages import after_the_system_prompt
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, objects_in
 
@@ -45,8 +45,4 @@ def replace_by_a_note(body: Json) -> None:
     if not (kinds := kinds_in(body)):
         return
     body["tools"] = [tool for tool in objects_in(body["tools"]) if not _is_hosted(tool)]
-    note, (first, *rest) = said_by("system", note_about(kinds)), body["messages"]
-    has_a_system_prompt = first["role"] in ("system", "developer")
-    body["messages"] = (
-        [joined([first, note]), *rest] if has_a_system_prompt else [note, first, *rest]
-    )
+    body["messages"] = after_the_system_prompt(note_about(kinds), body["messages"])

@@ -85,7 +85,6 @@ def _doubts_about(model: FolderModel, header: Header) -> Iterator[str]:
 
 def _has_only_the_app(folder: FolderSettings) -> bool:
     """llama.cpp's own installer gives only the program `llama`."""
-    server, app = (
-        shutil.which(each, path=folder.env.get("PATH")) for each in ("llama-server", "llama")
-    )
-    return folder.command[0] == "llama-server" and not server and bool(app)
+    path = folder.env.get("PATH")
+    is_missing = folder.command[0] == "llama-server" and not shutil.which("llama-server", path=path)
+    return is_missing and bool(shutil.which("llama", path=path))

@@ -32,7 +32,6 @@ T = TypeVar("T")
 FILE = "usage.sqlite"
 DAYS_OF_TOTALS = 400
 FAULTS = (sqlite3.Error, OSError)
-_KEYS, _FIGURES = KEY_COLUMNS, FIGURE_COLUMNS
 _DELETED_AT_ONCE = 2000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SIGNS_OF_NONSENSE = ("malformed JSON", "JSON cannot hold", "no such table", "unsupported file")
@@ -57,7 +56,7 @@ def _rows(width: int) -> str:
 _WIDTH = 2 + len(KEYS) + len(FIGURES)
 _ADD_RECORDS = f"INSERT INTO records {_rows(_WIDTH + 1)}"
 _MERGE_TOTALS = f"""
-    INSERT INTO totals {_rows(_WIDTH)} ON CONFLICT (day, run, {_KEYS}) DO UPDATE
+    INSERT INTO totals {_rows(_WIDTH)} ON CONFLICT (day, run, {KEY_COLUMNS}) DO UPDATE
     SET {", ".join(f"{name} = max({name}, excluded.{name})" for name in FIGURES)}"""
 _MERGE_QUOTAS = f"""
     INSERT INTO quotas {_rows(6)} ON CONFLICT (ends, run, client, kind, period) DO UPDATE
@@ -165,7 +164,7 @@ class UsageFile:
         return [day for (day,) in self._select("day", "(SELECT DISTINCT day FROM totals)")]
 
     def totals_of(self, day: int) -> list[Row]:
-        columns = f"day, run, {_KEYS}, {_FIGURES}"
+        columns = f"day, run, {KEY_COLUMNS}, {FIGURE_COLUMNS}"
         return list(map(tuple, self._select(columns, "totals WHERE day = ?", day)))
 
     def records(self, search: Search, most: int) -> list[dict[str, Any]]:
@@ -195,14 +194,16 @@ class UsageFile:
         first, last = -int(-since // DAY), int(until // DAY)
         parts = [(since, first * DAY), (last * DAY, until)] if first <= last else [(since, until)]
         of_records = f"""
-            SELECT CAST(ended / {DAY} AS INTEGER), {_KEYS}, {_FIGURES} FROM records
+            SELECT CAST(ended / {DAY} AS INTEGER), {KEY_COLUMNS}, {FIGURE_COLUMNS} FROM records
             WHERE ended >= ? AND ended < ?"""
-        of_totals = f"SELECT day, {_KEYS}, {_FIGURES} FROM totals WHERE day >= ? AND day < ?"
+        of_totals = (
+            f"SELECT day, {KEY_COLUMNS}, {FIGURE_COLUMNS} FROM totals WHERE day >= ? AND day < ?"
+        )
         rows = " UNION ALL ".join([of_totals, *[of_records] * len(parts)])
         groups, sums = ", ".join(by), ", ".join(f"sum({name}) AS {name}" for name in FIGURES)
         summed = f"(SELECT {groups}, {sums} FROM ({rows}) GROUP BY {groups} LIMIT {most})"
         bounds = (moment for part in parts for moment in part)
-        return self._select(f"{groups}, {_FIGURES}", summed, first, last, *bounds)
+        return self._select(f"{groups}, {FIGURE_COLUMNS}", summed, first, last, *bounds)
 
     def prune(self, now: float, longest: float, largest: int) -> bool:
         """Returns whether there is more to do. It takes a short turn, so that writing goes on."""

@@ -75,9 +75,7 @@ class _Reader:
 
     def _refuse_the_unsupported(self) -> None:
         request = self._request
-        for name, fix in _UNSUPPORTED.items():
-            if request.values.get(name):
-                raise request.complaint(name, f"is not supported; {fix}")
+        request.refuse(_UNSUPPORTED)
         if request.section("thread").optional("type", str) not in (None, "create"):
             message = "`thread` is not supported; send the whole conversation in `messages`"
             # With this code, Claude Code does just that.

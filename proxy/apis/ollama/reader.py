@@ -51,12 +51,6 @@ def _keep_alive(request: Fields) -> float | None:
     return keep_alive_in(request.values.get("keep_alive"))
 
 
-def _refuse_the_unsupported(request: Fields) -> None:
-    for name, fix in _UNSUPPORTED.items():
-        if request.values.get(name):
-            raise request.complaint(name, f"is not supported; {fix}")
-
-
 def _load(request: Fields) -> Request:
     body = given(model=request.optional("model", str))
     return Request(Kind.LOAD, "", body, keep_alive=_keep_alive(request))
@@ -113,7 +107,7 @@ def _thinking(request: Fields) -> Json:
 
 
 def _as_chat(request: Fields, chat: ChatRequest, fields: Json) -> Request:
-    _refuse_the_unsupported(request)
+    request.refuse(_UNSUPPORTED)
     if request.section("options").values.get("num_ctx"):
         chat.leave_out("num_ctx")
     fields |= {"messages": chat.messages() or [{"role": "user", "content": ""}]}
@@ -209,7 +203,7 @@ def _read_generate(upload: Upload) -> Reading:
         raise request.complaint("images", "cannot be used with `raw` or `suffix`")
     body = given(model=request.optional("model", str), prompt=prompt, suffix=suffix)
     body |= _sampling(request) | _format(request)
-    _refuse_the_unsupported(request)
+    request.refuse(_UNSUPPORTED)
     completion = Request(
         Kind.COMPLETION,
         "/v1/completions",

@@ -106,9 +106,7 @@ class _Reader:
 
     def _refuse_the_unsupported(self) -> None:
         request = self._request
-        for name, fix in _UNSUPPORTED.items():
-            if request.values.get(name):
-                raise request.complaint(name, f"is not supported; {fix}")
+        request.refuse(_UNSUPPORTED)
         if "message.output_text.logprobs" in (request.optional("include", list) or ()):
             raise request.complaint("include", f"cannot have logprobs; {_NO_LOGPROBS}")
 

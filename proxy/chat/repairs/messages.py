@@ -68,3 +68,11 @@ def joined(messages: Messages) -> Json:
 def runs(messages: Iterable[Json]) -> list[Messages]:
     """Neighbours with the same role."""
     return [list(run) for _, run in groupby(messages, lambda message: message["role"])]
+
+
+def after_the_system_prompt(text: str, messages: Messages) -> Messages:
+    """The text becomes the system prompt if there is none."""
+    note = said_by("system", text)
+    if messages[0]["role"] in ("system", "developer"):
+        return [joined([messages[0], note]), *messages[1:]]
+    return [note, *messages]

@@ -2,7 +2,7 @@
 
 from proxy.chat.calls.writing import spaced_json
 from proxy.chat.repairs.fields import named_tool_choice
-from proxy.chat.repairs.messages import joined, said_by
+from proxy.chat.repairs.messages import after_the_system_prompt
 from proxy.chat.repairs.past_calls import tools_as_text
 from proxy.core.jsonio import Json, objects_in
 
@@ -34,11 +34,9 @@ def tools_in_prompt(body: Json, example: str | None) -> Json:
         return body
     listing = _LIST.format("\n".join(map(spaced_json, tools)))
     how = _BY_EXAMPLE.format(example) if example else _IN_TAGS
-    description = said_by("system", "\n\n".join([listing, how, *_rules(body)]))
+    description = "\n\n".join([listing, how, *_rules(body)])
     messages = body["messages"]
     if not example:
         messages = tools_as_text(messages)
         body = {name: value for name, value in body.items() if name not in _TOOL_FIELDS}
-    if messages[0]["role"] in ("system", "developer"):
-        return {**body, "messages": [joined([messages[0], description]), *messages[1:]]}
-    return {**body, "messages": [description, *messages]}
+    return {**body, "messages": after_the_system_prompt(description, messages)}
