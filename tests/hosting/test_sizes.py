@@ -95,6 +95,9 @@ async def test_a_server_that_has_let_go_of_its_model_is_not_evicted_for_no_gain(
     box.flag("a.dozes")
     await until(lambda: not proxy.backend("a").facts_of("sim").loaded)
     box.sysfs.hold("card1", os.getpid(), 10 * GIB)
+    # The server's word can arrive before the card's reading does.
+    launcher = proxy.turnout._host._launchers[proxy.backend("a")]
+    await until(lambda: sum(launcher.as_tenant().uses.values()) <= GIB)
     assert (await proxy.chat(model="b")).status == 503
     assert await proxy.metric("backend_evictions_total") == 0
 
