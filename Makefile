@@ -160,7 +160,7 @@ smg := smg==1.13.0
 vllm-router := vllm-router==0.1.17
 litellm := litellm[proxy]==1.108.22
 
-RELEASE := 32da95f
+RELEASE := 07802e9
 
 bench: .venv/.dev $(PEERS:%=.cache/peer-%/.done) .cache/peer-nginx/.done .cache/pgo-python/.done \
 		.cache/release-$(RELEASE)/.done

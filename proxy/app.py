@@ -7,18 +7,19 @@ import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from proxy.admin import playground
-from proxy.admin.discovering import Discovery
-from proxy.admin.reloading import Reloader
-from proxy.admin.remembering import Rememberer
+from proxy.admin.model_controls import Residency
 from proxy.admin.requests import Requests
-from proxy.admin.residency import Residency
 from proxy.admin.routes import Admin
 from proxy.admin.status import Status
-from proxy.admin.stays import Stays
-from proxy.admin.steering import Steering
-from proxy.apis.reading import Api
+from proxy.admin.toggles import Steering
+from proxy.apis.api import Api
+from proxy.apis.responses.store import ResponseStore
+from proxy.cluster.exchange import Cluster
+from proxy.cluster.responses import SharedResponses
+from proxy.cluster.slots import Sharing
+from proxy.cluster.valkey import Valkey
 from proxy.config.keys import new_key
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from proxy.config.schema import Config
 from proxy.config.secrets import Secrets
 from proxy.config.tls import tls_context
@@ -28,32 +29,31 @@ from proxy.core.log import Hints
 from proxy.core.tasks import supervise
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
-from proxy.hosting.host import Host
-from proxy.hosting.ledger import Ledger
-from proxy.hosting.saved_caches import SavedCaches
+from proxy.hosting.keep_alive import Stays
+from proxy.hosting.saved_kv_caches import SavedCaches
+from proxy.hosting.supervisor import Host
+from proxy.hosting.vram_ledger import Ledger
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.prediction.forecaster import Forecaster
+from proxy.relay.acquire import Placer
 from proxy.relay.loop import Relay
-from proxy.relay.placing import Placer
-from proxy.relay.sending import Sender
+from proxy.relay.sender import Sender
+from proxy.reload.effective_config import Discovery
+from proxy.reload.reloader import Reloader
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.sharing import Sharing
-from proxy.store.cluster import Cluster
-from proxy.store.quotas import Quotas
-from proxy.store.responses import ResponseStore
-from proxy.store.shared_responses import SharedResponses
-from proxy.store.state import StateFolder
-from proxy.store.valkey import Valkey
-from proxy.telemetry.books import Books
-from proxy.telemetry.history import History
-from proxy.telemetry.journal import Journal
+from proxy.state.folder import StateFolder
+from proxy.state.learned import Rememberer
+from proxy.telemetry.chart_points import History
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter, Tracer
+from proxy.telemetry.request_log import Journal
 from proxy.upstream.client import Pool
+from proxy.usage.admission import Admission
+from proxy.usage.quotas import Quotas
+from proxy.usage.recorder import Books
 from proxy.web.access import Gate, refuse_the_shut_out
-from proxy.web.admission import Admission
 from proxy.web.endpoint import Endpoint, Identify
-from proxy.web.pages import Pages
+from proxy.web.info_routes import Pages
 from proxy.web.routes import http_app
 from proxy.web.server import HttpServer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from proxy.config.loading import parse_config
+from proxy.config.loader import parse_config
 from proxy.config.problems import ConfigError
 from tests.support.client import CHAT, assistant, tool, user
 from tests.support.mutation import ROUNDS, chance_for, mutated

@@ -1,1 +1,1 @@
-"""What operators use: the status, steering through the config file, and the page."""
+"""What operators use: the status, requests, toggles, loading and unloading, and the page."""

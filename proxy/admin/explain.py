@@ -9,9 +9,9 @@ from proxy.context.prompt import Count, budget_for
 from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model, Target
 from proxy.relay.draft import need_with
-from proxy.scheduling.balancing import View
+from proxy.scheduling.balancer import View
+from proxy.scheduling.queue import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.waiter import Claim, Need
 
 
 def _need(model: Model, tokens: int, target: Target) -> Need:

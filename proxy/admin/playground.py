@@ -1,7 +1,7 @@
 """The operator's own requests, which may name the backend that is to serve them."""
 
+from proxy.apis.api import Api, Reading, Upload, check_types
 from proxy.apis.openai import chat, plain
-from proxy.apis.reading import Api, Reading, Upload, check_types
 
 
 def _at(path: str, api: Api) -> Api:

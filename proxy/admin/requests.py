@@ -9,16 +9,16 @@ from urllib.parse import quote
 
 from starlette.requests import Request
 
-from proxy.admin import captured
+from proxy.admin import captures
 from proxy.apis.openai import chat
 from proxy.config.values import did_you_mean
 from proxy.core.errors import CANCELLED, CANCELLED_CODE, ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
-from proxy.store.usage_file import Search
-from proxy.telemetry.describing import NOT_FAILED, OUTCOMES
-from proxy.telemetry.journal import Journal
+from proxy.telemetry.record_json import NOT_FAILED, OUTCOMES
+from proxy.telemetry.request_log import Journal
 from proxy.telemetry.timeline import story_of
+from proxy.usage.database import Search
 from proxy.web.access import Gate, Role
 
 _USUAL_COUNT, _MOST, _MOST_RUNNING = 50, 1000, 100
@@ -84,7 +84,7 @@ class Requests:
             path = answer["path"].replace("/admin/playground", chat.PATH)
             hiders = self.fleet.secrets.hide, self.gate.is_a_key
             url = base.rstrip("/") + quote(path, errors="replace")
-            bodies = await asyncio.to_thread(captured.shown, capture, url, *hiders)
+            bodies = await asyncio.to_thread(captures.shown, capture, url, *hiders)
         return answer | {"capture": bodies}
 
     def _why_missing(self, identity: str) -> str:

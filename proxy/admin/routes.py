@@ -13,26 +13,26 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from proxy.admin.explain import explain
+from proxy.admin.model_controls import Residency
 from proxy.admin.model_facts import model_facts
 from proxy.admin.requests import Requests, name_in
-from proxy.admin.residency import Residency
 from proxy.admin.status import Status
-from proxy.admin.steering import Steering, wish_for
+from proxy.admin.toggles import Steering, wish_for
 from proxy.config.schema import ClientSettings
 from proxy.config.values import parse_tokens
 from proxy.core.errors import bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.scheduling.scheduler import Scheduler
-from proxy.telemetry.books import Books
-from proxy.telemetry.history import History
+from proxy.telemetry.chart_points import History
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
-from proxy.telemetry.usage_report import Query
+from proxy.usage.recorder import Books
+from proxy.usage.report import Query
 from proxy.web.access import Gate, Role
 from proxy.web.endpoint import Endpoint
+from proxy.web.info_routes import json_reply
 from proxy.web.models import find_model
-from proxy.web.pages import json_reply
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 _Answer = Callable[[Request], Awaitable[Json]]

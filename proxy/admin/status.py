@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from proxy.admin.steering import Steering, entry_of, switch_as_json
+from proxy.admin.toggles import Steering, entry_of, switch_as_json
+from proxy.cluster.slots import Sharing
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
 from proxy.fleet.backend import Backend, Phase, Trouble
@@ -14,14 +15,13 @@ from proxy.fleet.fleet import Fleet, unknown_limits
 from proxy.fleet.health import State
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
-from proxy.hosting.host import Host
-from proxy.scheduling.choice import Candidate, why_excluded
+from proxy.hosting.supervisor import Host
+from proxy.scheduling.pick import Candidate, why_excluded
+from proxy.scheduling.queue import Waiter
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.sharing import Sharing
-from proxy.scheduling.waiter import Waiter
-from proxy.telemetry.books import Books
-from proxy.telemetry.journal import Journal
 from proxy.telemetry.reporter import Reporter
+from proxy.telemetry.request_log import Journal
+from proxy.usage.recorder import Books
 from proxy.web.access import Gate, Role
 
 _MOST_WAITERS_SHOWN, _RECENT = 100, 50

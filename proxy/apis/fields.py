@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from proxy.apis.reading import check_types
+from proxy.apis.api import check_types
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from proxy.config.values import format_moment, format_seconds
-from proxy.store.quotas import Standing
+from proxy.usage.quotas import Standing
 
 
 def as_openai(standing: Standing, second: int) -> dict[str, str]:

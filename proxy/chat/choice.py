@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from proxy.chat.answer_check import AnswerCheck, Suspicion
+from proxy.chat.calls.calls_in_text import CallTrap
 from proxy.chat.calls.declared import Tools
 from proxy.chat.calls.formats import Call
-from proxy.chat.calls.forming import Calls, new_call_id, true_finish
-from proxy.chat.calls.trap import CallTrap
+from proxy.chat.calls.normalize import Calls, new_call_id, true_finish
 from proxy.chat.events import Event, Finish, Promotion, ToolCall
 from proxy.chat.json_answer import JsonFilter, json_within, only_json
 from proxy.chat.loops import LoopWatch

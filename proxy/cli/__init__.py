@@ -9,11 +9,11 @@ from proxy.cli.fit import fit
 from proxy.cli.gpus import gpus
 from proxy.cli.init import init, schema
 from proxy.cli.keys import key
+from proxy.cli.model_controls import load, logs, unload
 from proxy.cli.requests import requests
-from proxy.cli.residency import load, logs, unload
 from proxy.cli.serve import serve
 from proxy.cli.status import status
-from proxy.cli.steering import disable, enable, profile, reload
+from proxy.cli.toggles import disable, enable, profile, reload
 from proxy.cli.usage import usage
 
 

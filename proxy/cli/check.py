@@ -5,8 +5,6 @@ from pathlib import Path
 
 import click
 
-from proxy.admin import advice
-from proxy.admin.discovering import Look, look_at, survey_of
 from proxy.cli.common import (
     DEFAULT_CONFIG,
     Refusal,
@@ -19,18 +17,20 @@ from proxy.cli.common import (
 )
 from proxy.cli.probe import probe_models
 from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options
+from proxy.cluster.valkey import Valkey
 from proxy.config.schema import Config
 from proxy.context.local_tokenizers import tokenizer_warnings
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import resolve
+from proxy.fleet.dns_backends import Addresses, followed_names, look_up
 from proxy.fleet.fleet import unknown_limits
 from proxy.fleet.health import State
-from proxy.fleet.replicas import Addresses, followed_names, look_up
-from proxy.hosting.handover import vulkan_warning
+from proxy.hosting.gpu_env import vulkan_warning
 from proxy.modelfiles.survey import Surveyor
-from proxy.store.valkey import Valkey
+from proxy.reload import config_warnings
+from proxy.reload.effective_config import Look, look_at, survey_of
 
 
 def _backend_warnings(look: Look, backends: list[Backend]) -> list[str]:
@@ -61,9 +61,11 @@ def _name_warnings(look: Look, backends: list[Backend], status: Json | None) -> 
         for name in (model["name"], *model["aliases"])
     ]
     vanished = [name for name in served if not catalog.find(name)]
-    warnings = list(advice.about_vanished([*advice.hidden_names(catalog), *vanished], catalog))
+    warnings = list(
+        config_warnings.about_vanished([*config_warnings.hidden_names(catalog), *vanished], catalog)
+    )
     caveat = f" (but {', '.join(sorted(silent))} listed no models)" * bool(silent)
-    return warnings + [each + caveat for each in advice.about_clients(catalog)]
+    return warnings + [each + caveat for each in config_warnings.about_clients(catalog)]
 
 
 async def _addresses(file: Config) -> Addresses:
@@ -137,7 +139,7 @@ def check(
     backends = run(probed(config.backends, only=_is_asked))
     status = proxy.call("GET", "/admin/status") if url else _status_of(proxy, look)
     warnings = [*gpus.warnings(), *tokenizer_warnings(config), *look.warnings]
-    warnings += [*advice.about_sizes(config, gpus), *_backend_warnings(look, backends)]
+    warnings += [*config_warnings.about_sizes(config, gpus), *_backend_warnings(look, backends)]
     warnings += _cluster_warnings(config)
     for warning in warnings + _name_warnings(look, backends, status):
         click.echo(f"warning: {printable(warning)}", err=True)

@@ -11,7 +11,8 @@ from typing import IO, Any, TypeVar
 
 import click
 
-from proxy.config.loading import Startup
+from proxy.cluster import valkey
+from proxy.config.loader import Startup
 from proxy.config.problems import ConfigError
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.tls import tls_context
@@ -19,10 +20,9 @@ from proxy.config.values import Address, file_path, parse_address
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.fleet.backend import Backend
-from proxy.fleet.probing import Prober
+from proxy.fleet.prober import Prober
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.gpus.monitor import GpuMonitor
-from proxy.store import valkey
 from proxy.upstream.client import Pool
 
 DEFAULT_CONFIG = Path("routes.yaml")

@@ -17,7 +17,7 @@ from proxy.app import Turnout
 from proxy.cli.common import listen_option, run
 from proxy.cli.remote import page_link
 from proxy.cli.serve import configure_log, listen_on, stop_on_signals
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.core.log import logger
@@ -26,8 +26,8 @@ from proxy.simulator.callers import KEYS, Callers
 from proxy.simulator.cards import SimulatedCard, SimulatedExporter
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
-from proxy.store import admin_key
-from proxy.store.state_lookup import state_folder_of
+from proxy.state import admin_key
+from proxy.state.folder_lookup import state_folder_of
 from proxy.web.server import HttpServer, bind
 
 _QUESTION = {

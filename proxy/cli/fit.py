@@ -22,7 +22,7 @@ from proxy.config.schema import Config, GpuSettings
 from proxy.config.values import did_you_mean, format_size, parse_tokens
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
-from proxy.fleet.lineup import line_up
+from proxy.fleet.folder_backends import line_up
 from proxy.modelfiles import fit_params
 from proxy.modelfiles.folders import gguf_files, stem_of
 from proxy.modelfiles.headers import Headers, Unusable, parts_of

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import click
 
-from proxy.admin.advice import about_starts
 from proxy.cli.common import (
     DEFAULT_CONFIG,
     Refusal,
@@ -23,7 +22,7 @@ from proxy.cli.common import (
 )
 from proxy.cli.llama_swap.files import convert, lines_of
 from proxy.config.json_schema import json_schema
-from proxy.config.loading import Startup, config_for
+from proxy.config.loader import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import file_path, format_size
@@ -33,6 +32,7 @@ from proxy.fleet.health import State
 from proxy.gpus.cards import Card
 from proxy.modelfiles.folders import gguf_files, usual_folders
 from proxy.modelfiles.survey import Surveyor
+from proxy.reload.config_warnings import about_starts
 
 # llama.cpp's older and newer builds, vLLM, SGLang, Ollama and LM Studio.
 _USUAL_PORTS = (8080, 9931, 8000, 30000, 11434, 1234)

@@ -10,10 +10,10 @@ import click
 from proxy.cli.common import DEFAULT_CONFIG, Refusal, counted, json_option, print_json
 from proxy.cli.remote import NoAnswer, NotAdmitted, RunningProxy, proxy_options
 from proxy.config import keys
+from proxy.config.atomic_save import change_file
 from proxy.config.document import plain_data
-from proxy.config.key_editing import clients_in, lets_anyone_in, with_key_added, with_keys_revoked
+from proxy.config.key_edits import clients_in, lets_anyone_in, with_key_added, with_keys_revoked
 from proxy.config.problems import ConfigError
-from proxy.config.saving import change_file
 from proxy.config.schema import ANONYMOUS
 from proxy.config.text_edits import NotEditable
 from proxy.config.values import did_you_mean

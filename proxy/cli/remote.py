@@ -16,14 +16,14 @@ from pydantic import ValidationError
 from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config
 from proxy.config.document import read_document
 from proxy.config.keys import is_hashed
-from proxy.config.loading import read_file
+from proxy.config.loader import read_file
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import file_path, parse_url
 from proxy.core import jsonio
 from proxy.core.addresses import is_loopback
 from proxy.core.jsonio import Json, as_object
-from proxy.store import admin_key
+from proxy.state import admin_key
 from proxy.web.server import base_url
 
 _url_option = click.option(

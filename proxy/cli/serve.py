@@ -23,15 +23,15 @@ from proxy.cli.common import (
     run,
 )
 from proxy.cli.remote import page_link
-from proxy.config.loading import Startup, config_for
+from proxy.config.loader import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.core import log
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
-from proxy.store import admin_key
-from proxy.store.state_lookup import state_folder_of
+from proxy.state import admin_key
+from proxy.state.folder_lookup import state_folder_of
 from proxy.telemetry.reporter import Tracer
 from proxy.web.server import bind
 

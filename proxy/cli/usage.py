@@ -16,14 +16,14 @@ from proxy.cli.common import (
     print_warnings,
 )
 from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options, way_in
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
-from proxy.store.state_lookup import state_folder_of
-from proxy.store.totals import FIGURES
-from proxy.store.usage_file import UsageFile
-from proxy.telemetry.usage_report import GROUPS, Query, report
+from proxy.state.folder_lookup import state_folder_of
+from proxy.usage.daily_totals import FIGURES
+from proxy.usage.database import UsageFile
+from proxy.usage.report import GROUPS, Query, report
 
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 

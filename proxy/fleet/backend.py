@@ -14,6 +14,7 @@ from proxy.config.capabilities import Capabilities, Capability
 from proxy.config.flags import LlamaFlags, Told, llama_flags, told_by_vllm
 from proxy.config.repair_names import Repair
 from proxy.config.schema import BackendSettings, GpuSettings
+from proxy.core.slots import Slots
 from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.health import Health, State
@@ -21,7 +22,6 @@ from proxy.fleet.templates import Templates
 from proxy.modelfiles.capabilities import foreseen
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.modelfiles.memory import Estimator
-from proxy.store.slots import Slots
 from proxy.upstream.client import Pool
 from proxy.upstream.peer import Peer
 

@@ -12,7 +12,7 @@ from proxy.engines.failures import Cause, Failure
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Catalog, resolve
 from proxy.fleet.health import State
-from proxy.fleet.probing import PROBE_TIMEOUT, Prober
+from proxy.fleet.prober import PROBE_TIMEOUT, Prober
 from proxy.gpus.monitor import GpuMonitor
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.upstream.client import Pool

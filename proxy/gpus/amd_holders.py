@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.config.card_ids import canonical_pci
-from proxy.gpus import host
+from proxy.gpus import procfs
 from proxy.gpus.cards import Holder
-from proxy.gpus.host import number_in, text_of
+from proxy.gpus.procfs import number_in, text_of
 
 _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20}
 
@@ -61,7 +61,7 @@ def _drm_clients(process: Path) -> Iterator[tuple[str, str, int]]:
 def holders_by_card(sysfs: Path, nodes: dict[str, ComputeNode]) -> dict[str, tuple[Holder, ...]]:
     held: dict[str, Counter[int]] = defaultdict(Counter)
     seen = set()  # processes can share a client
-    for process in _numbered(host.PROC):
+    for process in _numbered(procfs.PROC):
         for pci, client, size in _drm_clients(process):
             if (pci, client) not in seen:
                 seen.add((pci, client))
@@ -71,6 +71,6 @@ def holders_by_card(sysfs: Path, nodes: dict[str, ComputeNode]) -> dict[str, tup
         for pci, node in nodes.items():  # both sources can report the same memory
             held[pci][pid] = max(held[pci][pid], number_in(process / f"vram_{node.gpu_id}") or 0)
     return {
-        pci: tuple(Holder(pid, host.process_name(pid), n) for pid, n in sizes.most_common() if n)
+        pci: tuple(Holder(pid, procfs.process_name(pid), n) for pid, n in sizes.most_common() if n)
         for pci, sizes in held.items()
     }

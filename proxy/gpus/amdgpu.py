@@ -7,7 +7,7 @@ from pathlib import Path
 from proxy.config.card_ids import canonical_pci, canonical_uuid
 from proxy.gpus.amd_holders import ComputeNode, compute_nodes, holders_by_card
 from proxy.gpus.cards import Card, Holder
-from proxy.gpus.host import number_in, sysfs, system_memory, text_of
+from proxy.gpus.procfs import number_in, sysfs, system_memory, text_of
 
 _GIB = 1 << 30
 # Looking for holders walks all of /proc, so it waits until memory has moved, or this long.

@@ -7,7 +7,7 @@ from typing import Any
 
 from proxy.config.card_ids import canonical_pci, canonical_uuid
 from proxy.gpus.cards import Card, Holder
-from proxy.gpus.host import process_name, sysfs, system_memory, text_of
+from proxy.gpus.procfs import process_name, sysfs, system_memory, text_of
 
 # These share the system's memory, and NVML's own figures for them are missing or misleading.
 _UNIFIED = re.compile(r"GB10\b|Orin|Thor|Tegra")

@@ -19,9 +19,9 @@ from proxy.config.values import file_path
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, wait_at_most
 from proxy.gpus.cards import Card
-from proxy.hosting import handover, keeper, server_keys
+from proxy.hosting import gpu_env, reaper, server_keys
 from proxy.hosting.containers import container_in
-from proxy.hosting.output import Output, causes_among, last_among
+from proxy.hosting.server_log import Output, causes_among, last_among
 
 _STOP_COMMAND_SECONDS = 60.0
 _LONGEST_LINE = 1 << 13
@@ -46,7 +46,7 @@ async def _keep(
     command: list[str], environment: dict[str, str], stop_command: Sequence[str] = ()
 ) -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", keeper.__file__, json.dumps(stop_command), *command),
+        *(sys.executable, "-I", "-S", reaper.__file__, json.dumps(stop_command), *command),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -61,9 +61,9 @@ def environment_of(
     settings = config.backends[name]
     inherited = secrets.environment_for(config, name, os.environ)
     own = {
-        key: text.replace("{gpus}", handover.handles(cards)) for key, text in settings.env.items()
+        key: text.replace("{gpus}", gpu_env.handles(cards)) for key, text in settings.env.items()
     }
-    handed = handover.with_cards(inherited, cards, settings.command or ())
+    handed = gpu_env.with_cards(inherited, cards, settings.command or ())
     if cards and not own.keys().isdisjoint(("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")):
         handed.pop("HIP_VISIBLE_DEVICES", None)  # It would overrule the operator's choice.
     return handed | own
@@ -77,8 +77,8 @@ class Process:
         self.settings = settings = config.backends[name]
         self._secrets = secrets
         self._variables = environment_of(name, config, secrets, cards)
-        self._vulkan_warning = handover.vulkan_warning(name, settings)
-        self.fillings = {"{port}": str(_free_port()), "{gpus}": handover.handles(cards)}
+        self._vulkan_warning = gpu_env.vulkan_warning(name, settings)
+        self.fillings = {"{port}": str(_free_port()), "{gpus}": gpu_env.handles(cards)}
         self._output, self._lines_before = output, output.count
         self._keeper: asyncio.subprocess.Process | None = None
         self._reading: asyncio.Task[None] | None = None
@@ -97,7 +97,7 @@ class Process:
         return self._keeper is not None and self._keeper.returncode is not None
 
     def pids(self) -> set[int]:
-        return keeper.descendants(self._keeper.pid) if self._keeper else set()
+        return reaper.descendants(self._keeper.pid) if self._keeper else set()
 
     async def start(self) -> None:
         command = self._command(self.settings.command)
@@ -122,7 +122,7 @@ class Process:
             if status := await _end(stopper):
                 logger.warning("the stop_command of backend %s exited with %d", self._name, status)
         if self._keeper.stdin and self._keeper.returncode is None:
-            self._keeper.stdin.write(keeper.STOP_COMMAND_HAS_RUN)
+            self._keeper.stdin.write(reaper.STOP_COMMAND_HAS_RUN)
         await _end(self._keeper)
         # If the keeper itself was killed, a worker may be left that holds the pipe open.
         await asyncio.wait([self._reading], timeout=1)
@@ -184,7 +184,7 @@ class Process:
         for line in filter(None, map(bytes.strip, lines)):
             text = line[:_LONGEST_LINE].decode(errors="replace")
             self._output.add(text)
-            if self._vulkan_warning and handover.SECOND_VULKAN_DEVICE.search(text):
+            if self._vulkan_warning and gpu_env.SECOND_VULKAN_DEVICE.search(text):
                 logger.warning("%s", self._vulkan_warning)
                 self._vulkan_warning = None
             if logger.isEnabledFor(logging.DEBUG):

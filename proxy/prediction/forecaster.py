@@ -12,11 +12,18 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
-from proxy.prediction.caches import Cache, PrefixIndex, Strand, Stretch, continues, goes_on_from
-from proxy.prediction.habits import MOST_TOKENS, Habits
-from proxy.prediction.outlook import Outlook, Prediction, Standing, time_until, totals_on
-from proxy.prediction.profile import FIRST_RETRIAL, Outcome, Profile, Visit
+from proxy.prediction.load_snapshot import Outlook, Prediction, Standing, time_until, totals_on
+from proxy.prediction.model_stats import MOST_TOKENS, Habits
+from proxy.prediction.prefix_cache import (
+    Cache,
+    PrefixIndex,
+    Strand,
+    Stretch,
+    continues,
+    goes_on_from,
+)
 from proxy.prediction.speeds import Rates, Work
+from proxy.prediction.target_stats import FIRST_RETRIAL, Outcome, Profile, Visit
 from proxy.prediction.workload import Workload
 
 # Stands in for the slots of a server that reports none, only to compare loads.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
 
-from proxy.prediction.fitting import Equations
+from proxy.prediction.least_squares import Equations
 
 
 class Work(NamedTuple):

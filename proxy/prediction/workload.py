@@ -2,7 +2,7 @@
 
 import math
 
-from proxy.prediction.profile import Profile, Visit
+from proxy.prediction.target_stats import Profile, Visit
 
 _OVERTAKEN_KEPT = 0.98
 _READING = 0.83  # the share of its time that a backlog gets, since replies are written meanwhile

@@ -48,7 +48,7 @@ from proxy.fleet.catalog import Model, Target
 from proxy.relay.cache_privacy import salt_for
 from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
-from proxy.scheduling.waiter import Need
+from proxy.scheduling.queue import Need
 
 # What Turnout checks or sets. Go's servers would take `Model` for `model`, and the last one wins.
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))

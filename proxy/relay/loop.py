@@ -10,12 +10,12 @@ from proxy.context.counter import TokenCounter
 from proxy.core.errors import ApiError
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
-from proxy.prediction.profile import Visit
+from proxy.prediction.target_stats import Visit
+from proxy.relay.acquire import Placer, error_for
 from proxy.relay.draft import WRITING, Draft
-from proxy.relay.placing import Placer, error_for
 from proxy.relay.record import Action, Record
 from proxy.relay.reply import Reply
-from proxy.relay.sending import Sender
+from proxy.relay.sender import Sender
 from proxy.relay.steps import BEGIN, next_step
 from proxy.scheduling.scheduler import Scheduler
 

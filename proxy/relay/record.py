@@ -18,11 +18,11 @@ from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
-from proxy.prediction.habits import MOST_TOKENS
-from proxy.prediction.profile import Outcome
+from proxy.prediction.model_stats import MOST_TOKENS
+from proxy.prediction.target_stats import Outcome
 from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.capture import Capture
-from proxy.scheduling.waiter import Waiter
+from proxy.scheduling.queue import Waiter
 
 UNKNOWN_MODEL = "unknown"
 # Templates' errors come with any status.

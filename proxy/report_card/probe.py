@@ -7,7 +7,7 @@ from typing import Protocol
 import httpx
 
 from proxy.app import Turnout
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from proxy.config.schema import Config
 from proxy.core import jsonio, log
 from proxy.core.jsonio import Json

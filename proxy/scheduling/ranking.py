@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import ne
 
 from proxy.config.schema import Strategy
-from proxy.prediction.outlook import Standing
+from proxy.prediction.load_snapshot import Standing
 
 TIE_SECONDS, _TIE_SHARE = 0.02, 0.05
 

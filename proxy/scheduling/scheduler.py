@@ -14,11 +14,11 @@ from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.prediction.forecaster import Forecaster
-from proxy.prediction.habits import Habits
-from proxy.prediction.profile import Outcome
-from proxy.scheduling.balancing import Balancer, View
-from proxy.scheduling.choice import Candidate, Decision, choose, why_excluded, why_not_yet
-from proxy.scheduling.waiter import Claim, Lease, Line, Need, Waiter
+from proxy.prediction.model_stats import Habits
+from proxy.prediction.target_stats import Outcome
+from proxy.scheduling.balancer import Balancer, View
+from proxy.scheduling.pick import Candidate, Decision, choose, why_excluded, why_not_yet
+from proxy.scheduling.queue import Claim, Lease, Line, Need, Waiter
 
 _RUNNERS_UP_EXPLAINED = 7
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0

@@ -17,6 +17,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from proxy.cluster.exchange import Cluster
 from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.fleet.catalog import Catalog
@@ -24,10 +25,9 @@ from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.relay.record import UNKNOWN_MODEL
 from proxy.scheduling.scheduler import Scheduler
-from proxy.store.cluster import Cluster
-from proxy.store.quotas import Meter, Quotas, limits_of
-from proxy.telemetry.books import Books
-from proxy.telemetry.describing import NO_BACKEND
+from proxy.telemetry.record_json import NO_BACKEND
+from proxy.usage.quotas import Meter, Quotas, limits_of
+from proxy.usage.recorder import Books
 
 _REASONS_TO_LEAVE = ("idle", "evicted", "comfyui", "unloaded", "config")
 

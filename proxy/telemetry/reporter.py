@@ -14,11 +14,11 @@ from proxy.core.log import Hints, logger
 from proxy.engines.failures import Cause
 from proxy.fleet.backend import Backend
 from proxy.relay.record import Attempt, Record
-from proxy.telemetry.books import Books
-from proxy.telemetry.describing import log_fields, retries_of
-from proxy.telemetry.history import History
-from proxy.telemetry.journal import Journal
+from proxy.telemetry.chart_points import History
 from proxy.telemetry.metrics import Metrics
+from proxy.telemetry.record_json import log_fields, retries_of
+from proxy.telemetry.request_log import Journal
+from proxy.usage.recorder import Books
 
 _SPEED_SECONDS = 5
 

@@ -12,8 +12,8 @@ from typing import Protocol
 from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
+from proxy.apis.api import Api, Upload
 from proxy.apis.keep_alive import keep_alive_in
-from proxy.apis.reading import Api, Upload
 from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.chat.request import Kind, Request
@@ -31,13 +31,13 @@ from proxy.relay.plain_replies import EmbeddingsReply, PlainReply, WrittenReply
 from proxy.relay.record import Record
 from proxy.relay.reply import ChatReply, Reply
 from proxy.telemetry.reporter import Reporter
+from proxy.usage.admission import Admission
+from proxy.usage.token_reservations import most_tokens
 from proxy.web.access import WRONG_KEY, Gate, caller_of
-from proxy.web.admission import Admission
 from proxy.web.channel import Channel
 from proxy.web.connection import BODY_IS_IN
 from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
-from proxy.web.reservations import most_tokens
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
 _WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)

@@ -11,18 +11,18 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.apis.anthropic.reader import COUNT_TOKENS, MESSAGES
+from proxy.apis.api import Api
 from proxy.apis.llamacpp import reader as llamacpp
 from proxy.apis.ollama import reader as ollama
 from proxy.apis.openai.chat import CHAT
 from proxy.apis.openai.plain import COMPLETIONS, MEDIA, PLAIN
-from proxy.apis.reading import Api
 from proxy.apis.responses.reader import responses_api
 from proxy.core.errors import ApiError
 from proxy.core.log import logger
 from proxy.web.access import caller_of
 from proxy.web.endpoint import Endpoint, request_id
-from proxy.web.ollama_pages import OllamaPages
-from proxy.web.pages import Pages, bytes_reply
+from proxy.web.info_routes import Pages, bytes_reply
+from proxy.web.ollama_routes import OllamaPages
 
 _LLAMACPP = {
     **dict.fromkeys(("/completion", "/infill"), llamacpp.GENERATION),

@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from proxy.admin import reloading
-from proxy.config import watching
+from proxy.reload import file_watch, reloader
 from proxy.simulator.model import Script
 from tests.support.client import assistant, user, words
 from tests.support.lab import config_text
@@ -109,10 +108,10 @@ async def test_a_file_that_is_restored_right_after_a_toggle_applies(lab):
 
 async def test_a_half_written_file_is_not_announced(monkeypatch, tmp_path):
     contents = [b"", b"backends:", b"backends: whole", b"backends: whole"]
-    monkeypatch.setattr(watching, "_INTERVAL", 0)
-    monkeypatch.setattr(watching, "_content", lambda *_: contents.pop(0))
+    monkeypatch.setattr(file_watch, "_INTERVAL", 0)
+    monkeypatch.setattr(file_watch, "_content", lambda *_: contents.pop(0))
     applied = {tmp_path: b"old"}
-    await anext(watching.saves(tmp_path, lambda: applied))
+    await anext(file_watch.saves(tmp_path, lambda: applied))
     assert contents == []
 
 
@@ -153,7 +152,7 @@ async def test_the_file_is_still_watched_after_a_path_that_cannot_be_opened(lab,
 async def test_a_fault_in_reading_the_file_rejects_it_and_is_logged(lab, monkeypatch, caplog):
     _, proxy = await lab.pair()
     with monkeypatch.context() as patch:
-        patch.setattr(reloading, "tls_context", lambda *_: 1 / 0)
+        patch.setattr(reloader, "tls_context", lambda *_: 1 / 0)
         await proxy.save(poll="60ms")
     assert (await proxy.metric("config_valid"), "ZeroDivisionError" in caplog.text) == (0, True)
     caplog.clear()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from proxy.config.section import merged
-from proxy.store import learned
+from proxy.state import learned_format
 from tests.hosting.conftest import box  # noqa: F401
 from tests.support.client import assistant, user, words
 from tests.support.processes import serving
@@ -17,7 +17,7 @@ VERSION_1 = Path(__file__).parents[1] / "data" / "learned-v1.json"
 
 def test_version_1_opens_whole():
     stored = json.loads(VERSION_1.read_text())
-    read = json.loads(json.dumps(asdict(learned.parse(VERSION_1.read_bytes()))))
+    read = json.loads(json.dumps(asdict(learned_format.parse(VERSION_1.read_bytes()))))
     assert merged(read, stored) == read  # which may also have later keys, with their defaults
 
 
@@ -82,7 +82,7 @@ async def test_a_damaged_file_is_a_warning_and_is_replaced(lab, content, caplog)
     assert (await proxy.chat()).status == 200
     await proxy.stop()
     assert "learned.json is damaged" in caplog.text
-    assert learned.parse(file.read_bytes()).backends.keys() == {"a"}
+    assert learned_format.parse(file.read_bytes()).backends.keys() == {"a"}
 
 
 async def test_a_later_releases_file_is_left_alone(lab, caplog):

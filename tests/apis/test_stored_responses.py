@@ -1,8 +1,8 @@
 import openai
 import pytest
 
+from proxy.apis.responses.store import ResponseStore, Stored
 from proxy.simulator.model import Script
-from proxy.store.responses import ResponseStore, Stored
 from tests.support.client import user, words
 
 READ = {"type": "function", "name": "read", "parameters": {"type": "object"}}

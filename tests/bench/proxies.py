@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from proxy.hosting.keeper import descendants
+from proxy.hosting.reaper import descendants
 from tests.bench import load
 from tests.support.engines import ROOT, clean_environment, installed
 from tests.support.processes import Program, free_port

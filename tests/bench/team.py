@@ -12,10 +12,10 @@ from statistics import median
 
 import uvloop
 
-from proxy.store.quotas import DAY
-from proxy.store.state import StateFolder
-from proxy.store.totals import Totals
-from proxy.store.usage_file import UsageFile
+from proxy.state.folder import StateFolder
+from proxy.usage.daily_totals import Totals
+from proxy.usage.database import UsageFile
+from proxy.usage.quotas import DAY
 from tests.bench import load, measures, proxies
 from tests.support.client import Client
 from tests.support.isolation import enter_loopback_only

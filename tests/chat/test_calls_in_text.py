@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.chat.calls.calls_in_text import CallTrap
 from proxy.chat.calls.formats import CLOSERS, READERS
-from proxy.chat.calls.trap import CallTrap
 from proxy.chat.request import declared_tools
 from tests.support.choices import Result, every_way, points, run, soup
 from tests.support.client import tool

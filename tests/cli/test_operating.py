@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from proxy.simulator.model import Script
 from tests.support.cards import Sysfs
 from tests.support.certificates import make_certificate

@@ -1,11 +1,11 @@
 import pytest
 
-from proxy.admin.advice import about_starts
 from proxy.config.flags import read_llama_flags
-from proxy.config.loading import parse_config
+from proxy.config.loader import parse_config
 from proxy.config.schema import BackendSettings, Config
 from proxy.fleet.backend import Backend
 from proxy.modelfiles.survey import Survey
+from proxy.reload.config_warnings import about_starts
 
 
 @pytest.mark.parametrize(

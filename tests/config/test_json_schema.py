@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
-from proxy.config.loading import parse_config
+from proxy.config.loader import parse_config
 from tests.support.processes import turnout
 
 ROOT = Path(__file__).parents[2]

@@ -1,8 +1,8 @@
 import pytest
 
-from proxy.config.key_editing import clients_in, lets_anyone_in, with_key_added, with_keys_revoked
+from proxy.config.key_edits import clients_in, lets_anyone_in, with_key_added, with_keys_revoked
 from proxy.config.keys import digest
-from proxy.config.loading import parse_config
+from proxy.config.loader import parse_config
 from proxy.config.problems import ConfigError
 
 NEW = digest("new")

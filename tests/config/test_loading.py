@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy.config.loading import Startup, config_for, parse_config
+from proxy.config.loader import Startup, config_for, parse_config
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Section
 

@@ -2,10 +2,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from proxy.config.editing import with_profile, with_switch
-from proxy.config.loading import parse_config
+from proxy.config.loader import parse_config
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Switchable
+from proxy.config.switch_edits import with_profile, with_switch
 
 FILE = """\
 gpus:

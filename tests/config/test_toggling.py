@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from proxy.config.editing import with_switch
-from proxy.config.loading import parse_config
-from proxy.config.saving import save
+from proxy.config.atomic_save import save
+from proxy.config.loader import parse_config
 from proxy.config.schema import Switchable
+from proxy.config.switch_edits import with_switch
 from proxy.config.text_edits import NotEditable
 
 LAYOUTS = [
@@ -105,7 +105,7 @@ def test_a_save_that_runs_out_of_room_changes_nothing(tmp_path, linked, room, si
     if linked:
         os.link(path, tmp_path / "link")
     saving = f"save(Path({str(path)!r}), b'n' * {size})"
-    program = f"from pathlib import Path; from proxy.config.saving import save; {saving}"
+    program = f"from pathlib import Path; from proxy.config.atomic_save import save; {saving}"
     result = subprocess.run(
         [sys.executable, "-B", "-c", program],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),

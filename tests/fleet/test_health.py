@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from proxy.fleet.health import Health, State
-from proxy.fleet.probing import Prober
+from proxy.fleet.prober import Prober
 from proxy.simulator.model import Script
 from tests.support.client import words
 from tests.support.waiting import until

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pynvml
 import pytest
 
-from proxy.gpus import host, nvml
+from proxy.gpus import nvml, procfs
 from proxy.gpus.amdgpu import AmdReader
 from proxy.gpus.cards import Card, Holder
 from proxy.gpus.exporters import cards_on_page
@@ -50,12 +50,12 @@ def test_both_vendors_in_one_box_through_the_real_nvml_binding(sysfs, tmp_path, 
     assert (rtx["free_bytes"], rtx["total_bytes"]) == (10 * GIB, 24 * GIB)
     assert [(h["name"][:6], h["bytes"]) for h in rtx["holders"]] == [("python", 13 * GIB)]
     assert (spark["index"], spark["uuid"], spark["unified"]) == (2, NVIDIA_UUIDS[2], True)
-    assert spark["total_bytes"] == host.system_memory()[0]
+    assert spark["total_bytes"] == procfs.system_memory()[0]
     assert (radeon["vendor"], radeon["free_bytes"]) == ("amd", 23 * GIB)
 
 
 def test_amd_holders_from_rocm_and_from_any_drm_client_count_once(sysfs, tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(procfs, "PROC", tmp_path / "proc")
     sysfs.add("card1", "0000:04:00.0")
     sysfs.hold("card1", 10, 3 * GIB)
     for pid, name, client, memory in (
@@ -63,7 +63,7 @@ def test_amd_holders_from_rocm_and_from_any_drm_client_count_once(sysfs, tmp_pat
         (11, "vulkan-app", 2, f"drm-resident-vram:\t{GIB}"),
         (12, "its-child", 2, f"drm-resident-vram:\t{GIB}"),
     ):
-        process = host.PROC / str(pid)
+        process = procfs.PROC / str(pid)
         for folder in ("fd", "fdinfo"):
             (process / folder).mkdir(parents=True)
         (process / "comm").write_text(name)
@@ -92,7 +92,7 @@ def test_amd_holders_from_rocm_and_from_any_drm_client_count_once(sysfs, tmp_pat
 def test_an_apu_has_its_larger_pool_or_both_if_it_is_told(
     sysfs, tmp_path, monkeypatch, vram, sensor, override, free
 ):
-    monkeypatch.setattr(host, "PROC", tmp_path)
+    monkeypatch.setattr(procfs, "PROC", tmp_path)
     (tmp_path / "meminfo").write_text(f"MemTotal: {128 << 20} kB\nMemAvailable: {40 << 20} kB\n")
     device = sysfs.add("card1", "0000:c5:00.0", total=vram * GIB)
     (device / "mem_info_gtt_total").write_text(str(120 * GIB))

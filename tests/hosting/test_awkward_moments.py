@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from proxy.config.schema import GpuSettings
-from proxy.fleet.probing import Prober
+from proxy.fleet.prober import Prober
 from proxy.gpus.cards import Card
-from proxy.hosting import process, resident
-from proxy.hosting.ledger import Ledger, Site
-from proxy.scheduling.waiter import Claim, Need
+from proxy.hosting import managed_server, process
+from proxy.hosting.vram_ledger import Ledger, Site
+from proxy.scheduling.queue import Claim, Need
 from tests.support.cards import GIB
 from tests.support.waiting import until
 
@@ -24,8 +24,8 @@ LEFT = {"on": ["left"]}
 
 @pytest.fixture
 def short_turns(monkeypatch):
-    monkeypatch.setattr(resident, "SHORTEST_TURN", 0.5)
-    monkeypatch.setattr(resident, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(managed_server, "SHORTEST_TURN", 0.5)
+    monkeypatch.setattr(managed_server, "_TURN_PER_LOAD", 0)
 
 
 @contextlib.asynccontextmanager

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from proxy.cli.llama_swap.conversion import Conversion
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from tests.support.engines import ROOT
 from tests.support.processes import serving, turnout
 

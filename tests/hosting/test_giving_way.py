@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from proxy.hosting import resident
+from proxy.hosting import managed_server
 from proxy.scheduling import scheduler
 from tests.support.cards import GIB
 from tests.support.comfyui import with_comfyui
@@ -17,7 +17,7 @@ LEFT = {"on": ["left"]}
 
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
-    monkeypatch.setattr(resident, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
+    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
 
 
 async def admin(proxy, path, status=200, **query):

@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.hosting.output import Output, causes_among
+from proxy.hosting.server_log import Output, causes_among
 
 CORRUPTED = (
     "llama_model_load: error loading model: tensor 'blk.25.ffn_down.weight' data is not within "

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.config.schema import DEFAULT_MARGIN as MARGIN
-from proxy.hosting.planning import Room, Tenant, plan_load
+from proxy.hosting.eviction import Room, Tenant, plan_load
 
 GIB = 1 << 30
 KEYS = ("p", "q", "r")

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from proxy.admin.advice import about_sizes
 from proxy.config import commands
 from proxy.config.schema import Config
 from proxy.gpus.cards import Card
-from proxy.hosting import handover, launcher
+from proxy.hosting import gpu_env, started_server
+from proxy.reload.config_warnings import about_sizes
 from tests.support.cards import NVIDIA_UUIDS
 from tests.support.lab import config_text
 from tests.support.processes import serving, turnout
@@ -91,7 +91,7 @@ async def test_a_card_with_no_reading_is_tried_and_no_card_changes_nothing(
 )
 def test_only_vllm_gets_its_card_by_index(command, variables):
     card = Card("nvidia", NVIDIA_UUIDS[2], index=2)
-    assert handover.with_cards({"HIP_VISIBLE_DEVICES": "0"}, [card], command.split()) == variables
+    assert gpu_env.with_cards({"HIP_VISIBLE_DEVICES": "0"}, [card], command.split()) == variables
 
 
 async def test_a_backends_own_card_variables_win(box):
@@ -112,7 +112,7 @@ async def test_a_vulkan_build_that_would_ignore_its_card_is_warned_of(box, caplo
 
 async def test_with_no_proc_a_wrappers_server_is_ended_by_its_process_group():
     wrapper = ["sh", "-c", "sleep 600 & echo $!; wait"]
-    as_on_macos = f"from proxy.hosting import keeper as k; k._PROC /= 'no'; k.main([], {wrapper})"
+    as_on_macos = f"from proxy.hosting import reaper as k; k._PROC /= 'no'; k.main([], {wrapper})"
     with subprocess.Popen(
         [sys.executable, "-c", as_on_macos], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as keeper:
@@ -150,7 +150,7 @@ async def test_a_start_that_fails_is_tried_on_another_card(box):
 
 
 async def test_a_start_that_fails_tells_the_cause_backs_off_and_others_serve(box, monkeypatch):
-    monkeypatch.setattr(launcher, "_FIRST_BACKOFF", 3600)
+    monkeypatch.setattr(started_server, "_FIRST_BACKOFF", 3600)
     backends = {
         "a": box.backend("a", 8, "--fail-on", "card1", on=["left"]),
         "b": box.backend("b", 8),
@@ -170,7 +170,7 @@ async def test_a_start_that_fails_tells_the_cause_backs_off_and_others_serve(box
 
 
 async def test_a_missing_program_is_named_and_tried_again_after_the_pause(box, monkeypatch):
-    monkeypatch.setattr(launcher, "_FIRST_BACKOFF", 0.1)
+    monkeypatch.setattr(started_server, "_FIRST_BACKOFF", 0.1)
     proxy = await box.proxy({"sim": {"command": "no-such-server --port {port}"}})
     for tries in (1, 2):
         await until(lambda: proxy.backend("sim").phase == "stopped")

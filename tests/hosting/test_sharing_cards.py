@@ -5,8 +5,8 @@ import os
 import pytest
 from starlette.responses import JSONResponse
 
-from proxy.gpus import host
-from proxy.hosting import ledger, resident
+from proxy.gpus import procfs
+from proxy.hosting import managed_server, vram_ledger
 from proxy.simulator.model import Script
 from tests.support.cards import GIB
 from tests.support.comfyui import with_comfyui
@@ -81,7 +81,7 @@ async def test_an_idle_comfyui_is_asked_to_free_only_when_that_makes_the_differe
 async def test_a_comfyui_whose_memory_torch_does_not_see_is_asked_too(
     box, holder, monkeypatch, process
 ):
-    monkeypatch.setattr(host, "process_name", lambda pid: process)
+    monkeypatch.setattr(procfs, "process_name", lambda pid: process)
     comfyui, proxy = await with_comfyui(
         box, holder, {"sim": box.backend("sim", 20, **LEFT)}, free_after="1ms"
     )
@@ -93,8 +93,8 @@ async def test_a_comfyui_whose_memory_torch_does_not_see_is_asked_too(
 async def test_memory_that_was_not_comfyuis_is_asked_for_once_and_evicts_nothing(
     box, holder, monkeypatch
 ):
-    monkeypatch.setattr(ledger, "_LOCAL_LAG", 0.3)
-    monkeypatch.setattr(host, "process_name", lambda pid: "unknown process")
+    monkeypatch.setattr(vram_ledger, "_LOCAL_LAG", 0.3)
+    monkeypatch.setattr(procfs, "process_name", lambda pid: "unknown process")
     backends = {"small": box.backend("small", 4, **LEFT), "big": box.backend("big", 20, **LEFT)}
     comfyui, proxy = await with_comfyui(box, holder, backends, free_after="1ms")
     comfyui.held = 0
@@ -128,8 +128,8 @@ async def test_only_the_least_recently_used_unpinned_backend_is_stopped(box):
 
 
 async def test_a_backend_that_is_serving_is_never_stopped(box, monkeypatch):
-    monkeypatch.setattr(resident, "SHORTEST_TURN", 0)
-    monkeypatch.setattr(resident, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(managed_server, "SHORTEST_TURN", 0)
+    monkeypatch.setattr(managed_server, "_TURN_PER_LOAD", 0)
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     paused = box.flag("a.paused")
     first = asyncio.create_task(proxy.chat(model="a", stream=True))
@@ -145,8 +145,8 @@ async def test_a_backend_that_is_serving_is_never_stopped(box, monkeypatch):
 
 
 async def test_two_busy_models_take_turns_in_batches_and_neither_starves(box, monkeypatch):
-    monkeypatch.setattr(resident, "SHORTEST_TURN", 1)
-    monkeypatch.setattr(resident, "_TURN_PER_LOAD", 0)
+    monkeypatch.setattr(managed_server, "SHORTEST_TURN", 1)
+    monkeypatch.setattr(managed_server, "_TURN_PER_LOAD", 0)
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     served = []
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from proxy.hosting import host, resident
+from proxy.hosting import managed_server, supervisor
 from proxy.scheduling import scheduler
 from tests.support.cards import GIB
 from tests.support.client import words
@@ -14,7 +14,7 @@ from tests.support.waiting import until
 
 @pytest.fixture(autouse=True)
 def quick(box, monkeypatch):
-    monkeypatch.setattr(resident, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
+    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
     box.install_llama_server(monkeypatch)
 
 
@@ -165,7 +165,7 @@ async def test_a_prompt_that_outgrows_the_window_gets_a_longer_one(box, stream):
 
 
 async def test_a_server_is_not_started_again_for_a_request_that_has_left(box, monkeypatch):
-    monkeypatch.setattr(host, "_TIME_TO_QUEUE_AGAIN", 0.2)
+    monkeypatch.setattr(supervisor, "_TIME_TO_QUEUE_AGAIN", 0.2)
     proxy = await box.proxy({"m": llama(box, "m", 12, "-c {context}")})
     await answers(proxy, "m")
     await until(lambda: proxy.backend("m").measured_vram)

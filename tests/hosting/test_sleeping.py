@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from starlette.responses import Response
 
-from proxy.hosting import ledger, resident
+from proxy.hosting import managed_server, vram_ledger
 from proxy.simulator.model import Script
 from proxy.simulator.side_routes import side_answer
 from tests.support.cards import GIB
@@ -15,7 +15,7 @@ both_engines = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
-    monkeypatch.setattr(resident, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
+    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
 
 
 async def outsider(box, engine, gib=22, kept=1.5, **settings):
@@ -107,7 +107,7 @@ async def test_one_without_the_flags_stays_awake_and_the_log_names_them(box, eng
 
 
 async def test_one_that_gives_nothing_back_can_still_be_woken(box, monkeypatch, caplog):
-    monkeypatch.setattr(ledger, "_LOCAL_LAG", 0.1)
+    monkeypatch.setattr(vram_ledger, "_LOCAL_LAG", 0.1)
     _, big = await outsider(box, "vllm", kept=22)
     proxy = await box.proxy({"big": big, "coder": box.backend("coder", 18, **LEFT)})
     assert (await proxy.chat(model="coder")).status == 503
@@ -134,7 +134,7 @@ async def test_it_finishes_its_work_first_even_for_other_callers(box, engine):
 
 
 async def test_one_that_others_keep_busy_is_not_asked_again_at_once(box, monkeypatch):
-    monkeypatch.setattr(resident, "_PAUSE_WHILE_BUSY", 600)
+    monkeypatch.setattr(managed_server, "_PAUSE_WHILE_BUSY", 600)
     _, big = await outsider(box, "vllm", others_waiting=1)
     proxy = await box.proxy({"big": big, "coder": box.backend("coder", 1, on=["right"])})
     began = proxy.backend("big").phase_began
@@ -184,7 +184,7 @@ async def test_an_sglang_with_a_fixed_seed_that_was_restarted_is_not_woken(lab):
 
 
 async def test_a_failed_waking_is_told_and_tried_again(lab, monkeypatch):
-    monkeypatch.setattr(resident, "_PAUSE_AFTER_NO_WAKING", 0.2)
+    monkeypatch.setattr(managed_server, "_PAUSE_AFTER_NO_WAKING", 0.2)
     server = await lab.server("vllm", asleep=True)
     server.replaced_routes["/wake_up"] = Response(status_code=500)
     proxy = await lab.proxy(backends={"a": {"url": server, "sleep": True}})
@@ -206,7 +206,7 @@ async def test_one_that_fills_its_card_is_woken_after_a_restart(box, state):
 
 @pytest.mark.parametrize("late", ["/release_memory_occupation", "/resume_memory_occupation"])
 async def test_a_call_that_sglang_answers_too_late_is_not_repeated(lab, monkeypatch, late):
-    monkeypatch.setattr(resident, "_PAUSE_AFTER_NO_WAKING", 0.05)
+    monkeypatch.setattr(managed_server, "_PAUSE_AFTER_NO_WAKING", 0.05)
     server = await lab.server("sglang")
 
     async def does_it_and_hangs(scope, receive, send):

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.config.document import plain_data
 from proxy.gpus.amdgpu import AmdReader
-from proxy.hosting import resident
+from proxy.hosting import managed_server
 from proxy.scheduling import scheduler
 from tests.support.client import words
 from tests.support.comfyui import StandInComfyUi
@@ -17,7 +17,7 @@ from tests.support.waiting import until
 
 @pytest.fixture
 async def desk(box, holder, monkeypatch):
-    monkeypatch.setattr(resident, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
+    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
     monkeypatch.setattr(scheduler, "_LONGEST_PAUSE", 0)
     monkeypatch.setenv("HOME", str(box.lab.folder))
     box.install_llama_server(monkeypatch)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from proxy.config.schema import Config
-from proxy.fleet.lineup import line_up
+from proxy.fleet.folder_backends import line_up
 from proxy.modelfiles.folders import usual_folders
 from proxy.modelfiles.survey import Surveyor
 from tests.modelfiles.test_finding import survey

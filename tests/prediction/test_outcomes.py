@@ -10,9 +10,9 @@ from collections import Counter
 import pytest
 
 from proxy.chat.prefixes import Prefixes, prefixes_of
-from proxy.prediction import caches
+from proxy.prediction import prefix_cache
 from proxy.prediction.speeds import Rates, Speeds, Work
-from proxy.scheduling.waiter import Claim, Need
+from proxy.scheduling.queue import Claim, Need
 from tests.support import virtual
 from tests.support.timed_engine import TimedEngine
 from tests.support.workloads import (
@@ -184,7 +184,7 @@ async def test_cached_agents_do_not_starve_another_client(priority):
 
 @simulated
 async def test_what_is_remembered_of_prompts_is_bounded(monkeypatch):
-    monkeypatch.setattr(caches, "MOST_MARKS", 500)
+    monkeypatch.setattr(prefix_cache, "MOST_MARKS", 500)
     router = router_over({}, {})
     for number in range(300):
         await router.ask([message("user", number, 2000)], 1)

@@ -3,7 +3,7 @@ from dataclasses import fields
 
 import pytest
 
-from proxy.prediction.outlook import Outlook, Standing, totals_on
+from proxy.prediction.load_snapshot import Outlook, Standing, totals_on
 
 
 @pytest.mark.parametrize("cached", [0, None])

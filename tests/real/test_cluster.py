@@ -11,8 +11,8 @@ import openai
 import pytest
 from valkey import ValkeyError
 
+from proxy.cluster.valkey import Valkey
 from proxy.simulator.model import Script
-from proxy.store.valkey import Valkey
 from tests.support.certificates import make_certificate
 from tests.support.client import assistant, user, words
 from tests.support.lab import config_text

@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse
 
 from proxy.gpus.amdgpu import AmdReader
 from proxy.simulator.model import Script
-from proxy.store import admin_key
+from proxy.state import admin_key
 from tests.support.browser import browser_page
 from tests.support.cards import GIB, Sysfs
 from tests.support.client import bearer, words

@@ -1,8 +1,8 @@
 import pytest
 
 from proxy.fleet.health import State
-from proxy.prediction.outlook import Standing
-from proxy.scheduling.choice import Candidate, choose
+from proxy.prediction.load_snapshot import Standing
+from proxy.scheduling.pick import Candidate, choose
 from proxy.scheduling.ranking import Ranking
 
 BUSY = {"slots": 1, "in_flight": 1}

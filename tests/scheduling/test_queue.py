@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from proxy.scheduling import balancing
+from proxy.scheduling import balancer
 from proxy.simulator.model import Script
 from tests.support.client import assistant, user, words
 from tests.support.waiting import until
@@ -121,7 +121,7 @@ async def test_without_affinity_they_rotate(lab):
 
 
 async def test_affinity_forgets_the_oldest_conversations(lab, monkeypatch):
-    monkeypatch.setattr(balancing, "_REMEMBERED_CONVERSATIONS", 2)
+    monkeypatch.setattr(balancer, "_REMEMBERED_CONVERSATIONS", 2)
     proxy = await lab.proxy(await lab.server(), await lab.server())
     assert await converse(proxy, "pqr") == [{"a", "b"}] * 3
 

@@ -13,8 +13,8 @@ from proxy.fleet.catalog import resolve
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.forecaster import Forecaster
+from proxy.scheduling.queue import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.waiter import Claim, Need
 
 POOL = 100
 PRIORITIES = {"p": 0, "q": 0, "r": 0, "boss": 1}

@@ -8,7 +8,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.store import admin_key
+from proxy.state import admin_key
 from tests.support.waiting import until
 
 CHAT = "/v1/chat/completions"

@@ -5,11 +5,11 @@ import contextlib
 import json
 
 from proxy.app import Turnout
-from proxy.config.loading import Startup
+from proxy.config.loader import Startup
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
-from proxy.store import admin_key
-from proxy.store.state_lookup import state_folder_of
+from proxy.state import admin_key
+from proxy.state.folder_lookup import state_folder_of
 from proxy.web.server import HttpServer, bind
 from tests.support.client import Client
 from tests.support.waiting import until

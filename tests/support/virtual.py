@@ -11,9 +11,9 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import resolve
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.forecaster import Forecaster
-from proxy.prediction.profile import Outcome
+from proxy.prediction.target_stats import Outcome
+from proxy.scheduling.queue import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.waiter import Claim, Need
 
 
 class _Jumping(selectors.DefaultSelector):

@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from proxy.store.quotas import DAY, REQUESTS, Quotas
-from proxy.store.state import StateFolder
-from proxy.store.totals import Totals
-from proxy.store.usage_file import Search, UsageFile, despite_damage
-from proxy.telemetry.usage_report import Query, report
+from proxy.state.folder import StateFolder
+from proxy.usage.daily_totals import Totals
+from proxy.usage.database import Search, UsageFile, despite_damage
+from proxy.usage.quotas import DAY, REQUESTS, Quotas
+from proxy.usage.report import Query, report
 from tests.support.client import bearer
 from tests.telemetry.test_usage import TEAM, requests_by
 

@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from proxy.simulator.model import Script
-from proxy.store.state import digest
+from proxy.state.folder import digest
 from tests.support.client import bearer, user, words
 from tests.support.gguf_files import write_model
 from tests.support.isolation import on_loopback_only

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from proxy.store.quotas import DAY
-from proxy.store.state import StateFolder
-from proxy.store.totals import Totals
-from proxy.store.usage_file import UsageFile
-from proxy.telemetry.usage_report import Query, report
+from proxy.state.folder import StateFolder
+from proxy.usage.daily_totals import Totals
+from proxy.usage.database import UsageFile
+from proxy.usage.quotas import DAY
+from proxy.usage.report import Query, report
 from tests.support.client import bearer, user
 from tests.support.processes import serving, turnout
 from tests.support.waiting import until

@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from proxy.admin import discovering
+from proxy.reload import effective_config
 from proxy.simulator.model import Script
-from proxy.store import admin_key
+from proxy.state import admin_key
 from tests.support.client import bearer, user
 from tests.support.lab import config_text
 from tests.support.processes import WITH_A_DEAD_MOUNT, serving, turnout
@@ -138,12 +138,12 @@ async def test_nor_does_an_earlier_reload_that_is_still_waiting_for_its_disk(lab
     _, proxy = await lab.pair(config=TEAM)
     has_hung, is_back = threading.Event(), threading.Event()
 
-    def slow_survey(*arguments, survey_of=discovering.survey_of):
+    def slow_survey(*arguments, survey_of=effective_config.survey_of):
         has_hung.set(), is_back.wait(60)
         return survey_of(*arguments)
 
-    monkeypatch.setattr(discovering, "survey_of", slow_survey)
-    monkeypatch.setattr(discovering, "_NEW_SURVEY", 600)
+    monkeypatch.setattr(effective_config, "survey_of", slow_survey)
+    monkeypatch.setattr(effective_config, "_NEW_SURVEY", 600)
     proxy.path.write_text(config_text(config := proxy.config | {"folders": str(lab.folder)}))
     await until(has_hung.is_set)
     proxy.path.write_text(config_text(config | {"clients": {"bo": "his"}}))

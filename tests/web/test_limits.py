@@ -7,7 +7,7 @@ import pytest
 
 from proxy.config.quota import Period
 from proxy.simulator.model import Script, render
-from proxy.store.quotas import Meter, Quotas
+from proxy.usage.quotas import Meter, Quotas
 from tests.support.client import bearer, user, words
 from tests.support.waiting import until
 from tests.support.wire import as_json

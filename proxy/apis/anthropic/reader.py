@@ -1,10 +1,10 @@
 """Anthropic's Messages API, read as a chat request."""
 
 from proxy.apis.anthropic.writer import MessagesWriter, error_body
+from proxy.apis.api import Api, Reading, Upload, required_objects
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.limit_headers import as_anthropic
-from proxy.apis.reading import Api, Reading, Upload, required_objects
 from proxy.core import jsonio
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object

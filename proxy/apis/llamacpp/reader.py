@@ -1,8 +1,8 @@
 """Requests for llama.cpp's own routes. Their replies need no writer."""
 
+from proxy.apis.api import Api, Reading, Upload, check_types
 from proxy.apis.openai.chat import GENERATION_FIELDS
 from proxy.apis.openai.errors import error_fields
-from proxy.apis.reading import Api, Reading, Upload, check_types
 from proxy.chat.request import Kind, Request
 from proxy.config.capabilities import Capability
 from proxy.core import jsonio

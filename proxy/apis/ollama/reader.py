@@ -4,6 +4,7 @@ import base64
 import re
 from collections import OrderedDict, deque
 
+from proxy.apis.api import Api, Reading, Upload, required_objects
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.keep_alive import keep_alive_in
@@ -14,7 +15,6 @@ from proxy.apis.ollama.writer import (
     TextWriter,
     error_body,
 )
-from proxy.apis.reading import Api, Reading, Upload, required_objects
 from proxy.chat.request import Kind, Request
 from proxy.config.capabilities import Capability
 from proxy.core import jsonio

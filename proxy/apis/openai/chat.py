@@ -5,8 +5,8 @@ import time
 from functools import partial
 from itertools import starmap
 
+from proxy.apis.api import Api, Reading, Upload, check_types, required_objects
 from proxy.apis.openai.errors import error_body
-from proxy.apis.reading import Api, Reading, Upload, check_types, required_objects
 from proxy.chat.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
 from proxy.chat.request import Kind, Request
 from proxy.config.values import LIMIT_FIELDS

@@ -2,10 +2,10 @@
 
 import re
 
+from proxy.apis.api import Api, Reading, Upload, check_types
 from proxy.apis.openai.chat import GENERATION_FIELDS
 from proxy.apis.openai.errors import error_body
 from proxy.apis.openai.multipart import Form
-from proxy.apis.reading import Api, Reading, Upload, check_types
 from proxy.chat.request import Kind, Request
 from proxy.config.capabilities import Capability
 from proxy.core.errors import ApiError, bad_request

@@ -5,18 +5,18 @@ import contextlib
 import re
 from collections.abc import Callable
 
+from proxy.apis.api import Api, Reading, Upload, required_objects
 from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.openai.errors import error_body
-from proxy.apis.reading import Api, Reading, Upload, required_objects
 from proxy.apis.responses import compaction
-from proxy.apis.responses.storing import Conversation
+from proxy.apis.responses.history import Conversation
+from proxy.apis.responses.store import ResponseStore
 from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, Tools, flat_name
 from proxy.apis.responses.writer import CompactionWriter, ResponsesWriter
 from proxy.chat.events import Writer
 from proxy.core import jsonio
 from proxy.core.jsonio import Json
-from proxy.store.responses import ResponseStore
 
 _NOT_STORED = "send the conversation in `input`, or use `previous_response_id`"
 _NO_LOGPROBS = "ask /v1/chat/completions for logprobs"

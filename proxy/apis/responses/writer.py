@@ -8,7 +8,7 @@ from proxy.apis.blocks import Block, BlockWriter, arguments_as_object, new_id
 from proxy.apis.fields import given
 from proxy.apis.openai.errors import error_fields
 from proxy.apis.responses import compaction
-from proxy.apis.responses.storing import Conversation
+from proxy.apis.responses.history import Conversation
 from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, Tool
 from proxy.chat.events import Event, Text, Usage
 from proxy.core import jsonio

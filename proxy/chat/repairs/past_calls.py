@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from proxy.chat.calls.forming import object_text
-from proxy.chat.calls.writing import HERMES, spaced_json, written
+from proxy.chat.calls.as_text import HERMES, spaced_json, written
+from proxy.chat.calls.normalize import object_text
 from proxy.chat.history import REASONING_FIELDS, reasoning_in
 from proxy.chat.repairs.messages import (
     Messages,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
-from proxy.chat.calls.writing import SYNTAXES
+from proxy.chat.calls.as_text import SYNTAXES
 from proxy.chat.parts import AUDIO, IMAGES, VIDEOS
 from proxy.chat.repairs import content, fields, images, past_calls, roles, schemas
 from proxy.chat.repairs.messages import Messages

@@ -1,6 +1,6 @@
 """Tools for a model whose template has no place for them."""
 
-from proxy.chat.calls.writing import spaced_json
+from proxy.chat.calls.as_text import spaced_json
 from proxy.chat.repairs.fields import named_tool_choice
 from proxy.chat.repairs.messages import after_the_system_prompt
 from proxy.chat.repairs.past_calls import tools_as_text

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Protocol
 
-from proxy.chat.calls.trap import first_calls_in
-from proxy.chat.calls.writing import syntax_of
+from proxy.chat.calls.as_text import syntax_of
+from proxy.chat.calls.calls_in_text import first_calls_in
 from proxy.chat.history import REASONING_FIELDS
 from proxy.chat.repairs.table import Details, Quirk, Quirks, mended, remedy, with_quirks
 from proxy.chat.repairs.traits import Trait

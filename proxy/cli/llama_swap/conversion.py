@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from proxy.cli.llama_swap.groups import from_groups, from_matrix
 from proxy.cli.llama_swap.macros import expanded
 from proxy.config.commands import without_comments
+from proxy.config.cross_checks import check_references
 from proxy.config.flags import llama_flags, told_by_vllm
-from proxy.config.references import check_references
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.section import merged
 from proxy.config.values import parse_address, parse_duration

@@ -12,7 +12,7 @@ from ruamel.yaml.scalarstring import LiteralScalarString
 
 from proxy.cli.llama_swap.conversion import Conversion
 from proxy.config.document import plain_data
-from proxy.config.loading import read_file
+from proxy.config.loader import read_file
 from proxy.config.problems import ConfigError, Problem
 from proxy.core.jsonio import Json, as_object
 from proxy.core.log import printable

@@ -1,0 +1,171 @@
+"""What an operator changes by having Turnout edit its own file: toggles and the profile."""
+
+import math
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from proxy.config import card_ids
+from proxy.config.profiles import NO_PROFILE
+from proxy.config.schema import Config, GpuSettings, Switchable
+from proxy.config.switch_edits import with_profile, with_switch
+from proxy.config.values import did_you_mean, format_moment, parse_duration
+from proxy.core.errors import ApiError
+from proxy.core.jsonio import Json, as_object
+from proxy.fleet.backend import Backend
+from proxy.fleet.dns_backends import Replica
+from proxy.fleet.fleet import Fleet
+from proxy.reload.effective_config import Discovery
+from proxy.reload.reloader import Change, Reloader
+
+_LONGEST_BREAK = 3650 * 86400
+
+
+def wish_for(enabled: bool, duration: str | None) -> Switchable:
+    """Raises ValueError."""
+    if duration is None:
+        return Switchable(enabled=enabled)
+    if not 0 < (seconds := parse_duration(duration)) <= _LONGEST_BREAK:
+        raise ValueError("the duration must be longer than 0s, and at most ten years")
+    return Switchable(disabled_until=datetime.fromtimestamp(math.ceil(time.time() + seconds), UTC))
+
+
+def switch_as_json(entry: Switchable) -> Json:
+    until = entry.disabled_until and format_moment(entry.disabled_until)
+    return {"enabled": entry.enabled, "disabled_until": until}
+
+
+def entry_of(backend: Backend) -> str:
+    """The name by which it is switched."""
+    return backend.settings.of if isinstance(backend.settings, Replica) else backend.name
+
+
+def _setting(wish: Switchable) -> str:
+    if wish.disabled_until:
+        return f"`disabled_until: {format_moment(wish.disabled_until)}`"
+    return f"`enabled: {str(wish.enabled).lower()}`"
+
+
+def _switched(
+    content: bytes, file: Config, section: str, name: str, wish: Switchable
+) -> tuple[bytes, Config]:
+    overlay = as_object(as_object(file.profiles.get(file.profile or "")).get(section))
+    is_off_by_the_profile = (
+        "enabled" in as_object(overlay.get(name)) and not getattr(file, section)[name].enabled
+    )
+    if wish.disabled_until and is_off_by_the_profile:  # it would come back with the profile on
+        message = f"{name} is disabled already, for as long as the profile {file.profile} applies"
+        raise ApiError(409, "config_read_only", f"{message}. `turnout profile none` ends that")
+    return with_switch(content, file, section, name, wish)
+
+
+@dataclass(frozen=True)
+class Steering:
+    fleet: Fleet
+    discovery: Discovery
+    reloader: Reloader | None
+
+    @property
+    def _file(self) -> Reloader:
+        if self.reloader is None:
+            flag = "--folder" if self.discovery.file.folders else "--backend"
+            message = f"Turnout was started with {flag}, so it has no file; run `turnout init`"
+            raise ApiError(409, "no_config_file", f"{message} and start it again without that flag")
+        return self.reloader
+
+    async def reload(self) -> Json:
+        changes = await self._file.reload()
+        if problems := self._file.problems:
+            lines = [*problems, "the file was not applied; the previous config keeps serving"]
+            raise ApiError(409, "config_invalid", "\n".join(lines))
+        return {"changes": changes, "warnings": self._file.warnings}
+
+    async def toggle_backend(self, name: str, wish: Switchable) -> Json:
+        served, entries = self.fleet.backends.get(name), self.discovery.file.backends
+        if served and entry_of(served) not in entries:
+            message = f"{name} comes from a folder, so it has no entry to change"
+            fix = "Stop it for now with `turnout unload`, or name it in the folder's `exclude`"
+            raise ApiError(409, "config_read_only", f"{message}. {fix}")
+
+        def change(content: bytes, file: Config) -> tuple[bytes, Config]:
+            if name in file.backends:
+                return _switched(content, file, "backends", name, wish)
+            if isinstance(replica := self.fleet.config.backends.get(name), Replica):
+                message = f"{name} is one address of the backend {replica.of}, so it has no entry"
+                fix = f"Take it out of that name, or switch all of {replica.of}"
+                raise ApiError(409, "config_read_only", f"{message}. {fix}")
+            message = f"no backend is named `{name}`; {did_you_mean(name, self.fleet.backends)}"
+            raise ApiError(404, "backend_not_found", message)
+
+        outcome = await self._toggle(change, f"{_setting(wish)} on backend {name}")
+        meant = [each for each in self.fleet.backends.values() if entry_of(each) == name]
+        state = {**switch_as_json(meant[0].settings), "in_flight": sum(b.in_flight for b in meant)}
+        return {"backend": name, **state, **outcome}
+
+    async def _toggle(self, change: Change, what: str) -> Json:
+        before = self.fleet.config.profiles
+        changes, config = await self._file.edit(change, what), self.fleet.config
+        warning = f"the profile {config.profile} sets this, so the change was made in that profile"
+        return {"changes": changes, "warnings": [warning] * (config.profiles != before)}
+
+    async def toggle_card(self, asked: str, wish: Switchable) -> Json:
+        name = self._card_named(asked)
+
+        def change(content: bytes, file: Config) -> tuple[bytes, Config]:
+            if name not in file.gpus and not _is_an_address(name):
+                raise _no_such_card(name, list(file.gpus))
+            return _switched(content, file, "gpus", name, wish)
+
+        outcome = await self._toggle(change, f"{_setting(wish)} on the card {name}")
+        on_it = self.backends_on(name)
+        state = {"in_flight": sum(b.in_flight for b in on_it), "backends": [b.name for b in on_it]}
+        return {"gpu": name, **switch_as_json(self.fleet.config.card(name)), **state, **outcome}
+
+    def _card_named(self, asked: str) -> str:
+        """The name that the config has for it, or else the address by which it is known."""
+        if asked in self.fleet.config.gpus or not _is_an_address(asked):
+            return asked
+        address, cards = GpuSettings.model_validate(asked), self.fleet.gpus.cards()
+        for name, card in cards:
+            if card.is_named_by(address):
+                return name or card.pci or asked
+        if name := next(
+            (n for n, s in self.fleet.config.cards().items() if s.is_at(address)), None
+        ):
+            return name
+        raise _no_such_card(asked, [name or card.pci or card.identity for name, card in cards])
+
+    def backends_on(self, name: str) -> list[Backend]:
+        """Those that have a process of Turnout's or a request there."""
+        config, find = self.fleet.config, self.fleet.gpus.find
+        settings = config.card(name)
+        card = find(settings)
+
+        def is_there(backend: Backend) -> bool:
+            return bool(backend.has_process or backend.in_flight) and any(
+                card.is_named_by(each)
+                if card
+                else (each.pci, each.uuid) == (settings.pci, settings.uuid)
+                for each in self.fleet.cards_of(backend)
+            )
+
+        return list(filter(is_there, self.fleet.backends.values()))
+
+    async def choose_profile(self, name: str) -> Json:
+        def change(content: bytes, file: Config) -> tuple[bytes, Config]:
+            if name not in (*file.profiles, NO_PROFILE):
+                message = f"no profile is named `{name}`; {did_you_mean(name, file.profiles)}"
+                raise ApiError(404, "profile_not_found", message)
+            return with_profile(content, file, name)
+
+        changes = await self._file.edit(change, f"`profile: {name}`")
+        chosen = name if name in self.fleet.config.profiles else None
+        return {"profile": chosen, "changes": changes, "warnings": self._file.warnings}
+
+
+def _is_an_address(name: str) -> bool:
+    return bool(card_ids.canonical_pci(name) or card_ids.canonical_uuid(name))
+
+
+def _no_such_card(name: str, known: list[str]) -> ApiError:
+    return ApiError(404, "gpu_not_found", f"no card is named `{name}`; {did_you_mean(name, known)}")

@@ -1,0 +1,147 @@
+"""A llama-server's slots, on disk while it is stopped. Whatever fails costs only the cache."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from proxy.core.log import logger
+from proxy.core.threads import on_own_thread
+from proxy.engines.failures import failure_from_response
+from proxy.fleet.backend import Backend
+from proxy.fleet.fleet import Fleet
+from proxy.state.folder import StateFolder, digest
+from proxy.state.stamps import stamp_of_files
+from proxy.upstream.client import UpstreamError
+from proxy.upstream.peer import BadAnswer
+
+_FOLDER, _FILES = "caches", "slot-*.bin"
+_PATIENCE = 60.0
+
+
+@dataclass
+class Shelf:
+    """Where one run of a server keeps its slots."""
+
+    folder: Path
+    is_kept: bool  # else the folder is there only so that the server starts
+    label: str = ""  # the same only for the same model and settings; known once it is up
+
+    def file(self, slot: int) -> Path:
+        return self.folder / _FILES.replace("*", f"{slot}-{self.label}")
+
+
+class SavedCaches:
+    def __init__(self, state: StateFolder | None, fleet: Fleet) -> None:
+        self._state = state
+        self._fleet = fleet
+        self._unable: set[str] = set()  # the stamps of servers that said that they cannot save
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="turnout-")
+
+    def close(self) -> None:
+        if "_scratch" in vars(self):
+            self._scratch.cleanup()
+
+    async def shelf_for(self, backend: Backend) -> Shelf:
+        reason = "`state` is off"
+        if self._state:
+            try:
+                folder = await on_own_thread(self._state.folder, _FOLDER, digest(backend.name))
+                return Shelf(folder, is_kept=True)
+            except OSError as error:
+                reason = f"{self._state.path} cannot be used ({error.strerror})"
+        self._fleet.hints.give(f"the cache of backend {backend.name} is not kept, since {reason}")
+        return Shelf(Path(self._scratch.name), is_kept=False)
+
+    async def restore(self, backend: Backend, shelf: Shelf) -> bool:
+        """False if the server may have been harmed. The files are gone then, so it is only once."""
+        engine, peer = backend.engine, backend.peer
+        if not (shelf.is_kept and engine.saves_slots and backend.facts.slots):
+            return True
+        tokens, is_in_doubt = 0, False
+        async with self._guarded(backend, "restored"):
+            settings, model = await engine.describe_slots(peer)
+            model_stamp = await on_own_thread(stamp_of_files, model)
+            shelf.label = digest(backend.stamp, settings, model_stamp)
+            saved = await on_own_thread(set[Path], shelf.folder.glob(_FILES))
+            for slot in (n for n in range(backend.facts.slots) if shelf.file(n) in saved):
+                is_in_doubt = True
+                tokens += await engine.restore_slot(peer, slot, shelf.file(slot).name)
+                is_in_doubt = False
+        if tokens:
+            logger.info("restored %d cached tokens to backend %s", tokens, backend.name)
+        try:
+            await on_own_thread(_keep_newest, shelf.folder, _FILES, 0)
+        except OSError:
+            return True
+        return not is_in_doubt
+
+    async def save(self, backend: Backend, shelf: Shelf) -> None:
+        limit, tokens = self._fleet.config.limits.cache_disk, 0
+        # Saving would wake one that has put itself to sleep, which has lost its cache anyway.
+        is_loaded = all(model.loaded for model in backend.facts.models.values())
+        if not (shelf.label and limit and is_loaded) or backend.stamp in self._unable:
+            return
+        async with self._guarded(backend, "saved"):
+            for slot in range(backend.facts.slots or 0):
+                file, held = shelf.file(slot), 0
+                try:
+                    held = await backend.engine.save_slot(backend.peer, slot, file.name)
+                finally:
+                    is_kept = await on_own_thread(_settle, file, held, limit)
+                tokens += held * is_kept
+                if held and not is_kept:
+                    self._fleet.hints.give(
+                        f"a slot of backend {backend.name} is larger than `limits.cache_disk`, "
+                        "so it was not kept"
+                    )
+        if tokens:
+            logger.info("saved %d cached tokens of backend %s", tokens, backend.name)
+
+    @contextlib.asynccontextmanager
+    async def _guarded(self, backend: Backend, done: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                yield
+            return
+        except TimeoutError:
+            reason = f"it took more than {_PATIENCE:g} s"
+        except BadAnswer as error:
+            reason = failure_from_response(error.status, error.body).message
+            if error.status == 501:  # as older builds answer with a projector
+                self._unable.add(backend.stamp)
+                reason += ". It is not asked again"
+        except (UpstreamError, OSError) as error:
+            reason = str(error)
+        reason = self._fleet.secrets.hide(reason)
+        logger.warning("the cache of backend %s was not %s: %s", backend.name, done, reason)
+
+
+def _settle(file: Path, tokens: int, limit: int) -> bool:
+    """Returns whether the file stays."""
+    if not tokens:
+        file.unlink(missing_ok=True)
+        return False
+    with contextlib.suppress(PermissionError):  # a container's root wrote it; the folder guards it
+        file.chmod(0o600)
+    _keep_newest(file.parents[1], f"*/{_FILES}", limit)
+    return file.exists()
+
+
+def _keep_newest(folder: Path, pattern: str, room: int) -> None:
+    files = []
+    for path in folder.glob(pattern):
+        with contextlib.suppress(FileNotFoundError):  # another server is being stopped too
+            facts = path.stat()
+            files.append((facts.st_mtime_ns, max(facts.st_size, 1), path))
+    for _, size, path in sorted(files, reverse=True):
+        if size <= room:
+            room -= size
+        else:
+            path.unlink(missing_ok=True)

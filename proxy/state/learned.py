@@ -1,0 +1,242 @@
+"""Keeps what was learned in the state folder, so that a restart does not begin from nothing."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TypeVar
+
+from proxy.chat.repairs.table import Quirk
+from proxy.config.capabilities import Capability
+from proxy.config.repair_names import ALL_REPAIRS, Repair
+from proxy.config.schema import Config
+from proxy.core.jsonio import well_formed
+from proxy.core.tasks import supervise, wait_at_most
+from proxy.core.threads import on_own_thread
+from proxy.engines.base import ModelFacts, ServerFacts
+from proxy.engines.detection import ENGINES
+from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.fleet import Fleet
+from proxy.modelfiles.names import Named
+from proxy.prediction.forecaster import Forecaster
+from proxy.reload.effective_config import Discovery
+from proxy.state import learned_format
+from proxy.state.folder import DISK_TIMEOUT, FromALaterRelease, StateFolder
+from proxy.state.folder_lookup import note_setup
+from proxy.state.learned_format import (
+    FILE,
+    Learned,
+    SavedBackend,
+    SavedModel,
+    SavedQuirks,
+    SavedRun,
+)
+from proxy.state.learned_predictions import (
+    recall_habits,
+    recall_profile,
+    saved_habits,
+    saved_profile,
+)
+from proxy.state.stamps import stamp_of
+from proxy.usage.quotas import DAY
+
+_LOOK_SECONDS, _SAVE_SECONDS = 0.5, 30.0
+_MOST_ABSENT = 200  # names that the config has no more, and may have again
+T = TypeVar("T")
+
+
+class Rememberer:
+    def __init__(
+        self,
+        state: StateFolder,
+        fleet: Fleet,
+        forecaster: Forecaster,
+        discovery: Discovery,
+        config_path: Path | None,
+    ) -> None:
+        self._discovery = discovery
+        self._surveyor = discovery.surveyor
+        self._config_path = config_path
+        self._state = state
+        self._fleet = fleet
+        self._forecaster = forecaster
+        self._learned = Learned()
+        self._may_write = True
+        self._config: Config | None = None  # the one whose backends have been recalled
+        self._recalled: dict[Backend, str] = {}  # each one's `server_digest` at the time
+        self._writing: asyncio.Future[None] | None = None
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await wait_at_most(DISK_TIMEOUT, self._recall_backends())
+        keeping = supervise("saving what was learned", self._keep_up)
+        try:
+            yield
+        finally:
+            keeping.cancel()
+            await wait_at_most(DISK_TIMEOUT, self._save())
+
+    async def open(self) -> None:
+        """Before the folders are first looked at."""
+        path = self._state.path / FILE
+        try:
+            if content := await on_own_thread(self._state.read, FILE):
+                self._learned = await on_own_thread(learned_format.parse, content)
+        except OSError as error:
+            self._warn(error)
+        except ValueError:
+            self._fleet.hints.give(f"{path} is damaged, so Turnout learns afresh and replaces it")
+        except FromALaterRelease:
+            self._may_write = False
+            self._fleet.hints.give(
+                f"{path} is from a later release, so it is neither used nor changed. "
+                "Delete it, or set `state` to another folder"
+            )
+        unknown = (0, int(time.time()) // DAY)
+        self._surveyor.names = {
+            path: Named(name, *self._learned.files_seen.get(path, unknown))
+            for path, name in self._learned.file_names.items()
+        }
+        for name, habits in self._learned.models.items():
+            recall_habits(self._forecaster.habits[name], habits)
+
+    async def _keep_up(self) -> None:
+        """A start or a sleep is saved at once; speeds can wait."""
+        phases, due = dict[Backend, object](), time.monotonic() + _SAVE_SECONDS
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if self._fleet.config is not self._config:
+                await self._recall_backends()
+            latest: dict[Backend, object] = {
+                backend: (backend.phase, backend.sleep_mark, backend.measured_vram)
+                for backend in self._recalled
+            }
+            if latest != phases or time.monotonic() >= due:
+                phases, due = latest, time.monotonic() + _SAVE_SECONDS
+                await self._save()
+
+    async def _recall_backends(self) -> None:
+        config, known = self._fleet.config, self._recalled
+        if config.state == "auto":
+            with contextlib.suppress(OSError):  # Saving what was learned warns of that.
+                await on_own_thread(
+                    note_setup, self._state, self._discovery.file, self._config_path
+                )
+        sections = {backend: backend.settings for backend in self._fleet.backends.values()}
+        new = {b: each for b, each in sections.items() if known.get(b) != each.server_digest}
+        stamps = await on_own_thread(list[str], map(stamp_of, new.values()))
+        self._config = config
+        self._recalled = {backend: each.server_digest for backend, each in sections.items()}
+        by_stamp = {each.stamp: each for each in self._learned.backends.values()}
+        for (backend, settings), stamp in zip(new.items(), stamps, strict=True):
+            saved = self._learned.backends.get(backend.name)
+            if not backend.stamp and backend.settings.server == settings.server:
+                backend.stamp = stamp
+                # It may have been renamed.
+                if saved := saved if saved and saved.stamp == stamp else by_stamp.get(stamp):
+                    self._recall(backend, saved)
+
+    def _recall(self, backend: Backend, saved: SavedBackend) -> None:
+        for name, each in saved.profiles.items():
+            profile = self._forecaster.profile(backend, name)
+            if not profile.speeds.is_measured:
+                recall_profile(profile, each, self._forecaster.index, time.monotonic())
+        for quirks in saved.quirks:
+            known = (Quirk(Repair(n), d) for n, d in quirks.repairs.items() if n in ALL_REPAIRS)
+            backend.learn_quirks((quirks.model, quirks.fingerprint), tuple(known))
+        backend.wake_seconds = saved.wake_seconds
+        if saved.run and backend.phase is Phase.STOPPED:
+            _recall_run(backend, saved.run)
+        elif saved.sleep_mark is not None and backend.phase is Phase.RUNNING:
+            backend.sleep_mark, backend.vram_to_wake = saved.sleep_mark, saved.vram_to_wake
+            backend.enter(Phase.ASLEEP)  # until a probe shows otherwise
+        self._fleet.health_changed(backend)
+
+    async def _save(self) -> None:
+        if self._writing:  # its caller was cancelled, and it must not land after this one
+            await asyncio.wait([self._writing])
+        before, habits = self._learned, self._forecaster.habits
+        models = {n: saved_habits(habits[n]) for n in self._fleet.catalog.models if n in habits}
+        backends = {b.name: self._saved(b) for b in self._recalled if b.stamp and not b.removed}
+        stamps = {each.stamp for each in backends.values()}
+        others = {name: each for name, each in before.backends.items() if each.stamp not in stamps}
+        now = Learned(models=_over(models, before.models), backends=_over(backends, others))
+        files = {p: each for p, each in self._surveyor.names.items() if p == well_formed(p)}
+        now.file_names = {path: each.name for path, each in files.items()}
+        now.files_seen = {path: (each.fingerprint, each.last_seen) for path, each in files.items()}
+        if now == before or not self._may_write:
+            return
+        self._writing = on_own_thread(self._write, now)
+        try:
+            await asyncio.shield(self._writing)
+            self._learned = now
+        except OSError as error:
+            self._warn(error)
+
+    def _write(self, content: Learned) -> None:
+        self._state.write(FILE, learned_format.written(content))
+
+    def _saved(self, backend: Backend) -> SavedBackend:
+        profiles = self._forecaster.profiles_on(backend)
+        is_started = backend.settings.command is not None
+        return SavedBackend(
+            stamp=backend.stamp,
+            profiles={name: saved_profile(profile) for name, profile in profiles.items()},
+            run=_saved_run(backend) if is_started and backend.facts.models else None,
+            wake_seconds=backend.wake_seconds,
+            sleep_mark=None if is_started else backend.sleep_mark,
+            vram_to_wake=backend.vram_to_wake,
+            quirks=[
+                SavedQuirks(*model, {quirk.repair: quirk.details for quirk in each})
+                for model, each in backend.quirks.items()
+            ],
+        )
+
+    def _warn(self, error: OSError) -> None:
+        self._fleet.hints.give(
+            f"the state folder {self._state.path} cannot be used ({error.strerror}), so what "
+            "Turnout learns and counts is lost at a restart. Set `state` to another folder, "
+            "or to `off`"
+        )
+
+
+def _over(present: dict[str, T], earlier: dict[str, T]) -> dict[str, T]:
+    absent = [(name, value) for name, value in earlier.items() if name not in present]
+    return present | dict(absent[:_MOST_ABSENT])
+
+
+def _saved_run(backend: Backend) -> SavedRun:
+    return SavedRun(
+        engine=backend.engine.name,
+        models={name: _saved_model(facts) for name, facts in backend.facts.models.items()},
+        slots=backend.facts.slots,
+        shares_context=backend.has_run_out_of_shared_context,
+        load_seconds=backend.load_seconds,
+        configured_vram=backend.settings.vram,
+        measured_vram=backend.measured_vram,
+        given_context=backend.given_context,
+    )
+
+
+def _saved_model(facts: ModelFacts) -> SavedModel:
+    capabilities = {each.value: has for each, has in facts.capabilities.items()}
+    thinking = (facts.can_think, facts.template_reads_effort)
+    return SavedModel(facts.window, facts.fingerprint, *thinking, capabilities)
+
+
+def _recalled_model(saved: SavedModel) -> ModelFacts:
+    told = {each: saved.capabilities[each] for each in Capability if each in saved.capabilities}
+    return replace(ModelFacts(**asdict(saved)), capabilities=told)
+
+
+def _recall_run(backend: Backend, run: SavedRun) -> None:
+    models = {name: _recalled_model(model) for name, model in run.models.items()}
+    engine = ENGINES.get(run.engine) if backend.settings.engine == "auto" else None
+    backend.learn(ServerFacts(models, run.slots), engine)
+    backend.load_seconds, backend.given_context = run.load_seconds, run.given_context
+    if run.configured_vram == backend.settings.vram:
+        backend.measured_vram = run.measured_vram
+    if run.shares_context:
+        backend.ran_out_of_shared_context()

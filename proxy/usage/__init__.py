@@ -1,0 +1,1 @@
+"""What clients may use and what they have used: limits, their counts, and the usage file."""

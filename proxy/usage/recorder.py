@@ -1,0 +1,301 @@
+"""Keeps usage and quotas: in memory at once, and soon after in the state folder and the cluster."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
+
+from proxy.cluster.exchange import Cluster
+from proxy.cluster.totals import SharedTotals
+from proxy.core.errors import CANCELLED
+from proxy.core.jsonio import Json
+from proxy.core.log import logger
+from proxy.core.tasks import supervise, wait_at_most
+from proxy.core.threads import Worker, on_own_thread
+from proxy.fleet.fleet import Fleet
+from proxy.relay.record import Record
+from proxy.state.folder import DISK_TIMEOUT, FromALaterRelease, StateFolder
+from proxy.telemetry.record_json import as_if_killed, for_the_disk
+from proxy.usage.daily_totals import Row, Totals
+from proxy.usage.database import (
+    DAYS_OF_TOTALS,
+    FAULTS,
+    Damaged,
+    Search,
+    UsageFile,
+    despite_damage,
+)
+from proxy.usage.database_salvage import damage_warning
+from proxy.usage.quotas import DAY, Count, Quotas
+from proxy.usage.report import Query, report
+from proxy.usage.run_locks import Runs
+
+_BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
+_BETWEEN_SNAPSHOTS = 0.6  # of the running requests, while nothing else is written
+_MOST_UNWRITTEN = 10_000
+T = TypeVar("T")
+
+
+class Books:
+    """Owns `usage.sqlite` for this run, which other runs may be writing to as well.
+
+    It learns from the file what they have counted, and settles the requests of any that was killed.
+    """
+
+    def __init__(
+        self,
+        state: StateFolder | None,
+        run: str,
+        fleet: Fleet,
+        quotas: Quotas,
+        cluster: Cluster | None,
+    ) -> None:
+        self._fleet, self._quotas, self._cluster = fleet, quotas, cluster
+        self._state = state
+        self._run = run
+        self._runs = state and Runs(state, run)
+        self._file = UsageFile(state)
+        self._shared = cluster and SharedTotals(cluster.valkey)
+        self._totals, self._changed_quotas = Totals(run), quotas.new_feed()
+        self._unwritten: list[tuple[object, ...]] = []
+        self._unshared: dict[Row, Row] = {}  # by day and keys
+        self._shared_at_join = 0
+        self._has_failed = False
+        self._snapshot_at: float | None = None  # while the file has running requests of this run
+        self._writer = Worker()
+        self.running_records: Callable[[], Iterable[Record]] = tuple
+        self.others_wrote_at = 0.0
+        self._fault = self._damage = ""
+        self.dropped = 0
+
+    @property
+    def problem(self) -> str:
+        return self._fault or self._damage
+
+    @property
+    def keeps_records(self) -> bool:
+        return self._file.path is not None and self._fleet.config.limits.records > 0
+
+    def note(self, now: float, record: Record, fields: Json) -> None:
+        status, is_admitted = fields["status"], bool(record.is_admitted)
+        keys = (record.client, fields["model"], fields["backend"], record.user)
+        has_failed = is_admitted and status not in (200, CANCELLED)
+        figures = (+is_admitted, 1 - is_admitted, +has_failed, *record.used)
+        self._totals.add((int(now) // DAY, *keys), figures)
+        if len(self._unwritten) >= _MOST_UNWRITTEN:
+            self.dropped += 1
+        elif self.keeps_records:
+            self._unwritten.append((now, record.id, *keys, *figures, for_the_disk(record, fields)))
+
+    async def report(self, query: Query) -> Json:
+        """Raises ApiError."""
+        await self._write()
+        warnings = [self._fault]
+        if self._cluster:
+            query = query.in_whole_days()
+            if not await on_own_thread(self._fetch, query):
+                warnings.append(
+                    "Valkey cannot be reached, so other replicas' latest use is missing"
+                )
+        elif self._file.path is None and not self._fault:
+            warnings.append("with no `state`, this covers only the time since Turnout started")
+        return await self._reading(lambda file: report(file, query, warnings))
+
+    async def records(self, search: Search, most: int) -> list[Json]:
+        """Newest first. A file that cannot be read has none, and the status says why."""
+        await self._write()
+        try:
+            return await self._reading(lambda file: despite_damage(file.records, search, most))
+        except (*FAULTS, FromALaterRelease):
+            return []
+
+    async def _reading(self, read: Callable[[UsageFile], T]) -> T:
+        """On a connection of its own, so that writing goes on meanwhile."""
+        file = UsageFile(self._state) if self._file.path else self._file
+        try:
+            return await on_own_thread(read, file)
+        finally:
+            if file is not self._file:
+                await on_own_thread(file.close)
+
+    async def open(self) -> None:
+        """Before any request is admitted, and before the cluster is joined."""
+        try:
+            if self._state:
+                await self._writer.call(self._state.folder)
+        except OSError:  # the log is told of that once, for all that the folder would hold
+            self._file = UsageFile(None)
+            return
+        try:
+            await self._hear_of_others()
+        except FromALaterRelease as error:
+            self._complain(error)
+            self._file = UsageFile(None)
+        except FAULTS as error:  # which may pass, so each write tries again
+            self._complain(error)
+            self._has_failed = True
+
+    async def _hear_of_others(self) -> None:
+        """Of earlier runs, and of any that are using the same folder now."""
+        if self._file.path:
+            alive, counts, damage = await self._writer.call(despite_damage, self._read_news)
+            self._quotas.runs_beside = alive
+            if counts is not None:
+                self._quotas.recall(counts)
+                self.others_wrote_at = time.time()
+            if damage and not self._damage:
+                logger.warning("%s", damage)
+            self._damage = damage or ""
+
+    def _read_news(self) -> tuple[int, list[Count] | None, str | None]:
+        file, runs = self._file, self._runs
+        assert file.path and runs
+        busy = set(file.busy_runs())  # First, or a run that starts meanwhile would seem dead.
+        alive = runs.others()
+        if alive is not None and (killed := busy - alive - {self._run}):
+            file.settle_killed(killed, keeps_records=self.keeps_records)
+        counts = file.counts(int(time.time())) if file.was_changed_by_others() else None
+        return len(alive or ()), counts, damage_warning(file.path)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        chores = [
+            supervise("writing usage", self._keep_writing),
+            supervise("pruning usage", self._keep_pruning),
+        ]
+        if self._cluster:
+            chores.append(supervise("sharing usage", self._keep_sharing))
+        try:
+            yield
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await asyncio.sleep(0)  # the last requests are reported in the next turn
+            await wait_at_most(DISK_TIMEOUT, self._close())
+
+    async def _close(self) -> None:
+        await self._write()
+        await self._share()
+        await self._writer.call(self._file.close)
+        if self._runs:
+            await self._writer.call(self._runs.close)
+        self._writer.close()
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(_AFTER_A_FAILURE if self._has_failed else _BETWEEN_WRITES)
+            await self._write()
+            if self._quotas.runs_beside:
+                await self._hear_or_complain()
+
+    async def _hear_or_complain(self) -> None:
+        try:
+            await self._hear_of_others()
+        except (*FAULTS, FromALaterRelease) as error:
+            self._complain(error)
+            self._has_failed = True
+
+    def _snapshot(self, *, is_writing: bool) -> tuple[str, list[tuple[object, ...]]] | None:
+        """It goes with every write, or a request could be there as both running and ended."""
+        now, then = time.time(), self._snapshot_at
+        is_due = is_writing or then is None or now - then >= _BETWEEN_SNAPSHOTS
+        if not (is_due and self._runs and self._runs.is_seen):
+            return None
+        running = (each for each in self.running_records() if each.is_admitted and not each.ended)
+        rows = [as_if_killed(record, now) for record in running]
+        self._snapshot_at = now if rows else None
+        return (self._run, rows) if rows or then or self._has_failed else None
+
+    async def _write(self) -> None:
+        records, self._unwritten = self._unwritten, []
+        counts = self._quotas.take_changes(self._changed_quotas)
+        if self._has_failed:  # nobody knows what the file has now
+            counts = self._quotas.all_counts()
+            self._totals.change_all()
+        totals = self._totals.take_changes()
+        if self._cluster:
+            self._unshared |= {row[:6]: row for row in totals}
+        is_writing = bool(records or totals or counts or self._has_failed)
+        running = self._snapshot(is_writing=is_writing)
+        if not (is_writing or running):
+            return
+        try:
+            await self._writer.call(self._file.write, records, totals, counts, running)
+        except (*FAULTS, FromALaterRelease) as error:
+            self._complain(error)
+            waiting, self._has_failed = records + self._unwritten, True
+            self._unwritten = waiting[:_MOST_UNWRITTEN]
+            self.dropped += len(waiting) - len(self._unwritten)
+        else:
+            if self._fault and self._file.path:
+                logger.info("usage is being saved again")
+                self._fault = ""
+            self._has_failed = False
+            self._totals.forget_before(int(time.time()) // DAY)
+
+    async def _keep_pruning(self) -> None:
+        while True:
+            await asyncio.sleep(_BETWEEN_PRUNINGS)
+            self._quotas.forget_ended(int(time.time()))
+            await self._hear_or_complain()
+            bounds = self._fleet.config.timeouts.record, self._fleet.config.limits.records
+            try:
+                while await self._writer.call(self._file.prune, time.time(), *bounds):
+                    pass
+            except (*FAULTS, FromALaterRelease) as error:
+                self._complain(error)
+                self._has_failed = True
+
+    async def _keep_sharing(self) -> None:
+        while True:
+            await asyncio.sleep(_BETWEEN_WRITES)
+            await self._share()
+
+    async def _share(self) -> None:
+        """After each join it tells all that the file has, since Valkey may have lost it."""
+        cluster, shared, rows, self._unshared = self._cluster, self._shared, self._unshared, {}
+        if not (cluster and shared and cluster.is_joined):
+            return
+        joins, told_at, self._shared_at_join = cluster.joins, self._shared_at_join, 0
+        with contextlib.suppress(*cluster.valkey.faults, *FAULTS, FromALaterRelease):
+            if rows:
+                await asyncio.to_thread(shared.publish, rows.values())
+            for day in (
+                sorted(await self._writer.call(self._file.days))[::-1] if joins != told_at else ()
+            ):
+                await asyncio.to_thread(
+                    shared.publish, await self._writer.call(self._file.totals_of, day)
+                )
+            self._shared_at_join = joins
+
+    def _fetch(self, query: Query) -> bool:
+        """Other replicas' totals go into the file, where they can outlast Valkey."""
+        cluster, shared, today = self._cluster, self._shared, int(time.time()) // DAY
+        if not (cluster and shared and cluster.is_joined):
+            return False
+        first = max(int(query.since) // DAY, today - DAYS_OF_TOTALS)
+        try:
+            for day in range(first, int(min(query.until / DAY, today + 2))):
+                if rows := shared.of_day(day):
+                    self._file.write([], rows, [])
+        except (*cluster.valkey.faults, *FAULTS, FromALaterRelease):
+            return False
+        return True
+
+    def _complain(self, error: Exception) -> None:
+        if isinstance(error, Damaged):  # The file is in order again, and has a warning of its own.
+            return
+        reason = getattr(error, "strerror", None) or error
+        problem = (
+            f"{self._file.path} cannot be used ({reason}), so usage and quotas are lost at a "
+            "restart. Make room for it, or set `state` to another folder"
+        )
+        if isinstance(error, FromALaterRelease):
+            problem = (
+                f"{self._file.path} is from a later release, so it is neither used nor changed. "
+                "Delete it, or set `state` to another folder"
+            )
+        if problem != self._fault:
+            logger.warning("%s", problem)
+        self._fault = problem
