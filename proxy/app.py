@@ -7,16 +7,16 @@ import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from proxy.admin import playground
-from proxy.admin.model_controls import Residency
+from proxy.admin.model_controls import ModelControls
 from proxy.admin.requests import Requests
 from proxy.admin.routes import Admin
 from proxy.admin.status import Status
-from proxy.admin.toggles import Steering
+from proxy.admin.toggles import Toggles
 from proxy.apis.api import Api
 from proxy.apis.responses.store import ResponseStore
-from proxy.cluster.exchange import Cluster
+from proxy.cluster.exchange import Exchange
 from proxy.cluster.responses import SharedResponses
-from proxy.cluster.slots import Sharing
+from proxy.cluster.slots import ClusterSlots
 from proxy.cluster.valkey import Valkey
 from proxy.config.keys import new_key
 from proxy.config.loader import Startup
@@ -28,32 +28,32 @@ from proxy.core.addresses import is_loopback
 from proxy.core.log import Hints
 from proxy.core.tasks import supervise
 from proxy.fleet.fleet import Fleet
-from proxy.gpus.monitor import GpuMonitor, Reader, local_readers
-from proxy.hosting.keep_alive import Stays
-from proxy.hosting.saved_kv_caches import SavedCaches
-from proxy.hosting.supervisor import Host
-from proxy.hosting.vram_ledger import Ledger
+from proxy.gpus.monitor import CardReader, GpuMonitor, local_readers
+from proxy.hosting.keep_alive import KeepAlive
+from proxy.hosting.saved_kv_caches import SavedKvCaches
+from proxy.hosting.supervisor import Supervisor
+from proxy.hosting.vram_ledger import VramLedger
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.prediction.forecaster import Forecaster
-from proxy.relay.acquire import Placer
+from proxy.relay.acquire import LeaseAcquirer
 from proxy.relay.loop import Relay
 from proxy.relay.sender import Sender
-from proxy.reload.effective_config import Discovery
+from proxy.reload.effective_config import EffectiveConfig
 from proxy.reload.reloader import Reloader
 from proxy.scheduling.scheduler import Scheduler
 from proxy.state.folder import StateFolder
-from proxy.state.learned import Rememberer
-from proxy.telemetry.chart_points import History
+from proxy.state.learned import LearnedState
+from proxy.telemetry.chart_points import ChartPoints
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter, Tracer
-from proxy.telemetry.request_log import Journal
+from proxy.telemetry.request_log import RequestLog
 from proxy.upstream.client import Pool
 from proxy.usage.admission import Admission
-from proxy.usage.quotas import Quotas
-from proxy.usage.recorder import Books
+from proxy.usage.quotas import QuotaCounters
+from proxy.usage.recorder import UsageRecorder
 from proxy.web.access import Gate, refuse_the_shut_out
 from proxy.web.endpoint import Endpoint, Identify
-from proxy.web.info_routes import Pages
+from proxy.web.info_routes import InfoRoutes
 from proxy.web.routes import http_app
 from proxy.web.server import HttpServer
 
@@ -69,7 +69,7 @@ class Turnout:
         *,
         state: StateFolder | None = None,
         tracer: Tracer | None = None,
-        gpu_readers: Callable[[], list[Reader]] = local_readers,
+        gpu_readers: Callable[[], list[CardReader]] = local_readers,
         on_config: Callable[[Config], None] = lambda config: None,
         own_admin_key: str | None = None,
     ) -> None:
@@ -83,59 +83,69 @@ class Turnout:
         self.forecaster = Forecaster(gpus)
         self.scheduler = scheduler = Scheduler(fleet, self.forecaster)
         run, url = secrets.token_hex(6), startup.config.cluster  # this process, among all others
-        quotas = Quotas(run)
-        self.cluster = cluster = Cluster(Valkey(url), run, quotas) if url else None
-        self._sharing = sharing = Sharing(cluster, fleet, scheduler) if cluster else None
+        quotas = QuotaCounters(run)
+        self.cluster = cluster = Exchange(Valkey(url), run, quotas) if url else None
+        self._sharing = sharing = ClusterSlots(cluster, fleet, scheduler) if cluster else None
         self.responses = SharedResponses(cluster, hints) if cluster else ResponseStore()
         self._counter = counter = TokenCounter(hints)
         self.gate = gate = Gate(own_admin_key)
         self._admission = admission = Admission(quotas, cluster)
-        self._books = books = Books(state, run, fleet, quotas, cluster)
-        metrics = Metrics(fleet, scheduler, quotas, books, cluster)
-        self._journal = journal = Journal(books, scheduler)
-        books.running_records = lambda: journal.running
-        history = History(lambda: scheduler.queued)
-        self._reporter = reporter = Reporter(metrics, books, journal, history, tracer, hints)
-        ledger, caches = Ledger(gpus, self._side_calls), SavedCaches(state, fleet)
-        self._host = Host(fleet, scheduler, ledger, metrics, caches)
+        self._recorder = recorder = UsageRecorder(state, run, fleet, quotas, cluster)
+        metrics = Metrics(fleet, scheduler, quotas, recorder, cluster)
+        self._request_log = request_log = RequestLog(recorder, scheduler)
+        recorder.running_records = lambda: request_log.running
+        charts = ChartPoints(lambda: scheduler.queued)
+        self._reporter = reporter = Reporter(metrics, recorder, request_log, charts, tracer, hints)
+        ledger, caches = VramLedger(gpus, self._side_calls), SavedKvCaches(state, fleet)
+        self._host = Supervisor(fleet, scheduler, ledger, metrics, caches)
         fleet.on_backends_change, scheduler.on_demand = scheduler.backends_changed, self._host.nudge
-        self.discovery = discovery = Discovery(fleet, self._apply)
-        self._rememberer = state and Rememberer(
-            state, fleet, self.forecaster, discovery, startup.path
+        self.effective = effective = EffectiveConfig(fleet, self._apply)
+        self._learned = state and LearnedState(
+            state, fleet, self.forecaster, effective, startup.path
         )
         self.reloader = None
         if startup.path:
-            self.reloader = Reloader(startup, fleet, metrics, discovery, self._apply_keys)
-        placer = Placer(fleet, scheduler, counter, sharing)
-        relay = Relay(scheduler, counter, placer, Sender(fleet, counter, self._http))
-        steering = Steering(fleet, discovery, self.reloader)
-        stays = Stays(residency := Residency(fleet, scheduler, placer, self._host))
+            self.reloader = Reloader(startup, fleet, metrics, effective, self._apply_keys)
+        acquirer = LeaseAcquirer(fleet, scheduler, counter, sharing)
+        relay = Relay(scheduler, counter, acquirer, Sender(fleet, counter, self._http))
+        toggles = Toggles(fleet, effective, self.reloader)
+        stays = KeepAlive(controls := ModelControls(fleet, scheduler, acquirer, self._host))
 
         def endpoint(api: Api, identify: Identify = gate.identify) -> Endpoint:
             return Endpoint(api, gate, identify, admission, fleet, relay, reporter, stays)
 
         admin = Admin(
-            *(gate, fleet, scheduler, metrics, reporter, steering, residency, books),
-            Status(fleet, scheduler, self._host, reporter, journal, steering, books, sharing, gate),
-            history,
-            Requests(journal, fleet, gate),
+            *(gate, fleet, scheduler, metrics, reporter, toggles, controls, recorder),
+            Status(
+                fleet,
+                scheduler,
+                self._host,
+                reporter,
+                request_log,
+                toggles,
+                recorder,
+                sharing,
+                gate,
+            ),
+            charts,
+            Requests(request_log, fleet, gate),
             playground={
                 path: endpoint(api, gate.identify_admin) for path, api in playground.ROUTES.items()
             },
         )
-        app = http_app(Pages(fleet, gate, self.responses, stays), endpoint, admin.routes())
+        app = http_app(InfoRoutes(fleet, gate, self.responses, stays), endpoint, admin.routes())
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._on_config(self._startup.config)
-        if self._rememberer:
-            await self._rememberer.open()
-        await self._books.open()
+        if self._learned:
+            await self._learned.open()
+        await self._recorder.open()
         self._apply_keys(self._startup.config)
-        await self.discovery.begin(self._startup.config)
+        await self.effective.begin(self._startup.config)
         chores = [
-            supervise("watching the models' files", self.discovery.watch),
+            supervise("watching the models' files", self.effective.watch),
             supervise("watching for unread cards", self._warn_about_cards),
             supervise("dropping old responses", self._tidy_responses),
             supervise("sampling speeds", self._reporter.sample_speeds),
@@ -144,7 +154,7 @@ class Turnout:
             chores.append(supervise("watching the config file", self.reloader.watch))
         try:
             async with contextlib.AsyncExitStack() as parts:
-                for part in (self._rememberer, self.cluster, self._books):
+                for part in (self._learned, self.cluster, self._recorder):
                     if part:
                         await parts.enter_async_context(part.running())
                 await self.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
@@ -162,11 +172,11 @@ class Turnout:
     def _apply_keys(self, file: Config) -> None:
         self.gate.configure(file)
         self._admission.configure(file)
-        refuse_the_shut_out(self._journal.running)
+        refuse_the_shut_out(self._request_log.running)
 
     def _apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> None:
         self._on_config(config)
-        self._journal.configure(config)
+        self._request_log.configure(config)
         self.fleet.apply(config, headers)
         if self._sharing:
             self._sharing.configure()
@@ -174,8 +184,8 @@ class Turnout:
         self.responses.most_bytes = config.limits.stored_responses
         self.responses.most_seconds = config.timeouts.stored_response
         self.server.set_drain_time(config.timeouts.drain)
-        self.server.patience.with_requests = config.timeouts.upload
-        self.server.patience.with_readers = config.timeouts.idle
+        self.server.timeouts.upload = config.timeouts.upload
+        self.server.timeouts.idle = config.timeouts.idle
         for name in config.tokenizers():
             self._counter.tokenizers.load(name)
         if self.gate.is_open and not is_loopback(self._address):

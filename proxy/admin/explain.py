@@ -5,36 +5,36 @@ import time
 from functools import partial
 
 from proxy.chat.prefixes import Prefixes
-from proxy.context.prompt import Count, budget_for
+from proxy.context.prompt import TokenCount, budget_for
 from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model, Target
 from proxy.relay.draft import need_with
-from proxy.scheduling.balancer import View
+from proxy.scheduling.balancer import RankedTargets
 from proxy.scheduling.queue import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
 
 
 def _need(model: Model, tokens: int, target: Target) -> Need:
     budget = budget_for(target.cap or 0, None, model.settings.context, target.shares_context)
-    return need_with(target, budget, Count.exactly(tokens)) if target.cap else Need()
+    return need_with(target, budget, TokenCount.exactly(tokens)) if target.cap else Need()
 
 
-def _prediction(view: View, position: int) -> Json | None:
+def _prediction(ranked: RankedTargets, position: int) -> Json | None:
     """None if nothing is known yet of any backend of the model, or if it cannot be waited for."""
-    prediction, profile = view.on(position), view.forecast.profiles[position]
-    if view.forecast.habits.rates is None or sum(prediction) == math.inf:
+    prediction, stats = ranked.on(position), ranked.forecast.target_stats[position]
+    if ranked.forecast.model_stats.rates is None or sum(prediction) == math.inf:
         return None
     parts = {f"{name}_seconds": round(part, 3) for name, part in prediction._asdict().items()}
-    return {"seconds": round(sum(prediction), 3), **parts, "measured": profile.speeds.is_measured}
+    return {"seconds": round(sum(prediction), 3), **parts, "measured": stats.speeds.is_measured}
 
 
 def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
     rows = []
     verdict, picked = "refuse", None
     for model in (asked, *asked.fallbacks):
-        prefixes = Prefixes(round(tokens / scheduler.habits_of(model).tokens_per_byte.value))
+        prefixes = Prefixes(round(tokens / scheduler.stats_of(model).tokens_per_byte.value))
         claim = Claim(model, partial(_need, model, tokens), lambda _: None, prefixes=prefixes)
-        view, decision = scheduler.preview(claim._replace(since=time.monotonic()))
+        ranked, decision = scheduler.preview(claim._replace(since=time.monotonic()))
         for position, target in enumerate(model.targets):
             reason = decision.reasons.get(position)
             if reason is None and verdict != "refuse":
@@ -49,7 +49,7 @@ def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
                     "in_flight": in_flight,
                     "slots": slots,
                     "reason": reason,
-                    "prediction": _prediction(view, position),
+                    "prediction": _prediction(ranked, position),
                 }
             )
         if verdict == "refuse" and decision.pick is not None:

@@ -15,8 +15,8 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Catalog, Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
-from proxy.hosting.supervisor import Host
-from proxy.relay.acquire import Placer, no_backend
+from proxy.hosting.supervisor import Supervisor
+from proxy.relay.acquire import LeaseAcquirer, no_backend
 from proxy.scheduling.queue import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
 from proxy.upstream.peer import PEER_ERRORS
@@ -27,11 +27,11 @@ _NOT_ASKED_FOR = "it was not asked for"
 
 
 @dataclass(frozen=True)
-class Residency:
+class ModelControls:
     fleet: Fleet
     scheduler: Scheduler
-    placer: Placer
-    host: Host
+    acquirer: LeaseAcquirer
+    host: Supervisor
 
     def _meant_by(self, name: str, *, is_a_backend: bool = False) -> tuple[Model, Backend | None]:
         """A model's name, or else that of one backend, such as one launch mode of a model."""
@@ -66,7 +66,7 @@ class Residency:
 
         loaded = (each for each in model.targets if each.is_loaded and not need_on(each).unsuitable)
         if (target := next(loaded, None)) is None:
-            waiter = await self.placer.wait_for_a_lease(claim(self.fleet.catalog))
+            waiter = await self.acquirer.wait_for_a_lease(claim(self.fleet.catalog))
             if waiter.lease is None:
                 telling = {n: why for n, why in waiter.reasons.items() if why != _NOT_ASKED_FOR}
                 waiter.reasons = telling or waiter.reasons

@@ -16,9 +16,9 @@ from proxy.core.errors import CANCELLED, CANCELLED_CODE, ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.telemetry.record_json import NOT_FAILED, OUTCOMES
-from proxy.telemetry.request_log import Journal
+from proxy.telemetry.request_log import RequestLog
 from proxy.telemetry.timeline import story_of
-from proxy.usage.database import Search
+from proxy.usage.database import RequestFilter
 from proxy.web.access import Gate, Role
 
 _USUAL_COUNT, _MOST, _MOST_RUNNING = 50, 1000, 100
@@ -46,40 +46,40 @@ def _outcomes(request: Request) -> tuple[str, ...]:
     return (word,) if word else ()
 
 
-def _named_by(request: Request) -> Search:
-    return Search(name_in(request) or "\0", _number(request, "began", 0))
+def _named_by(request: Request) -> RequestFilter:
+    return RequestFilter(name_in(request) or "\0", _number(request, "began", 0))
 
 
 @dataclass(frozen=True)
 class Requests:
-    journal: Journal
+    request_log: RequestLog
     fleet: Fleet
     gate: Gate
 
     async def listed(self, request: Request) -> Json:
-        query, now, journal = request.query_params, time.time(), self.journal
-        search = Search(
+        query, now, request_log = request.query_params, time.time(), self.request_log
+        search = RequestFilter(
             client=query.get("client", ""),
             model=query.get("model", ""),
             outcomes=_outcomes(request),
             after=_number(request, "after", 0),
-            before=_number(request, "before", Search().before),
+            before=_number(request, "before", RequestFilter().before),
         )
         most = int(min(_number(request, "limit", _USUAL_COUNT), _MOST))
-        records = [] if "before" in query else journal.running_records(search)
-        running = list(journal.describe_running(records[:_MOST_RUNNING]))
-        past = await journal.past(search, most + 1)
+        records = [] if "before" in query else request_log.running_records(search)
+        running = list(request_log.describe_running(records[:_MOST_RUNNING]))
+        past = await request_log.past(search, most + 1)
         counts = {"running": len(records), "has_more": len(past) > most, "now": now}
         return {"requests": running[::-1] + past[:most], **counts}
 
     async def one(self, request: Request) -> Json:
-        journal, search = self.journal, _named_by(request)
-        running = list(journal.describe_running(journal.running_records(search)[-1:]))
+        request_log, search = self.request_log, _named_by(request)
+        running = list(request_log.describe_running(request_log.running_records(search)[-1:]))
         await asyncio.sleep(0)  # one that has just ended is reported in the next turn
-        if not (found := running or await journal.past(search, 1)):
+        if not (found := running or await request_log.past(search, 1)):
             raise ApiError(404, "request_not_found", self._why_missing(search.id))
         answer, bodies = found[0] | story_of(found[0]), None
-        if request.state.role is Role.ADMIN and (capture := journal.capture_of(answer)):
+        if request.state.role is Role.ADMIN and (capture := request_log.capture_of(answer)):
             base = request.query_params.get("base") or str(request.base_url)
             path = answer["path"].replace("/admin/playground", chat.PATH)
             hiders = self.fleet.secrets.hide, self.gate.is_a_key
@@ -98,12 +98,12 @@ class Requests:
 
     async def cancel(self, request: Request) -> Json:
         search = _named_by(request)
-        records = self.journal.running_records(search)
+        records = self.request_log.running_records(search)
         if len(records) > 1:
             message = f"{len(records)} running requests have that id; give the `began` of one"
             raise ApiError(409, "ambiguous_id", message)
         if not (records and records[0].interrupt):
-            if not await self.journal.past(search, 1):
+            if not await self.request_log.past(search, 1):
                 raise ApiError(404, "request_not_found", self._why_missing(search.id))
             raise ApiError(409, "not_running", f"the request {search.id} has ended already")
         records[0].interrupt(

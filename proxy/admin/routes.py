@@ -13,29 +13,29 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from proxy.admin.explain import explain
-from proxy.admin.model_controls import Residency
+from proxy.admin.model_controls import ModelControls
 from proxy.admin.model_facts import model_facts
 from proxy.admin.requests import Requests, name_in
 from proxy.admin.status import Status
-from proxy.admin.toggles import Steering, wish_for
+from proxy.admin.toggles import Toggles, switch_for
 from proxy.config.schema import ClientSettings
 from proxy.config.values import parse_tokens
 from proxy.core.errors import bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.fleet import Fleet
 from proxy.scheduling.scheduler import Scheduler
-from proxy.telemetry.chart_points import History
+from proxy.telemetry.chart_points import ChartPoints
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
-from proxy.usage.recorder import Books
-from proxy.usage.report import Query
+from proxy.usage.recorder import UsageRecorder
+from proxy.usage.report import UsageQuery
 from proxy.web.access import Gate, Role
 from proxy.web.endpoint import Endpoint
 from proxy.web.info_routes import json_reply
 from proxy.web.models import find_model
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
-_Answer = Callable[[Request], Awaitable[Json]]
+_Handler = Callable[[Request], Awaitable[Response]]
+_JsonHandler = Callable[[Request], Awaitable[Json]]
 
 # Not a server's log, which can hold prompts.
 _FOR_VIEWERS = ("status", "explain", "usage", "history", "requests", "requests/{name}")
@@ -57,7 +57,7 @@ def _page_file(file: Traversable) -> Route:
     return Route("/ui" if file.name == "index.html" else f"/ui/{file.name}", endpoint)
 
 
-def _redirect(location: str) -> _Endpoint:
+def _redirect(location: str) -> _Handler:
     async def endpoint(request: Request) -> Response:
         return RedirectResponse(location)
 
@@ -71,16 +71,16 @@ class Admin:
     scheduler: Scheduler
     metrics: Metrics
     reporter: Reporter
-    steering: Steering
-    residency: Residency
-    books: Books
+    toggles: Toggles
+    controls: ModelControls
+    recorder: UsageRecorder
     status: Status
-    history: History
+    charts: ChartPoints
     requests: Requests
     playground: dict[str, Endpoint]  # by path
 
     def routes(self) -> list[Route]:
-        answers: dict[tuple[str, str], _Answer] = {
+        answers: dict[tuple[str, str], _JsonHandler] = {
             ("GET", "status"): self._status,
             ("GET", "explain"): self._explain,
             ("GET", "usage"): self._usage,
@@ -116,7 +116,7 @@ class Admin:
             ),
         ]
 
-    def _guarded(self, answer: _Answer, path: str) -> _Endpoint:
+    def _guarded(self, answer: _JsonHandler, path: str) -> _Handler:
         needed = Role.VIEWER if path in _FOR_VIEWERS else Role.ADMIN
 
         async def endpoint(request: Request) -> Response:
@@ -134,7 +134,7 @@ class Admin:
         return self.status.as_json(request.state.role)
 
     async def _history(self, request: Request) -> Json:
-        return self.history.as_json()
+        return self.charts.as_json()
 
     async def _explain(self, request: Request) -> Json:
         model = find_model(self.fleet, request.query_params.get("model"), ClientSettings())
@@ -149,34 +149,34 @@ class Admin:
 
     async def _usage(self, request: Request) -> Json:
         asked = request.query_params
-        query = Query.of(asked.get("since"), asked.get("until"), asked.getlist("by"))
-        return await self.books.report(query)
+        query = UsageQuery.of(asked.get("since"), asked.get("until"), asked.getlist("by"))
+        return await self.recorder.report(query)
 
     async def _load(self, request: Request) -> Json:
         name, backend = name_in(request), request.query_params.get("backend")
-        return await self.residency.load(name, backend)
+        return await self.controls.load(name, backend)
 
     async def _unload(self, request: Request) -> Json:
         name = name_in(request) if request.path_params else None
-        return await self.residency.unload(name, request.query_params.get("backend"))
+        return await self.controls.unload(name, request.query_params.get("backend"))
 
     async def _log(self, request: Request) -> Json:
         after = request.query_params.get("after", "0")
         if not re.fullmatch("[0-9]{1,18}", after):
             raise bad_request("`after` must be the `next` of an earlier answer", "after")
-        return await self.residency.log(name_in(request), int(after))
+        return await self.controls.log(name_in(request), int(after))
 
     async def _reload(self, request: Request) -> Json:
-        return await self.steering.reload()
+        return await self.toggles.reload()
 
     async def _toggle(self, request: Request, kind: str, enabled: bool) -> Json:
         try:
             seconds = None if enabled else request.query_params.get("for")
-            wish = wish_for(enabled, seconds)
+            switch = switch_for(enabled, seconds)
         except ValueError as error:
             raise bad_request(str(error), "for") from None
-        toggle = self.steering.toggle_card if kind == "gpus" else self.steering.toggle_backend
-        return await toggle(name_in(request), wish)
+        toggle = self.toggles.toggle_card if kind == "gpus" else self.toggles.toggle_backend
+        return await toggle(name_in(request), switch)
 
     async def _profile(self, request: Request) -> Json:
-        return await self.steering.choose_profile(name_in(request))
+        return await self.toggles.choose_profile(name_in(request))

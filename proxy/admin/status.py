@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from proxy.admin.toggles import Steering, entry_of, switch_as_json
-from proxy.cluster.slots import Sharing
+from proxy.admin.toggles import Toggles, entry_of, switch_as_json
+from proxy.cluster.slots import ClusterSlots
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
 from proxy.fleet.backend import Backend, Phase, Trouble
@@ -15,13 +15,13 @@ from proxy.fleet.fleet import Fleet, unknown_limits
 from proxy.fleet.health import State
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
-from proxy.hosting.supervisor import Host
+from proxy.hosting.supervisor import Supervisor
 from proxy.scheduling.pick import Candidate, why_excluded
 from proxy.scheduling.queue import Waiter
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.reporter import Reporter
-from proxy.telemetry.request_log import Journal
-from proxy.usage.recorder import Books
+from proxy.telemetry.request_log import RequestLog
+from proxy.usage.recorder import UsageRecorder
 from proxy.web.access import Gate, Role
 
 _MOST_WAITERS_SHOWN, _RECENT = 100, 50
@@ -71,16 +71,16 @@ def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
 class Status:
     fleet: Fleet
     scheduler: Scheduler
-    host: Host
+    host: Supervisor
     reporter: Reporter
-    journal: Journal
-    steering: Steering
-    books: Books
-    sharing: Sharing | None
+    request_log: RequestLog
+    toggles: Toggles
+    recorder: UsageRecorder
+    sharing: ClusterSlots | None
     gate: Gate
 
     def as_json(self, role: Role) -> Json:
-        fleet, reloader, config = self.fleet, self.steering.reloader, self.fleet.config
+        fleet, reloader, config = self.fleet, self.toggles.reloader, self.fleet.config
         cluster, waiting = self.sharing and self.sharing.cluster, self.scheduler.waiting()
         return {
             "config": {
@@ -100,17 +100,17 @@ class Status:
             "queue": [_waiter(each, self.scheduler) for each in waiting[:_MOST_WAITERS_SHOWN]],
             "role": role,
             "uses_own_admin_key": self.gate.uses_own_admin_key,
-            "recent": self.journal.recent(_RECENT),
+            "recent": self.request_log.recent(_RECENT),
         }
 
     def _warnings(self) -> Iterator[str]:
-        fleet, reloader = self.fleet, self.steering.reloader
+        fleet, reloader = self.fleet, self.toggles.reloader
         yield from fleet.gpus.warnings(patient=True)
         for backend in fleet.backends.values():
             yield from unknown_limits(backend)
         cluster_problem = self.sharing and self.sharing.cluster.problem
-        yield from filter(None, (self.gate.warning, self.books.problem, cluster_problem))
-        yield from map(fleet.secrets.hide, self.steering.discovery.latest.warnings)
+        yield from filter(None, (self.gate.warning, self.recorder.problem, cluster_problem))
+        yield from map(fleet.secrets.hide, self.toggles.effective.latest.warnings)
         if reloader:
             yield from (*reloader.awaiting_restart(), *reloader.warnings)
 
@@ -131,8 +131,8 @@ class Status:
             "trouble": trouble and trouble.name,
             "reason": reason or (trouble and trouble.reason),
             "is_started_by_turnout": bool(backend.settings.command),
-            "can_switch": bool(self.steering.reloader)
-            and entry_of(backend) in self.steering.discovery.file.backends,
+            "can_switch": bool(self.toggles.reloader)
+            and entry_of(backend) in self.toggles.effective.file.backends,
             "is_leaving": backend.closed_since < math.inf,
             "can_unload": self.host.can_unload(backend),
             "in_flight": backend.in_flight,
@@ -147,7 +147,7 @@ class Status:
         return {
             **card_as_json(name, card),
             **switch_as_json(settings or Switchable()),
-            "backends": [each.name for each in self.steering.backends_on(name)] if name else [],
+            "backends": [each.name for each in self.toggles.backends_on(name)] if name else [],
             "reserve_bytes": settings.reserve if settings else 0,
             "portions": [each._asdict() for each in self.host.portions_of(card)],
         }

@@ -13,15 +13,15 @@ from proxy.config.values import did_you_mean, format_moment, parse_duration
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
 from proxy.fleet.backend import Backend
-from proxy.fleet.dns_backends import Replica
+from proxy.fleet.dns_backends import AddressBackend
 from proxy.fleet.fleet import Fleet
-from proxy.reload.effective_config import Discovery
+from proxy.reload.effective_config import EffectiveConfig
 from proxy.reload.reloader import Change, Reloader
 
 _LONGEST_BREAK = 3650 * 86400
 
 
-def wish_for(enabled: bool, duration: str | None) -> Switchable:
+def switch_for(enabled: bool, duration: str | None) -> Switchable:
     """Raises ValueError."""
     if duration is None:
         return Switchable(enabled=enabled)
@@ -37,38 +37,38 @@ def switch_as_json(entry: Switchable) -> Json:
 
 def entry_of(backend: Backend) -> str:
     """The name by which it is switched."""
-    return backend.settings.of if isinstance(backend.settings, Replica) else backend.name
+    return backend.settings.of if isinstance(backend.settings, AddressBackend) else backend.name
 
 
-def _setting(wish: Switchable) -> str:
-    if wish.disabled_until:
-        return f"`disabled_until: {format_moment(wish.disabled_until)}`"
-    return f"`enabled: {str(wish.enabled).lower()}`"
+def _setting(switch: Switchable) -> str:
+    if switch.disabled_until:
+        return f"`disabled_until: {format_moment(switch.disabled_until)}`"
+    return f"`enabled: {str(switch.enabled).lower()}`"
 
 
 def _switched(
-    content: bytes, file: Config, section: str, name: str, wish: Switchable
+    content: bytes, file: Config, section: str, name: str, switch: Switchable
 ) -> tuple[bytes, Config]:
     overlay = as_object(as_object(file.profiles.get(file.profile or "")).get(section))
     is_off_by_the_profile = (
         "enabled" in as_object(overlay.get(name)) and not getattr(file, section)[name].enabled
     )
-    if wish.disabled_until and is_off_by_the_profile:  # it would come back with the profile on
+    if switch.disabled_until and is_off_by_the_profile:  # it would come back with the profile on
         message = f"{name} is disabled already, for as long as the profile {file.profile} applies"
         raise ApiError(409, "config_read_only", f"{message}. `turnout profile none` ends that")
-    return with_switch(content, file, section, name, wish)
+    return with_switch(content, file, section, name, switch)
 
 
 @dataclass(frozen=True)
-class Steering:
+class Toggles:
     fleet: Fleet
-    discovery: Discovery
+    effective: EffectiveConfig
     reloader: Reloader | None
 
     @property
     def _file(self) -> Reloader:
         if self.reloader is None:
-            flag = "--folder" if self.discovery.file.folders else "--backend"
+            flag = "--folder" if self.effective.file.folders else "--backend"
             message = f"Turnout was started with {flag}, so it has no file; run `turnout init`"
             raise ApiError(409, "no_config_file", f"{message} and start it again without that flag")
         return self.reloader
@@ -80,8 +80,8 @@ class Steering:
             raise ApiError(409, "config_invalid", "\n".join(lines))
         return {"changes": changes, "warnings": self._file.warnings}
 
-    async def toggle_backend(self, name: str, wish: Switchable) -> Json:
-        served, entries = self.fleet.backends.get(name), self.discovery.file.backends
+    async def toggle_backend(self, name: str, switch: Switchable) -> Json:
+        served, entries = self.fleet.backends.get(name), self.effective.file.backends
         if served and entry_of(served) not in entries:
             message = f"{name} comes from a folder, so it has no entry to change"
             fix = "Stop it for now with `turnout unload`, or name it in the folder's `exclude`"
@@ -89,15 +89,15 @@ class Steering:
 
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name in file.backends:
-                return _switched(content, file, "backends", name, wish)
-            if isinstance(replica := self.fleet.config.backends.get(name), Replica):
+                return _switched(content, file, "backends", name, switch)
+            if isinstance(replica := self.fleet.config.backends.get(name), AddressBackend):
                 message = f"{name} is one address of the backend {replica.of}, so it has no entry"
                 fix = f"Take it out of that name, or switch all of {replica.of}"
                 raise ApiError(409, "config_read_only", f"{message}. {fix}")
             message = f"no backend is named `{name}`; {did_you_mean(name, self.fleet.backends)}"
             raise ApiError(404, "backend_not_found", message)
 
-        outcome = await self._toggle(change, f"{_setting(wish)} on backend {name}")
+        outcome = await self._toggle(change, f"{_setting(switch)} on backend {name}")
         meant = [each for each in self.fleet.backends.values() if entry_of(each) == name]
         state = {**switch_as_json(meant[0].settings), "in_flight": sum(b.in_flight for b in meant)}
         return {"backend": name, **state, **outcome}
@@ -108,15 +108,15 @@ class Steering:
         warning = f"the profile {config.profile} sets this, so the change was made in that profile"
         return {"changes": changes, "warnings": [warning] * (config.profiles != before)}
 
-    async def toggle_card(self, asked: str, wish: Switchable) -> Json:
+    async def toggle_card(self, asked: str, switch: Switchable) -> Json:
         name = self._card_named(asked)
 
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name not in file.gpus and not _is_an_address(name):
                 raise _no_such_card(name, list(file.gpus))
-            return _switched(content, file, "gpus", name, wish)
+            return _switched(content, file, "gpus", name, switch)
 
-        outcome = await self._toggle(change, f"{_setting(wish)} on the card {name}")
+        outcome = await self._toggle(change, f"{_setting(switch)} on the card {name}")
         on_it = self.backends_on(name)
         state = {"in_flight": sum(b.in_flight for b in on_it), "backends": [b.name for b in on_it]}
         return {"gpu": name, **switch_as_json(self.fleet.config.card(name)), **state, **outcome}

@@ -11,7 +11,7 @@ from proxy.core import jsonio
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.upstream.sse import EVENT_STREAM
-from proxy.usage.quotas import Standing
+from proxy.usage.quotas import QuotaStatus
 
 _USUAL_MESSAGES = Limits().messages
 _CONTAINERS_A_MESSAGE, _VALUES_A_MESSAGE = 10, 50
@@ -60,7 +60,7 @@ class Api(NamedTuple):
     write_count: Callable[[int], bytes] | None = None  # for a route that only counts the prompt
     stream_type: str = EVENT_STREAM
     is_slow_to_read: Callable[[bytes], bool] | None = None  # though it is not large
-    limit_headers: Callable[[Standing, int], dict[str, str]] = as_openai
+    limit_headers: Callable[[QuotaStatus, int], dict[str, str]] = as_openai
     before_the_end: Callable[[], Awaitable[None]] | None = None  # of a reply
 
 

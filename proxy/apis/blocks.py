@@ -14,7 +14,7 @@ from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, as_object
 from proxy.upstream.sse import Frame
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 _USABLE_CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
@@ -31,7 +31,7 @@ def arguments_as_object(text: str) -> Json:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    kind: Kind
+    kind: BlockKind
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     name: str = ""
     call_id: str = ""
@@ -122,7 +122,7 @@ class BlockWriter(ABC):
                         last.kind != "call" or last.may_grow
                     )
 
-    def _add_text(self, kind: Kind, text: str) -> None:
+    def _add_text(self, kind: BlockKind, text: str) -> None:
         if not self._blocks or self._blocks[-1].kind != kind:
             if not text.strip():
                 self._space += text if kind == "text" else ""

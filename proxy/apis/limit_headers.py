@@ -3,22 +3,22 @@
 from datetime import UTC, datetime
 
 from proxy.config.values import format_moment, format_seconds
-from proxy.usage.quotas import Standing
+from proxy.usage.quotas import QuotaStatus
 
 
-def as_openai(standing: Standing, second: int) -> dict[str, str]:
-    kind = standing.meter.kind
+def as_openai(status: QuotaStatus, second: int) -> dict[str, str]:
+    kind = status.meter.kind
     return {
-        f"x-ratelimit-limit-{kind}": str(standing.limit),
-        f"x-ratelimit-remaining-{kind}": str(standing.left),
-        f"x-ratelimit-reset-{kind}": format_seconds(standing.resets_at - second),
+        f"x-ratelimit-limit-{kind}": str(status.limit),
+        f"x-ratelimit-remaining-{kind}": str(status.left),
+        f"x-ratelimit-reset-{kind}": format_seconds(status.resets_at - second),
     }
 
 
-def as_anthropic(standing: Standing, second: int) -> dict[str, str]:
-    name, reset = f"anthropic-ratelimit-{standing.meter.kind}", standing.resets_at
-    return as_openai(standing, second) | {
-        f"{name}-limit": str(standing.limit),
-        f"{name}-remaining": str(standing.left),
+def as_anthropic(status: QuotaStatus, second: int) -> dict[str, str]:
+    name, reset = f"anthropic-ratelimit-{status.meter.kind}", status.resets_at
+    return as_openai(status, second) | {
+        f"{name}-limit": str(status.limit),
+        f"{name}-remaining": str(status.left),
         f"{name}-reset": format_moment(datetime.fromtimestamp(reset, UTC)),
     }

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from proxy.chat.answer_check import AnswerCheck, Suspicion
-from proxy.chat.calls.calls_in_text import CallTrap
+from proxy.chat.calls.calls_in_text import CallExtractor
 from proxy.chat.calls.declared import Tools
 from proxy.chat.calls.formats import Call
-from proxy.chat.calls.normalize import Calls, new_call_id, true_finish
+from proxy.chat.calls.normalize import CallNormalizer, new_call_id, true_finish
 from proxy.chat.events import Event, Finish, Promotion, ToolCall
 from proxy.chat.json_answer import JsonFilter, json_within, only_json
 from proxy.chat.loops import LoopWatch
@@ -25,7 +25,7 @@ _SENTENCE_ENDS = tuple(each.encode() for each in '.!?。！？"”)]}*`$')
 
 
 @dataclass(slots=True)
-class Treatment:
+class ReplyOptions:
     """What the config and the request together ask of a reply."""
 
     mode: Mode = "separate"
@@ -66,25 +66,30 @@ class Choice:
     """
 
     def __init__(
-        self, index: int, treatment: Treatment, *, opened: bool = False, budget: int | None = None
+        self,
+        index: int,
+        reply_options: ReplyOptions,
+        *,
+        opened: bool = False,
+        budget: int | None = None,
     ) -> None:
         """`budget` is the number of tokens at which the engine will end the thought."""
         self._budget = budget
         self.index = index
-        self._treatment = treatment
-        self._raw = treatment.mode == "raw"
-        self._splitter = Splitter(() if self._raw else treatment.markers, opened=opened)
-        self._thought_trap = self._answer_trap = None
-        if treatment.tools and not self._raw:
-            self._thought_trap = CallTrap(treatment.tools)
-            if Repair.CALL_IN_TEXT in treatment.repairs and not treatment.wants_json:
-                self._answer_trap = CallTrap(treatment.tools)
-        self._calls: Calls | None = None
-        self._watch = LoopWatch() if treatment.stops_loops else None
+        self._options = reply_options
+        self._raw = reply_options.mode == "raw"
+        self._splitter = Splitter(() if self._raw else reply_options.markers, opened=opened)
+        self._calls_in_thought = self._calls_in_answer = None
+        if reply_options.tools and not self._raw:
+            self._calls_in_thought = CallExtractor(reply_options.tools)
+            if Repair.CALL_IN_TEXT in reply_options.repairs and not reply_options.wants_json:
+                self._calls_in_answer = CallExtractor(reply_options.tools)
+        self._calls: CallNormalizer | None = None
+        self._watch = LoopWatch() if reply_options.stops_loops else None
         self.stopped: Stop | None = None
-        self._json = JsonFilter() if treatment.wants_json and not self._raw else None
-        mixes = treatment.mode in ("inline", "content")
-        self._mode: Mode = "separate" if mixes and self._json else treatment.mode
+        self._json = JsonFilter() if reply_options.wants_json and not self._raw else None
+        mixes = reply_options.mode in ("inline", "content")
+        self._mode: Mode = "separate" if mixes and self._json else reply_options.mode
         self._presenter = Presenter(index, self._mode)
         self._space = ""  # white space that counts only if more reasoning follows
         self._blank_answer = ""  # white space that counts only if an answer follows
@@ -130,7 +135,7 @@ class Choice:
 
     @property
     def is_empty(self) -> bool:
-        return not self.has_answer and (self.has_reasoning or not self._treatment.may_be_blank)
+        return not self.has_answer and (self.has_reasoning or not self._options.may_be_blank)
 
     @property
     def signed_off(self) -> bool:
@@ -148,9 +153,9 @@ class Choice:
         """What a finished first reply suggests of its template, if anything."""
         if self._splitter.in_block and self.finish_reason == "stop":
             return False
-        if self._treatment.may_be_blank:  # The client itself may have opened it.
+        if self._options.may_be_blank:  # The client itself may have opened it.
             return None
-        closer = None if self._reasoning else stray_closer(self.answer, self._treatment.markers)
+        closer = None if self._reasoning else stray_closer(self.answer, self._options.markers)
         return bool(closer and f"\n{closer}\n" in self.answer) or None
 
     def add_reasoning(self, text: str, out: list[Event]) -> None:
@@ -175,13 +180,13 @@ class Choice:
     def add_call(self, position: int, fragment: Json, out: list[Event]) -> None:
         if not self.has_calls:
             self._end_content(out)
-            self._stop_musing(out)
-            self._stop_quoting(out)
+            self._flush_held_reasoning(out)
+            self._flush_held_answer(out)
             self._presenter.close(out)
             self.has_calls = True
         ready = [(position, fragment)]
-        if not self._raw and self._treatment.repairs:
-            self._calls = self._calls or Calls(self._treatment.tools, self._treatment.use)
+        if not self._raw and self._options.repairs:
+            self._calls = self._calls or CallNormalizer(self._options.tools, self._options.use)
             ready = self._calls.add(position, fragment)
         out += [ToolCall(self.index, *each) for each in ready]
         arguments = as_object(fragment.get("function")).get("arguments")
@@ -199,8 +204,8 @@ class Choice:
             self._free_calls(out)
         if self._check and self._check.is_derailed and not self.has_answer:
             self._stop(Stop.DERAILED)
-        self._stop_musing(out)
-        self._stop_quoting(out)
+        self._flush_held_reasoning(out)
+        self._flush_held_answer(out)
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
         reason = self.finish_reason
@@ -209,13 +214,13 @@ class Choice:
 
     def _free_calls(self, out: list[Event]) -> None:
         calls: list[Call] = []
-        if self._answer and self._answer_trap:
-            rest, calls = self._answer_trap.end(self.answer)
+        if self._answer and self._calls_in_answer:
+            rest, calls = self._calls_in_answer.end(self.answer)
             self._show_answer(rest, out)
             if calls:
-                self._treatment.repaired.append(Repair.CALL_IN_TEXT)
-        elif not self._answer and self._thought_trap:
-            rest, calls = self._thought_trap.end()
+                self._options.repaired.append(Repair.CALL_IN_TEXT)
+        elif not self._answer and self._calls_in_thought:
+            rest, calls = self._calls_in_thought.end()
             self._show_reasoning(rest, out)
             self._freed_calls = bool(calls)
         if calls and not self.stopped:
@@ -231,7 +236,7 @@ class Choice:
         out += [ToolCall(self.index, *each) for each in ready]
         self._calls = None
         reason = true_finish(self.finish_reason, has_calls=self.has_calls, is_cut=is_cut)
-        if reason != self.finish_reason and self._treatment.use(Repair.FINISH_REASON):
+        if reason != self.finish_reason and self._options.use(Repair.FINISH_REASON):
             self._finish_with(reason)
 
     def _finish_with(self, reason: str | None) -> None:
@@ -241,7 +246,7 @@ class Choice:
         """The reply ends in an error. A call that it was writing must not be run."""
         if self.has_answer or not self.following_up:
             self._end_content(out)
-        self._stop_quoting(out)
+        self._flush_held_answer(out)
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
         self.close(out)
@@ -256,17 +261,17 @@ class Choice:
         self, suspicion: Suspicion, *, opened: bool, last_chance: bool, was_thanked: bool
     ) -> None:
         """Only an answer is wanted now. More reasoning would be an echo, or a second monologue."""
-        treatment = self._treatment
+        reply_options = self._options
         self.following_up = True
         self._first_finish = self.finish
         self.finish = self.stopped = None
-        self._watch = LoopWatch() if treatment.stops_loops else None
+        self._watch = LoopWatch() if reply_options.stops_loops else None
         may_sign_off = was_thanked or not self.has_reasoning
         self._check = self._check_for(suspicion, last_chance, may_sign_off)
-        self._splitter = Splitter(treatment.markers, opened=opened, after_reasoning=True)
+        self._splitter = Splitter(reply_options.markers, opened=opened, after_reasoning=True)
         self.written_content, self._blank_answer = GrowingText(), ""
-        if self._thought_trap:  # which may hold the last words of a follow-up that broke off
-            self._thought_trap.give_up()
+        if self._calls_in_thought:  # which may hold the last words of a follow-up that broke off
+            self._calls_in_thought.give_up()
 
     def end_follow_up(self) -> None:
         if not self.has_answer:
@@ -290,7 +295,7 @@ class Choice:
 
     def promote(self, out: list[Event]) -> bool:
         """Make the reasoning the answer. Prose cannot stand in for JSON."""
-        thought = answer_within(self.reasoning, self._treatment.markers)
+        thought = answer_within(self.reasoning, self._options.markers)
         text = only_json(thought) or json_within(thought) if self._json else thought
         if not text:
             return False
@@ -325,16 +330,18 @@ class Choice:
         if ends_its_line and not looks_cut:
             return None
         suspicion = Suspicion.LOOKS_CUT if looks_cut else Suspicion.MAY_BE_CUT
-        return self._check_for(suspicion, last_chance=not self._treatment.may_follow_up)
+        return self._check_for(suspicion, last_chance=not self._options.may_follow_up)
 
     def _check_for(
         self, suspicion: Suspicion, last_chance: bool, may_sign_off: bool = True
     ) -> AnswerCheck:
-        markers = () if self._json else self._treatment.markers  # JSON has a filter of its own.
+        markers = () if self._json else self._options.markers  # JSON has a filter of its own.
         return AnswerCheck(markers, suspicion, last_chance=last_chance, may_sign_off=may_sign_off)
 
     def _think(self, text: str, out: list[Event]) -> None:
-        self._show_reasoning(self._thought_trap.feed(text) if self._thought_trap else text, out)
+        self._show_reasoning(
+            self._calls_in_thought.feed(text) if self._calls_in_thought else text, out
+        )
 
     def _show_reasoning(self, text: str, out: list[Event]) -> None:
         if self.following_up:
@@ -346,13 +353,13 @@ class Choice:
             self._reasoning.add(shown)
             self._presenter.reasoning(shown, out)
 
-    def _stop_musing(self, out: list[Event]) -> None:
-        if self._thought_trap:
-            self._show_reasoning(self._thought_trap.give_up(), out)
+    def _flush_held_reasoning(self, out: list[Event]) -> None:
+        if self._calls_in_thought:
+            self._show_reasoning(self._calls_in_thought.give_up(), out)
 
-    def _stop_quoting(self, out: list[Event]) -> None:
-        if self._answer_trap:
-            self._show_answer(self._answer_trap.give_up(), out)
+    def _flush_held_answer(self, out: list[Event]) -> None:
+        if self._calls_in_answer:
+            self._show_answer(self._calls_in_answer.give_up(), out)
 
     def _say(self, text: str, out: list[Event]) -> None:
         if not self._answer and not self._raw:
@@ -360,9 +367,9 @@ class Choice:
                 self._blank_answer += text
                 return
             text = self._blank_answer + text
-            self._stop_musing(out)
+            self._flush_held_reasoning(out)
         self._answer.add(text)
-        self._show_answer(self._answer_trap.feed(text) if self._answer_trap else text, out)
+        self._show_answer(self._calls_in_answer.feed(text) if self._calls_in_answer else text, out)
 
     def _show_answer(self, text: str, out: list[Event]) -> None:
         if shown := self._json.feed(text) if self._json else text:

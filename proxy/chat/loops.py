@@ -50,14 +50,14 @@ class LoopWatch:
         return False
 
     def _look(self) -> bool:
-        stretches = self._stretches = self._stretches or deque(maxlen=_LOOKS_FOR_ANYTHING)
-        stretches.append(bytes(self._fresh[:_LOOK_BYTES]))
+        matched = self._stretches = self._stretches or deque(maxlen=_LOOKS_FOR_ANYTHING)
+        matched.append(bytes(self._fresh[:_LOOK_BYTES]))
         del self._fresh[:_LOOK_BYTES]
         self._pieces, self._looks = 0, self._looks + 1
         if self._looks < _LOOKS_FOR_WORDS:
             return False
-        unit = repeated_unit(b"".join(list(stretches)[-_LOOKS_FOR_WORDS:]))
+        unit = repeated_unit(b"".join(list(matched)[-_LOOKS_FOR_WORDS:]))
         if unit and not _is_data(unit):
             return True
         is_due = self._looks >= _LOOKS_FOR_ANYTHING and not self._looks % _LOOKS_BETWEEN_LONG_ONES
-        return is_due and repeated_unit(b"".join(stretches)) is not None
+        return is_due and repeated_unit(b"".join(matched)) is not None

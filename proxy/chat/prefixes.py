@@ -26,13 +26,13 @@ _INPUT_FIELDS = (
 )
 _MEDIA_BYTES = 4096  # an image or a sound costs about as much as this much text
 _BYTES_A_TOKEN = 4
-_SHORTEST_MARKED = 256
+_SHORTEST_HASHED = 256
 _LONGEST_MARKED = 8 << 20
-_TURNS_MARKED = 2
+_TURNS_HASHED = 2
 
 
 def _steps() -> list[int]:
-    """Each is a sixteenth further on, so that a long prompt has few more marks than a short one."""
+    """Each is a sixteenth further on, so a long prompt has few more hashes than a short one."""
     steps = [512]
     while steps[-1] < _LONGEST_MARKED:
         steps.append(steps[-1] + max(512, steps[-1] // 16))
@@ -49,7 +49,7 @@ def size_at(mark: int) -> int:
 
 class Prefixes(NamedTuple):
     size: int = 0  # in bytes
-    marks: tuple[int, ...] = ()  # from the shortest beginning to the whole
+    hashes: tuple[int, ...] = ()  # from the shortest beginning to the whole
     opening: int = 0  # the mark after the tools and the system prompt
     conversation: int | None = None
     is_named: bool = False  # by its client; else the conversation is known by its first turn
@@ -67,7 +67,7 @@ class Prefixes(NamedTuple):
 
 def prefixes_of(body: Json, headers: Mapping[str, str], scope: str = "") -> Prefixes:
     """Prompts of two scopes never match, or the choice of a backend would tell on a client."""
-    marks, turns, opening = [], [], None
+    hashes, turns, opening = [], [], None
     size = 0
     checksum = seed = crc32(_bytes(scope))
     step = next(steps := iter(_STEPS))
@@ -79,13 +79,13 @@ def prefixes_of(body: Json, headers: Mapping[str, str], scope: str = "") -> Pref
         start, end = size, size + len(piece)
         while step < end:
             checksum, size = crc32(piece[size - start : step - start], checksum), step
-            marks.append(size << 32 | checksum)
+            hashes.append(size << 32 | checksum)
             step = next(steps, sys.maxsize)
         checksum, size = crc32(piece[size - start :], checksum), end
     whole = size << 32 | checksum
     opening, first_turn = whole if opening is None else opening, turns[0] if turns else whole
-    marks = sorted({opening, first_turn, *turns[-_TURNS_MARKED:], *marks, whole})
-    kept = tuple(marks[bisect_left(marks, _SHORTEST_MARKED << 32) :])
+    hashes = sorted({opening, first_turn, *turns[-_TURNS_HASHED:], *hashes, whole})
+    kept = tuple(hashes[bisect_left(hashes, _SHORTEST_HASHED << 32) :])
     session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
     conversation = first_turn if "messages" in body else None
     if session := session or body.get("prompt_cache_key"):

@@ -20,13 +20,13 @@ class _Place(Enum):
     IN_ANSWER = auto()
 
 
-class _Role(Enum):
+class _MarkerRole(Enum):
     OPENS_BLOCK = auto()
     OPENS_ANSWER = auto()
     STRAY_CLOSE = auto()
 
 
-_Leading = dict[str, tuple[_Role, Markers]]
+_Leading = dict[str, tuple[_MarkerRole, Markers]]
 
 
 @lru_cache(maxsize=256)
@@ -35,9 +35,9 @@ def _leading_markers(families: tuple[Markers, ...], first_text: bool) -> _Leadin
     found: _Leading = {}
     for family in families:
         if first_text or not family.prose:
-            found |= dict.fromkeys(family.closes, (_Role.STRAY_CLOSE, family))
-            found |= dict.fromkeys(family.answer_opens, (_Role.OPENS_ANSWER, family))
-            found |= dict.fromkeys(family.opens, (_Role.OPENS_BLOCK, family))
+            found |= dict.fromkeys(family.closes, (_MarkerRole.STRAY_CLOSE, family))
+            found |= dict.fromkeys(family.answer_opens, (_MarkerRole.OPENS_ANSWER, family))
+            found |= dict.fromkeys(family.opens, (_MarkerRole.OPENS_BLOCK, family))
     return dict(sorted(found.items(), key=lambda item: -len(item[0])))
 
 
@@ -138,12 +138,12 @@ class Splitter:
             self._held = text if self._after_reasoning else self._held
         return True
 
-    def _enter(self, role: _Role, family: Markers) -> None:
+    def _enter(self, role: _MarkerRole, family: Markers) -> None:
         self._opened = False
         self._after_reasoning = self.found_markers = True
-        if role is _Role.OPENS_BLOCK:
+        if role is _MarkerRole.OPENS_BLOCK:
             self._open_block((family,))
-        elif role is _Role.OPENS_ANSWER:
+        elif role is _MarkerRole.OPENS_ANSWER:
             self._closes = family.answer_closes
 
     def _open_block(self, families: tuple[Markers, ...]) -> None:

@@ -30,11 +30,11 @@ from proxy.fleet.health import State
 from proxy.hosting.gpu_env import vulkan_warning
 from proxy.modelfiles.survey import Surveyor
 from proxy.reload import config_warnings
-from proxy.reload.effective_config import Look, look_at, survey_of
+from proxy.reload.effective_config import ResolvedConfig, resolve_config, survey_of
 
 
-def _backend_warnings(look: Look, backends: list[Backend]) -> list[str]:
-    sections = look.config.backends
+def _backend_warnings(resolved: ResolvedConfig, backends: list[Backend]) -> list[str]:
+    sections = resolved.config.backends
     on_vulkan = (n for n, s in sections.items() if "vulkan" in str(s.command).lower())
     warnings = list(filter(None, (vulkan_warning(name, sections[name]) for name in on_vulkan)))
     for backend in filter(_is_asked, backends):
@@ -51,8 +51,10 @@ def _is_asked(backend: Backend) -> bool:
     return backend.enabled and not backend.settings.command
 
 
-def _name_warnings(look: Look, backends: list[Backend], status: Json | None) -> list[str]:
-    catalog = resolve(look.config, {backend.name: backend for backend in backends})
+def _name_warnings(
+    resolved: ResolvedConfig, backends: list[Backend], status: Json | None
+) -> list[str]:
+    catalog = resolve(resolved.config, {backend.name: backend for backend in backends})
     silent = {b.name for b in backends if not b.settings.command and not b.facts.models}
     served = [
         name
@@ -90,10 +92,10 @@ def _cluster_warnings(config: Config) -> list[str]:
     return []
 
 
-def _status_of(proxy: RunningProxy, look: Look) -> Json | None:
+def _status_of(proxy: RunningProxy, resolved: ResolvedConfig) -> Json | None:
     """None unless a proxy runs there that has some of this file's servers."""
     with contextlib.suppress(Refusal):
-        status, sections = proxy.call("GET", "/admin/status", patience=3), look.config.backends
+        status, sections = proxy.call("GET", "/admin/status", timeout=3), resolved.config.backends
         digests = {each.server_digest for each in sections.values()}
         backends = status.get("backends", ())  # Another program may answer there.
         if any(each["name"] in sections or each["server"] in digests for each in backends):
@@ -133,15 +135,15 @@ def check(
     check_needs(startup)
     gpus = read_gpus(startup.config)
     survey = survey_of(startup.config, Surveyor())
-    look = look_at(startup.config, survey, gpus, run(_addresses(startup.config)))
+    resolved = resolve_config(startup.config, survey, gpus, run(_addresses(startup.config)))
     proxy = RunningProxy(url, startup.path)
-    config = look.config
+    config = resolved.config
     backends = run(probed(config.backends, only=_is_asked))
-    status = proxy.call("GET", "/admin/status") if url else _status_of(proxy, look)
-    warnings = [*gpus.warnings(), *tokenizer_warnings(config), *look.warnings]
-    warnings += [*config_warnings.about_sizes(config, gpus), *_backend_warnings(look, backends)]
+    status = proxy.call("GET", "/admin/status") if url else _status_of(proxy, resolved)
+    warnings = [*gpus.warnings(), *tokenizer_warnings(config), *resolved.warnings]
+    warnings += [*config_warnings.about_sizes(config, gpus), *_backend_warnings(resolved, backends)]
     warnings += _cluster_warnings(config)
-    for warning in warnings + _name_warnings(look, backends, status):
+    for warning in warnings + _name_warnings(resolved, backends, status):
         click.echo(f"warning: {printable(warning)}", err=True)
     counts = [counted(len(config.backends), "backend"), counted(len(config.models), "named model")]
     counts += [counted(len(config.profiles), "profile")] * bool(config.profiles)

@@ -119,7 +119,7 @@ async def probed(
     with contextlib.closing(Pool()) as http:
         backends = [Backend(name, settings, http) for name, settings in sections.items()]
         await asyncio.gather(
-            *(Prober(backend).probe(patience=3) for backend in filter(only, backends))
+            *(Prober(backend).probe(timeout=3) for backend in filter(only, backends))
         )
     return backends
 

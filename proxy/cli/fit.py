@@ -22,11 +22,11 @@ from proxy.config.schema import Config, GpuSettings
 from proxy.config.values import did_you_mean, format_size, parse_tokens
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
-from proxy.fleet.folder_backends import line_up
+from proxy.fleet.folder_backends import with_folder_backends
 from proxy.modelfiles import fit_params
 from proxy.modelfiles.folders import gguf_files, stem_of
-from proxy.modelfiles.headers import Headers, Unusable, parts_of
-from proxy.modelfiles.memory import BYTES_FOR_32_VALUES, DRIVERS_SHARE, Estimator
+from proxy.modelfiles.headers import HeaderCache, Unusable, parts_of
+from proxy.modelfiles.memory import BYTES_FOR_32_VALUES, DRIVERS_SHARE, VramEstimator
 from proxy.modelfiles.survey import Survey, Surveyor
 
 
@@ -44,7 +44,9 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
         raise Refusal(printable(f"{asked} is a folder; name one GGUF file{example}"))
     if os.path.exists(asked) or asked.lower().endswith(".gguf"):  # noqa: PTH110
         return {"--model": parts_of(asked)[0]}
-    backends = line_up(config, Surveyor().survey(config), (), datetime.now(UTC)).backends
+    backends = with_folder_backends(
+        config, Surveyor().survey(config), (), datetime.now(UTC)
+    ).backends
     flags = {name: llama_flags(each) for name, each in backends.items()}
     known = {name: each.values for name, each in flags.items() if each and "--model" in each.values}
     if asked not in known:
@@ -53,24 +55,26 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
     return dict(known[asked])
 
 
-def _estimator(flags: LlamaFlags) -> Estimator:
+def _estimator(flags: LlamaFlags) -> VramEstimator:
     for kind in filter(None, (flags.values.get(f"--cache-type-{each}") for each in "kv")):
         if kind not in BYTES_FOR_32_VALUES:
             raise Refusal(
                 printable(f"`{kind}` is no cache type; {did_you_mean(kind, BYTES_FOR_32_VALUES)}")
             )
-    headers = Headers().of(flags.files)
+    headers = HeaderCache().of(flags.files)
     for path, header in headers.items():
         if isinstance(header, Unusable):
             raise Refusal(printable(f"{path} cannot be sized: {header.why}"))
-    estimator = Estimator.of(flags, headers, on_cards=True)
+    estimator = VramEstimator.of(flags, headers, on_cards=True)
     if estimator is None or not estimator.model.is_servable:
         raise Refusal(printable(f"{flags.files[0]} is not a language model; name the model's file"))
     return estimator
 
 
-def _on_each_card(config: Config, estimator: Estimator, need: int) -> Iterator[Json]:
-    config = line_up(config, Survey(), (), datetime.now(UTC))  # for each `disabled_until`
+def _on_each_card(config: Config, estimator: VramEstimator, need: int) -> Iterator[Json]:
+    config = with_folder_backends(
+        config, Survey(), (), datetime.now(UTC)
+    )  # for each `disabled_until`
     for name, card in read_gpus(config).cards():
         if card.free is None or card.total is None:
             continue

@@ -12,7 +12,7 @@ from proxy.config.values import did_you_mean
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.report_card import wording
-from proxy.report_card.findings import Card, Check
+from proxy.report_card.findings import Check, ReportCard
 from proxy.report_card.probe import pairs_in, private_copy, try_models
 
 
@@ -33,18 +33,18 @@ class _Printer:
         if not self.as_json:
             click.secho("\n".join(map(printable, lines)), bold=bold)
 
-    def begin(self, card: Card) -> None:
+    def begin(self, card: ReportCard) -> None:
         self._print("", f"{card.model} on {card.backend}", bold=True)
         self._progress(f"Loading {card.model} on {card.backend}…")
 
-    def checking(self, card: Card, check: Check) -> None:
+    def checking(self, card: ReportCard, check: Check) -> None:
         title = wording.TITLES[check].lower()
         self._progress(f"Checking whether it {title} ({len(card.checks) + 1} of {len(Check)})…")
 
-    def checked(self, card: Card, check: Check) -> None:
+    def checked(self, card: ReportCard, check: Check) -> None:
         self._print(*wording.lines_of(check, card.checks[check]))
 
-    def end(self, card: Card) -> None:
+    def end(self, card: ReportCard) -> None:
         self._print(*wording.closing_lines(card))
 
 
@@ -70,7 +70,7 @@ async def probe_models(
     as_json: bool,
 ) -> None:
     """`status` is the running Turnout's, if there is one. With no `config`, all of it is tried."""
-    printer, cards, names = _Printer(as_json), list[Card](), list[str]()
+    printer, cards, names = _Printer(as_json), list[ReportCard](), list[str]()
 
     def is_wanted(entry: Json) -> bool:
         own = [entry["name"], entry["name"].removesuffix(":latest"), *entry["aliases"]]

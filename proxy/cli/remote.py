@@ -29,10 +29,10 @@ from proxy.web.server import base_url
 _url_option = click.option(
     "--url", metavar="URL", help="The running proxy.  [default: `listen` in the config]"
 )
-_Command = TypeVar("_Command", bound=Callable[..., None])
+_ClickCommand = TypeVar("_ClickCommand", bound=Callable[..., None])
 
 
-def proxy_options(command: _Command) -> _Command:
+def proxy_options(command: _ClickCommand) -> _ClickCommand:
     return _url_option(config_option(command))
 
 
@@ -131,7 +131,7 @@ class RunningProxy:
 
     def serves(self, path: Path) -> bool:
         """Whether its config file has this one's name. Two folders may hold the same file."""
-        served = self.call("GET", "/admin/status", patience=3)["config"]["path"]
+        served = self.call("GET", "/admin/status", timeout=3)["config"]["path"]
         return bool(served) and Path(served).name == path.name
 
     def has_rejected_its_file(self) -> bool:
@@ -143,9 +143,9 @@ class RunningProxy:
 
     def wait_for(self, path: str, **query: str) -> Json:
         """A POST that is answered when its work is done, which the proxy's own timeouts bound."""
-        return self.call("POST", path, patience=None, **query)
+        return self.call("POST", path, timeout=None, **query)
 
-    def call(self, method: str, path: str, /, patience: float | None = 30, **query: Any) -> Json:
+    def call(self, method: str, path: str, /, timeout: float | None = 30, **query: Any) -> Json:
         try:
             response = httpx.request(
                 method,
@@ -153,7 +153,7 @@ class RunningProxy:
                 params=query,
                 headers=self._headers,
                 trust_env=False,
-                timeout=httpx.Timeout(patience, connect=patience or 30),
+                timeout=httpx.Timeout(timeout, connect=timeout or 30),
                 verify=self._context,
             )
         except httpx.HTTPError as error:

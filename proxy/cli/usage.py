@@ -22,8 +22,8 @@ from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.state.folder_lookup import state_folder_of
 from proxy.usage.daily_totals import FIGURES
-from proxy.usage.database import UsageFile
-from proxy.usage.report import GROUPS, Query, report
+from proxy.usage.database import UsageDatabase
+from proxy.usage.report import GROUPS, UsageQuery, report
 
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 
@@ -62,8 +62,8 @@ def _print_table(answer: Json) -> None:
     )
 
 
-def _from_the_state_folder(path: Path, query: Query) -> Json | None:
-    file = UsageFile(state_folder_of(Startup(way_in(path), path)))
+def _from_the_state_folder(path: Path, query: UsageQuery) -> Json | None:
+    file = UsageDatabase(state_folder_of(Startup(way_in(path), path)))
     if not (file.path and file.path.exists()):
         return None
     with contextlib.closing(file):
@@ -74,7 +74,7 @@ def _from_the_state_folder(path: Path, query: Query) -> Json | None:
 def _answer(
     url: str | None, path: Path | None, since: str, until: str | None, by: tuple[str, ...]
 ) -> Json:
-    query = Query.of(since, until, by)
+    query = UsageQuery.of(since, until, by)
     try:
         return RunningProxy(url, path).call(
             "GET", "/admin/usage", since=since, until=until or "", by=by

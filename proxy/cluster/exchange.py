@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from proxy.cluster.valkey import PATIENCE, Valkey
+from proxy.cluster.valkey import TIMEOUT, Valkey
 from proxy.config.quota import Period
 from proxy.core import jsonio
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.core.tasks import supervise, timeout_unless_busy, wait_at_most
-from proxy.usage.quotas import REQUESTS, Meter, Quotas, ends_of
+from proxy.usage.quotas import REQUESTS, Meter, QuotaCounters, ends_of
 
 _LEASE_SECONDS = 10  # after its last exchange, a replica is taken to be dead
 _BEAT = 0.25
@@ -34,7 +34,7 @@ class Share(NamedTuple):
     line: str = ""  # in which replicas take turns. If it is another share's, one takes it whole
 
 
-class Verdict(StrEnum):
+class HoldResult(StrEnum):
     GRANTED = "granted"
     FULL = "full"
     OVER = "over"  # a quota
@@ -50,7 +50,7 @@ class Hold:
     limits: list[tuple[Meter, int]] = field(default_factory=list)  # one request counts on them
     second: int = 0  # when it does
     note: tuple[str, str, int] | tuple[()] = ()  # a name, text and seconds, kept if it is granted
-    verdict: Verdict | None = None
+    verdict: HoldResult | None = None
     is_over: bool = False
 
 
@@ -58,8 +58,8 @@ def _name_of(meter: Meter) -> str:
     return f"quota:{meter.kind}:{meter.period}:{meter.client}"
 
 
-class Cluster:
-    def __init__(self, valkey: Valkey, run: str, quotas: Quotas) -> None:
+class Exchange:
+    def __init__(self, valkey: Valkey, run: str, quotas: QuotaCounters) -> None:
         self.valkey, self.run = valkey, run
         self.is_joined = False
         self.joins = 0  # it grows whenever Valkey may have lost or missed something
@@ -101,13 +101,13 @@ class Cluster:
         if (named := {_name_of(meter): meter for meter in meters}) != self._limited:
             self._limited, self._must_tell_all = named, True
 
-    async def take(self, hold: Hold) -> Verdict:
+    async def take(self, hold: Hold) -> HoldResult:
         if self.is_joined:
             self._asks.append(hold)
             await self.catch_up()
         if hold.verdict is None:
-            self._settle(hold, Verdict.ALONE)
-        return hold.verdict or Verdict.ALONE
+            self._settle(hold, HoldResult.ALONE)
+        return hold.verdict or HoldResult.ALONE
 
     def take_unasked(self, hold: Hold) -> None:
         """For what has no limit, and is only for the others to know of."""
@@ -115,10 +115,10 @@ class Cluster:
             self._asks.append(hold)
             self.nudge()
         else:
-            self._settle(hold, Verdict.ALONE)
+            self._settle(hold, HoldResult.ALONE)
 
     def give_back(self, hold: Hold) -> None:
-        if not hold.is_over and hold.verdict in (Verdict.GRANTED, Verdict.ALONE):
+        if not hold.is_over and hold.verdict in (HoldResult.GRANTED, HoldResult.ALONE):
             for share in hold.shares:
                 self._held[share.name] -= share.amount
                 if not self._held[share.name]:
@@ -161,12 +161,12 @@ class Cluster:
         asks, listeners, self._asks, self._listeners = self._asks, self._listeners, [], []
         answer: Json = {}
         try:
-            async with timeout_unless_busy(PATIENCE):
+            async with timeout_unless_busy(TIMEOUT):
                 if not self.is_joined:  # before all that it knows is put together
                     await self.valkey.on_the_loop.ping()
                 answer = await self._tell(jsonio.dumps(self._message(asks, lease), mend_text=True))
         except self.valkey.faults as error:
-            self._lose(str(error).rstrip(".") or f"it did not answer within {PATIENCE:g} s")
+            self._lose(str(error).rstrip(".") or f"it did not answer within {TIMEOUT:g} s")
             asks, listeners = asks + self._asks, listeners + self._listeners
             self._asks, self._listeners = [], []
         else:
@@ -174,7 +174,7 @@ class Cluster:
         finally:
             verdicts = iter(answer.get("verdicts", ()))
             for hold in asks:
-                self._settle(hold, Verdict(next(verdicts, Verdict.ALONE)))
+                self._settle(hold, HoldResult(next(verdicts, HoldResult.ALONE)))
             for listener in listeners:
                 if not listener.done():
                     listener.set_result(answer.get("notes", {}))
@@ -219,11 +219,11 @@ class Cluster:
             ],
         }
 
-    def _settle(self, hold: Hold, verdict: Verdict) -> None:
+    def _settle(self, hold: Hold, verdict: HoldResult) -> None:
         hold.verdict = verdict
         if hold.is_over:
             self.nudge()
-        elif verdict in (Verdict.GRANTED, Verdict.ALONE):
+        elif verdict in (HoldResult.GRANTED, HoldResult.ALONE):
             for share in hold.shares:
                 self._held[share.name] += share.amount
 

@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from proxy.apis.responses.store import ResponseStore, Stored
-from proxy.cluster.exchange import Cluster
+from proxy.cluster.exchange import Exchange
 from proxy.core import jsonio
 from proxy.core.log import Hints
 from proxy.core.tasks import spawn
@@ -32,7 +32,7 @@ def _rebuilt(outline: bytes, *pieces: bytes) -> Stored:
 class SharedResponses(ResponseStore):
     """`get`, `item`, `delete` and `tidy` block."""
 
-    def __init__(self, cluster: Cluster, hints: Hints) -> None:
+    def __init__(self, cluster: Exchange, hints: Hints) -> None:
         super().__init__()
         self._cluster, self._hints = cluster, hints
         self._script = cluster.valkey.script("responses", blocks=True)

@@ -7,14 +7,14 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 from proxy.chat.request import Request
-from proxy.cluster.exchange import Cluster, Hold, Share, Verdict
+from proxy.cluster.exchange import Exchange, Hold, HoldResult, Share
 from proxy.core import jsonio
 from proxy.core.addresses import is_loopback
 from proxy.core.slots import Slots
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Model, Target
 from proxy.fleet.fleet import Fleet
-from proxy.prediction.target_stats import Visit
+from proxy.prediction.target_stats import Sample
 from proxy.scheduling.queue import Claim, Lease
 from proxy.scheduling.scheduler import Scheduler
 from proxy.state.folder import digest
@@ -57,10 +57,10 @@ def _home_note(asker: Request | Claim, model: Model) -> str | None:
     return f"home:{digest(asker.client, model.name, asker.prefixes.conversation)}"
 
 
-class Sharing:
-    def __init__(self, cluster: Cluster, fleet: Fleet, scheduler: Scheduler) -> None:
+class ClusterSlots:
+    def __init__(self, cluster: Exchange, fleet: Fleet, scheduler: Scheduler) -> None:
         self.cluster, self._fleet, self._scheduler = cluster, fleet, scheduler
-        self._holds: dict[Visit, Hold] = {}
+        self._holds: dict[Sample, Hold] = {}
         self._catalog: Catalog | None = None
         self._slots: dict[tuple[Slots, Backend], Share] = {}
         cluster.wants, cluster.on_view = self._wants, self._follow_view
@@ -93,13 +93,13 @@ class Sharing:
         target = lease.target
         asked = list(_slots_on(target, lease.tokens))
         shares = [share for share, _ in asked]
-        hold = self._holds[lease.visit] = Hold(shares, claim.priority)
+        hold = self._holds[lease.sample] = Hold(shares, claim.priority)
         if shares and (name := _home_note(claim, claim.model)):
-            home = (self.cluster.run, shares[0].name, claim.prefixes.marks)
+            home = (self.cluster.run, shares[0].name, claim.prefixes.hashes)
             hold.note = (name, jsonio.dumps(home).decode(), _HOME_SECONDS)
         if not any(share.limit for share in shares):
             self.cluster.take_unasked(hold)
-        elif await self.cluster.take(hold) is Verdict.FULL:
+        elif await self.cluster.take(hold) is HoldResult.FULL:
             # A request can outlive its model's place in the catalog, and the names of its slots.
             self._slots |= {(slots, target.backend): share for share, slots in asked}
             self._follow_view()
@@ -107,15 +107,15 @@ class Sharing:
         return True
 
     def _released(self, lease: Lease) -> None:
-        if hold := self._holds.pop(lease.visit, None):
+        if hold := self._holds.pop(lease.sample, None):
             self.cluster.give_back(hold)
 
     def _adopt(
-        self, request: Request, model: Model, run: str, server: str, marks: list[int]
+        self, request: Request, model: Model, run: str, server: str, hashes: list[int]
     ) -> None:
         for target in model.targets if run != self.cluster.run else ():
             if _name_of(target.backend) == server:
-                self._scheduler.adopt(request, model, target, tuple(marks))
+                self._scheduler.adopt(request, model, target, tuple(hashes))
                 return
 
     def _wants(self) -> Mapping[str, int]:

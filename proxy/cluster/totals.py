@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 from proxy.cluster.valkey import PREFIX, Valkey
 from proxy.core import jsonio
-from proxy.usage.daily_totals import FIGURES, Row
+from proxy.usage.daily_totals import FIGURES, TotalsRow
 from proxy.usage.database import DAYS_OF_TOTALS
 from proxy.usage.quotas import DAY
 
 _AT_ONCE = 500  # Valkey does nothing else meanwhile
 
 
-def _text(values: Row) -> str:
+def _text(values: TotalsRow) -> str:
     return jsonio.dumps(values, mend_text=True).decode()
 
 
@@ -22,7 +22,7 @@ class SharedTotals:
         self._valkey = valkey
         self._merge = valkey.script("totals", blocks=True)
 
-    def publish(self, rows: Iterable[Row]) -> None:
+    def publish(self, rows: Iterable[TotalsRow]) -> None:
         by_day = defaultdict(list)
         for row in rows:
             by_day[int(row[0])].append((_text(row[1 : -len(FIGURES)]), _text(row[-len(FIGURES) :])))
@@ -31,6 +31,6 @@ class SharedTotals:
             for start in range(0, len(fields), _AT_ONCE):
                 self._merge(day, jsonio.dumps(dict(fields[start : start + _AT_ONCE])), seconds)
 
-    def of_day(self, day: int) -> list[Row]:
+    def of_day(self, day: int) -> list[TotalsRow]:
         fields = self._valkey.blocking.hscan_iter(f"{PREFIX}totals:{day}", count=_AT_ONCE)
         return [(day, *jsonio.loads(keys), *jsonio.loads(figures)) for keys, figures in fields]

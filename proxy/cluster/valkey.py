@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 PREFIX = "turnout:1:"  # with the version of what is stored
-PATIENCE = 2.0
+TIMEOUT = 2.0
 NOT_INSTALLED = "`cluster` needs the library valkey; install it: pip install 'turnout[cluster]'"
 
 
@@ -32,8 +32,8 @@ class Valkey:
         # For threads, so that nothing large holds up the requests that ask for slots.
         self.blocking: Any = valkey.Valkey.from_url(
             url,
-            socket_timeout=PATIENCE,
-            socket_connect_timeout=PATIENCE,
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
             retry_on_error=[valkey.ConnectionError],
             **tls,
         )

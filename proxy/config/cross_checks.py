@@ -109,7 +109,7 @@ def _check_models(config: Config) -> Iterator[Problem]:
 def _check_fallbacks(config: Config) -> Iterator[Problem]:
     cleared: set[str] = set()
 
-    def visit(name: str, trail: tuple[str, ...]) -> Iterator[Problem]:
+    def sample(name: str, trail: tuple[str, ...]) -> Iterator[Problem]:
         for position, other in enumerate(config.models[name].fallback):
             key = ("models", name, "fallback", position)
             if other not in config.models:
@@ -119,12 +119,12 @@ def _check_fallbacks(config: Config) -> Iterator[Problem]:
                 loop = " -> ".join((*trail[trail.index(other) :], other))
                 yield Problem(f"fallbacks go round in a loop ({loop}); remove one", key)
             elif other not in cleared:
-                yield from visit(other, (*trail, other))
+                yield from sample(other, (*trail, other))
         cleared.add(name)
 
     for name in config.models:
         if name not in cleared:
-            yield from visit(name, (name,))
+            yield from sample(name, (name,))
 
 
 def _check_clients(config: Config) -> Iterator[Problem]:

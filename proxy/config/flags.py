@@ -230,7 +230,7 @@ def llama_flags(settings: BackendSettings) -> LlamaFlags | None:
     return LlamaFlags(values, "" if at is None else command[at])
 
 
-class Told(NamedTuple):
+class FlagLimits(NamedTuple):
     window: int | None = None
     slots: int | None = None
 
@@ -244,10 +244,10 @@ def share_of_vllm(settings: BackendSettings) -> float:
     return _VLLM_SHARE if _SERVES_VLLM.search(text) and "--config" not in text else 0.0
 
 
-def told_by_vllm(settings: BackendSettings) -> Told:
+def vllm_flag_limits(settings: BackendSettings) -> FlagLimits:
     text = " ".join(settings.command or ())
     if not (RUNS_VLLM.search(text) or "vllm-openai" in text or settings.engine == "vllm"):
-        return Told()
+        return FlagLimits()
 
     def number(flag: str) -> int | None:
         pattern = rf"(?:^|\s)--{flag.replace('-', '[-_]')}[ =]([0-9]{{1,9}}(?:\.[0-9]+)?)([kKmM]?)"
@@ -256,4 +256,4 @@ def told_by_vllm(settings: BackendSettings) -> Told:
             return int(float(amount) * scale) or None
         return None
 
-    return Told(number("max-model-len"), number("max-num-seqs"))
+    return FlagLimits(number("max-model-len"), number("max-num-seqs"))

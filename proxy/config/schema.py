@@ -33,7 +33,6 @@ from proxy.config.values import (
     Moment,
     Names,
     OneOrMore,
-    Origin,
     Parameters,
     Secret,
     ServerRoot,
@@ -43,6 +42,7 @@ from proxy.config.values import (
     TokensOrZero,
     Url,
     ValkeyUrl,
+    WebOrigin,
     did_you_mean,
     one_of,
 )
@@ -384,7 +384,7 @@ class Config(Section):
     admin_key: Key | None = Field(default=None, repr=False)
     viewer_key: Key | None = Field(default=None, repr=False)
     public_metrics: bool | None = None  # None leaves it to whether there are keys.
-    cors_origins: Annotated[tuple[Origin, ...], OneOrMore] = ()
+    cors_origins: Annotated[tuple[WebOrigin, ...], OneOrMore] = ()
     tls: TlsSettings | None = None
     state: FolderOrOff = "auto"
     cluster: ValkeyUrl | None = Field(default=None, repr=False)

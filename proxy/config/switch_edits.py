@@ -19,7 +19,7 @@ _SWITCH_KEYS = tuple(Switchable.model_fields)
 
 
 def with_switch(
-    content: bytes, config: Config, section: str, name: str, wish: Switchable
+    content: bytes, config: Config, section: str, name: str, switch: Switchable
 ) -> tuple[bytes, Config]:
     """The edited file and what it means. `config` is what `content` means.
 
@@ -27,7 +27,7 @@ def with_switch(
     """
     entries = dict(getattr(config, section))
     before = entries.get(name) or GpuSettings.model_validate(name)
-    entries[name] = before.model_copy(update=dict(wish))
+    entries[name] = before.model_copy(update=dict(switch))
     wanted = config.model_copy(update={section: entries})
 
     def changes(now: Config) -> Iterator[tuple[KeyNames, object]]:

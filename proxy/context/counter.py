@@ -9,10 +9,10 @@ import contextlib
 import time
 from collections import defaultdict
 
-from proxy.context.estimate import Estimator, measure
+from proxy.context.estimate import TokenEstimator, measure
 from proxy.context.inputs import Input
 from proxy.context.local_tokenizers import LocalTokenizers
-from proxy.context.prompt import MESSAGE_ALLOWANCE, Budget, Count, Prompt
+from proxy.context.prompt import MESSAGE_ALLOWANCE, Budget, Prompt, TokenCount
 from proxy.core.log import Hints, logger
 from proxy.core.recent import Recent
 from proxy.engines.failures import failures_of_side_call
@@ -36,17 +36,17 @@ class TokenCounter:
     def __init__(self, hints: Hints) -> None:
         self.tokenizers = LocalTokenizers(hints)
         self._known: Recent[tuple[Vocabulary, int], int] = Recent(_REMEMBERED_COUNTS)
-        self._estimators: dict[Vocabulary, Estimator] = defaultdict(Estimator)
+        self._estimators: dict[Vocabulary, TokenEstimator] = defaultdict(TokenEstimator)
         self._paused_until: dict[str, float] = {}
 
-    def count_at_hand(self, prompt: Prompt, target: Target) -> Count:
+    def count_at_hand(self, prompt: Prompt, target: Target) -> TokenCount:
         """What is known with no work, which settles most budgets."""
         count = prompt.counts.get(target.vocabulary)
         return prompt.bounds if count is None or count.estimated else count
 
     async def count(
         self, prompt: Prompt, target: Target, budget: Budget | None, *, picked: bool = False
-    ) -> Count:
+    ) -> TokenCount:
         """A count that settles `budget`; with no budget, the best count to be had."""
         count = self.count_at_hand(prompt, target)
         if not _settles(count, budget):
@@ -54,14 +54,14 @@ class TokenCounter:
         prompt.counts[target.vocabulary] = count
         return count
 
-    async def rehearse(self, prompt: Prompt, target: Target) -> Count | None:
+    async def rehearse(self, prompt: Prompt, target: Target) -> TokenCount | None:
         """For an engine that would cut a long prompt without a word. Raises Failed."""
         with failures_of_side_call("read the prompt"):
             async with asyncio.timeout(target.timeouts.first_token):
                 tokens = await target.engine.rehearse(target.backend.peer, prompt.body)
         if tokens:
             self.learn(prompt, target, tokens)
-        return Count.exactly(tokens) if tokens else None
+        return TokenCount.exactly(tokens) if tokens else None
 
     def is_proven_to_fit(self, prompt: Prompt, target: Target, budget: Budget) -> bool:
         """Without trusting any estimate."""
@@ -109,7 +109,7 @@ class TokenCounter:
                 actual = tokens - _beyond_text(prompt, 0)
                 self._estimators[vocabulary].learn(measure(prompt.text()), actual)
         if len(prompt.inputs) <= 1:  # The figure for a batch may be that of all, or of any one.
-            prompt.counts[vocabulary] = Count.exactly(tokens)
+            prompt.counts[vocabulary] = TokenCount.exactly(tokens)
 
     def _known_prefix(self, prompt: Prompt, target: Target) -> tuple[int, int]:
         """How many opening messages have been counted before, and their tokens."""
@@ -121,19 +121,21 @@ class TokenCounter:
         return 0, 0
 
     @staticmethod
-    def _bounds(prompt: Prompt, start: int, known: int, rest: int | None = None) -> Count:
+    def _bounds(prompt: Prompt, start: int, known: int, rest: int | None = None) -> TokenCount:
         """Given the tokens of the messages before `start`, and perhaps of the text after."""
         if start == len(prompt.messages):
-            return Count.exactly(known)
+            return TokenCount.exactly(known)
         low = known - prompt.forgettable(start) - MESSAGE_ALLOWANCE
         if rest is None:
-            return Count.between(low, known + prompt.upper_bound(start))
+            return TokenCount.between(low, known + prompt.upper_bound(start))
         slack = MESSAGE_ALLOWANCE * (len(prompt.messages) - start) + rest // 10
-        return Count.between(low + rest - slack, known + rest + slack + prompt.media_tokens(start))
+        return TokenCount.between(
+            low + rest - slack, known + rest + slack + prompt.media_tokens(start)
+        )
 
     async def _improve(
-        self, count: Count, prompt: Prompt, target: Target, budget: Budget | None, picked: bool
-    ) -> Count:
+        self, count: TokenCount, prompt: Prompt, target: Target, budget: Budget | None, picked: bool
+    ) -> TokenCount:
         start, known = self._known_prefix(prompt, target)
         bounds = self._bounds(prompt, start, known) if start else count
         if _settles(bounds, budget):
@@ -151,7 +153,7 @@ class TokenCounter:
         recounted = engine.cuts_long_prompts or (engine.counts_tokens and not target.facts.loaded)
         guess = await self._guess(prompt, target, start, known, doubt=recounted and not picked)
         low, tokens, high = (min(max(n, bounds.low), bounds.high) for n in guess)
-        return Count(low, tokens, high, estimated=True)
+        return TokenCount(low, tokens, high, estimated=True)
 
     def _may_ask(self, prompt: Prompt, target: Target, picked: bool) -> bool:
         backend = target.backend
@@ -165,12 +167,10 @@ class TokenCounter:
 
     async def _ask_engine(
         self, prompt: Prompt, target: Target, budget: Budget | None, start: int, known: int
-    ) -> Count:
+    ) -> TokenCount:
         engine, peer = target.engine, target.backend.peer
-        patience = _COUNT_TIMEOUT + prompt.bounds.high * _COUNT_TIMEOUT_PER_BYTE
-        async with asyncio.timeout(
-            patience if target.facts.loaded else target.timeouts.first_token
-        ):
+        timeout = _COUNT_TIMEOUT + prompt.bounds.high * _COUNT_TIMEOUT_PER_BYTE
+        async with asyncio.timeout(timeout if target.facts.loaded else target.timeouts.first_token):
             if start and budget:
                 request = {"model": target.upstream_name, "prompt": prompt.text(start) or " "}
                 bounds = self._bounds(prompt, start, known, await engine.count(peer, request))
@@ -183,7 +183,7 @@ class TokenCounter:
                 if each.upper_bound > tokens:
                     tokens = max(tokens, await _counted(each, target))
         self._known.put((target.vocabulary, prompt.prefix_hashes[-1]), tokens)
-        return Count.exactly(tokens)
+        return TokenCount.exactly(tokens)
 
     async def _guess(
         self, prompt: Prompt, target: Target, start: int, known: int, *, doubt: bool
@@ -206,7 +206,7 @@ async def _counted(each: Input, target: Target) -> int:
     )
 
 
-def _settles(count: Count, budget: Budget | None) -> bool:
+def _settles(count: TokenCount, budget: Budget | None) -> bool:
     return budget.is_settled_by(count) if budget else count.is_exact
 
 

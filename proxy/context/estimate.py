@@ -3,7 +3,7 @@
 import string
 from typing import NamedTuple
 
-_SHORTEST_LESSON = 100
+_SHORTEST_SAMPLE = 100
 _LEARNING_RATE = 0.7
 _WEIGHT_RANGE = (0.25, 5.0)
 
@@ -54,7 +54,7 @@ def measure(text: str) -> Scripts:
     )
 
 
-class Estimator:
+class TokenEstimator:
     """One model's weight for each script, corrected by the usage that its server reports."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Estimator:
 
     def learn(self, scripts: Scripts, actual: int) -> None:
         guess = self.tokens(scripts)
-        if guess < _SHORTEST_LESSON:  # mostly the template, which says nothing about the text
+        if guess < _SHORTEST_SAMPLE:  # mostly the template, which says nothing about the text
             return
         # Each script takes the blame in proportion to its share of the text.
         step = _LEARNING_RATE * (actual - guess) / sum(n * n for n in scripts)

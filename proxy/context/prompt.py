@@ -49,7 +49,7 @@ def with_limit(body: Json, limit: int | None, field: str | None) -> Json:
     return limited
 
 
-class Count(NamedTuple):
+class TokenCount(NamedTuple):
     """A prompt's size. It is refused by `low`, and its reply is limited by `high`."""
 
     low: int
@@ -58,11 +58,11 @@ class Count(NamedTuple):
     estimated: bool = False
 
     @classmethod
-    def exactly(cls, tokens: int) -> "Count":
+    def exactly(cls, tokens: int) -> "TokenCount":
         return cls(tokens, tokens, tokens)
 
     @classmethod
-    def between(cls, low: int, high: int) -> "Count":
+    def between(cls, low: int, high: int) -> "TokenCount":
         return cls(max(low, 0), high, high)
 
     @property
@@ -85,16 +85,16 @@ class Budget:
     def with_cap(self, cap: int) -> "Budget":
         return Budget(cap, self.wanted, self._min_output, self.shared)
 
-    def may_fit(self, count: Count) -> bool:
+    def may_fit(self, count: TokenCount) -> bool:
         return count.low + self.least_room <= self.cap
 
-    def surely_fits(self, count: Count) -> bool:
+    def surely_fits(self, count: TokenCount) -> bool:
         return count.high + self.least_room <= self.cap
 
-    def is_roomy(self, count: Count) -> bool:
+    def is_roomy(self, count: TokenCount) -> bool:
         return count.tokens + self.good_room <= self.cap
 
-    def is_settled_by(self, count: Count) -> bool:
+    def is_settled_by(self, count: TokenCount) -> bool:
         """Whether a better count could change nothing that matters."""
         room = self.cap - count.high
         if room < self.least_room:
@@ -103,10 +103,10 @@ class Budget:
             return True
         return room >= _SHARE_OF_ROOM_TO_USE * (self.cap - count.low)
 
-    def is_ample_for(self, count: Count) -> bool:
+    def is_ample_for(self, count: TokenCount) -> bool:
         return count.high + self.least_room <= self.cap and self.is_settled_by(count)
 
-    def output_limit(self, count: Count) -> int:
+    def output_limit(self, count: TokenCount) -> int:
         room = max(self.cap - count.high, self.least_room)
         return room if self.wanted is None else min(self.wanted, room)
 
@@ -132,7 +132,7 @@ class Prompt:
         self.settings = settings
         self.is_chat = is_chat
         self.requested_limit = requested_limit(body)
-        self.counts: dict[object, Count] = {}
+        self.counts: dict[object, TokenCount] = {}
         self.failed_counts: set[object] = set()
         self.was_looked_up = False  # among the remembered counts
         self.inputs: list[Input] = []  # of a completion; the largest stands for all
@@ -155,12 +155,12 @@ class Prompt:
         self.messages = [{"role": "user", "content": self.inputs[0].text}]
         self.given_tokens = self.inputs[0].tokens
 
-    def _bounds(self) -> Count:
+    def _bounds(self) -> TokenCount:
         if self.given_tokens and self.inputs and not any(each.text for each in self.inputs):
-            return Count.exactly(self.given_tokens)
-        return Count.between(self.given_tokens, self.upper_bound())
+            return TokenCount.exactly(self.given_tokens)
+        return TokenCount.between(self.given_tokens, self.upper_bound())
 
-    def best_count(self, vocabulary: object) -> Count:
+    def best_count(self, vocabulary: object) -> TokenCount:
         return self.counts.get(vocabulary, self.bounds)
 
     def text(self, start: int = 0) -> str:

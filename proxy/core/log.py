@@ -17,7 +17,7 @@ logger = logging.getLogger("turnout")
 _MAX_REMEMBERED_WARNINGS = 4096
 _MOST_WAITING_LINES = 10_000
 _GATHERING_SECONDS = 0.02  # so that a busy proxy wakes the writer once for many lines
-_PATIENCE_AT_EXIT = 1.0
+_FLUSH_TIMEOUT = 1.0
 _STDERR = 2
 _NEEDS_QUOTES = re.compile(r'[ "=]').search
 
@@ -82,7 +82,7 @@ class _QueuedOutput(logging.Handler):
     def flush(self) -> None:
         if self._writer.is_alive():
             self._lines.put(written := threading.Event())
-            written.wait(_PATIENCE_AT_EXIT)
+            written.wait(_FLUSH_TIMEOUT)
 
     def _line(self, record: logging.LogRecord) -> str:
         try:

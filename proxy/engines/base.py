@@ -41,7 +41,7 @@ class ServerFacts:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class EngineLoad:
     running: int = 0
     waiting: int = 0
     kv_used: float = 0.0
@@ -155,13 +155,13 @@ class Engine:
         """Find out what cannot be known before it is picked. This may load the model."""
         return facts
 
-    async def read_load(self, peer: Peer) -> Load:
+    async def read_load(self, peer: Peer) -> EngineLoad:
         values: dict[str, list[float]] = {name: [] for name in self.load_metrics}
         for sample in promtext.samples(await peer.get_text("/metrics"), self.load_metrics):
             values.get(sample.name, []).append(sample.value)
         running, waiting, *kv_use = values.values()
         kv_used = max((share for shares in kv_use for share in shares), default=0.0)
-        return Load(int(sum(running)), int(sum(waiting)), kv_used)
+        return EngineLoad(int(sum(running)), int(sum(waiting)), kv_used)
 
     async def count(self, peer: Peer, body: Json) -> int:
         """The prompt tokens of a chat or completion request, by its template and tokenizer."""

@@ -18,7 +18,7 @@ from proxy.engines import ollama_native
 from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts, spell_as, text_from
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
-_TIME_FOR_DESCRIBING, _PATIENCE_WITH_EACH = 0.5, 2.0
+_TIME_FOR_DESCRIBING, _TIMEOUT_PER_MODEL = 0.5, 2.0
 _SAMPLING = re.compile(r"^(temperature|top_p) +(\d+(?:\.\d+)?)$", re.MULTILINE)
 _CAPABILITIES = {
     **{name: Capability(name) for name in ("completion", "tools", "vision", "thinking")},
@@ -59,7 +59,7 @@ class Ollama(Engine):
             if not (facts.described or facts.was_asked) and time.monotonic() < until:
                 models[name] = replace(facts, was_asked=True)
                 with contextlib.suppress(TimeoutError, *PEER_ERRORS):
-                    async with asyncio.timeout(_PATIENCE_WITH_EACH):
+                    async with asyncio.timeout(_TIMEOUT_PER_MODEL):
                         models[name] = await _described(peer, name, facts)
         return ServerFacts(models)
 

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 from proxy.chat.repairs.table import Quirks, with_quirks
 from proxy.config.capabilities import Capabilities, Capability
-from proxy.config.flags import LlamaFlags, Told, llama_flags, told_by_vllm
+from proxy.config.flags import FlagLimits, LlamaFlags, llama_flags, vllm_flag_limits
 from proxy.config.repair_names import Repair
 from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.core.slots import Slots
-from proxy.engines.base import Engine, Load, ModelFacts, ServerFacts
+from proxy.engines.base import Engine, EngineLoad, ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
 from proxy.fleet.health import Health, State
 from proxy.fleet.templates import Templates
-from proxy.modelfiles.capabilities import foreseen
+from proxy.modelfiles.capabilities import expected_capabilities
 from proxy.modelfiles.headers import Header, Unusable
-from proxy.modelfiles.memory import Estimator
+from proxy.modelfiles.memory import VramEstimator
 from proxy.upstream.client import Pool
 from proxy.upstream.peer import Peer
 
@@ -75,7 +75,7 @@ class Backend:
         self.lacks: dict[tuple[str, str], set[Capability]] = {}  # likewise
         self.templates = Templates(on_discovery)
         self.health = Health()
-        self.others_load = Load()  # what callers other than Turnout put on it
+        self.others_load = EngineLoad()  # what callers other than Turnout put on it
         self.requests = Slots()
         self.requests_by_model: dict[str, Slots] = defaultdict(Slots)
         self.pool = Slots()  # of tokens, where its slots share one
@@ -96,9 +96,9 @@ class Backend:
         self.has_room_to_grow = False  # with no layers on the CPU
         self.outgrown_by, self.outgrown_at = 0, 0.0
         self.flags: LlamaFlags | None = None
-        self.estimator: Estimator | None = None
-        self.foreseen: Capabilities = {}
-        self.told = Told()  # by its command, for as long as it has not said so itself
+        self.estimator: VramEstimator | None = None
+        self.expected_capabilities: Capabilities = {}
+        self.told = FlagLimits()  # by its command, for as long as it has not said so itself
         self._told_from: object = None
         self.sleep_mark: str | None = None
         self.vram_to_wake: int | None = None  # if it was seen falling asleep
@@ -120,13 +120,13 @@ class Backend:
             return
         self.flags = flags = llama_flags(settings)
         self._told_from = (source[0], [headers.get(path) for path in self._files])
-        self.estimator = Estimator.of(flags, headers, on_cards=bool(settings.cards))
-        self.told = told_by_vllm(settings)
-        self.foreseen = foreseen(flags, self.estimator) if flags else {}
+        self.estimator = VramEstimator.of(flags, headers, on_cards=bool(settings.cards))
+        self.told = vllm_flag_limits(settings)
+        self.expected_capabilities = expected_capabilities(flags, self.estimator) if flags else {}
         if flags:
             trained = self.estimator.model.trained_window if self.estimator else None
             window = flags.window(trained) if flags.context else None
-            self.told = Told(window, flags.slots)
+            self.told = FlagLimits(window, flags.slots)
 
     @property
     def _files(self) -> list[str]:

@@ -74,7 +74,7 @@ class Target:
         self.quirks = with_quirks(template.quirks, learned) if template.quirks else learned
         self.surely_lacks = {*engine.lacks, *backend.lacks.get(self.model_key, ())}
         denied = dict.fromkeys(self.surely_lacks, False)
-        self.capabilities = {**backend.foreseen, **facts.capabilities, **denied}
+        self.capabilities = {**backend.expected_capabilities, **facts.capabilities, **denied}
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
         thinking = (facts.can_think, facts.template_reads_effort, template.frame)

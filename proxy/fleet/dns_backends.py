@@ -11,7 +11,7 @@ from proxy.config.schema import BackendSettings, Config
 Addresses = Mapping[str, tuple[str, ...]]  # by host name
 
 
-class Replica(BackendSettings):
+class AddressBackend(BackendSettings):
     """Its URL keeps the name, which the server's certificate and its Host header go by."""
 
     of: str
@@ -37,14 +37,14 @@ async def look_up(name: str) -> tuple[str, ...]:
     return tuple(sorted({str(each[4][0]) for each in older or found}))
 
 
-def with_replicas(file: Config, addresses: Addresses) -> Config:
+def with_address_backends(file: Config, addresses: Addresses) -> Config:
     """A name that has never had an address stays one backend, which is down."""
     backends: dict[str, BackendSettings] = {}
     members: dict[str, list[str]] = {}
     for name, backend in file.backends.items():
         shared: dict[str, Any] = dict(backend, replicas=False)
         own: dict[str, BackendSettings] = {
-            f"{name}@{at}": Replica.model_construct(
+            f"{name}@{at}": AddressBackend.model_construct(
                 backend.model_fields_set, **shared, of=name, at=at
             )
             for at in (addresses.get(_host_of(backend), ()) if backend.replicas else ())

@@ -96,8 +96,8 @@ class Fleet:
             prober.cancel()
         await asyncio.gather(*self._probers.values(), return_exceptions=True)
 
-    async def probe_afresh(self, backend: Backend, patience: float = PROBE_TIMEOUT) -> None:
-        await Prober(backend).probe(patience)
+    async def probe_afresh(self, backend: Backend, timeout: float = PROBE_TIMEOUT) -> None:
+        await Prober(backend).probe(timeout)
         self.backend_probed(backend)
 
     def backend_probed(self, backend: Backend) -> None:

@@ -12,15 +12,19 @@ from proxy.config.flags import CONTEXT, LlamaFlags, read_llama_flags, whole_cell
 from proxy.config.schema import BackendSettings, Config, FolderSettings, Switchable
 from proxy.gpus.cards import Card
 from proxy.modelfiles.folders import FolderModel
-from proxy.modelfiles.headers import Header, Kind
-from proxy.modelfiles.memory import SHORTEST_WINDOW, Estimator, grows_with_slots
+from proxy.modelfiles.headers import Header, ModelKind
+from proxy.modelfiles.memory import SHORTEST_WINDOW, VramEstimator, grows_with_slots
 from proxy.modelfiles.survey import Survey
 
 # Such a model must take a whole input in one batch, whose buffers grow with it.
 _LONGEST_EMBEDDED = 8192
-_KIND_FLAGS = {Kind.CHAT: (), Kind.EMBEDDING: ("--embeddings",), Kind.RERANKING: ("--reranking",)}
+_KIND_FLAGS = {
+    ModelKind.CHAT: (),
+    ModelKind.EMBEDDING: ("--embeddings",),
+    ModelKind.RERANKING: ("--reranking",),
+}
 _SHORT = {"--model": "-m", "--ctx-size": "-c", "--batch-size": "-b", "--ubatch-size": "-ub"}
-_Entry = TypeVar("_Entry", bound=Switchable)
+_Switchable = TypeVar("_Switchable", bound=Switchable)
 
 
 class _FolderBackend(BackendSettings):
@@ -32,7 +36,9 @@ class _FolderBackend(BackendSettings):
         return super().server, self.file_written
 
 
-def line_up(file: Config, survey: Survey, cards: Sequence[Card], now: datetime) -> Config:
+def with_folder_backends(
+    file: Config, survey: Survey, cards: Sequence[Card], now: datetime
+) -> Config:
     backends = {name: _at(now, each) for name, each in file.backends.items()}
     file = file.model_copy(update={"gpus": {n: _at(now, each) for n, each in file.gpus.items()}})
     for folder in file.folders:
@@ -46,7 +52,7 @@ def line_up(file: Config, survey: Survey, cards: Sequence[Card], now: datetime) 
     return file.model_copy(update={"backends": backends})
 
 
-def _at(now: datetime, entry: _Entry) -> _Entry:
+def _at(now: datetime, entry: _Switchable) -> _Switchable:
     if entry.disabled_until is None:
         return entry
     change = {"enabled": False} if now < entry.disabled_until else {"disabled_until": None}
@@ -82,7 +88,7 @@ def _rooms_by_vendor(file: Config, cards: dict[str, Card | None]) -> list[list[i
     return [sorted(each, reverse=True) for each in rooms.values()]
 
 
-def _cards_needed(estimator: Estimator | None, rooms: list[list[int]]) -> int:
+def _cards_needed(estimator: VramEstimator | None, rooms: list[list[int]]) -> int:
     """The fewest of one vendor that hold it, or else as many as there are."""
     most = max(map(len, rooms), default=1)
     need = estimator.at(SHORTEST_WINDOW).total if estimator and most > 1 else 0
@@ -94,7 +100,7 @@ def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list
     context, added = CONTEXT, {"--model": model.path}
     if model.projector and not own.is_on("--no-mmproj"):
         added["--mmproj"] = model.projector
-    if model.kind is Kind.CHAT:
+    if model.kind is ModelKind.CHAT:
         if not grows_with_slots(header):  # Such a model reads its prompt again after a restore.
             added["--slot-save-path"] = "{cache}"
         if folder.context:
@@ -105,7 +111,7 @@ def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list
         window = min(filter(None, limits))
         context = str(whole_cells(window) * own.pools)
         added |= {"--batch-size": str(window), "--ubatch-size": str(window)}
-        if model.kind is Kind.EMBEDDING and header.guessed_pooling:
+        if model.kind is ModelKind.EMBEDDING and header.guessed_pooling:
             added["--pooling"] = header.guessed_pooling
     added["--ctx-size"] = context
     flags = [
@@ -128,7 +134,7 @@ def _backend(
     assert isinstance(header, Header)
     command = _command(folder, model, header)
     flags = LlamaFlags(read_llama_flags(command, folder.env))
-    estimator = Estimator.of(flags, survey.headers, on_cards=True)
+    estimator = VramEstimator.of(flags, survey.headers, on_cards=True)
     # Where no memory can be read, one of each kind runs at a time.
     is_blind = not any(card and card.total for card in cards.values())
     return _FolderBackend.model_construct(
@@ -139,7 +145,7 @@ def _backend(
         command=tuple(command),
         env=folder.env,
         context=folder.context,
-        shared_context=model.kind is Kind.CHAT and flags.pools < flags.slots,
+        shared_context=model.kind is ModelKind.CHAT and flags.pools < flags.slots,
         place_on=tuple(cards),
         gpu_count=_cards_needed(estimator, rooms),
         idle_stop=folder.idle_stop,

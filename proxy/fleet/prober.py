@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from proxy.core.log import logger
 from proxy.core.tasks import wait_at_most
-from proxy.engines.base import Load, ServerFacts
+from proxy.engines.base import EngineLoad, ServerFacts
 from proxy.engines.detection import detect, list_models, owners
 from proxy.engines.failures import Cause, failure_from_response
 from proxy.fleet.backend import Backend, Phase
@@ -39,18 +39,18 @@ class Prober:
         if health.state is State.DOWN and not was_down:  # requests found it failing: back off
             await asyncio.sleep(health.pause_before_probe(poll()))
 
-    async def probe(self, patience: float = PROBE_TIMEOUT) -> None:
+    async def probe(self, timeout: float = PROBE_TIMEOUT) -> None:
         try:
-            await self._probe(patience)
+            await self._probe(timeout)
         except Exception:  # an answer that nobody foresaw must not end the probing
             logger.exception("the probe of backend %s failed", self._backend.name)
             self._backend.health.unreachable("its answer to a probe could not be read")
 
-    async def _probe(self, patience: float) -> None:
+    async def _probe(self, timeout: float) -> None:
         backend, health = self._backend, self._backend.health
         signs_before = health.signs_of_life
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self._inspect()
                 await self._notice_sleep()
         except TimeoutError:
@@ -115,7 +115,7 @@ class Prober:
     async def _read_load(self) -> None:
         backend, engine = self._backend, self._backend.engine
         ours = backend.requests.in_use
-        load = Load()
+        load = EngineLoad()
         if engine.load_metrics and self._has_metrics and (ours or not engine.metrics_keep_it_awake):
             try:
                 async with asyncio.timeout(_LOAD_TIMEOUT):
@@ -126,4 +126,4 @@ class Prober:
                 return
         others = max(load.running + load.waiting - max(ours, backend.requests.in_use), 0)
         waiting = min(load.waiting, others)
-        backend.others_load = Load(others - waiting, waiting, load.kv_used)
+        backend.others_load = EngineLoad(others - waiting, waiting, load.kv_used)

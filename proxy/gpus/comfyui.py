@@ -50,9 +50,9 @@ class ComfyUi:
     def has_just_worked(self, now: float) -> bool:
         return now - self._worked_at < _PAUSE_BETWEEN_JOBS
 
-    def may_let_go(self, free_after: float | None, patience: float, now: float) -> bool:
+    def may_let_go(self, free_after: float | None, timeout: float, now: float) -> bool:
         """Whether its job, or the rest that follows one, may end within that many seconds."""
-        rest = free_after if free_after and free_after < patience else 0
+        rest = free_after if free_after and free_after < timeout else 0
         # Its rest also counts from when it was first seen, since nothing is known of before.
         since = self.idle_since if rest and self.idle_since else self._worked_at
         return self.working or now - since < rest + _TIDYING_SECONDS

@@ -15,22 +15,22 @@ from proxy.gpus.nvml import NvmlReader
 
 _MISSED_POLLS_UNTIL_STALE = 3
 _SHORTEST_FRESHNESS = 2.0
-_REFRESH_PATIENCE = 1.0
+_REFRESH_TIMEOUT = 1.0
 
 
-class Reader(Protocol):
+class CardReader(Protocol):
     name: str
 
     def read(self, *, urgent: bool = False) -> list[Card]:
         """Block for as long as it takes, or raise OSError. It is `urgent` if a load waits on it."""
 
 
-def local_readers() -> list[Reader]:
+def local_readers() -> list[CardReader]:
     return [NvmlReader(), AmdReader()]
 
 
 @dataclass(frozen=True, slots=True)
-class _Reading:
+class _CardReadings:
     cards: list[Card]
     taken: float
 
@@ -38,7 +38,7 @@ class _Reading:
 class _Source:
     """One reader on its own daemon thread: a stuck call blocks no other reader, nor the exit."""
 
-    def __init__(self, reader: Reader, interval: float) -> None:
+    def __init__(self, reader: CardReader, interval: float) -> None:
         self.reader = reader
         self.interval = interval
         self.error: str | None = None
@@ -46,7 +46,7 @@ class _Source:
         self.stopped = False
         self.hurry = threading.Event()
         self.last_try = 0.0
-        self._reading = _Reading([], time.monotonic())
+        self._reading = _CardReadings([], time.monotonic())
         threading.Thread(target=self._poll, name=reader.name, daemon=True).start()
 
     def _poll(self) -> None:
@@ -55,7 +55,7 @@ class _Source:
             self.hurry.clear()
             began = time.monotonic()
             try:
-                self._reading = _Reading(self.reader.read(urgent=urgent), began)
+                self._reading = _CardReadings(self.reader.read(urgent=urgent), began)
                 self.error = None
             except Exception as error:  # a driver's surprise must not end the readings
                 self.error = str(error)
@@ -78,7 +78,7 @@ class _Source:
 
 
 class GpuMonitor:
-    def __init__(self, readers: Callable[[], list[Reader]] = local_readers) -> None:
+    def __init__(self, readers: Callable[[], list[CardReader]] = local_readers) -> None:
         self._make_local_readers = readers
         self._local: list[_Source] = []
         self._remote: dict[str, _Source] = {}
@@ -111,7 +111,7 @@ class GpuMonitor:
         sources = [source for source in self._sources() if not source.stale]
         for source in sources:
             source.hurry.set()
-        while time.monotonic() - asked < _REFRESH_PATIENCE and any(
+        while time.monotonic() - asked < _REFRESH_TIMEOUT and any(
             s.last_try < asked for s in sources
         ):
             await asyncio.sleep(0.005)

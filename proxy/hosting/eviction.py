@@ -11,7 +11,7 @@ _MUCH_THE_SAME = 2 << 30
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class CardBudget:
     """One card."""
 
     key: str
@@ -29,7 +29,7 @@ class Room:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Tenant:
+class Occupant:
     """A server that Turnout started and may stop."""
 
     name: str
@@ -41,10 +41,10 @@ class Tenant:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    rooms: tuple[Room, ...]
-    evict: tuple[Tenant, ...] = ()
-    reclaim: tuple[Room, ...] = ()
+class EvictionPlan:
+    rooms: tuple[CardBudget, ...]
+    evict: tuple[Occupant, ...] = ()
+    reclaim: tuple[CardBudget, ...] = ()
 
     @property
     def is_ready(self) -> bool:
@@ -55,17 +55,19 @@ class Plan:
         return not all(tenant.idle for tenant in self.evict)
 
 
-def _gain(source: Tenant | Room, room: Room) -> int:
-    if isinstance(source, Tenant):
+def _gain(source: Occupant | CardBudget, room: CardBudget) -> int:
+    if isinstance(source, Occupant):
         return source.uses.get(room.key, 0)
     return source.reclaimable if source is room else 0
 
 
-def _plan_on(rooms: tuple[Room, ...], need: int, tenants: Sequence[Tenant]) -> Plan | None:
+def _plan_on(
+    rooms: tuple[CardBudget, ...], need: int, tenants: Sequence[Occupant]
+) -> EvictionPlan | None:
     if any(room.free is None and room.promised for room in rooms):
         return None  # with no reading, at least load one at a time
 
-    def suffices(sources: list[Tenant | Room]) -> bool:
+    def suffices(sources: list[Occupant | CardBudget]) -> bool:
         return all(
             room.available is None
             or room.available + sum(_gain(source, room) for source in sources) >= need + room.margin
@@ -73,7 +75,7 @@ def _plan_on(rooms: tuple[Room, ...], need: int, tenants: Sequence[Tenant]) -> P
         )
 
     by_age = sorted(tenants, key=lambda tenant: tenant.last_used)
-    offers: list[Tenant | Room] = [
+    offers: list[Occupant | CardBudget] = [
         *(tenant for tenant in by_age if tenant.idle),
         *(room for room in rooms if room.reclaimable),
         *(tenant for tenant in by_age if not tenant.idle),
@@ -84,11 +86,13 @@ def _plan_on(rooms: tuple[Room, ...], need: int, tenants: Sequence[Tenant]) -> P
     for source in reversed(taken.copy()):  # a later, larger one can make an earlier one needless
         if suffices(rest := [other for other in taken if other is not source]):
             taken = rest
-    evict = tuple(source for source in taken if isinstance(source, Tenant))
-    return Plan(rooms, evict, tuple(source for source in taken if isinstance(source, Room)))
+    evict = tuple(source for source in taken if isinstance(source, Occupant))
+    return EvictionPlan(
+        rooms, evict, tuple(source for source in taken if isinstance(source, CardBudget))
+    )
 
 
-def _cost(plan: Plan) -> tuple[float, ...]:
+def _cost(plan: EvictionPlan) -> tuple[float, ...]:
     return (
         any(room.free is None for room in plan.rooms),
         plan.must_wait,
@@ -100,23 +104,25 @@ def _cost(plan: Plan) -> tuple[float, ...]:
 
 
 def plan_load(
-    need: int, count: int, rooms: Sequence[Room], tenants: Sequence[Tenant]
-) -> Plan | None:
+    need: int, count: int, rooms: Sequence[CardBudget], tenants: Sequence[Occupant]
+) -> EvictionPlan | None:
     """The best way to have `need` bytes on each of `count` cards, or None if there is none."""
     plans = (_plan_on(group, need, tenants) for group in _groups(rooms, count))
     return min(filter(None, plans), key=_cost, default=None)
 
 
-def plan_clearing(count: int, rooms: Sequence[Room], tenants: Sequence[Tenant]) -> Plan | None:
+def plan_clearing(
+    count: int, rooms: Sequence[CardBudget], tenants: Sequence[Occupant]
+) -> EvictionPlan | None:
     """The way to the most room that there can be, for a load that may need all of it."""
 
-    def cleared(group: tuple[Room, ...]) -> Plan:
+    def cleared(group: tuple[CardBudget, ...]) -> EvictionPlan:
         read = [room for room in group if room.free is not None]  # elsewhere nothing is learned
         evict = tuple(each for each in tenants if any(room.key in each.uses for room in read))
-        return Plan(group, evict, tuple(room for room in group if room.reclaimable))
+        return EvictionPlan(group, evict, tuple(room for room in group if room.reclaimable))
 
-    def room_after(plan: Plan) -> int:
-        sources: list[Tenant | Room] = [*plan.evict, *plan.reclaim]
+    def room_after(plan: EvictionPlan) -> int:
+        sources: list[Occupant | CardBudget] = [*plan.evict, *plan.reclaim]
         return sum((r.available or 0) + sum(_gain(s, r) for s in sources) for r in plan.rooms)
 
     plans = list(map(cleared, _groups(rooms, count)))
@@ -126,7 +132,7 @@ def plan_clearing(count: int, rooms: Sequence[Room], tenants: Sequence[Tenant]) 
     )
 
 
-def _groups(rooms: Sequence[Room], count: int) -> Iterator[tuple[Room, ...]]:
+def _groups(rooms: Sequence[CardBudget], count: int) -> Iterator[tuple[CardBudget, ...]]:
     roomiest_first = sorted(rooms, key=lambda room: -(room.available or 0))
     groups = (g for g in combinations(roomiest_first, count) if len({r.family for r in g}) == 1)
     return islice(groups, _MOST_COMBINATIONS)

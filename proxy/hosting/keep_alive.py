@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Container
 
-from proxy.admin.model_controls import Residency
+from proxy.admin.model_controls import ModelControls
 from proxy.config.capabilities import Capability
 from proxy.core.errors import ApiError
 from proxy.core.tasks import spawn
@@ -22,12 +22,12 @@ def _loaded_as(target: Target) -> tuple[str, str]:
     return target.backend.name, "" if target.backend.settings.command else target.upstream_name
 
 
-class Stays:
+class KeepAlive:
     """Owns when each client last used each model. None may cut short another's use of one."""
 
-    def __init__(self, residency: Residency) -> None:
-        self._residency = residency
-        self._fleet, self._host = residency.fleet, residency.host
+    def __init__(self, controls: ModelControls) -> None:
+        self._residency = controls
+        self._fleet, self._host = controls.fleet, controls.host
         self._last_used: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
 
     async def load_for(

@@ -9,11 +9,11 @@ from proxy.config.flags import share_of_vllm
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Target
 from proxy.fleet.health import State
-from proxy.hosting.eviction import Plan, Room, Tenant, plan_clearing, plan_load
-from proxy.hosting.managed_server import Resident
-from proxy.hosting.sizing import Size
-from proxy.hosting.started_server import Launcher
-from proxy.hosting.vram_ledger import Ledger, Site
+from proxy.hosting.eviction import CardBudget, EvictionPlan, Occupant, plan_clearing, plan_load
+from proxy.hosting.managed_server import ManagedServer
+from proxy.hosting.sizing import VramNeed
+from proxy.hosting.started_server import StartedServer
+from proxy.hosting.vram_ledger import NamedCard, VramLedger
 
 LEAVING = (Phase.STOPPING, Phase.FALLING_ASLEEP)
 _ARRIVING = (Phase.STARTING, Phase.WAKING)
@@ -21,35 +21,35 @@ _ABSENT = (Phase.STOPPED, Phase.FAILED)
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadJob:
     """A model to bring onto cards."""
 
     backend: Backend
     cards: tuple[str, ...]
     count: int
-    size: Size
+    size: VramNeed
 
 
 @dataclass(frozen=True, slots=True)
-class Start(Load):
+class Start(LoadJob):
     """By starting its server."""
 
     context: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Wake(Load):
+class Wake(LoadJob):
     """By waking its server, which sleeps."""
 
 
 @dataclass(frozen=True, slots=True)
-class SelfLoad(Load):
+class SelfLoad(LoadJob):
     """By letting a server that runs already load it."""
 
     model: str
 
 
-class Leeway(Enum):
+class EvictionPolicy(Enum):
     """What may be done for a load."""
 
     NONE_YET = auto()  # it begins only if it surely fits, since room can be made if it does not
@@ -60,19 +60,19 @@ class Leeway(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Begin:
-    sites: list[Site]
+    sites: list[NamedCard]
     is_crowded: bool = False  # it may not get all that it would take
 
 
 @dataclass(frozen=True, slots=True)
 class MakeRoom:
-    evict: list[Resident] = field(default_factory=list)
-    reclaim: list[Site] = field(default_factory=list)
+    evict: list[ManagedServer] = field(default_factory=list)
+    reclaim: list[NamedCard] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
-    making_way: tuple[Resident, ...] = ()  # they are to take no new requests
+class Postpone:
+    making_way: tuple[ManagedServer, ...] = ()  # they are to take no new requests
     loading: tuple[Backend, ...] = ()  # other loads, which must end first
 
 
@@ -82,10 +82,10 @@ class Shortage:
     may_pass: bool = False  # only a busy ComfyUI is in the way
 
 
-Step = Begin | MakeRoom | Wait | Shortage
+LoadAction = Begin | MakeRoom | Postpone | Shortage
 
 
-def start_of(launcher: Launcher, vram: int | None = None, longest_request: int = 0) -> Start:
+def start_of(launcher: StartedServer, vram: int | None = None, longest_request: int = 0) -> Start:
     settings, context = launcher.backend.settings, launcher.sizing.context_for(longest_request)
     size = launcher.sizing.size(vram or settings.vram, context)
     return Start(launcher.backend, settings.cards, settings.card_count, size, context)
@@ -94,19 +94,19 @@ def start_of(launcher: Launcher, vram: int | None = None, longest_request: int =
 class Placement:
     """For one round. It changes nothing, but keeps later loads from what an earlier one awaits."""
 
-    def __init__(self, ledger: Ledger, residents: Mapping[Backend, Resident]) -> None:
+    def __init__(self, ledger: VramLedger, residents: Mapping[Backend, ManagedServer]) -> None:
         self._ledger = ledger
         self._residents = residents
         self._claimed_cards: set[str] = set()
         self._claimed_groups: dict[str, Backend] = {}
 
-    def load_for(self, target: Target, longest_request: int) -> Load:
+    def load_for(self, target: Target, longest_request: int) -> LoadJob:
         backend, resident = target.backend, self._residents.get(target.backend)
         if resident and backend.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
             cards = tuple(site.name for site in resident.sites)
-            return Wake(backend, cards, len(cards), Size(resident.need_to_wake))
-        if not isinstance(resident, Launcher):
-            cards, size = backend.settings.gpus, Size(target.vram or 0)
+            return Wake(backend, cards, len(cards), VramNeed(resident.need_to_wake))
+        if not isinstance(resident, StartedServer):
+            cards, size = backend.settings.gpus, VramNeed(target.vram or 0)
         elif backend.phase is Phase.RUNNING:
             cards, size = (
                 tuple(site.name for site in resident.sites),
@@ -116,12 +116,14 @@ class Placement:
             return start_of(resident, target.vram, longest_request)
         return SelfLoad(backend, cards, len(cards), size, target.upstream_name)
 
-    def next_step(self, load: Load, leeway: Leeway, only: frozenset[Backend] | None = None) -> Step:
+    def next_step(
+        self, load: LoadJob, leeway: EvictionPolicy, only: frozenset[Backend] | None = None
+    ) -> LoadAction:
         """`only` limits whom it may evict."""
         backend = load.backend
         begins_from = {Start: Phase.STOPPED, Wake: Phase.ASLEEP}.get(type(load), backend.phase)
         if backend.phase is not begins_from:
-            return Wait()
+            return Postpone()
         others = [each for each in self._residents.values() if each.backend is not backend]
         present = [each for each in others if each.backend.phase not in _ABSENT]
         movable = [r for r in present if r.can_make_way and (only is None or r.backend in only)]
@@ -130,10 +132,12 @@ class Placement:
         if not isinstance(step, Shortage) and not isinstance(load, SelfLoad):
             evictable = movable if _may_evict(leeway) else []
             step = self._in_its_group(backend, present, evictable) or step
-        return Shortage("others go first") if is_behind_others and isinstance(step, Wait) else step
+        return (
+            Shortage("others go first") if is_behind_others and isinstance(step, Postpone) else step
+        )
 
     def _is_behind_others(
-        self, load: Load, present: list[Resident], own: frozenset[Backend]
+        self, load: LoadJob, present: list[ManagedServer], own: frozenset[Backend]
     ) -> bool:
         keys, group = {site.key for site in self._sites_for(load)}, load.backend.settings.group
         return bool(keys & self._claimed_cards or group in self._claimed_groups) or any(
@@ -143,8 +147,8 @@ class Placement:
         )
 
     def _in_its_group(
-        self, backend: Backend, present: list[Resident], movable: list[Resident]
-    ) -> Step | None:
+        self, backend: Backend, present: list[ManagedServer], movable: list[ManagedServer]
+    ) -> LoadAction | None:
         """None if it has its group to itself."""
         if (group := backend.settings.group) is None:
             return None
@@ -162,14 +166,18 @@ class Placement:
             return None
         self._claimed_groups.setdefault(group, backend)
         if changing or not is_next:
-            return Wait(loading=_arriving(changing))
+            return Postpone(loading=_arriving(changing))
         return _evicting({each.as_tenant(): each for each in rivals})
 
     def _on_cards(
-        self, load: Load, leeway: Leeway, present: list[Resident], movable: list[Resident]
-    ) -> Step:
+        self,
+        load: LoadJob,
+        leeway: EvictionPolicy,
+        present: list[ManagedServer],
+        movable: list[ManagedServer],
+    ) -> LoadAction:
         ledger, sites = self._ledger, self._sites_for(load)
-        can_wait = leeway is Leeway.NONE  # as a preload can
+        can_wait = leeway is EvictionPolicy.NONE  # as a preload can
         open_sites = [s for s in sites if not ledger.is_wanted_by_comfyui(s, between_jobs=can_wait)]
         if load.size.on_each == 0 and len(open_sites) == load.count:
             return Begin(open_sites)
@@ -187,18 +195,18 @@ class Placement:
         if plan is None:
             if _may_evict(leeway) and (is_settling or is_loading or keys & self._claimed_cards):
                 self._claimed_cards |= keys
-                return Wait(loading=_arriving(beside))
+                return Postpone(loading=_arriving(beside))
             return self._without_room(load, leeway, sites, list(tenants))
         chosen = [site for site in sites if any(room.key == site.key for room in plan.rooms)]
         is_loading = any(map(ledger.is_loading, chosen))
         is_sure = load.size.on_each is not None and not is_crowded
         if plan.is_ready and (is_sure or not (is_settling or is_loading)):
             return Begin(chosen, is_crowded)
-        if leeway is Leeway.NONE_YET:
+        if leeway is EvictionPolicy.NONE_YET:
             return Shortage("its card must be cleared first")
         self._claimed_cards |= {site.key for site in chosen}
         if is_settling or is_loading:  # a load in progress counts twice, so there may be room
-            return Wait(loading=_arriving(beside))
+            return Postpone(loading=_arriving(beside))
         # ComfyUI's share is an estimate, so nothing is stopped until it has been seen to come back.
         if plan.reclaim and not plan.must_wait:
             return MakeRoom(
@@ -206,12 +214,12 @@ class Placement:
             )
         return _evicting({tenant: tenants[tenant] for tenant in plan.evict})
 
-    def _sites_for(self, load: Load) -> list[Site]:
+    def _sites_for(self, load: LoadJob) -> list[NamedCard]:
         resident = self._residents.get(load.backend)
-        tried = resident.failed_sites if isinstance(resident, Launcher) else set()
+        tried = resident.failed_sites if isinstance(resident, StartedServer) else set()
         return [site for site in self._ledger.usable_sites(load.cards) if site.key not in tried]
 
-    def _room(self, load: Load, site: Site, *, may_reclaim: bool) -> Room:
+    def _room(self, load: LoadJob, site: NamedCard, *, may_reclaim: bool) -> CardBudget:
         credit = load.backend.evictable_vram // load.count if isinstance(load, SelfLoad) else 0
         room = self._ledger.room(site, may_reclaim=may_reclaim, credit=credit)
         margin = load.size.margin_on(site.settings)
@@ -221,38 +229,48 @@ class Placement:
         return replace(room, margin=margin)
 
     def _plan(
-        self, load: Load, leeway: Leeway, rooms: list[Room], tenants: list[Tenant]
-    ) -> tuple[Plan | None, bool]:
+        self,
+        load: LoadJob,
+        leeway: EvictionPolicy,
+        rooms: list[CardBudget],
+        tenants: list[Occupant],
+    ) -> tuple[EvictionPlan | None, bool]:
         """With whether it would be crowded there."""
         need, launcher = load.size.on_each, self._residents.get(load.backend)
         awake = [tenant for tenant in tenants if not tenant.is_dormant]
         if need is not None:
             plan = plan_load(need, load.count, rooms, tenants if _may_evict(leeway) else [])
-            if plan or load.size.is_firm or leeway not in (Leeway.SQUEEZE, Leeway.NONE):
+            if (
+                plan
+                or load.size.is_firm
+                or leeway not in (EvictionPolicy.SQUEEZE, EvictionPolicy.NONE)
+            ):
                 return plan, False
             plan = plan_clearing(load.count, rooms, awake)
             if (
-                leeway is Leeway.NONE and plan
+                leeway is EvictionPolicy.NONE and plan
             ):  # waiting for room is of use only if there can be any
                 can_ever_fit = (
                     self._ledger.space(load.cards, load.count).at_most >= need * load.count
                 )
                 plan = plan if plan.is_ready and not can_ever_fit else None
             return plan, True
-        if isinstance(launcher, Launcher) and launcher.sizing.needs_a_clear_card:
+        if isinstance(launcher, StartedServer) and launcher.sizing.needs_a_clear_card:
             plan = plan_clearing(load.count, rooms, tenants)
             return plan if plan and (plan.is_ready or _may_evict(leeway)) else None, False
         # It may well be small, so it waits for nobody's reply, and ComfyUI is left alone.
-        cleared = [each for each in awake if not each.is_replying and leeway is not Leeway.NONE]
+        cleared = [
+            each for each in awake if not each.is_replying and leeway is not EvictionPolicy.NONE
+        ]
         plan = plan_clearing(load.count, [replace(r, reclaimable=0) for r in rooms], cleared)
         staying = (each for each in awake if each not in cleared)
         return plan, bool(plan and any(r.key in t.uses for t in staying for r in plan.rooms))
 
     def _without_room(
-        self, load: Load, leeway: Leeway, sites: list[Site], tenants: list[Tenant]
-    ) -> Step:
+        self, load: LoadJob, leeway: EvictionPolicy, sites: list[NamedCard], tenants: list[Occupant]
+    ) -> LoadAction:
         ledger, resident, need = self._ledger, self._residents.get(load.backend), load.size.on_each
-        if isinstance(load, Wake) and isinstance(resident, Launcher) and _may_evict(leeway):
+        if isinstance(load, Wake) and isinstance(resident, StartedServer) and _may_evict(leeway):
             start = start_of(resident)
             others = [s for s in ledger.usable_sites(start.cards) if s.key not in resident.keys]
             rooms = [
@@ -281,16 +299,16 @@ def _takes_its_groups_place(backend: Backend) -> bool:
     return backend.phase is not Phase.ASLEEP and not is_away
 
 
-def _may_evict(leeway: Leeway) -> bool:
-    return leeway in (Leeway.EVICT, Leeway.SQUEEZE)
+def _may_evict(leeway: EvictionPolicy) -> bool:
+    return leeway in (EvictionPolicy.EVICT, EvictionPolicy.SQUEEZE)
 
 
-def _arriving(residents: list[Resident]) -> tuple[Backend, ...]:
+def _arriving(residents: list[ManagedServer]) -> tuple[Backend, ...]:
     return tuple(each.backend for each in residents if each.backend.phase in _ARRIVING)
 
 
-def _evicting(victims: dict[Tenant, Resident]) -> Step:
+def _evicting(victims: dict[Occupant, ManagedServer]) -> LoadAction:
     if all(tenant.idle for tenant in victims):
         return MakeRoom(list(victims.values()))
     now = time.monotonic()
-    return Wait(making_way=tuple(each for each in victims.values() if each.turn_is_over(now)))
+    return Postpone(making_way=tuple(each for each in victims.values() if each.turn_is_over(now)))

@@ -12,8 +12,8 @@ from proxy.engines.base import CannotSleep
 from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
-from proxy.hosting.eviction import Tenant
-from proxy.hosting.vram_ledger import Ledger, Site
+from proxy.hosting.eviction import Occupant
+from proxy.hosting.vram_ledger import NamedCard, VramLedger
 from proxy.telemetry.metrics import Metrics
 from proxy.upstream.client import OutOfDescriptors, Unreachable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
@@ -33,15 +33,17 @@ MAKING_ROOM = ("evicted", "comfyui")
 Work = Coroutine[Any, Any, None]
 
 
-class Resident:
+class ManagedServer:
     """As it stands, a server that Turnout did not start. A Launcher adds the process."""
 
-    def __init__(self, backend: Backend, fleet: Fleet, ledger: Ledger, metrics: Metrics) -> None:
+    def __init__(
+        self, backend: Backend, fleet: Fleet, ledger: VramLedger, metrics: Metrics
+    ) -> None:
         self.backend = backend
         self._fleet = fleet
         self._ledger = ledger
         self._metrics = metrics
-        self.sites: list[Site] = []
+        self.sites: list[NamedCard] = []
         self.uses: dict[str, int] = {}  # bytes, by card, while it is awake
         self.retry_at = 0.0
         self.is_dismissed = False  # by the operator, and it has yet to leave
@@ -87,15 +89,15 @@ class Resident:
     def _margin(self) -> int:
         return max((site.settings.margin for site in self.sites), default=0)
 
-    def as_tenant(self) -> Tenant:
+    def as_tenant(self) -> Occupant:
         backend = self.backend
         # One that is making way stays the choice, though each reply that it ends makes it newer.
         last_used = 0 if backend.closed_since < math.inf else backend.last_used
         if backend.phase is Phase.ASLEEP:
             kept = {key: size - self._gave_back.get(key, size) for key, size in self.uses.items()}
-            return Tenant(backend.name, kept, last_used, idle=True, is_dormant=True)
+            return Occupant(backend.name, kept, last_used, idle=True, is_dormant=True)
         idle = self.turn_is_over(time.monotonic()) and not backend.in_flight
-        return Tenant(backend.name, self._would_free, last_used, idle, bool(backend.in_flight))
+        return Occupant(backend.name, self._would_free, last_used, idle, bool(backend.in_flight))
 
     @property
     def _would_free(self) -> dict[str, int]:
@@ -146,7 +148,7 @@ class Resident:
         self.enter(Phase.FALLING_ASLEEP)
         return self._sleep(reason)
 
-    def wake(self, sites: list[Site]) -> Work:
+    def wake(self, sites: list[NamedCard]) -> Work:
         """Its memory is promised from this step on. The caller must run the rest."""
         self._ledger.promise(self, sites, self.need_to_wake + self._margin)
         self.enter(Phase.WAKING)
@@ -160,7 +162,7 @@ class Resident:
         self.enter(Phase.RUNNING)
 
     @property
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         return self.backend.settings.timeouts.over(self._fleet.config.timeouts).start
 
     def _in_words(self, error: Exception) -> str:
@@ -170,7 +172,7 @@ class Resident:
         backend = self.backend
         free_before = {site: self._ledger.free_now(site) for site in self.sites}
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 if await backend.engine.is_busy(backend.peer):  # with callers other than Turnout
                     self._busy_until = time.monotonic() + _PAUSE_WHILE_BUSY
                     self._begin_turn(0)
@@ -192,7 +194,7 @@ class Resident:
         await self._measure_sleep(free_before)
         self.enter(Phase.ASLEEP)
 
-    async def _measure_sleep(self, free_before: dict[Site, int | None]) -> None:
+    async def _measure_sleep(self, free_before: dict[NamedCard, int | None]) -> None:
         needs, self._gave_back = [], {}
         for site, free in free_before.items():
             if free is None:
@@ -207,12 +209,12 @@ class Resident:
                 )
         self.backend.vram_to_wake = max(*needs, 0) if needs else None
 
-    async def _wake(self, sites: list[Site]) -> None:
+    async def _wake(self, sites: list[NamedCard]) -> None:
         backend, began, need = self.backend, time.monotonic(), self.need_to_wake
         mark = backend.sleep_mark
         logger.info("waking backend %s", backend.name)
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 if await backend.engine.is_asleep(backend.peer, mark):
                     backend.sleep_mark = None
                     await backend.engine.wake(backend.peer)

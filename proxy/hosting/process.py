@@ -21,7 +21,7 @@ from proxy.core.tasks import spawn, wait_at_most
 from proxy.gpus.cards import Card
 from proxy.hosting import gpu_env, reaper, server_keys
 from proxy.hosting.containers import container_in
-from proxy.hosting.server_log import Output, causes_among, last_among
+from proxy.hosting.server_log import ServerLog, causes_among, last_among
 
 _STOP_COMMAND_SECONDS = 60.0
 _LONGEST_LINE = 1 << 13
@@ -71,7 +71,7 @@ def environment_of(
 
 class Process:
     def __init__(
-        self, name: str, config: Config, secrets: Secrets, cards: Sequence[Card], output: Output
+        self, name: str, config: Config, secrets: Secrets, cards: Sequence[Card], output: ServerLog
     ) -> None:
         self._name = name
         self.settings = settings = config.backends[name]

@@ -19,11 +19,11 @@ from proxy.upstream.client import UpstreamError
 from proxy.upstream.peer import BadAnswer
 
 _FOLDER, _FILES = "caches", "slot-*.bin"
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 @dataclass
-class Shelf:
+class SlotFiles:
     """Where one run of a server keeps its slots."""
 
     folder: Path
@@ -34,7 +34,7 @@ class Shelf:
         return self.folder / _FILES.replace("*", f"{slot}-{self.label}")
 
 
-class SavedCaches:
+class SavedKvCaches:
     def __init__(self, state: StateFolder | None, fleet: Fleet) -> None:
         self._state = state
         self._fleet = fleet
@@ -48,49 +48,49 @@ class SavedCaches:
         if "_scratch" in vars(self):
             self._scratch.cleanup()
 
-    async def shelf_for(self, backend: Backend) -> Shelf:
+    async def files_for(self, backend: Backend) -> SlotFiles:
         reason = "`state` is off"
         if self._state:
             try:
                 folder = await on_own_thread(self._state.folder, _FOLDER, digest(backend.name))
-                return Shelf(folder, is_kept=True)
+                return SlotFiles(folder, is_kept=True)
             except OSError as error:
                 reason = f"{self._state.path} cannot be used ({error.strerror})"
         self._fleet.hints.give(f"the cache of backend {backend.name} is not kept, since {reason}")
-        return Shelf(Path(self._scratch.name), is_kept=False)
+        return SlotFiles(Path(self._scratch.name), is_kept=False)
 
-    async def restore(self, backend: Backend, shelf: Shelf) -> bool:
+    async def restore(self, backend: Backend, files: SlotFiles) -> bool:
         """False if the server may have been harmed. The files are gone then, so it is only once."""
         engine, peer = backend.engine, backend.peer
-        if not (shelf.is_kept and engine.saves_slots and backend.facts.slots):
+        if not (files.is_kept and engine.saves_slots and backend.facts.slots):
             return True
         tokens, is_in_doubt = 0, False
         async with self._guarded(backend, "restored"):
             settings, model = await engine.describe_slots(peer)
             model_stamp = await on_own_thread(stamp_of_files, model)
-            shelf.label = digest(backend.stamp, settings, model_stamp)
-            saved = await on_own_thread(set[Path], shelf.folder.glob(_FILES))
-            for slot in (n for n in range(backend.facts.slots) if shelf.file(n) in saved):
+            files.label = digest(backend.stamp, settings, model_stamp)
+            saved = await on_own_thread(set[Path], files.folder.glob(_FILES))
+            for slot in (n for n in range(backend.facts.slots) if files.file(n) in saved):
                 is_in_doubt = True
-                tokens += await engine.restore_slot(peer, slot, shelf.file(slot).name)
+                tokens += await engine.restore_slot(peer, slot, files.file(slot).name)
                 is_in_doubt = False
         if tokens:
             logger.info("restored %d cached tokens to backend %s", tokens, backend.name)
         try:
-            await on_own_thread(_keep_newest, shelf.folder, _FILES, 0)
+            await on_own_thread(_keep_newest, files.folder, _FILES, 0)
         except OSError:
             return True
         return not is_in_doubt
 
-    async def save(self, backend: Backend, shelf: Shelf) -> None:
+    async def save(self, backend: Backend, files: SlotFiles) -> None:
         limit, tokens = self._fleet.config.limits.cache_disk, 0
         # Saving would wake one that has put itself to sleep, which has lost its cache anyway.
         is_loaded = all(model.loaded for model in backend.facts.models.values())
-        if not (shelf.label and limit and is_loaded) or backend.stamp in self._unable:
+        if not (files.label and limit and is_loaded) or backend.stamp in self._unable:
             return
         async with self._guarded(backend, "saved"):
             for slot in range(backend.facts.slots or 0):
-                file, held = shelf.file(slot), 0
+                file, held = files.file(slot), 0
                 try:
                     held = await backend.engine.save_slot(backend.peer, slot, file.name)
                 finally:
@@ -107,11 +107,11 @@ class SavedCaches:
     @contextlib.asynccontextmanager
     async def _guarded(self, backend: Backend, done: str) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 yield
             return
         except TimeoutError:
-            reason = f"it took more than {_PATIENCE:g} s"
+            reason = f"it took more than {_TIMEOUT:g} s"
         except BadAnswer as error:
             reason = failure_from_response(error.status, error.body).message
             if error.status == 501:  # as older builds answer with a projector

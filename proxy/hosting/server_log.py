@@ -39,7 +39,7 @@ _ECHOES = re.compile(
 )
 
 
-class Output:
+class ServerLog:
     """It outlives each process, so that the log of one that has exited can be read."""
 
     def __init__(self) -> None:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from proxy.config.flags import whole_cells
 from proxy.config.schema import GpuSettings
 from proxy.fleet.backend import Backend
-from proxy.modelfiles.memory import DRIVERS_SHARE, SHORTEST_WINDOW, Estimator
+from proxy.modelfiles.memory import DRIVERS_SHARE, SHORTEST_WINDOW, VramEstimator
 
 _USEFUL_WINDOW = 16384
 _WORTH_GROWING = 1.25  # a saved cache is lost when the window changes
 
 
-class Size(NamedTuple):
+class VramNeed(NamedTuple):
     on_each: int | None  # of its cards; None while nothing is known
     is_firm: bool = True  # else it may be started into less
     is_snug: bool = False  # it needs no margin, unless the config sets one
@@ -20,7 +20,7 @@ class Size(NamedTuple):
         return 0 if self.is_snug and "margin" not in card.model_fields_set else card.margin
 
 
-class Space(NamedTuple):
+class Headroom(NamedTuple):
     """For one server, over all of its cards."""
 
     spare: int  # with nothing evicted
@@ -28,12 +28,12 @@ class Space(NamedTuple):
     at_most: int
 
 
-class Sizing:
+class Sizer:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.is_unmeasurable = False  # it has run, and no reading showed it
         self.needs_a_clear_card = False  # it has run out of memory beside others
-        self.checked: Estimator | None = None  # with llama.cpp's own reckoning
+        self.checked: VramEstimator | None = None  # with llama.cpp's own reckoning
         # Values of `{context}`: to begin with, once room has been made, and for clients to see.
         self._first = self._fitting = self._offered = 0
         self._planned_for: object = None
@@ -50,19 +50,19 @@ class Sizing:
             is_a_guess and bool(estimator and estimator.on_cards) and estimator is not self.checked
         )
 
-    def size(self, configured: int | None, context: int = 0) -> Size:
+    def size(self, configured: int | None, context: int = 0) -> VramNeed:
         backend, estimate = self._backend, self._estimate(context)
         if configured:
-            return Size(max(configured, backend.measured_vram))
+            return VramNeed(max(configured, backend.measured_vram))
         if self.needs_a_clear_card:
-            return Size(None)
+            return VramNeed(None)
         # With fixed cards and no `vram`, nobody has asked for a margin between servers.
         is_snug = not backend.settings.place_on and "vram" not in backend.settings.model_fields_set
         if backend.measured_vram:
-            return Size(self._measured_at(context), is_firm=not context, is_snug=is_snug)
+            return VramNeed(self._measured_at(context), is_firm=not context, is_snug=is_snug)
         if estimate is None and self.is_unmeasurable:
-            return Size(0, is_firm=False)
-        return Size(estimate, is_firm=False, is_snug=is_snug)
+            return VramNeed(0, is_firm=False)
+        return VramNeed(estimate, is_firm=False, is_snug=is_snug)
 
     def _estimate(self, context: int) -> int | None:
         estimator = self._backend.estimator
@@ -87,7 +87,7 @@ class Sizing:
     def is_planned(self) -> bool:
         return self._planned_for is not None or self._backend.estimator is None
 
-    def plan_window(self, space: Space, *, is_running: bool) -> None:
+    def plan_window(self, space: Headroom, *, is_running: bool) -> None:
         """It goes on offering the longest window that it could have had, if its cards hold that."""
         backend, estimator = self._backend, self._backend.estimator
         given, learned = backend.given_context, (backend.measured_vram, backend.facts, backend.told)
@@ -123,7 +123,7 @@ class Sizing:
         needed = whole_cells(window) * estimator.flags.pools
         return self._first if needed <= self._first else max(self._fitting, needed)
 
-    def _largest_within(self, estimator: Estimator, room: int) -> int | None:
+    def _largest_within(self, estimator: VramEstimator, room: int) -> int | None:
         backend, limit = self._backend, self._backend.settings.context
         if backend.measured_vram:
             measured = backend.measured_vram * (backend.settings.card_count or 1)

@@ -15,13 +15,13 @@ from proxy.fleet.health import Health, State
 from proxy.fleet.prober import Prober
 from proxy.gpus.cards import Card
 from proxy.hosting import server_keys
-from proxy.hosting.eviction import Tenant
-from proxy.hosting.managed_server import MAKING_ROOM, Resident, Work
+from proxy.hosting.eviction import Occupant
+from proxy.hosting.managed_server import MAKING_ROOM, ManagedServer, Work
 from proxy.hosting.process import Process, environment_of
-from proxy.hosting.saved_kv_caches import SavedCaches, Shelf
-from proxy.hosting.server_log import OUT_OF_MEMORY, Output
-from proxy.hosting.sizing import Size, Sizing, Space
-from proxy.hosting.vram_ledger import NOTICEABLE, Ledger, Site
+from proxy.hosting.saved_kv_caches import SavedKvCaches, SlotFiles
+from proxy.hosting.server_log import OUT_OF_MEMORY, ServerLog
+from proxy.hosting.sizing import Headroom, Sizer, VramNeed
+from proxy.hosting.vram_ledger import NOTICEABLE, NamedCard, VramLedger
 from proxy.modelfiles import fit_params
 from proxy.state.stamps import stamp_of
 from proxy.telemetry.metrics import Metrics
@@ -42,9 +42,14 @@ def _taken_by_one(before: Card, after: Card) -> int:
     return before.free - after.free
 
 
-class Launcher(Resident):
+class StartedServer(ManagedServer):
     def __init__(
-        self, backend: Backend, fleet: Fleet, ledger: Ledger, metrics: Metrics, caches: SavedCaches
+        self,
+        backend: Backend,
+        fleet: Fleet,
+        ledger: VramLedger,
+        metrics: Metrics,
+        caches: SavedKvCaches,
     ) -> None:
         super().__init__(backend, fleet, ledger, metrics)
         self._caches = caches
@@ -52,23 +57,23 @@ class Launcher(Resident):
         self.failed_sites: set[str] = set()
         self.preloaded = False
         self.pids: set[int] = set()  # as of the latest measurement
-        self.sizing = Sizing(backend)
-        self.output = Output()
+        self.sizing = Sizer(backend)
+        self.output = ServerLog()
         self._may_have_shrunk = False  # to fit into the room that it got
         self._holds_now: dict[str, int] = {}  # by card, where the driver names its processes
-        self._shelf: Shelf | None = None
+        self._shelf: SlotFiles | None = None
         self._failures = 0
         self._measured_against = backend.settings.vram
         self._recipe = backend.settings.server
 
-    def size_to_reload(self, target: Target) -> Size:
+    def size_to_reload(self, target: Target) -> VramNeed:
         """For a model that its running server does not have loaded."""
         if target.vram:
             return self.sizing.size(target.vram)
         kept = min(self._holds_now.values(), default=0)
-        return Size(max(self.backend.measured_vram - kept, 0), is_snug=True)
+        return VramNeed(max(self.backend.measured_vram - kept, 0), is_snug=True)
 
-    def as_tenant(self) -> Tenant:
+    def as_tenant(self) -> Occupant:
         tenant, models = super().as_tenant(), self.backend.facts.models.values()
         if tenant.is_dormant or tenant.is_replying or not models or any(m.loaded for m in models):
             return tenant
@@ -144,9 +149,9 @@ class Launcher(Resident):
             self.failed_sites.clear()
             self.backend.start_failure, self.backend.trouble = "", None
             self.backend.forget_facts()
-            self.sizing = Sizing(self.backend)
+            self.sizing = Sizer(self.backend)
 
-    def plan_window(self, space: Space) -> None:
+    def plan_window(self, space: Headroom) -> None:
         self.sizing.plan_window(space, is_running=self.process is not None)
 
     async def check_estimate(self) -> None:
@@ -165,7 +170,9 @@ class Launcher(Resident):
         finally:
             sizing.checked = estimator
 
-    def claim(self, sites: list[Site], size: Size, context: int, *, is_crowded: bool) -> None:
+    def claim(
+        self, sites: list[NamedCard], size: VramNeed, context: int, *, is_crowded: bool
+    ) -> None:
         """The part of a start that must happen in the same step as the decision."""
         backend, fleet, cards = self.backend, self._fleet, [site.card for site in sites]
         self.process = process = Process(
@@ -239,22 +246,22 @@ class Launcher(Resident):
         """Returns what went wrong."""
         backend, process, prober = self.backend, self.process, Prober(self.backend)
         assert process is not None
-        patience = self._patience
+        timeout = self._timeout
 
         async def answers(**limits: float) -> bool:
             await prober.probe(**limits)
             return backend.health.state is State.UP
 
-        if await answers(patience=1):
+        if await answers(timeout=1):
             return f"another server already answers at {backend.peer.url}"
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self._prepare(process)
         except TimeoutError:
-            return f"its files could not be reached within {patience:g} s"
+            return f"its files could not be reached within {timeout:g} s"
         try:
             await process.start()
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not process.has_ended:
                     if self.is_outdated:
                         return "the config changed meanwhile"
@@ -264,7 +271,7 @@ class Launcher(Resident):
                         return None
                     await asyncio.sleep(_READY_POLL)
         except TimeoutError:
-            waited = f"it was not ready within {patience:g} s ({backend.health.reason})"
+            waited = f"it was not ready within {timeout:g} s ({backend.health.reason})"
             return f"{waited}, and {await process.last_words()}"
         except (OSError, ValueError) as error:
             return str(error)
@@ -276,7 +283,7 @@ class Launcher(Resident):
             backend.forget_facts()
         backend.stamp = stamp
         if process.settings.saves_cache:
-            self._shelf = await self._caches.shelf_for(backend)
+            self._shelf = await self._caches.files_for(backend)
             process.fillings["{cache}"] = str(self._shelf.folder)
 
     async def _survives_its_cache(self) -> bool:
@@ -333,7 +340,7 @@ class Launcher(Resident):
             if used > 0:
                 self._note_use(before, used)
 
-    def _note_use(self, site: Site, used: int) -> None:
+    def _note_use(self, site: NamedCard, used: int) -> None:
         """`site` holds the reading from before the start."""
         backend, settings = self.backend, site.settings
         planned = max(backend.settings.vram or 0, backend.measured_vram)

@@ -23,24 +23,24 @@ from proxy.gpus.cards import Card
 from proxy.hosting.load_decision import (
     LEAVING,
     Begin,
-    Leeway,
-    Load,
+    EvictionPolicy,
+    LoadAction,
+    LoadJob,
     MakeRoom,
     Placement,
+    Postpone,
     SelfLoad,
     Shortage,
     Start,
-    Step,
-    Wait,
     Wake,
     start_of,
 )
-from proxy.hosting.managed_server import Resident, Work
-from proxy.hosting.saved_kv_caches import SavedCaches
-from proxy.hosting.server_log import Output
-from proxy.hosting.started_server import Launcher
+from proxy.hosting.managed_server import ManagedServer, Work
+from proxy.hosting.saved_kv_caches import SavedKvCaches
+from proxy.hosting.server_log import ServerLog
+from proxy.hosting.started_server import StartedServer
 from proxy.hosting.vram_breakdown import Portion, obstacle_to, portions_of
-from proxy.hosting.vram_ledger import Ledger, Site
+from proxy.hosting.vram_ledger import NamedCard, VramLedger
 from proxy.scheduling.scheduler import Demand, Scheduler
 from proxy.telemetry.metrics import Metrics
 
@@ -53,31 +53,33 @@ _TIME_TO_QUEUE_AGAIN = 1.0
 class _Round:
     placement: Placement
     making_way: set[Backend] = field(default_factory=set)
-    steps: dict[tuple[Load, Leeway, object], Step] = field(default_factory=dict)  # those taken
-    obstacles: dict[Load, str] = field(default_factory=dict)
+    steps: dict[tuple[LoadJob, EvictionPolicy, object], LoadAction] = field(
+        default_factory=dict
+    )  # those taken
+    obstacles: dict[LoadJob, str] = field(default_factory=dict)
     longest_request: dict[Backend, int] = field(default_factory=lambda: defaultdict(int))
 
 
-class Host:
+class Supervisor:
     def __init__(
         self,
         fleet: Fleet,
         scheduler: Scheduler,
-        ledger: Ledger,
+        ledger: VramLedger,
         metrics: Metrics,
-        caches: SavedCaches,
+        caches: SavedKvCaches,
     ) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
         self._ledger = ledger
         self._metrics = metrics
         self._caches = caches
-        self._residents: dict[Backend, Resident] = {}
-        self._launchers: dict[Backend, Launcher] = {}  # those of them that Turnout starts
+        self._residents: dict[Backend, ManagedServer] = {}
+        self._launchers: dict[Backend, StartedServer] = {}  # those of them that Turnout starts
         self._tasks: set[asyncio.Task[None]] = set()
         self._must_finish: set[asyncio.Task[None]] = set()  # even at shutdown
-        self._checking: set[Launcher] = set()  # whose estimates are with llama-fit-params
-        self._awaiting_room: set[Launcher] = set()  # preloads that did not fit
+        self._checking: set[StartedServer] = set()  # whose estimates are with llama-fit-params
+        self._awaiting_room: set[StartedServer] = set()  # preloads that did not fit
         self._nudged = asyncio.Event()
         ledger.used_by_ours, ledger.movable_by_us = self._used_on, self._movable_on
 
@@ -90,7 +92,7 @@ class Host:
         self._plan_windows()
         self.nudge()
 
-    def output_of(self, backend: Backend) -> Output | None:
+    def output_of(self, backend: Backend) -> ServerLog | None:
         launcher = self._launchers.get(backend)
         return launcher.output if launcher else None
 
@@ -204,7 +206,7 @@ class Host:
             self._awaiting_room.discard(launcher)
             launcher.backend.trouble = None
         for launcher in preloads:
-            step = self._advance(start_of(launcher), Leeway.NONE, None, this)
+            step = self._advance(start_of(launcher), EvictionPolicy.NONE, None, this)
             if isinstance(step, Shortage):
                 launcher.backend.trouble = Trouble("no room", f"it is not preloaded: {step.reason}")
             if isinstance(step, Shortage) and launcher not in self._awaiting_room:
@@ -219,7 +221,7 @@ class Host:
             if backend.closed_since != before:
                 self._scheduler.backends_changed([backend])
 
-    def _wanted_preloads(self) -> list[Launcher]:
+    def _wanted_preloads(self) -> list[StartedServer]:
         return [
             launcher
             for backend, launcher in self._launchers.items()
@@ -258,9 +260,11 @@ class Host:
     def _take_in(self, backend: Backend) -> None:
         parts = (backend, self._fleet, self._ledger, self._metrics)
         if backend.settings.command:
-            self._residents[backend] = self._launchers[backend] = Launcher(*parts, self._caches)
+            self._residents[backend] = self._launchers[backend] = StartedServer(
+                *parts, self._caches
+            )
         elif backend.settings.sleep or backend.phase is Phase.ASLEEP:
-            self._residents[backend] = Resident(*parts)
+            self._residents[backend] = ManagedServer(*parts)
 
     def _see_through(self, work: Work) -> None:
         self._must_finish.add(self._spawn(work))
@@ -273,19 +277,19 @@ class Host:
         loads = {
             t: this.placement.load_for(t, this.longest_request[t.backend]) for t in demand.targets
         }
-        leeways = (Leeway.NONE_YET, Leeway.EVICT, Leeway.SQUEEZE)
+        leeways = (EvictionPolicy.NONE_YET, EvictionPolicy.EVICT, EvictionPolicy.SQUEEZE)
         shortages: dict[Target, Shortage] = {}
         is_optional = not demand.may_evict or demand.may_evict_only is not None
-        for leeway in leeways if demand.may_evict else (Leeway.NONE,):
+        for leeway in leeways if demand.may_evict else (EvictionPolicy.NONE,):
             may_pass = any(each.may_pass for each in shortages.values())
-            if leeway is Leeway.SQUEEZE and (may_pass or is_optional):
+            if leeway is EvictionPolicy.SQUEEZE and (may_pass or is_optional):
                 break
             for target, load in loads.items():
                 step = self._advance(load, leeway, demand.may_evict_only, this)
                 if not isinstance(step, Shortage):
                     if isinstance(step, MakeRoom):
                         scheduler.note_room_made(waiter)
-                    for backend in step.loading if isinstance(step, Wait) else ():
+                    for backend in step.loading if isinstance(step, Postpone) else ():
                         waiter.wait_behind(backend, now)
                     if not isinstance(step, Begin) and (obstacle := self._obstacle(load, this)):
                         waiter.note_obstacles({target: obstacle}, now)
@@ -300,14 +304,14 @@ class Host:
         else:
             scheduler.note_no_room(waiter, reasons)
 
-    def _obstacle(self, load: Load, this: _Round) -> str:
+    def _obstacle(self, load: LoadJob, this: _Round) -> str:
         if load not in this.obstacles:
             this.obstacles[load] = obstacle_to(load, self._ledger, self._residents.values())
         return this.obstacles[load]
 
     def _advance(
-        self, load: Load, leeway: Leeway, only: frozenset[Backend] | None, this: _Round
-    ) -> Step:
+        self, load: LoadJob, leeway: EvictionPolicy, only: frozenset[Backend] | None, this: _Round
+    ) -> LoadAction:
         """Take the next step toward this load, once in a round."""
         if (key := (load, leeway, only)) in this.steps:
             return this.steps[key]
@@ -316,7 +320,7 @@ class Host:
             if launcher not in self._checking:
                 self._checking.add(launcher)
                 self._spawn(self._check_estimate(launcher))
-            return Wait()
+            return Postpone()
         step = this.placement.next_step(load, leeway, only)
         match step:
             case Begin():
@@ -327,15 +331,17 @@ class Host:
                 for site in reclaim:
                     self._ledger.reclaiming.add(site.key)
                     self._spawn(self._reclaim(site))
-            case Wait(making_way):
+            case Postpone(making_way):
                 this.making_way |= {each.backend for each in making_way}
-            case Shortage() if launcher and launcher.failed_sites and leeway is Leeway.EVICT:
+            case Shortage() if (
+                launcher and launcher.failed_sites and leeway is EvictionPolicy.EVICT
+            ):
                 launcher.back_off()  # the cards that are left have no room
-                step = Wait()
+                step = Postpone()
         this.steps[key] = step
         return step
 
-    async def _check_estimate(self, launcher: Launcher) -> None:
+    async def _check_estimate(self, launcher: StartedServer) -> None:
         try:
             await launcher.check_estimate()
         finally:
@@ -348,7 +354,7 @@ class Host:
         movable = (each for each in self._residents.values() if each.sites and each.can_make_way)
         return sum(each.as_tenant().uses.get(card, 0) for each in movable)
 
-    async def _reclaim(self, site: Site) -> None:
+    async def _reclaim(self, site: NamedCard) -> None:
         try:
             comfyui, held = (
                 self._ledger.comfyui_on(site.settings),
@@ -361,7 +367,7 @@ class Host:
         finally:
             self._ledger.reclaiming.discard(site.key)
 
-    def _begin(self, load: Load, step: Begin) -> None:
+    def _begin(self, load: LoadJob, step: Begin) -> None:
         if isinstance(load, Wake):
             self._see_through(self._residents[load.backend].wake(step.sites))
         elif isinstance(load, Start):
@@ -375,7 +381,7 @@ class Host:
             self._scheduler.backends_changed([load.backend])
             self._spawn(self._hold_promise(load, step.sites))
 
-    async def _hold_promise(self, load: SelfLoad, sites: list[Site]) -> None:
+    async def _hold_promise(self, load: SelfLoad, sites: list[NamedCard]) -> None:
         """Until a server that loads by itself has done so, or its requests have ended."""
         backend, model = load.backend, load.model
         try:

@@ -8,10 +8,10 @@ from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.gpus.cards import Card, Holder
 from proxy.gpus.listing import describe_holders
-from proxy.hosting.load_decision import Load
-from proxy.hosting.managed_server import Resident
-from proxy.hosting.started_server import Launcher
-from proxy.hosting.vram_ledger import Ledger
+from proxy.hosting.load_decision import LoadJob
+from proxy.hosting.managed_server import ManagedServer
+from proxy.hosting.started_server import StartedServer
+from proxy.hosting.vram_ledger import VramLedger
 
 _MOST_PROGRAMS = 5
 _WORTH_SHOWING = 32 << 20
@@ -29,7 +29,7 @@ def _is_comfyui(holder: Holder) -> bool:
 
 
 def portions_of(
-    card: Card, fleet: Fleet, ledger: Ledger, launchers: Collection[Launcher]
+    card: Card, fleet: Fleet, ledger: VramLedger, launchers: Collection[StartedServer]
 ) -> list[Portion]:
     """They add up to no more than what is in use."""
     if card.free is None or card.total is None:
@@ -86,7 +86,7 @@ def _doing(backend: Backend) -> str:
     return f"{backend.name} ({'replying' if backend.in_flight else 'idle'})"
 
 
-def obstacle_to(load: Load, ledger: Ledger, residents: Collection[Resident]) -> str:
+def obstacle_to(load: LoadJob, ledger: VramLedger, residents: Collection[ManagedServer]) -> str:
     """For a load that cannot begin yet. Empty if nobody else is in its way."""
     backend, group = load.backend, load.backend.settings.group
     if backend.phase in (Phase.STARTING, Phase.WAKING):

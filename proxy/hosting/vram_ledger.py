@@ -12,8 +12,8 @@ from proxy.gpus.cards import Card
 from proxy.gpus.comfyui import ComfyUi
 from proxy.gpus.listing import describe_holders
 from proxy.gpus.monitor import GpuMonitor
-from proxy.hosting.eviction import Room
-from proxy.hosting.sizing import Space
+from proxy.hosting.eviction import CardBudget
+from proxy.hosting.sizing import Headroom
 from proxy.upstream.client import Pool
 
 # How long a reading may lag behind. dcgm-exporter samples every 30 s.
@@ -25,7 +25,7 @@ _STEADY_TO = 128 << 20  # so that a window is not worked out again at every read
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Site:
+class NamedCard:
     """A card that the config names, with its latest reading."""
 
     name: str
@@ -44,12 +44,12 @@ class Site:
 
 @dataclass(slots=True)
 class _Return:
-    site: Site
+    site: NamedCard
     free_when_back: float
     deadline: float
 
 
-class Ledger:
+class VramLedger:
     def __init__(self, gpus: GpuMonitor, http: Pool) -> None:
         self._gpus = gpus
         self._http = http
@@ -57,14 +57,14 @@ class Ledger:
         self._comfyuis: dict[str, ComfyUi] = {}
         self._promises: dict[object, dict[str, int]] = {}
         self._returns: list[_Return] = []
-        self._patience = 0.0
+        self._timeout = 0.0
         self.reclaiming: set[str] = set()
         self.used_by_ours: Callable[[str], int] = lambda key: 0
         self.movable_by_us: Callable[[str], int] = lambda key: 0
 
     def configure(self, config: Config) -> None:
         self._cards = cards = config.cards()
-        self._patience = config.timeouts.queue
+        self._timeout = config.timeouts.queue
         urls = {card.comfyui.url for card in cards.values() if card.comfyui}
         self._comfyuis = {url: self._comfyuis.get(url) or ComfyUi(self._http, url) for url in urls}
 
@@ -76,76 +76,76 @@ class Ledger:
     def comfyui_on(self, settings: GpuSettings) -> ComfyUi | None:
         return self._comfyuis.get(settings.comfyui.url) if settings.comfyui else None
 
-    def held_by_comfyui(self, site: Site) -> int:
+    def held_by_comfyui(self, site: NamedCard) -> int:
         comfyui = self.comfyui_on(site.settings)
         return comfyui.held_on(site.card, self.used_by_ours(site.key)) if comfyui else 0
 
-    def is_wanted_by_comfyui(self, site: Site, *, between_jobs: bool = False) -> bool:
+    def is_wanted_by_comfyui(self, site: NamedCard, *, between_jobs: bool = False) -> bool:
         settings = self._settings_of(site.card, site.settings)
         comfyui = self.comfyui_on(settings)
         if not (comfyui and settings.comfyui and settings.comfyui.comes_first):
             return False
         return comfyui.working or (between_jobs and comfyui.has_just_worked(time.monotonic()))
 
-    def waits_for_comfyui(self, site: Site) -> bool:
+    def waits_for_comfyui(self, site: NamedCard) -> bool:
         comfyui, section = self.comfyui_on(site.settings), site.settings.comfyui
         now = time.monotonic()
         return bool(
-            comfyui and section and comfyui.may_let_go(section.free_after, self._patience, now)
+            comfyui and section and comfyui.may_let_go(section.free_after, self._timeout, now)
         )
 
-    def once_comfyui_is_done(self, site: Site, room: Room) -> Room:
+    def once_comfyui_is_done(self, site: NamedCard, room: CardBudget) -> CardBudget:
         if self.waits_for_comfyui(site):
             return replace(room, reclaimable=self.held_by_comfyui(site))
         return room
 
-    def site(self, name: str) -> Site | None:
+    def site(self, name: str) -> NamedCard | None:
         """None if the card is absent and the config gives no UUID to hand over."""
         settings = self._cards.get(name)
         card = settings and (self._gpus.find(settings) or Card.unseen(settings))
         if not settings or not card:
             return None
-        return Site(name, self._settings_of(card, settings), card)
+        return NamedCard(name, self._settings_of(card, settings), card)
 
     def _settings_of(self, card: Card, otherwise: GpuSettings) -> GpuSettings:
         """Its entry under `gpus` applies even where a backend names it by its address."""
         return next(filter(card.is_named_by, self._cards.values()), otherwise)
 
-    def usable_sites(self, names: tuple[str, ...]) -> list[Site]:
+    def usable_sites(self, names: tuple[str, ...]) -> list[NamedCard]:
         return [site for name in names if (site := self.site(name)) and site.settings.enabled]
 
-    def is_disabled(self, site: Site) -> bool:
+    def is_disabled(self, site: NamedCard) -> bool:
         return not self._settings_of(site.card, site.settings).enabled
 
-    def still_names(self, site: Site) -> bool:
+    def still_names(self, site: NamedCard) -> bool:
         """Whether the config still gives this name to this card."""
         return site.name in self._cards and site.card.is_named_by(self._cards[site.name])
 
-    def space(self, names: tuple[str, ...], count: int) -> Space:
+    def space(self, names: tuple[str, ...], count: int) -> Headroom:
         """On the best of these cards. With none, it is half of the main memory."""
         if not names:
             half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-            return Space(half, half, half)
+            return Headroom(half, half, half)
         sites = self.usable_sites(names) or list(filter(None, map(self.site, names)))
         spaces = [self._space_on(site) for site in sites]
         spare, now, at_most = (sum(sorted(each[n] for each in spaces)[-count:]) for n in range(3))
-        return Space(spare - spare % _STEADY_TO, now - now % _STEADY_TO, at_most)
+        return Headroom(spare - spare % _STEADY_TO, now - now % _STEADY_TO, at_most)
 
-    def _space_on(self, site: Site) -> Space:
+    def _space_on(self, site: NamedCard) -> Headroom:
         card, settings, comfyui = site.card, site.settings, self.comfyui_on(site.settings)
         at_most = (card.total or 0) - settings.reserve - settings.margin
         if card.free is None or card.total is None:
-            return Space(at_most, at_most, at_most)
+            return Headroom(at_most, at_most, at_most)
         taken = card.total - card.free - self.movable_by_us(site.key)
         room = self.once_comfyui_is_done(site, self.room(site, may_reclaim=comfyui is not None))
         spare = 0 if self.is_wanted_by_comfyui(site) else at_most - (card.total - card.free)
-        return Space(spare, at_most - max(taken - room.reclaimable, 0), at_most)
+        return Headroom(spare, at_most - max(taken - room.reclaimable, 0), at_most)
 
-    def free_now(self, site: Site) -> int | None:
+    def free_now(self, site: NamedCard) -> int | None:
         card = self._gpus.find(site.settings)
         return card.free if card else None
 
-    def room(self, site: Site, *, may_reclaim: bool, credit: int = 0) -> Room:
+    def room(self, site: NamedCard, *, may_reclaim: bool, credit: int = 0) -> CardBudget:
         """`credit` is what the server will free by itself."""
         comfyui, section, free = (
             self.comfyui_on(site.settings),
@@ -160,7 +160,7 @@ class Ledger:
             and comfyui.has_rested(section.free_after, time.monotonic())
         ):
             reclaimable = self.held_by_comfyui(site)
-        return Room(
+        return CardBudget(
             site.key,
             None if free is None else free + credit,
             reserve=site.settings.reserve,
@@ -171,7 +171,7 @@ class Ledger:
             margin=site.settings.margin,
         )
 
-    def promise(self, owner: object, sites: list[Site], size: int) -> None:
+    def promise(self, owner: object, sites: list[NamedCard], size: int) -> None:
         self._promises[owner] = sizes = {site.key: size for site in sites}
         for each in self._returns:  # what is taken again at once may never be seen free
             each.free_when_back -= sizes.get(each.site.key, 0)
@@ -179,10 +179,10 @@ class Ledger:
     def release(self, owner: object) -> None:
         self._promises.pop(owner, None)
 
-    def _promised(self, site: Site) -> int:
+    def _promised(self, site: NamedCard) -> int:
         return sum(sizes.get(site.key, 0) for sizes in self._promises.values())
 
-    async def until_taken(self, owner: object, sites: list[Site], size: int) -> None:
+    async def until_taken(self, owner: object, sites: list[NamedCard], size: int) -> None:
         """Shrink a finished load's promise as the readings catch up. `sites` hold older ones."""
         began = time.monotonic()
         await self._gpus.refresh()
@@ -199,7 +199,7 @@ class Ledger:
                 return
             await asyncio.sleep(0.25)
 
-    async def until_back(self, site: Site, size: int, free_before: int) -> int:
+    async def until_back(self, site: NamedCard, size: int, free_before: int) -> int:
         """How much of `size` has come back, once the readings have had time to show it."""
         deadline = time.monotonic() + site.lag
         while True:
@@ -209,12 +209,12 @@ class Ledger:
                 return back
             await asyncio.sleep(0.25)
 
-    def expect_back(self, site: Site, size: int, free_before: int | None) -> None:
+    def expect_back(self, site: NamedCard, size: int, free_before: int | None) -> None:
         if free_before is not None and size:
             goal = free_before + _ENOUGH_OF_A_CHANGE * size - self._promised(site)
             self._returns.append(_Return(site, goal, time.monotonic() + site.lag))
 
-    def awaits_memory(self, site: Site) -> bool:
+    def awaits_memory(self, site: NamedCard) -> bool:
         now = time.monotonic()
         self._returns = [
             r
@@ -223,7 +223,7 @@ class Ledger:
         ]
         return site.key in self.reclaiming or any(r.site.key == site.key for r in self._returns)
 
-    def is_loading(self, site: Site, besides: object = None) -> bool:
+    def is_loading(self, site: NamedCard, besides: object = None) -> bool:
         return self._promised(site) > self._promises.get(besides, {}).get(site.key, 0)
 
     def describe_shortage(

@@ -3,13 +3,13 @@
 from proxy.config.capabilities import Capabilities, Capability, known, shown_by_template
 from proxy.config.flags import LlamaFlags
 from proxy.modelfiles.folders import stem_of
-from proxy.modelfiles.headers import Kind
-from proxy.modelfiles.memory import Estimator
+from proxy.modelfiles.headers import ModelKind
+from proxy.modelfiles.memory import VramEstimator
 
 _FILLS_IN = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
 
 
-def foreseen(flags: LlamaFlags, files: Estimator | None) -> Capabilities:
+def expected_capabilities(flags: LlamaFlags, files: VramEstimator | None) -> Capabilities:
     # One that reranks also answers with embeddings, which mean nothing.
     embeds = flags.is_on("--embeddings") and not flags.is_on("--reranking")
     told = known(embedding=embeds if flags.program else embeds or None)
@@ -18,7 +18,7 @@ def foreseen(flags: LlamaFlags, files: Estimator | None) -> Capabilities:
     model, projector = files.model, files.projector
     # Its name alone may give its kind, and then it still chats unless a flag agrees.
     is_sure = model.is_encoder or flags.is_on("--embeddings") or flags.is_on("--reranking")
-    if is_sure and model.kind(stem_of(flags.values["--model"])) is not Kind.CHAT:
+    if is_sure and model.kind(stem_of(flags.values["--model"])) is not ModelKind.CHAT:
         return told | {Capability.COMPLETION: False}
     if flags.values.keys().isdisjoint(("--chat-template", "--chat-template-file")):
         told |= shown_by_template(str(model.fields.get("tokenizer.chat_template", "")))

@@ -11,10 +11,10 @@ from pathlib import Path
 from proxy.config.flags import LlamaFlags, is_llama_app
 from proxy.config.values import file_path
 from proxy.core.threads import on_own_thread
-from proxy.modelfiles.memory import Estimator, Footprint, grows_with_slots
+from proxy.modelfiles.memory import Footprint, VramEstimator, grows_with_slots
 
 PROGRAM = "llama-fit-params"
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 # It refuses the server's other flags.
 _PASSED_ON = (
     *("--ctx-size", "--batch-size", "--ubatch-size", "--cache-type-k", "--cache-type-v"),
@@ -49,8 +49,8 @@ def _footprint(table: str, log: str) -> Footprint | None:
 
 
 async def corrected(
-    estimator: Estimator, context: int, environment: Mapping[str, str]
-) -> Estimator | None:
+    estimator: VramEstimator, context: int, environment: Mapping[str, str]
+) -> VramEstimator | None:
     """None if the program is not installed, is too old, or fails."""
     flags = estimator.flags.with_context(context)
     if not (program := await on_own_thread(_program, flags, environment.get("PATH"))):
@@ -69,7 +69,7 @@ async def corrected(
             env=dict(environment),
         )
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 table, log = (text.decode(errors="replace") for text in await process.communicate())
         finally:
             if process.returncode is None:

@@ -12,7 +12,7 @@ import platformdirs
 
 from proxy.config.values import file_path
 from proxy.core.jsonio import object_or_none
-from proxy.modelfiles.headers import SPLIT, Header, Kind, Unusable
+from proxy.modelfiles.headers import SPLIT, Header, ModelKind, Unusable
 
 _DRAFT_HEADS = ("mtp-", "eagle3-", "dflash-", "dspark-")
 _MOST_ENTRIES = 200_000
@@ -24,7 +24,7 @@ _QUANTISATION = re.compile(r"ud|i1|[it]?q\d|b?fp?(16|32)|mxfp4|[01ksml]|x{1,2}[s
 @dataclass(frozen=True)
 class FolderModel:
     path: str
-    kind: Kind
+    kind: ModelKind
     projector: str | None = None
 
 
@@ -131,7 +131,7 @@ def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderMod
             if _family(path) in _families_for(each, projectors[each], widths[folder])
         )
         _, projector = max(fitting, default=((), None))
-        yield FolderModel(path, kind, projector if kind is Kind.CHAT else None)
+        yield FolderModel(path, kind, projector if kind is ModelKind.CHAT else None)
 
 
 def _folders_of(path: str) -> tuple[tuple[str, ...], ...]:

@@ -16,7 +16,7 @@ from proxy.config.values import file_path
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _WORKER = Path(__file__).with_name("header_worker.py")
-_PATIENCE, _PATIENCE_FOR_EACH = 60.0, 2.0
+_TIMEOUT, _TIMEOUT_PER_FILE = 60.0, 2.0
 _MOST_LAYERS, _LARGEST_NUMBER = 1024, 1 << 31
 _RANK_POOLING = 4
 _NOT_MODELS = (
@@ -32,7 +32,7 @@ _NOT_MODELS = (
 )
 
 
-class Kind(StrEnum):
+class ModelKind(StrEnum):
     CHAT = "chat"
     EMBEDDING = "embedding"
     RERANKING = "reranking"
@@ -103,13 +103,13 @@ class Header:
         labels = (self.architecture, self.fields.get("general.type"))
         return self.layers > 0 and not any(label in _NOT_MODELS for label in labels)
 
-    def kind(self, name: str) -> Kind:
+    def kind(self, name: str) -> ModelKind:
         """Older conversions have nothing but their name to tell."""
         pooling = self.number("pooling_type")
         if pooling == _RANK_POOLING or (not pooling and (self.ranks or "rerank" in name.lower())):
-            return Kind.RERANKING
+            return ModelKind.RERANKING
         is_named_so = re.search(r"embed(?!ded)", name.lower())
-        return Kind.EMBEDDING if pooling or self.is_encoder or is_named_so else Kind.CHAT
+        return ModelKind.EMBEDDING if pooling or self.is_encoder or is_named_so else ModelKind.CHAT
 
     @property
     def guessed_pooling(self) -> str | None:
@@ -143,7 +143,7 @@ def parts_of(path: str) -> list[str]:
 _Version = tuple[int, int, int]
 
 
-class Headers:
+class HeaderCache:
     """Each file is read once, and again when it has changed."""
 
     def __init__(self) -> None:
@@ -219,7 +219,7 @@ def _read(paths: list[str]) -> Iterator[tuple[str, Header | Unusable]]:
                 [sys.executable, "-P", str(_WORKER)],
                 input=json.dumps(paths).encode(),
                 capture_output=True,
-                timeout=_PATIENCE + _PATIENCE_FOR_EACH * len(paths),
+                timeout=_TIMEOUT + _TIMEOUT_PER_FILE * len(paths),
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             ).stdout
         except subprocess.TimeoutExpired as expired:

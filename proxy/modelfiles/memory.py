@@ -177,7 +177,7 @@ def from_header(header: Header, flags: LlamaFlags, *, on_cards: bool) -> Footpri
 
 
 @dataclass(frozen=True, eq=False)
-class Estimator:
+class VramEstimator:
     """For one command, at any window."""
 
     flags: LlamaFlags
@@ -190,14 +190,14 @@ class Estimator:
     @classmethod
     def of(
         cls, flags: LlamaFlags | None, headers: Mapping[str, Header | Unusable], *, on_cards: bool
-    ) -> "Estimator | None":
+    ) -> "VramEstimator | None":
         if flags is None:
             return None
         found = (headers.get(flags.values.get(each, "")) for each in FILE_FLAGS)
         model, projector, draft = (each if isinstance(each, Header) else None for each in found)
         return cls(flags, model, projector, draft, on_cards) if model else None
 
-    def corrected_by(self, exact: Footprint, context: int) -> "Estimator":
+    def corrected_by(self, exact: Footprint, context: int) -> "VramEstimator":
         """`exact` is what llama.cpp itself reckons for the model at that `{context}`."""
         ours = from_header(self.model, self.flags.with_context(context), on_cards=self.on_cards)
         ratios = (theirs / own if own else 1 for theirs, own in zip(exact, ours, strict=True))

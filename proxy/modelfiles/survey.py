@@ -10,7 +10,7 @@ from proxy.config.flags import llama_flags
 from proxy.config.schema import Config, FolderSettings
 from proxy.config.values import name_pattern
 from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of
-from proxy.modelfiles.headers import Header, Headers, Kind, Unusable
+from proxy.modelfiles.headers import Header, HeaderCache, ModelKind, Unusable
 from proxy.modelfiles.names import Named, named
 
 
@@ -24,7 +24,7 @@ class Survey:
 
 class Surveyor:
     def __init__(self) -> None:
-        self._headers = Headers()
+        self._headers = HeaderCache()
         self.names: dict[str, Named] = {}  # by path
 
     def survey(self, config: Config) -> Survey:
@@ -59,7 +59,7 @@ class Surveyor:
                 header = headers[model.path]
                 assert isinstance(header, Header)
                 warnings += _doubts_about(model, header)
-                if model.kind is not Kind.RERANKING or not header.why_it_cannot_rank():
+                if model.kind is not ModelKind.RERANKING or not header.why_it_cannot_rank():
                     once.setdefault(
                         (os.path.realpath(model.path), stem_of(model.path)), (root, model)
                     )
@@ -74,9 +74,9 @@ class Surveyor:
 
 
 def _doubts_about(model: FolderModel, header: Header) -> Iterator[str]:
-    if model.kind is Kind.RERANKING and (why := header.why_it_cannot_rank()):
+    if model.kind is ModelKind.RERANKING and (why := header.why_it_cannot_rank()):
         yield f"{model.path} is not served: {why}"
-    if model.kind is Kind.EMBEDDING and (pooling := header.guessed_pooling):
+    if model.kind is ModelKind.EMBEDDING and (pooling := header.guessed_pooling):
         yield (
             f"{model.path} does not say how its vectors are pooled, so it gets `--pooling "
             f"{pooling}`, as most models of its kind need. The folder's `command` can name another"

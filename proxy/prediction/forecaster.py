@@ -12,18 +12,18 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
-from proxy.prediction.load_snapshot import Outlook, Prediction, Standing, time_until, totals_on
-from proxy.prediction.model_stats import MOST_TOKENS, Habits
+from proxy.prediction.load_snapshot import LoadSnapshot, Prediction, TieBreak, time_until, totals_on
+from proxy.prediction.model_stats import MOST_TOKENS, ModelStats
 from proxy.prediction.prefix_cache import (
-    Cache,
+    CachedPrompt,
+    PrefixCache,
     PrefixIndex,
-    Strand,
-    Stretch,
+    PrefixMatch,
     continues,
     goes_on_from,
 )
 from proxy.prediction.speeds import Rates, Work
-from proxy.prediction.target_stats import FIRST_RETRIAL, Outcome, Profile, Visit
+from proxy.prediction.target_stats import FIRST_RETRIAL, Outcome, Sample, TargetStats
 from proxy.prediction.workload import Workload
 
 # Stands in for the slots of a server that reports none, only to compare loads.
@@ -37,25 +37,25 @@ class Forecast:
     """One request on each of its model's targets, by position, at one moment."""
 
     model: Model
-    habits: Habits
+    model_stats: ModelStats
     prefixes: Prefixes
     limit: int | None
     tokens_per_byte: float
     output: float  # likely tokens
     now: float
-    profiles: list[Profile]
-    outlooks: list[Outlook]
-    matches: dict[Cache, tuple[Stretch, ...]]
+    target_stats: list[TargetStats]
+    snapshots: list[LoadSnapshot]
+    matches: dict[PrefixCache, tuple[PrefixMatch, ...]]
 
     def totals(self) -> list[float]:
         size, now, matches = self.prefixes.size, self.now, self._heeded_matches()
         ratio, output = self.tokens_per_byte, self.output
         unmatched: Literal[0] | None = 0 if self.model.settings.affinity else None
-        totals = totals_on(self.outlooks, size, unmatched, ratio, output, now)
-        for position, profile in enumerate(self.profiles) if matches else ():
-            if stretches := matches.get(profile.cache):
-                cached, outlook = profile.cache.expected_bytes(stretches), self.outlooks[position]
-                totals[position] = sum(outlook.predict(size, cached, ratio, output, now))
+        totals = totals_on(self.snapshots, size, unmatched, ratio, output, now)
+        for position, stats in enumerate(self.target_stats) if matches else ():
+            if matched := matches.get(stats.cache):
+                cached, snapshot = stats.cache.expected_bytes(matched), self.snapshots[position]
+                totals[position] = sum(snapshot.predict(size, cached, ratio, output, now))
         return totals
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
@@ -63,13 +63,13 @@ class Forecast:
             cached = None
         elif cached is None:
             cached = self.cached_bytes(position)
-        outlook, size = self.outlooks[position], self.prefixes.size
+        snapshot, size = self.snapshots[position], self.prefixes.size
         return Prediction(
-            *outlook.predict(size, cached, self.tokens_per_byte, self.output, self.now)
+            *snapshot.predict(size, cached, self.tokens_per_byte, self.output, self.now)
         )
 
     def cached_bytes(self, position: int) -> float:
-        cache = self.profiles[position].cache
+        cache = self.target_stats[position].cache
         return cache.expected_bytes(self._heeded_matches().get(cache, ()))
 
     def own_position(self) -> int | None:
@@ -77,11 +77,13 @@ class Forecast:
         latest = [found[-1] for found in self.matches.values()]
         own = [each for each in latest if goes_on_from(self.prefixes, each)]
         if own:
-            cache = max(own, key=lambda each: (each.end, each.strand.last_used)).strand.cache
-            return next((n for n, each in enumerate(self.profiles) if each.cache is cache), None)
+            cache = max(own, key=lambda each: (each.end, each.entry.last_used)).entry.cache
+            return next(
+                (n for n, each in enumerate(self.target_stats) if each.cache is cache), None
+            )
         return None
 
-    def _heeded_matches(self) -> dict[Cache, tuple[Stretch, ...]]:
+    def _heeded_matches(self) -> dict[PrefixCache, tuple[PrefixMatch, ...]]:
         return self.matches if self.model.settings.affinity else {}
 
 
@@ -90,20 +92,20 @@ class Forecaster:
         self._gpus = gpus
         self._readings: object = None
         self._turns = itertools.count(1)
-        self._profiles: dict[Model, list[Profile]] = {}
+        self._target_stats: dict[Model, list[TargetStats]] = {}
         self.index = PrefixIndex()
-        self.habits: dict[str, Habits] = defaultdict(Habits)  # by model
+        self.model_stats: dict[str, ModelStats] = defaultdict(ModelStats)  # by model
         self.workloads: dict[Backend, Workload] = defaultdict(Workload)
 
     def follow(self) -> None:
         """There is a new catalog."""
-        self._profiles.clear()
+        self._target_stats.clear()
         for backend, workload in list(self.workloads.items()):
             workload.changed()
-            for key in list(workload.profiles):
+            for key in list(workload.target_stats):
                 if backend.removed or key[0] != backend.settings.server_digest:
-                    self.index.keep_latest(workload.profiles.pop(key).cache, 0)
-            if backend.removed and not workload.visits:
+                    self.index.keep_latest(workload.target_stats.pop(key).cache, 0)
+            if backend.removed and not workload.samples:
                 del self.workloads[backend]
 
     def backends_changed(self, backends: Iterable[Backend]) -> None:
@@ -111,131 +113,137 @@ class Forecaster:
             if (workload := self.workloads.get(backend)) is None:
                 continue
             workload.changed()
-            for (_, model), profile in workload.profiles.items():
+            for (_, model), stats in workload.target_stats.items():
                 if backend.state is State.DOWN:  # it may come back with other settings
-                    profile.retrial = FIRST_RETRIAL
-                if not workload.visits and _has_lost_its_cache(backend, model):
+                    stats.retrial = FIRST_RETRIAL
+                if not workload.samples and _has_lost_its_cache(backend, model):
                     saved = backend.settings.saves_cache and (backend.slots or math.inf)
-                    self.index.keep_latest(
-                        profile.cache, int(min(saved, len(profile.cache.strands)))
-                    )
+                    self.index.keep_latest(stats.cache, int(min(saved, len(stats.cache.entries))))
 
-    def profile(self, backend: Backend, upstream_name: str) -> Profile:
-        profiles, key = (
-            self.workloads[backend].profiles,
+    def stats(self, backend: Backend, upstream_name: str) -> TargetStats:
+        target_stats, key = (
+            self.workloads[backend].target_stats,
             (backend.settings.server_digest, upstream_name),
         )
-        return profiles.get(key) or profiles.setdefault(key, Profile())
+        return target_stats.get(key) or target_stats.setdefault(key, TargetStats())
 
-    def profiles_on(self, backend: Backend) -> dict[str, Profile]:
+    def stats_on(self, backend: Backend) -> dict[str, TargetStats]:
         """By upstream name."""
-        profiles, digest = self.workloads[backend].profiles, backend.settings.server_digest
-        return {name: profile for (server, name), profile in profiles.items() if server == digest}
+        target_stats, digest = self.workloads[backend].target_stats, backend.settings.server_digest
+        return {name: stats for (server, name), stats in target_stats.items() if server == digest}
 
     def forecast(self, model: Model, prefixes: Prefixes, limit: int | None, now: float) -> Forecast:
         if (readings := self._gpus.last_readings) != self._readings:
             self._readings = readings
             for workload in self.workloads.values():
                 workload.changed()
-        habits, profiles = self.habits[model.name], self._profiles.get(model)
-        if profiles is None:
-            profiles = [self.profile(t.backend, t.upstream_name) for t in model.targets]
-            self._profiles[model] = profiles
-            for target, profile in zip(model.targets, profiles, strict=True):
+        model_stats, target_stats = self.model_stats[model.name], self._target_stats.get(model)
+        if target_stats is None:
+            target_stats = [self.stats(t.backend, t.upstream_name) for t in model.targets]
+            self._target_stats[model] = target_stats
+            for target, stats in zip(model.targets, target_stats, strict=True):
                 if target.backend.slots:
-                    profile.cache.presume(target.backend.slots)
-        outlooks = [
-            profile.outlook or self._look(model.targets[position], profile, habits, now)
-            for position, profile in enumerate(profiles)
+                    stats.cache.presume(target.backend.slots)
+        snapshots = [
+            stats.snapshot or self._snapshot_of(model.targets[position], stats, model_stats, now)
+            for position, stats in enumerate(target_stats)
         ]
         matches, limit = self.index.find(prefixes), limit and min(limit, MOST_TOKENS)
-        likely = habits.tokens_per_byte.value, habits.likely_output(limit)
-        return Forecast(model, habits, prefixes, limit, *likely, now, profiles, outlooks, matches)
+        likely = model_stats.tokens_per_byte.value, model_stats.likely_output(limit)
+        return Forecast(
+            model, model_stats, prefixes, limit, *likely, now, target_stats, snapshots, matches
+        )
 
-    def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Visit:
-        target, profile = forecast.model.targets[position], forecast.profiles[position]
-        habits, prefixes, now = forecast.habits, forecast.prefixes, forecast.now
+    def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Sample:
+        target, stats = forecast.model.targets[position], forecast.target_stats[position]
+        model_stats, prefixes, now = forecast.model_stats, forecast.prefixes, forecast.now
         workload = self.workloads[target.backend]
-        stretches = forecast.matches.get(profile.cache, ())
-        cached = profile.cache.expected_bytes(stretches)
-        if forecast.outlooks[position].load == math.inf:  # it is up, though its probe is not over
-            forecast.outlooks[position] = self._look(target, profile, habits, now)
+        matched = forecast.matches.get(stats.cache, ())
+        cached = stats.cache.expected_bytes(matched)
+        if forecast.snapshots[position].load == math.inf:  # it is up, though its probe is not over
+            forecast.snapshots[position] = self._snapshot_of(target, stats, model_stats, now)
         prediction = forecast.on(position, cached)
         workload.advance(now)
-        workload.reckon_backlog(_rates(profile, habits).per_prompt_token)
+        workload.reckon_backlog(_rates(stats, model_stats).per_prompt_token)
         uncached = (prefixes.size - cached) * forecast.tokens_per_byte
         ahead = workload.queued_among(_others_on(target.backend))
-        queue = ahead * habits.any_output * (habits.rates is not None)
-        visit = Visit(
-            *(profile, habits, prefixes, forecast.limit, stretches),
-            strand=Strand(profile.cache, prefixes.marks, math.inf),
+        queue = ahead * model_stats.any_output * (model_stats.rates is not None)
+        sample = Sample(
+            *(stats, model_stats, prefixes, forecast.limit, matched),
+            entry=CachedPrompt(stats.cache, prefixes.hashes, math.inf),
             began=now,
             predicted=prediction.load + prediction.prefill + prediction.decode,
-            was_guessed=habits.rates is None,
+            was_guessed=model_stats.rates is None,
             is_trial=is_trial,
             had_to_load=not target.facts.loaded,
             work=Work(uncached, forecast.output, workload.backlog, queue),
         )
-        self._note_return(forecast, profile.cache)
-        self.index.add(visit.strand)
-        workload.begin(visit)
+        self._note_return(forecast, stats.cache)
+        self.index.add(sample.entry)
+        workload.begin(sample)
         workload.last_picked = next(self._turns)
-        profile.trials_left -= profile.trials_left > 0
-        profile.served_elsewhere = habits.seconds_served
-        return visit
+        stats.trials_left -= stats.trials_left > 0
+        stats.served_elsewhere = model_stats.seconds_served
+        return sample
 
-    def end(self, backend: Backend, visit: Visit, outcome: Outcome | None, now: float) -> None:
-        workload, strand = self.workloads[backend], visit.strand
+    def end(self, backend: Backend, sample: Sample, outcome: Outcome | None, now: float) -> None:
+        workload, entry = self.workloads[backend], sample.entry
         workload.advance(now)
-        later_prompts, others = workload.end(visit, bool(outcome and outcome.is_complete))
-        workload.reckon_backlog(_rates(visit.profile, visit.habits).per_prompt_token, later_prompts)
+        later_prompts, others = workload.end(sample, bool(outcome and outcome.is_complete))
+        workload.reckon_backlog(
+            _rates(sample.stats, sample.model_stats).per_prompt_token, later_prompts
+        )
         read_meanwhile = later_prompts - workload.backlog
-        strand.last_used, strand.returning = now, visit.habits.returning.value
-        strand.wanted_until = now + visit.habits.longest_gap
+        entry.last_used, entry.returning = now, sample.model_stats.returning.value
+        entry.wanted_until = now + sample.model_stats.longest_gap
         if outcome is None:
-            self.index.remove(strand)
-            for stretch in reversed(visit.stretches):  # it had taken their place
-                self.index.remove(stretch.strand)
-                self.index.add(stretch.strand)
+            self.index.remove(entry)
+            for match in reversed(sample.matched):  # it had taken their place
+                self.index.remove(match.entry)
+                self.index.add(match.entry)
         else:
             others += backend.others_load.running + backend.others_load.waiting
-            visit.profile.learn(visit, outcome, read_meanwhile, others)
-        workload.reckon_backlog(_rates(visit.profile, visit.habits).per_prompt_token, later_prompts)
-        visit.stretches = ()
+            sample.stats.learn(sample, outcome, read_meanwhile, others)
+        workload.reckon_backlog(
+            _rates(sample.stats, sample.model_stats).per_prompt_token, later_prompts
+        )
+        sample.matched = ()
 
-    def note_prompt(self, target: Target, marks: tuple[int, ...], now: float) -> None:
+    def note_prompt(self, target: Target, hashes: tuple[int, ...], now: float) -> None:
         """One that it was sent by another replica."""
-        cache = self.profile(target.backend, target.upstream_name).cache
-        latest = Prefixes(size_at(marks[-1]) if marks else 0, marks)
-        for holder, (*_, stretch) in self.index.find(latest).items():
-            if stretch.end == stretch.strand.size:  # an earlier turn, as this replica saw it
-                stretch.strand.wanted_until = 0
+        cache = self.stats(target.backend, target.upstream_name).cache
+        latest = Prefixes(size_at(hashes[-1]) if hashes else 0, hashes)
+        for holder, (*_, match) in self.index.find(latest).items():
+            if match.end == match.entry.size:  # an earlier turn, as this replica saw it
+                match.entry.wanted_until = 0
                 if holder is cache:
-                    self.index.remove(stretch.strand)
-        self.index.add(Strand(cache, marks, now, wanted_until=now))
+                    self.index.remove(match.entry)
+        self.index.add(CachedPrompt(cache, hashes, now, wanted_until=now))
 
-    def _note_return(self, forecast: Forecast, picked: Cache) -> None:
+    def _note_return(self, forecast: Forecast, picked: PrefixCache) -> None:
         """A conversation's earlier prompt is replaced where it goes on, and unwanted elsewhere."""
-        habits, prefixes, earlier = forecast.habits, forecast.prefixes, None
-        for cache, (*_, stretch) in forecast.matches.items():
-            if 2 * stretch.end >= stretch.strand.size:
-                earlier = max(earlier or 0, stretch.strand.last_used)
-            if continues(prefixes, stretch):
-                stretch.strand.wanted_until = 0
+        model_stats, prefixes, earlier = forecast.model_stats, forecast.prefixes, None
+        for cache, (*_, match) in forecast.matches.items():
+            if 2 * match.end >= match.entry.size:
+                earlier = max(earlier or 0, match.entry.last_used)
+            if continues(prefixes, match):
+                match.entry.wanted_until = 0
                 if cache is picked:
-                    self.index.remove(stretch.strand)
-        habits.returning.add(earlier is not None)
+                    self.index.remove(match.entry)
+        model_stats.returning.add(earlier is not None)
         if earlier is not None and earlier <= forecast.now:
-            habits.gap.add(forecast.now - earlier)
+            model_stats.gap.add(forecast.now - earlier)
 
-    def _look(self, target: Target, profile: Profile, habits: Habits, now: float) -> Outlook:
-        backend, rates = target.backend, _rates(profile, habits)
+    def _snapshot_of(
+        self, target: Target, stats: TargetStats, model_stats: ModelStats, now: float
+    ) -> LoadSnapshot:
+        backend, rates = target.backend, _rates(stats, model_stats)
         workload, foreign, slots = self.workloads[backend], backend.others_load, backend.slots
         is_full, cards = not target.has_free_slot, target.cards
         requests = backend.requests.in_use + foreign.running + foreign.waiting
         others = _others_on(backend)
         free = self._gpus.free_on_tightest(cards) if cards else None
-        standing = Standing(
+        tie_break = TieBreak(
             is_full,
             not target.facts.loaded,
             max(requests / (slots or _NOMINAL_SLOTS), round(foreign.kv_used, 1)),
@@ -243,14 +251,14 @@ class Forecaster:
             workload.last_picked,
             backend.state is not State.UP or not backend.enabled,
         )
-        queue = workload.queued_among(others) * habits.any_output
+        queue = workload.queued_among(others) * model_stats.any_output
         per_output_token = rates.per_output_token + rates.per_crowded_token * others
-        is_idle = not (standing.load or standing.is_unloaded or standing.is_away)
-        outlook = Outlook(
-            standing,
+        is_idle = not (tie_break.load or tie_break.is_unloaded or tie_break.is_away)
+        snapshot = LoadSnapshot(
+            tie_break,
             workload.last_picked if is_idle else math.inf,
-            _frees_at(workload, now, _half_a_reply(rates, habits)) if is_full else 0,
-            *_loading(target, profile, now),
+            _frees_at(workload, now, _half_a_reply(rates, model_stats)) if is_full else 0,
+            *_loading(target, stats, now),
             rates.per_request + rates.per_queued_token * queue,
             rates.per_prompt_token,
             per_output_token,
@@ -258,15 +266,15 @@ class Forecaster:
             rates.per_foreign_token / rates.per_prompt_token,
             rates.per_foreign_token * others * _STILL_THERE,
             rates.per_crowded_token * others * _STILL_THERE,
-            *profile.cache.at_stake(now),
+            *stats.cache.at_stake(now),
         )
-        if profile.speeds.is_measured:  # else its rates are borrowed, and change without notice
-            profile.outlook = outlook
-        return outlook
+        if stats.speeds.is_measured:  # else its rates are borrowed, and change without notice
+            stats.snapshot = snapshot
+        return snapshot
 
 
-def _rates(profile: Profile, habits: Habits) -> Rates:
-    return profile.speeds.rates if profile.speeds.is_measured else habits.rates or _GUESSED_RATES
+def _rates(stats: TargetStats, model_stats: ModelStats) -> Rates:
+    return stats.speeds.rates if stats.speeds.is_measured else model_stats.rates or _GUESSED_RATES
 
 
 def _others_on(backend: Backend) -> int:
@@ -276,21 +284,21 @@ def _others_on(backend: Backend) -> int:
     return ours + backend.others_load.running + backend.others_load.waiting
 
 
-def _half_a_reply(rates: Rates, habits: Habits) -> float:
-    return (rates.per_request + rates.per_output_token * habits.any_output) / 2
+def _half_a_reply(rates: Rates, model_stats: ModelStats) -> float:
+    return (rates.per_request + rates.per_output_token * model_stats.any_output) / 2
 
 
 def _frees_at(workload: Workload, now: float, if_all_are_elsewhere: float) -> float:
     """One reply that runs long must not hide another that is about to end."""
-    dues = map(_due, workload.visits)
+    dues = map(_due, workload.samples)
     return min(dues, key=lambda due: time_until(due, now), default=now + if_all_are_elsewhere)
 
 
-def _due(visit: Visit) -> float:
-    if visit.was_guessed:  # any reply since then has told more
-        work = visit.work._replace(output=visit.habits.likely_output(visit.limit))
-        return visit.began + sum(_rates(visit.profile, visit.habits).seconds(work))
-    return visit.began + visit.predicted
+def _due(sample: Sample) -> float:
+    if sample.was_guessed:  # any reply since then has told more
+        work = sample.work._replace(output=sample.model_stats.likely_output(sample.limit))
+        return sample.began + sum(_rates(sample.stats, sample.model_stats).seconds(work))
+    return sample.began + sample.predicted
 
 
 def _has_lost_its_cache(backend: Backend, model: str) -> bool:
@@ -299,15 +307,15 @@ def _has_lost_its_cache(backend: Backend, model: str) -> bool:
     return backend.state is not State.UNPROBED and backend.phase is not Phase.FALLING_ASLEEP
 
 
-def _loading(target: Target, profile: Profile, now: float) -> tuple[float, float]:
+def _loading(target: Target, stats: TargetStats, now: float) -> tuple[float, float]:
     """When a start that is under way should end, or else how long a load would take."""
     backend = target.backend
     if not backend.enabled:
         return 0, math.inf
     if backend.state is State.UP:
-        return 0, 0 if target.facts.loaded else profile.load.value
+        return 0, 0 if target.facts.loaded else stats.load.value
     is_a_waking = backend.state is State.ASLEEP or backend.phase is Phase.WAKING
-    seconds = backend.wake_seconds or profile.load.value if is_a_waking else backend.load_seconds
+    seconds = backend.wake_seconds or stats.load.value if is_a_waking else backend.load_seconds
     if seconds and backend.phase in (Phase.STARTING, Phase.WAKING):
         return backend.phase_began + seconds, 0
     return 0, seconds if seconds and backend.state in (State.STOPPED, State.ASLEEP) else math.inf

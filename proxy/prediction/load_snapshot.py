@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 
-class Standing(NamedTuple):
+class TieBreak(NamedTuple):
     """What decides between equals. Less is better, in this order."""
 
     is_full: bool = False
@@ -26,8 +26,8 @@ class Prediction(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outlook:
-    standing: Standing
+class LoadSnapshot:
+    tie_break: TieBreak
     idle_since: float  # the turn at which it was last picked; infinite unless it is idle and ready
     frees_at: float  # 0 while it has a free slot
     loaded_at: float  # 0 unless it is being started
@@ -40,7 +40,7 @@ class Outlook:
     # What its tokens would cost all of the requests beside it.
     others_per_prompt_token: float
     others_per_output_token: float
-    strands_at_stake: float
+    prompts_at_stake: float
     bytes_at_stake: float
 
     def predict(
@@ -60,13 +60,13 @@ class Outlook:
         if self.loaded_at:
             load = time_until(self.loaded_at, now)
         if self.bytes_at_stake and cached is not None:  # what they share with this prompt stays
-            lost = max(self.bytes_at_stake - self.strands_at_stake * cached, 0)
+            lost = max(self.bytes_at_stake - self.prompts_at_stake * cached, 0)
             to_others += self.per_prompt_token * tokens_per_byte * lost
         return wait, load, prefill, self.per_output_token * output, to_others
 
 
 def totals_on(
-    outlooks: list[Outlook],
+    snapshots: list[LoadSnapshot],
     size: int,
     cached: Literal[0] | None,
     tokens_per_byte: float,
@@ -82,7 +82,7 @@ def totals_on(
         + each.per_request
         + (each.per_prompt_token + each.others_per_prompt_token) * prompt
         + (each.per_output_token + each.others_per_output_token) * output
-        for each in outlooks
+        for each in snapshots
     ]
 
 

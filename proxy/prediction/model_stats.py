@@ -7,12 +7,12 @@ from proxy.prediction.speeds import Rates
 
 MOST_TOKENS = 1 << 24  # clients and engines can name numbers that no float holds
 _GUESSED_OUTPUT = 256
-_SHORTEST_LESSON = 400  # bytes; a shorter prompt is mostly its template
+_SHORTEST_SAMPLE = 400  # bytes; a shorter prompt is mostly its template
 _GAPS_UNTIL_OVER = 4
 
 
 @dataclass
-class Habits:
+class ModelStats:
     tokens_per_byte: Average = field(default_factory=lambda: Average(0.25))
     # How many prompts go on from an earlier one, and after how many seconds.
     returning: Average = field(default_factory=lambda: Average(0.5, 32))
@@ -29,7 +29,7 @@ class Habits:
         return min(self.any_output, limit) if limit else self.any_output
 
     def note_reply(self, size: int, prompt: int, limit: int | None, output: int) -> None:
-        if prompt and size >= _SHORTEST_LESSON:
+        if prompt and size >= _SHORTEST_SAMPLE:
             self.tokens_per_byte.add(prompt / size)
         magnitude, share = (limit or 0).bit_length(), output / (limit or 1)
         if magnitude not in self.outputs:

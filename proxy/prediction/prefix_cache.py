@@ -13,42 +13,42 @@ from typing import NamedTuple
 from proxy.chat.prefixes import Prefixes, size_at
 from proxy.prediction.average import Average
 
-MOST_MARKS = 60_000  # over all backends
+MOST_HASHES = 60_000  # over all backends
 # The last depth of each range that shares one chance.
 _DEPTHS = (*range(8), *(edge * 2**n - 1 for n in range(2, 8) for edge in (3, 4)))
 _RANGE_OF = [bisect_left(_DEPTHS, depth) for depth in range(_DEPTHS[-1] + 1)]
-_MARKS_PER_STRAND = 2  # what a strand costs in memory, beside its marks
+_HASHES_PER_PROMPT = 2  # what an entry costs in memory, beside its hashes
 _CHANCE_BEYOND_SLOTS = 0.8
 _MOST_OF_IT = 0.9
 _NOTABLE_FALL = 0.05
 
 
 @dataclass(eq=False, slots=True)
-class Strand:
+class CachedPrompt:
     """The latest prompt of one conversation on one backend."""
 
-    cache: "Cache"
-    marks: tuple[int, ...]
+    cache: "PrefixCache"
+    hashes: tuple[int, ...]
     last_used: float
     wanted_until: float = math.inf  # it is infinite while its request runs
     returning: float = 1.0  # the chance that it is asked for again
 
     @property
     def size(self) -> int:
-        return size_at(self.marks[-1]) if self.marks else 0
+        return size_at(self.hashes[-1]) if self.hashes else 0
 
 
-class Stretch(NamedTuple):
-    """A part of a new prompt that a strand holds. It begins where the one before it ends."""
+class PrefixMatch(NamedTuple):
+    """A part of a new prompt that an entry holds. It begins where the one before it ends."""
 
     end: int  # in bytes
-    strand: Strand
+    entry: CachedPrompt
     depth: int
 
 
-class Cache:
+class PrefixCache:
     def __init__(self) -> None:
-        self.strands: list[Strand] = []  # the latest first
+        self.entries: list[CachedPrompt] = []  # the latest first
         self.chances = [Average(1.0, 8) for _ in _DEPTHS]
 
     def presume(self, slots: int) -> None:
@@ -60,9 +60,9 @@ class Cache:
     def chance_at(self, depth: int) -> float:
         return self.chances[_RANGE_OF[depth]].value
 
-    def expected_bytes(self, stretches: tuple[Stretch, ...]) -> float:
+    def expected_bytes(self, matched: tuple[PrefixMatch, ...]) -> float:
         expected, start = 0.0, 0
-        for end, _, depth in stretches:
+        for end, _, depth in matched:
             expected, start = expected + (end - start) * self.chances[_RANGE_OF[depth]].value, end
         return expected
 
@@ -76,74 +76,76 @@ class Cache:
                 each.value = chance
 
     def at_stake(self, now: float) -> tuple[float, float]:
-        """What one more strand would push out that is still wanted: how many, and their bytes."""
+        """What one more entry would push out that is still wanted: how many, and their bytes."""
         count = size = 0.0
         if self.chances[0].value - self.chances[-1].value > _NOTABLE_FALL:
             for depth, here, beyond in zip(_DEPTHS, self.chances, self.chances[1:], strict=False):
-                if depth >= len(self.strands):
+                if depth >= len(self.entries):
                     break
-                if (strand := self.strands[depth]).wanted_until > now:
-                    loss = (here.value - beyond.value) * strand.returning
-                    count, size = count + loss, size + loss * strand.size
+                if (entry := self.entries[depth]).wanted_until > now:
+                    loss = (here.value - beyond.value) * entry.returning
+                    count, size = count + loss, size + loss * entry.size
         return count, size
 
 
-def continues(prefixes: Prefixes, stretch: Stretch) -> bool:
-    """Whether the prompt is that strand's next turn, and does not only open as it does."""
-    size, is_own_text = stretch.strand.size, stretch.end > size_at(prefixes.opening)
-    return stretch.end == size or (is_own_text and stretch.end >= _MOST_OF_IT * size)
+def continues(prefixes: Prefixes, match: PrefixMatch) -> bool:
+    """Whether the prompt is that entry's next turn, and does not only open as it does."""
+    size, is_own_text = match.entry.size, match.end > size_at(prefixes.opening)
+    return match.end == size or (is_own_text and match.end >= _MOST_OF_IT * size)
 
 
-def goes_on_from(prefixes: Prefixes, stretch: Stretch) -> bool:
-    return stretch.end < prefixes.size and continues(prefixes, stretch)
+def goes_on_from(prefixes: Prefixes, match: PrefixMatch) -> bool:
+    return match.end < prefixes.size and continues(prefixes, match)
 
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._holders: dict[int, dict[Cache, Strand]] = {}  # by mark, each cache's latest
-        self._strands: OrderedDict[Strand, None] = OrderedDict()  # the oldest first
+        self._holders: dict[
+            int, dict[PrefixCache, CachedPrompt]
+        ] = {}  # by hash, each cache's latest
+        self._entries: OrderedDict[CachedPrompt, None] = OrderedDict()  # the oldest first
         self._weight = 0
 
-    def find(self, prefixes: Prefixes) -> dict[Cache, tuple[Stretch, ...]]:
-        """The longest match in each cache, after the opening if a later strand has that."""
-        found: dict[Cache, tuple[Stretch, ...]] = {}
+    def find(self, prefixes: Prefixes) -> dict[PrefixCache, tuple[PrefixMatch, ...]]:
+        """The longest match in each cache, after the opening if a later entry has that."""
+        found: dict[PrefixCache, tuple[PrefixMatch, ...]] = {}
         openers, opening = self._holders.get(prefixes.opening, {}), size_at(prefixes.opening)
-        for mark in filter(self._holders.__contains__, reversed(prefixes.marks)):
-            holders, end = self._holders[mark], size_at(mark)
+        for prefix_hash in filter(self._holders.__contains__, reversed(prefixes.hashes)):
+            holders, end = self._holders[prefix_hash], size_at(prefix_hash)
             if len(holders) <= len(found):
                 continue
-            for cache, strand in holders.items():
+            for cache, entry in holders.items():
                 if cache not in found:
-                    found[cache] = (Stretch(end, strand, cache.strands.index(strand)),)
-                    if (opener := openers.get(cache, strand)) is not strand and opening < end:
-                        depth = cache.strands.index(opener)
-                        found[cache] = (Stretch(opening, opener, depth), *found[cache])
+                    found[cache] = (PrefixMatch(end, entry, cache.entries.index(entry)),)
+                    if (opener := openers.get(cache, entry)) is not entry and opening < end:
+                        depth = cache.entries.index(opener)
+                        found[cache] = (PrefixMatch(opening, opener, depth), *found[cache])
         return found
 
-    def add(self, strand: Strand) -> None:
-        cache = strand.cache
-        cache.strands.insert(0, strand)
-        self._strands[strand] = None
-        self._weight += len(strand.marks) + _MARKS_PER_STRAND
-        for mark in strand.marks:
-            self._holders.setdefault(mark, {})[cache] = strand
+    def add(self, entry: CachedPrompt) -> None:
+        cache = entry.cache
+        cache.entries.insert(0, entry)
+        self._entries[entry] = None
+        self._weight += len(entry.hashes) + _HASHES_PER_PROMPT
+        for prefix_hash in entry.hashes:
+            self._holders.setdefault(prefix_hash, {})[cache] = entry
         self.keep_latest(cache, len(_RANGE_OF))
-        while self._weight > MOST_MARKS:
-            self.remove(next(iter(self._strands)))
+        while self._weight > MOST_HASHES:
+            self.remove(next(iter(self._entries)))
 
-    def remove(self, strand: Strand) -> None:
-        if strand not in self._strands:
+    def remove(self, entry: CachedPrompt) -> None:
+        if entry not in self._entries:
             return
-        del self._strands[strand]
-        siblings = strand.cache.strands
-        del siblings[-1 if siblings[-1] is strand else siblings.index(strand)]  # mostly the oldest
-        self._weight -= len(strand.marks) + _MARKS_PER_STRAND
-        for mark in strand.marks:
-            if (holders := self._holders.get(mark)) and holders.get(strand.cache) is strand:
-                del holders[strand.cache]
+        del self._entries[entry]
+        siblings = entry.cache.entries
+        del siblings[-1 if siblings[-1] is entry else siblings.index(entry)]  # mostly the oldest
+        self._weight -= len(entry.hashes) + _HASHES_PER_PROMPT
+        for prefix_hash in entry.hashes:
+            if (holders := self._holders.get(prefix_hash)) and holders.get(entry.cache) is entry:
+                del holders[entry.cache]
                 if not holders:
-                    del self._holders[mark]
+                    del self._holders[prefix_hash]
 
-    def keep_latest(self, cache: Cache, count: int) -> None:
-        for strand in cache.strands[count:]:
-            self.remove(strand)
+    def keep_latest(self, cache: PrefixCache, count: int) -> None:
+        for entry in cache.entries[count:]:
+            self.remove(entry)

@@ -54,7 +54,7 @@ _MOST_READ_PER_WRITTEN = 500
 _LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
 _LEAST_RATE, _MOST_RATE = 1e-6, 1000.0
 # Fitting is dear, so a backend that ends very many replies is judged by a sample of them.
-_SECONDS_PER_LESSON, _LESSONS_AT_ONCE = 0.05, 64
+_SECONDS_PER_SAMPLE, _SAMPLES_AT_ONCE = 0.05, 64
 
 
 def plausible(rates: Sequence[float]) -> Rates:
@@ -72,10 +72,10 @@ class Speeds:
         self._surprise = 0.0
         self._paid_until = -math.inf
 
-    def takes_a_lesson(self, now: float) -> bool:
-        if self._paid_until - now >= _LESSONS_AT_ONCE * _SECONDS_PER_LESSON:
+    def takes_a_sample(self, now: float) -> bool:
+        if self._paid_until - now >= _SAMPLES_AT_ONCE * _SECONDS_PER_SAMPLE:
             return False
-        self._paid_until = max(self._paid_until, now) + _SECONDS_PER_LESSON
+        self._paid_until = max(self._paid_until, now) + _SECONDS_PER_SAMPLE
         return True
 
     def doubt(self) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes
 from proxy.prediction.average import Average
-from proxy.prediction.load_snapshot import Outlook
-from proxy.prediction.model_stats import Habits
-from proxy.prediction.prefix_cache import Cache, Strand, Stretch
+from proxy.prediction.load_snapshot import LoadSnapshot
+from proxy.prediction.model_stats import ModelStats
+from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache, PrefixMatch
 from proxy.prediction.speeds import Rates, Speeds, Work
 
 _GUESSED_LOAD, _SHORTEST_LOAD = 5.0, 0.25
-_SMALLEST_LESSON = 64  # tokens; engines cache by the block, and templates differ at their ends
+_SMALLEST_SAMPLE = 64  # tokens; engines cache by the block, and templates differ at their ends
 # A hit is told from a miss by time only if they are this far apart, as a factor and in seconds.
 _CLEAR_FACTOR, _CLEAR_SECONDS = 1.3, 0.03
 FIRST_RETRIAL, _LAST_RETRIAL = 8, 48
@@ -30,15 +30,15 @@ class Outcome(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class Sample:
     """One request on one backend, as things looked when it began."""
 
-    profile: "Profile"
-    habits: Habits
+    stats: "TargetStats"
+    model_stats: ModelStats
     prefixes: Prefixes
     limit: int | None
-    stretches: tuple[Stretch, ...]  # what the cache was thought to hold
-    strand: Strand
+    matched: tuple[PrefixMatch, ...]  # what the cache was thought to hold
+    entry: CachedPrompt
     began: float
     predicted: float  # seconds
     was_guessed: bool
@@ -49,68 +49,70 @@ class Visit:
 
     def output_after(self, seconds: float) -> float:
         """How many tokens it has probably written by then."""
-        speeds = self.profile.speeds
-        rates = speeds.rates if speeds.is_measured else self.habits.rates or Rates()
+        speeds = self.stats.speeds
+        rates = speeds.rates if speeds.is_measured else self.model_stats.rates or Rates()
         reading, _ = rates.seconds(self.work)
         return max(seconds - reading, 0) / rates.per_output_token
 
 
 @dataclass(eq=False)
-class Profile:
+class TargetStats:
     speeds: Speeds = field(default_factory=Speeds)
-    cache: Cache = field(default_factory=Cache)
+    cache: PrefixCache = field(default_factory=PrefixCache)
     load: Average = field(default_factory=lambda: Average(_GUESSED_LOAD, 4))
     reports_cache: bool = False
     trials_left: int = 2  # for as long as it has no figures
     # It is tried again once the others have served this many times as long as that would cost.
     retrial: int = FIRST_RETRIAL
     served_elsewhere: float = 0.0  # the model's `seconds_served` when it was last picked
-    outlook: Outlook | None = None  # until something changes
+    snapshot: LoadSnapshot | None = None  # until something changes
 
-    def learn(self, visit: Visit, outcome: Outcome, later_prompts: float, others: float) -> None:
-        habits, size = visit.habits, visit.prefixes.size
+    def learn(self, sample: Sample, outcome: Outcome, later_prompts: float, others: float) -> None:
+        model_stats, size = sample.model_stats, sample.prefixes.size
         if not outcome.is_complete:
-            if outcome.seconds < 2 * visit.predicted or not outcome.output:
+            if outcome.seconds < 2 * sample.predicted or not outcome.output:
                 return  # else it has shown that it is at least this slow
             outcome = outcome._replace(prompt=0, cached=None)
         else:
-            habits.note_reply(size, outcome.prompt, visit.limit, outcome.output)
-        habits.seconds_served += outcome.seconds
-        self.served_elsewhere = habits.seconds_served
-        prompt = outcome.prompt or size * habits.tokens_per_byte.value
-        work = Work(prompt, outcome.output, *visit.work[2:4], later_prompts, others)
-        if not self.speeds.is_measured and habits.rates:
-            self.speeds.rates = self.speeds.guess = habits.rates
-        if visit.had_to_load:
+            model_stats.note_reply(size, outcome.prompt, sample.limit, outcome.output)
+        model_stats.seconds_served += outcome.seconds
+        self.served_elsewhere = model_stats.seconds_served
+        prompt = outcome.prompt or size * model_stats.tokens_per_byte.value
+        work = Work(prompt, outcome.output, *sample.work[2:4], later_prompts, others)
+        if not self.speeds.is_measured and model_stats.rates:
+            self.speeds.rates = self.speeds.guess = model_stats.rates
+        if sample.had_to_load:
             if (excess := outcome.seconds - sum(self.speeds.rates.seconds(work))) > _SHORTEST_LOAD:
                 self.load.add(excess)
             return
-        if visit.is_trial and self.speeds.is_settled:
+        if sample.is_trial and self.speeds.is_settled:
             self.retrial = min(2 * self.retrial, _LAST_RETRIAL)
             self.speeds.doubt()
-        cached = self._cached_tokens(visit, outcome, work, prompt / max(size, 1))
-        if self.speeds.takes_a_lesson(visit.began + outcome.seconds):
+        cached = self._cached_tokens(sample, outcome, work, prompt / max(size, 1))
+        if self.speeds.takes_a_sample(sample.began + outcome.seconds):
             work = work._replace(uncached=max(prompt - cached, 0))
             self.speeds.learn(work, outcome.seconds, outcome.decoding)
-        habits.rates = self.speeds.rates
+        model_stats.rates = self.speeds.rates
 
-    def _cached_tokens(self, visit: Visit, outcome: Outcome, work: Work, per_byte: float) -> float:
+    def _cached_tokens(
+        self, sample: Sample, outcome: Outcome, work: Work, per_byte: float
+    ) -> float:
         """The cache learns from it, unless it is only a guess."""
         # Some engines report 0 whatever they keep.
         self.reports_cache = self.reports_cache or bool(outcome.cached)
         cached: float | None = (outcome.cached or 0) if self.reports_cache else None
-        if not visit.stretches:
+        if not sample.matched:
             return cached or 0
         if cached is None:
-            amounts = [0, *(stretch.end * per_byte for stretch in visit.stretches)]
+            amounts = [0, *(match.end * per_byte for match in sample.matched)]
             cached = self._told_by_time(amounts, outcome, work)
         if cached is None:
-            return self.cache.expected_bytes(visit.stretches) * per_byte
+            return self.cache.expected_bytes(sample.matched) * per_byte
         start = 0.0
-        for size, strand, depth in visit.stretches:
+        for size, entry, depth in sample.matched:
             end = size * per_byte
             # A slot that is in use lends its prompt to no other.
-            if end - start >= _SMALLEST_LESSON and strand.last_used <= visit.began:
+            if end - start >= _SMALLEST_SAMPLE and entry.last_used <= sample.began:
                 self.cache.learn(depth, 1 if cached >= (start + end) / 2 else 0)
             start = end
         return cached

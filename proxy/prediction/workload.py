@@ -2,7 +2,7 @@
 
 import math
 
-from proxy.prediction.target_stats import Profile, Visit
+from proxy.prediction.target_stats import Sample, TargetStats
 
 _OVERTAKEN_KEPT = 0.98
 _READING = 0.83  # the share of its time that a backlog gets, since replies are written meanwhile
@@ -10,8 +10,8 @@ _READING = 0.83  # the share of its time that a backlog gets, since replies are 
 
 class Workload:
     def __init__(self) -> None:
-        self.profiles: dict[tuple[str, str], Profile] = {}  # by server and upstream name
-        self.visits: list[Visit] = []  # oldest first
+        self.target_stats: dict[tuple[str, str], TargetStats] = {}  # by server and upstream name
+        self.samples: list[Sample] = []  # oldest first
         self.last_picked = 0
         self.backlog = 0.0  # prompt tokens that it had yet to read, at `as_of`
         self.as_of = 0.0
@@ -23,27 +23,27 @@ class Workload:
         self._known_at = self._read_by_then = 0.0
 
     def advance(self, now: float) -> None:
-        self._occupancy += len(self.visits) * (now - self.as_of)
+        self._occupancy += len(self.samples) * (now - self.as_of)
         self.as_of = now
         self.changed()
 
     def reckon_backlog(self, per_prompt_token: float, at_most: float = math.inf) -> None:
         read = self._read_by_then + _READING * (self.as_of - self._known_at) / per_prompt_token
-        self.backlog = min(max(self._given - read, 0), at_most if self.visits else 0)
+        self.backlog = min(max(self._given - read, 0), at_most if self.samples else 0)
         if self.backlog != self._given - read:
             self._known_at, self._read_by_then = self.as_of, self._given - self.backlog
 
-    def begin(self, visit: Visit) -> None:
-        self.visits.append(visit)
-        self._given += visit.work.uncached
-        self.backlog += visit.work.uncached
-        visit.totals_before = (self._given, self._occupancy)
+    def begin(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        self._given += sample.work.uncached
+        self.backlog += sample.work.uncached
+        sample.totals_before = (self._given, self._occupancy)
 
-    def end(self, visit: Visit, is_complete: bool) -> tuple[float, float]:
+    def end(self, sample: Sample, is_complete: bool) -> tuple[float, float]:
         """The prompt tokens that came after it, and how many requests ran beside it on average."""
-        del self.visits[older := self.visits.index(visit)]
+        del self.samples[older := self.samples.index(sample)]
         self._overtaken = max(older * is_complete, _OVERTAKEN_KEPT * self._overtaken)
-        (given, occupancy), seconds = visit.totals_before, self.as_of - visit.began
+        (given, occupancy), seconds = sample.totals_before, self.as_of - sample.began
         others = (self._occupancy - occupancy) / seconds - 1 if seconds else 0
         return self._given - given, max(others, 0)
 
@@ -52,5 +52,5 @@ class Workload:
         return max(others - self._overtaken, 0)
 
     def changed(self) -> None:
-        for profile in self.profiles.values():
-            profile.outlook = None
+        for stats in self.target_stats.values():
+            stats.snapshot = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from proxy.chat.request import Request
-from proxy.cluster.slots import Sharing
+from proxy.cluster.slots import ClusterSlots
 from proxy.context.counter import TokenCounter
 from proxy.core.descriptors import SHORTAGE
 from proxy.core.errors import ApiError
@@ -73,11 +73,11 @@ def _claim(
 
 
 @dataclass(frozen=True)
-class Placer:
+class LeaseAcquirer:
     fleet: Fleet
     scheduler: Scheduler
     counter: TokenCounter
-    sharing: Sharing | None
+    sharing: ClusterSlots | None
 
     async def place(
         self, request: Request, model: Model, step: Step, record: Record
@@ -120,7 +120,7 @@ class Placer:
             refused: list[Waiter] = []
             for draft in drafts:
                 for target in draft.slow_to_mend(draft.model.unlike_targets):
-                    await asyncio.to_thread(draft.sizing_on, target)
+                    await asyncio.to_thread(draft.fit_on, target)
                 await draft.count_for_targets(self.counter, best=best_count)
                 claim: Claim | None = _claim(draft, drafts[0].model, catalog, record, (*refused,))
                 if claim and self.fleet.catalog is not catalog:
@@ -162,7 +162,7 @@ class Placer:
             else:
                 raise no_backend(drafts[0].model, refused)
 
-    async def _was_beaten_to_it(self, sharing: Sharing, waiter: Waiter) -> bool:
+    async def _was_beaten_to_it(self, sharing: ClusterSlots, waiter: Waiter) -> bool:
         """By another replica. Its lease is then released, and its claim keeps its place."""
         if waiter.lease is None:
             return False
@@ -203,16 +203,14 @@ class Placer:
             is_new = not (record.attempts or (self.sharing and record.waits[-1].queued))
             if self.scheduler.queued > config.limits.max_queued and is_new:
                 raise self._busy("the queue is full", waiter)
-            patience = config.timeouts.queue
+            timeout = config.timeouts.queue
             while not waiter.is_settled:
-                if (
-                    left := patience - record.queued - waiter.seconds_queued(time.monotonic())
-                ) <= 0:
+                if (left := timeout - record.queued - waiter.seconds_queued(time.monotonic())) <= 0:
                     if waiter.is_kept_off and waiter.obstacles:
                         self.scheduler.note_no_room(waiter, waiter.obstacles)
                     if waiter.is_settled:
                         break
-                    raise self._busy(f"no slot came free within {patience:g} s", waiter)
+                    raise self._busy(f"no slot came free within {timeout:g} s", waiter)
                 changed.clear()
                 if (holding_out := waiter.holds_out_until - time.monotonic()) > 0:
                     await wait_at_most(min(max(left, 0.05), holding_out), changed.wait())

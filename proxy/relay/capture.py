@@ -26,7 +26,7 @@ class Body:
         return len(self.start) + len(self.end)
 
 
-class Exchange:
+class CapturedAttempt:
     """One attempt's."""
 
     __slots__ = ("attempt", "path", "received", "sent")
@@ -39,11 +39,11 @@ class Capture:
     def __init__(self, headers: Mapping[str, str]) -> None:
         self.headers = {name: headers[name][:200] for name in _HEADERS if name in headers}
         self.asked, self.answered = Body(), Body()
-        self.exchanges: list[Exchange] = []
+        self.exchanges: list[CapturedAttempt] = []
 
     def begin_exchange(self, attempt: int, path: str, content: bytes) -> None:
         """Of many, the first and the latest are kept."""
-        self.exchanges.append(exchange := Exchange(attempt, path))
+        self.exchanges.append(exchange := CapturedAttempt(attempt, path))
         exchange.sent.add(content)
         if len(self.exchanges) > _MOST_EXCHANGES:
             del self.exchanges[1]

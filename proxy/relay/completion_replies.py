@@ -93,8 +93,8 @@ class CompletionReply(PlainReply):
 
     @property
     def is_complete(self) -> bool:
-        sizing = self._draft.sizing_on(self._attempt.target)
-        prompts = len(sizing.prompt.inputs) if sizing else 1
+        fit = self._draft.fit_on(self._attempt.target)
+        prompts = len(fit.prompt.inputs) if fit else 1
         return self.may_end and len(self._finish_reasons) >= prompts * self._draft.choices_asked
 
     def finish(self, usage: Usage | None) -> Ending:

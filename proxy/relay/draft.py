@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.chat import hosted_tools, media
-from proxy.chat.choice import Treatment
+from proxy.chat.choice import ReplyOptions
 from proxy.chat.history import has_soft_switch, is_continuation, rewrite_history, without_empty_tail
 from proxy.chat.repairs.table import Quirks, mended
 from proxy.chat.request import (
@@ -33,8 +33,8 @@ from proxy.config.values import LIMIT_FIELDS
 from proxy.context.counter import TokenCounter
 from proxy.context.prompt import (
     Budget,
-    Count,
     Prompt,
+    TokenCount,
     budget_for,
     lower_limit,
     requested_limit,
@@ -60,7 +60,7 @@ WRITING = (Kind.CHAT, Kind.COMPLETION)
 _COMPLETION = (Capability.COMPLETION,)
 
 
-class Sizing(NamedTuple):
+class PromptFit(NamedTuple):
     prompt: Prompt
     requested: int | None  # the output limit
     budget: Budget  # its cap is 0 where the window is unknown
@@ -85,7 +85,7 @@ class Draft:
         self.repairs: dict[object, list[Repair]] = {}  # that the body of each dialect needed
         self._needs: tuple[Capability, ...] | None = None
         self._prompts: dict[object, Prompt] = {}
-        self._sizings: dict[object, Sizing] = {}
+        self._fits: dict[object, PromptFit] = {}
 
     def at(self, step: Step) -> "Draft":
         return Draft(self.request, self.model, step, self.dropped)
@@ -129,9 +129,9 @@ class Draft:
     def highest_limit(self) -> int | None:
         return lower_limit(requested_limit(self.body), self.model.settings.context.max_output)
 
-    def treatment(self) -> Treatment:
+    def reply_options(self) -> ReplyOptions:
         settings, body = self.reasoning, self.body
-        return Treatment(
+        return ReplyOptions(
             mode=settings.mode,
             markers=settings.markers,
             may_follow_up=self.may_follow_up,
@@ -231,10 +231,10 @@ class Draft:
     def messages_sent_to(self, target: Target) -> list[Json]:
         return self._prompts[target.dialect].messages
 
-    def sizing_on(self, target: Target) -> Sizing | None:
+    def fit_on(self, target: Target) -> PromptFit | None:
         """None if this kind of request has no prompt to fit."""
-        sizing = self._sizings.get(target.shape)
-        if sizing is None and self.request.kind in WRITING:
+        fit = self._fits.get(target.shape)
+        if fit is None and self.request.kind in WRITING:
             context, is_chat = self.model.settings.context, self.request.kind is Kind.CHAT
             prompt = self._prompts.get(target.dialect)
             if prompt is None:
@@ -245,15 +245,15 @@ class Draft:
                 requested = target.engine.default_completion_limit
             budget = budget_for(target.cap or 0, requested, context, target.shares_context)
             is_ample = not target.cap or budget.is_ample_for(prompt.bounds)
-            sizing = self._sizings[target.shape] = Sizing(prompt, requested, budget, is_ample)
-        return sizing
+            fit = self._fits[target.shape] = PromptFit(prompt, requested, budget, is_ample)
+        return fit
 
     def slow_to_mend(self, targets: Sequence[Target]) -> list[Target]:
         """Those for which `sizing_on` must first be called on a thread."""
         return [
             target
             for target in targets
-            if target.shape not in self._sizings and self._can_go_to(target)
+            if target.shape not in self._fits and self._can_go_to(target)
             if self._has_many_parts or self._has_images_for(target)
         ]
 
@@ -275,12 +275,12 @@ class Draft:
                 t for t in self.model.targets if t.key not in failed and self._needs_counting(t)
             )
             for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
-                prompt, _, budget, _ = self._sizings[target.shape]
+                prompt, _, budget, _ = self._fits[target.shape]
                 await counter.count(prompt, target, None if best else budget)
 
     def _needs_counting(self, target: Target) -> bool:
-        sizing = self.sizing_on(target) if self._can_go_to(target) else None
-        return sizing is not None and not sizing.is_ample
+        fit = self.fit_on(target) if self._can_go_to(target) else None
+        return fit is not None and not fit.is_ample
 
     def need_on(self, attempts: list[Attempt], target: Target) -> Need:
         """By the counts made so far."""
@@ -298,11 +298,11 @@ class Draft:
         ignored = target.engine.ignored_fields
         if self.request.kind in WRITING and (field := first_ignored(self.body, ignored)):
             return Need(f"its engine would ignore `{field}`", ignored=field)
-        if (sizing := self.sizing_on(target)) is None:
+        if (fit := self.fit_on(target)) is None:
             return Need()
-        prompt = sizing.prompt
-        count = prompt.bounds if sizing.is_ample else prompt.best_count(target.vocabulary)
-        need = need_with(target, sizing.budget, count) if target.cap else Need(tokens=count.high)
+        prompt = fit.prompt
+        count = prompt.bounds if fit.is_ample else prompt.best_count(target.vocabulary)
+        need = need_with(target, fit.budget, count) if target.cap else Need(tokens=count.high)
         if attempts and any(a.failure and a.failure.cause is Cause.POOL_FULL for a in attempts):
             return need._replace(tokens=_MORE_THAN_ANY_POOL)
         return need
@@ -314,15 +314,15 @@ class Draft:
         failure, had_a_limit = overflows[-1].failure, overflows[0].limit is not None
         if len(overflows) == 1 and had_a_limit and target.engine.refuses_long_output:
             budget, tokens = self.budget_as_told(target, failure), failure and failure.prompt_tokens
-            if not tokens or not budget or budget.may_fit(Count.exactly(tokens)):
+            if not tokens or not budget or budget.may_fit(TokenCount.exactly(tokens)):
                 return None
         return failure
 
     def budget_as_told(self, target: Target, refusal: Failure | None) -> Budget | None:
         """An engine's refusal can name a window that is smaller than the known one."""
         cap = min(filter(None, (target.cap, refusal.window if refusal else None)), default=0)
-        sizing = self.sizing_on(target)
-        return sizing.budget.with_cap(cap) if sizing and cap else None
+        fit = self.fit_on(target)
+        return fit.budget.with_cap(cap) if fit and cap else None
 
     def _overflows(self, target: Target, attempts: list[Attempt]) -> list[Attempt]:
         same = (a for a in attempts if a.target.key == target.key and a.dropped == self.dropped)
@@ -332,7 +332,7 @@ class Draft:
         self, target: Target, attempts: list[Attempt], counter: TokenCounter
     ) -> int | None:
         """For the target that was picked, which may now be woken to count. Raises Failed."""
-        prompt, _, budget, is_ample = self._sizings[target.shape]
+        prompt, _, budget, is_ample = self._fits[target.shape]
         if len(attempts) > 1 and (overflows := self._overflows(target, attempts)):
             # The real room is less than the limit that it refused, so a chat needs none. But
             # a completion with no limit gets only 16 tokens.
@@ -352,7 +352,7 @@ class Draft:
         return budget.output_limit(count)
 
 
-def need_with(target: Target, budget: Budget, count: Count) -> Need:
+def need_with(target: Target, budget: Budget, count: TokenCount) -> Need:
     # The window of an unloaded Ollama model is only the one that it had last time.
     may_grow = target.engine.window_needs_loading and not target.facts.loaded
     if budget.may_fit(count) or (may_grow and budget.cap != target.configured_cap):

@@ -10,8 +10,8 @@ from proxy.context.counter import TokenCounter
 from proxy.core.errors import ApiError
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
-from proxy.prediction.target_stats import Visit
-from proxy.relay.acquire import Placer, error_for
+from proxy.prediction.target_stats import Sample
+from proxy.relay.acquire import LeaseAcquirer, error_for
 from proxy.relay.draft import WRITING, Draft
 from proxy.relay.record import Action, Record
 from proxy.relay.reply import Reply
@@ -24,14 +24,14 @@ def _is_awake(target: Target) -> bool:
     return target.backend.enabled and target.backend.state is State.UP and target.facts.loaded
 
 
-def _guess_unseen_output(draft: Draft, record: Record, visit: Visit) -> None:
+def _guess_unseen_output(draft: Draft, record: Record, sample: Sample) -> None:
     """A server never says how much it has written of a whole reply that is not complete."""
     attempt = record.attempts[-1]
     is_unseen = draft.request.kind in WRITING and not draft.request.streamed and not attempt.usage
     attempt.guessed_output = 0
     if is_unseen and (attempt.guessed_prompt or not attempt.ended) and not attempt.is_complete:
         seconds = (attempt.ended or time.monotonic()) - attempt.began - attempt.examining
-        written = int(visit.output_after(seconds))
+        written = int(sample.output_after(seconds))
         attempt.guessed_output = min(written, attempt.limit or written) * draft.choices_asked
 
 
@@ -41,7 +41,7 @@ class Relay:
 
     scheduler: Scheduler
     counter: TokenCounter
-    placer: Placer
+    acquirer: LeaseAcquirer
     sender: Sender
 
     async def answer(self, request: Request, model: Model, reply: Reply, record: Record) -> None:
@@ -51,13 +51,13 @@ class Relay:
             while step.action is not Action.FINISH:
                 if step.action is Action.FAIL:
                     raise error_for(record.attempts[-1])
-                if not (placed := await self.placer.place(request, model, step, record)):
+                if not (placed := await self.acquirer.place(request, model, step, record)):
                     break
                 draft, lease = placed
                 target, record.leased_at = lease.target, len(record.attempts)
-                record.predicted = 0 if lease.visit.was_guessed else lease.visit.predicted
+                record.predicted = 0 if lease.sample.was_guessed else lease.sample.predicted
                 guess = record.guess_output = partial(
-                    _guess_unseen_output, draft, record, lease.visit
+                    _guess_unseen_output, draft, record, lease.sample
                 )
                 try:
                     while True:
@@ -76,8 +76,8 @@ class Relay:
         except ApiError:
             reply.abandon()
             raise
-        record.told = record.usage()
-        record.ending = reply.finish(record.told)
+        record.usage_sent = record.usage()
+        record.ending = reply.finish(record.usage_sent)
 
     async def count(self, request: Request, model: Model) -> int:
         """The prompt's tokens, by a backend that is awake or else by the estimate, with no slot."""
@@ -88,7 +88,7 @@ class Relay:
             target = await target.examined()
         draft = Draft(request, model, BEGIN)
         if draft.slow_to_mend([target]):
-            await asyncio.to_thread(draft.sizing_on, target)
-        sizing = draft.sizing_on(target)
-        assert sizing is not None
-        return (await self.counter.count(sizing.prompt, target, None)).tokens
+            await asyncio.to_thread(draft.fit_on, target)
+        fit = draft.fit_on(target)
+        assert fit is not None
+        return (await self.counter.count(fit.prompt, target, None)).tokens

@@ -4,11 +4,11 @@ import asyncio
 
 from proxy.chat.history import without_empty_tail
 from proxy.context.counter import TokenCounter
-from proxy.context.prompt import Budget, Count
+from proxy.context.prompt import Budget, TokenCount
 from proxy.context.truncation import cuts
 from proxy.core.errors import ApiError, overflow, overflow_as_told
 from proxy.fleet.catalog import Target
-from proxy.relay.draft import Draft, Sizing
+from proxy.relay.draft import Draft, PromptFit
 from proxy.relay.record import Attempt
 
 
@@ -28,16 +28,16 @@ async def truncated(
     first, last, stride = 0, len(untried) - 1, 2
     while first < last:
         middle = max((first + last) // 2, last - stride)
-        sizing = await asyncio.to_thread(_sizing_without, untried[middle], draft, target)
-        assert sizing is not None
-        count = await counter.count(sizing.prompt, target, roomy)
+        fit = await asyncio.to_thread(_sizing_without, untried[middle], draft, target)
+        assert fit is not None
+        count = await counter.count(fit.prompt, target, roomy)
         first, last = (first, middle) if roomy.surely_fits(count) else (middle + 1, last)
         stride *= 2
     return await asyncio.to_thread(draft.without, untried[first])
 
 
-def _sizing_without(dropped: int, draft: Draft, target: Target) -> Sizing | None:
-    return draft.without(dropped).sizing_on(target)
+def _sizing_without(dropped: int, draft: Draft, target: Target) -> PromptFit | None:
+    return draft.without(dropped).fit_on(target)
 
 
 def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenCounter) -> ApiError:
@@ -45,13 +45,13 @@ def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenC
     numbers, told = [], ""
     for draft in drafts:
         for target in (each for each in draft.model.targets if not draft.lack_on(each)):
-            refusal, sizing = draft.refusal_by(target, attempts), draft.sizing_on(target)
+            refusal, fit = draft.refusal_by(target, attempts), draft.fit_on(target)
             budget = draft.budget_as_told(target, refusal)
             tokens = refusal.prompt_tokens if refusal else None
-            if sizing and budget:
+            if fit and budget:
                 if not tokens:
-                    tokens = counter.best_guess(sizing.prompt, target)
-                    if refusal and budget.may_fit(Count.exactly(tokens)):
+                    tokens = counter.best_guess(fit.prompt, target)
+                    if refusal and budget.may_fit(TokenCount.exactly(tokens)):
                         tokens = budget.cap + 1  # the engine knows better than the estimate
                 numbers.append(budget.refusal_numbers(tokens))
             elif refusal and tokens and refusal.window and tokens > refusal.window:

@@ -55,9 +55,9 @@ class Receiver:
         self._health = attempt.target.backend.health
         self._signs_seen = self._health.signs_of_life
         self._awaited = "first token" if request.streamed else "reply"
-        self._patience = timeouts.first_token if request.streamed else timeouts.whole_reply
+        self._timeout = timeouts.first_token if request.streamed else timeouts.whole_reply
         self._now = asyncio.get_running_loop().time
-        self._due = self._now() + self._patience
+        self._due = self._now() + self._timeout
         self._timer = asyncio.timeout_at(self._due)
         self._last_output = 0.0
         self._done = False
@@ -79,7 +79,7 @@ class Receiver:
     def _failure(self, error: Exception) -> Failure:
         if isinstance(error, TimeoutError):
             is_busy = self._health.signs_of_life > self._signs_seen
-            message = f"no {self._awaited} came within {self._patience:g} s"
+            message = f"no {self._awaited} came within {self._timeout:g} s"
             return Failure(Cause.TIMEOUT, message, while_serving_others=is_busy)
         return failure_from(error, "the connection broke before the reply was finished")
 
@@ -159,11 +159,11 @@ class Receiver:
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         if has_output:
             self._last_output, self._awaited = self._now(), "further output"
-            self._patience = self._wait_for(self._idle)
+            self._timeout = self._wait_for(self._idle)
         elif self._last_output:  # pings and empty deltas come while it works, but not for ever
             idle, longest = self._idle, self._longest_without_output
             left = self._last_output + longest - self._now()
-            self._patience = idle if self._wait_for(min(idle, left)) == idle else longest
+            self._timeout = idle if self._wait_for(min(idle, left)) == idle else longest
 
     def _wait_for(self, seconds: float) -> float:
         due, slack = self._now() + seconds, seconds * _SLACK

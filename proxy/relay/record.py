@@ -245,7 +245,7 @@ class Record:
     check_access: Callable[[], None] | None = None  # It raises if its key no longer allows it.
     guess_output: Callable[[], None] | None = None  # of the latest attempt, while it has a lease
     capture: Capture | None = None
-    told: Usage | None = None  # to the client, at the end of its reply
+    usage_sent: Usage | None = None  # to the client, at the end of its reply
     used: Used = _NOTHING
     # Gives the header lines by which an attempt goes on with the request's trace.
     trace: Callable[[Attempt], str] | None = None
@@ -258,9 +258,13 @@ class Record:
     def tokens_used(self) -> Used:
         """What the client was told, though with all that was cached, or else what was seen."""
         counted, prompt, cached = self.counted_prompt()
-        if (told := self.told) and told.prompt:
+        if (usage_sent := self.usage_sent) and usage_sent.prompt:
             was_hidden = counted and counted.own_cached is not None
-            used = Used(told.prompt, cached if was_hidden else told.cached, told.completion)
+            used = Used(
+                usage_sent.prompt,
+                cached if was_hidden else usage_sent.cached,
+                usage_sent.completion,
+            )
         else:
             output = sum(each.output or each.guessed_output for each in self.attempts)
             used = Used(prompt, cached, output)

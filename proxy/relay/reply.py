@@ -146,18 +146,18 @@ class ChatReply(Reply):
         step = draft.step
         if step.action is Action.BEGIN:
             self.choices = {}
-            self._treatment = draft.treatment()
+            self._options = draft.reply_options()
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
             self._was_opened = False
         elif step.action is Action.FOLLOW_UP and step.follow_up:
             self._start_follow_up(step.follow_up)
-        is_raw, tools = self._treatment.mode == "raw", self._treatment.tools
+        is_raw, tools = self._options.mode == "raw", self._options.tools
         as_choice = step.follow_up.choice if step.follow_up else None
         self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=as_choice)
 
     def _start_follow_up(self, follow_up: FollowUp) -> None:
-        target, markers = self._attempt.target, self._treatment.markers
+        target, markers = self._attempt.target, self._options.markers
         may_open = self._was_opened and not (follow_up.thinks or target.replies.splits_reasoning)
         suspicion = Suspicion.CONTINUED if follow_up.thinks else Suspicion.AFRESH
         if may_open and not target.template.is_examined:
@@ -174,7 +174,7 @@ class ChatReply(Reply):
         draft, target = self._draft, self._attempt.target
         self._was_opened = draft.is_opened_on(target)
         budget = draft.thinking.budget if target.engine.has_budget else None
-        return Choice(index, self._treatment, opened=self._was_opened, budget=budget)
+        return Choice(index, self._options, opened=self._was_opened, budget=budget)
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()
@@ -205,7 +205,7 @@ class ChatReply(Reply):
         choices = objects_in(reply.pop("choices", None))
         if not choices:
             raise broken("its reply has no choices")
-        if attempt.target.engine.repeats_prefill and self._treatment.mode != "raw":
+        if attempt.target.engine.repeats_prefill and self._options.mode != "raw":
             remove_repeated_prefill(choices, self._draft.messages_sent_to(attempt.target))
         self._note_outputs(choices)
         self._add(self._reader.read(choices, whole=True), self._held)
@@ -254,7 +254,7 @@ class ChatReply(Reply):
         return advanced
 
     def _collect_repairs(self) -> None:
-        if repaired := self._treatment.repaired:
+        if repaired := self._options.repaired:
             self.note_repairs(repaired)
             repaired.clear()
 

@@ -31,7 +31,7 @@ from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.relay.cache_privacy import OwnPrompts
-from proxy.relay.draft import WRITING, Draft, Sizing
+from proxy.relay.draft import WRITING, Draft, PromptFit
 from proxy.relay.infill import fitted_infill
 from proxy.relay.input_caps import batch_size_in, fitted_inputs
 from proxy.relay.receiver import Receiver
@@ -108,8 +108,8 @@ class Sender:
         self, draft: Draft, attempt: Attempt, usage: Usage, outputs: list[Input]
     ) -> None:
         """llama.cpp reports one prompt of a batch, and in a whole reply only the first choice."""
-        sizing, target = draft.sizing_on(attempt.target), attempt.target
-        prompts = sizing.prompt.inputs if sizing and len(sizing.prompt.inputs) > 1 else []
+        fit, target = draft.fit_on(attempt.target), attempt.target
+        prompts = fit.prompt.inputs if fit and len(fit.prompt.inputs) > 1 else []
         if not (prompts or outputs):
             return
         counts: list[int] = []
@@ -129,30 +129,28 @@ class Sender:
             await _examine(attempt)
         target = attempt.target
         if draft.slow_to_mend([target]):
-            await asyncio.to_thread(draft.sizing_on, target)
+            await asyncio.to_thread(draft.fit_on, target)
         if draft.step.action is Action.RESUME and not draft.step.follow_up:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
             draft = draft.at(draft.step._replace(spent=attempt.spent_before))
-        sizing, scope = draft.sizing_on(target), draft.request.cache_scope
-        if scope and not (sizing and target.engine.takes_cache_salt):
-            attempt.own_cached = (
-                self.own_prompts.tokens_of(scope, sizing.prompt, target) if sizing else 0
-            )
-        if sizing is None:
+        fit, scope = draft.fit_on(target), draft.request.cache_scope
+        if scope and not (fit and target.engine.takes_cache_salt):
+            attempt.own_cached = self.own_prompts.tokens_of(scope, fit.prompt, target) if fit else 0
+        if fit is None:
             return await self._without_a_prompt(draft, attempts)
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
-        attempt.requested_limit = sizing.requested
+        attempt.requested_limit = fit.requested
         if draft.step.action is Action.BEGIN:
-            if target.can_grow and await self._asked_for_room(sizing, target):
+            if target.can_grow and await self._asked_for_room(fit, target):
                 return None
             _tell_of_changes(attempt, reply.outlet.headers)
         if repairs := draft.repairs.get(target.dialect):
             reply.note_repairs(repairs)
         if len(attempts) > 1 and _asks_for_output_that_parses(draft, attempts):
             reply.note_repairs([Repair.UNPARSED_OUTPUT])
-        body = sizing.prompt.body
+        body = fit.prompt.body
         if draft.request.path == "/infill" and target.cap and target.cap != target.facts.window:
-            body = await _within_the_cap(sizing, attempt, reply.outlet.headers)
+            body = await _within_the_cap(fit, attempt, reply.outlet.headers)
         return with_limit(body, attempt.limit, target.engine.limit_field)
 
     async def _without_a_prompt(self, draft: Draft, attempts: list[Attempt]) -> Json:
@@ -163,11 +161,11 @@ class Sender:
         batch_size = batch_size_in(attempts[-2].failure) if len(attempts) > 1 else None
         return await fitted_inputs(draft.request, body, target, settings, self.counter, batch_size)
 
-    async def _asked_for_room(self, sizing: Sizing, target: Target) -> bool:
+    async def _asked_for_room(self, fit: PromptFit, target: Target) -> bool:
         """Whether its server must first be given more of the window that is on offer."""
         window, backend = target.window or 0, target.backend
-        budget = sizing.budget.with_cap(window)
-        count = await self.counter.count(sizing.prompt, target, budget, picked=True)
+        budget = fit.budget.with_cap(window)
+        count = await self.counter.count(fit.prompt, target, budget, picked=True)
         tokens = count.tokens + budget.likely_output
         # A shorter reply is better than one from the CPU.
         if tokens > window and (backend.has_room_to_grow or not budget.may_fit(count)):
@@ -188,35 +186,35 @@ class Sender:
         """A broken stream reports no usage, but its prompt and its text can still be counted."""
         counts = []
         for each in (draft.at(draft.step._replace(partial=None)), draft):
-            sizing = each.sizing_on(target)
-            assert sizing is not None
-            counts.append(await self.counter.count(sizing.prompt, target, None, picked=True))
+            fit = each.fit_on(target)
+            assert fit is not None
+            counts.append(await self.counter.count(fit.prompt, target, None, picked=True))
         opening, continued = counts
         return opening.tokens, continued.tokens - opening.tokens if continued.is_exact else 0
 
     def _note_prompt(self, draft: Draft, attempt: Attempt) -> None:
-        usage, failure, sizing = attempt.usage, attempt.failure, draft.sizing_on(attempt.target)
+        usage, failure, fit = attempt.usage, attempt.failure, draft.fit_on(attempt.target)
         if usage and not attempt.prompt:
             attempt.prompt, attempt.cached = usage.prompt, attempt.cached or usage.cached
-        if usage and sizing and attempt.own_cached is not None and len(sizing.prompt.inputs) <= 1:
+        if usage and fit and attempt.own_cached is not None and len(fit.prompt.inputs) <= 1:
             scope = draft.request.cache_scope
-            self.own_prompts.note(scope, sizing.prompt, attempt.target, usage.prompt)
+            self.own_prompts.note(scope, fit.prompt, attempt.target, usage.prompt)
         tokens = (usage and usage.prompt) or (failure and failure.prompt_tokens)
-        if tokens and sizing and sizing.prompt.was_looked_up:  # else it is too small to matter
-            self.counter.learn(sizing.prompt, attempt.target, tokens)
+        if tokens and fit and fit.prompt.was_looked_up:  # else it is too small to matter
+            self.counter.learn(fit.prompt, attempt.target, tokens)
         elif not tokens and attempt.has_output:
             self._guess_prompt(draft, attempt)
 
     def _guess_prompt(self, draft: Draft, attempt: Attempt) -> None:
-        target, sizing = attempt.target, draft.sizing_on(attempt.target)
+        target, fit = attempt.target, draft.fit_on(attempt.target)
         if attempt.guessed_prompt or not attempt.runs_the_model:
             return
-        is_plain = sizing and len(sizing.prompt.inputs) <= 1 and draft.request.path != "/infill"
-        if sizing and is_plain:
-            attempt.guessed_prompt = self.counter.best_guess(sizing.prompt, target)
+        is_plain = fit and len(fit.prompt.inputs) <= 1 and draft.request.path != "/infill"
+        if fit and is_plain:
+            attempt.guessed_prompt = self.counter.best_guess(fit.prompt, target)
             return
         # A batch may be too large to estimate here, so its size stands for it.
-        inputs = len(sizing.prompt.inputs) if sizing else math.inf
+        inputs = len(fit.prompt.inputs) if fit else math.inf
         most = inputs * (target.cap or math.inf)
         attempt.guessed_prompt = int(min(draft.request.prefixes.rough_tokens, most))
 
@@ -257,7 +255,7 @@ class Sender:
                 backend.learn_lacks(target.model_key, attempt.lacks)
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
-            await self.fleet.probe_afresh(backend, patience=1)
+            await self.fleet.probe_afresh(backend, timeout=1)
 
 
 def _note_thinking(attempt: Attempt) -> None:
@@ -274,14 +272,14 @@ async def _examine(attempt: Attempt) -> None:
         attempt.examining = time.monotonic() - began
 
 
-async def _within_the_cap(sizing: Sizing, attempt: Attempt, headers: dict[str, str]) -> Json:
+async def _within_the_cap(fit: PromptFit, attempt: Attempt, headers: dict[str, str]) -> Json:
     """An editor sends all that it has, and counts on the server to keep what fits."""
-    target, whole = attempt.target, sizing.prompt.body
-    count = sizing.prompt.best_count(target.vocabulary)
-    own = min(count.high, sizing.prompt.inputs[0].upper_bound)
-    room = sizing.budget.cap - own
-    body, tokens = await fitted_infill(whole, target, room - sizing.budget.likely_output)
-    attempt.limit = lower_limit(sizing.budget.wanted, max(room - tokens, 1))
+    target, whole = attempt.target, fit.prompt.body
+    count = fit.prompt.best_count(target.vocabulary)
+    own = min(count.high, fit.prompt.inputs[0].upper_bound)
+    room = fit.budget.cap - own
+    body, tokens = await fitted_infill(whole, target, room - fit.budget.likely_output)
+    attempt.limit = lower_limit(fit.budget.wanted, max(room - tokens, 1))
     _tell_of_changes(attempt, headers)
     if body is not whole:
         told = filter(None, (headers.get("x-turnout-context"), f"infill_tokens={tokens}"))

@@ -11,16 +11,16 @@ from proxy.config.schema import Config
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
 from proxy.core.threads import on_own_thread
-from proxy.fleet.dns_backends import Addresses, followed_names, look_up, with_replicas
+from proxy.fleet.dns_backends import Addresses, followed_names, look_up, with_address_backends
 from proxy.fleet.fleet import Fleet
-from proxy.fleet.folder_backends import line_up
+from proxy.fleet.folder_backends import with_folder_backends
 from proxy.gpus.monitor import GpuMonitor
 from proxy.modelfiles.headers import Header, Unusable
 from proxy.modelfiles.survey import Survey, Surveyor
 from proxy.reload.config_warnings import about_keys, about_starts, about_the_cluster
 
-_PATIENCE_WITH_CARDS, _PATIENCE_WITH_NAMES = 3.0, 2.0
-_REST_AFTER_A_LOOK, _LONGEST_REST = 20, 30.0  # times its length; and seconds
+_CARDS_TIMEOUT, _DNS_TIMEOUT = 3.0, 2.0
+_REST_AFTER_A_SCAN, _LONGEST_REST = 20, 30.0  # times its length; and seconds
 # How long a config waits for the disk: at the start, if it names other files, and if it does not.
 _FIRST_SURVEY, _NEW_SURVEY, _SAME_SURVEY = 15.0, 5.0, 0.5
 _STALLED_SECONDS = 15.0
@@ -30,7 +30,7 @@ _STALLED = (
 )
 
 
-class Look(NamedTuple):
+class ResolvedConfig(NamedTuple):
     config: Config
     survey: Survey
     warnings: list[str]
@@ -42,11 +42,17 @@ def survey_of(file: Config, surveyor: Surveyor) -> Survey:
     return replace(survey, warnings=[*survey.warnings, *about_starts(file, survey)])
 
 
-def look_at(file: Config, survey: Survey, gpus: GpuMonitor, addresses: Addresses) -> Look:
+def resolve_config(
+    file: Config, survey: Survey, gpus: GpuMonitor, addresses: Addresses
+) -> ResolvedConfig:
     """It reads nothing, but takes long for many models."""
     cards = [card for _, card in gpus.cards()]
-    config = line_up(with_replicas(file, addresses), survey, cards, datetime.now(UTC))
-    return Look(config, survey, [*survey.warnings, *about_the_cluster(file), *about_keys(file)])
+    config = with_folder_backends(
+        with_address_backends(file, addresses), survey, cards, datetime.now(UTC)
+    )
+    return ResolvedConfig(
+        config, survey, [*survey.warnings, *about_the_cluster(file), *about_keys(file)]
+    )
 
 
 def _files_named_by(file: Config) -> object:
@@ -54,7 +60,7 @@ def _files_named_by(file: Config) -> object:
     return folders, [each.command for each in file.backends.values() if each.command]
 
 
-class _Walk(NamedTuple):
+class _Scan(NamedTuple):
     """A survey that is under way, or was the latest."""
 
     files: object
@@ -62,7 +68,7 @@ class _Walk(NamedTuple):
     task: asyncio.Task[None]
 
 
-class Discovery:
+class EffectiveConfig:
     """Owns the config file's meaning at this moment, and hands each new one to `apply`.
 
     The disk is surveyed apart from that. While a survey hangs, the one before it stands.
@@ -76,9 +82,9 @@ class Discovery:
         self.surveyor = Surveyor()
         self._turn = asyncio.Lock()
         self.file = Config()  # as it was saved
-        self.latest = Look(self.file, Survey(), [])
+        self.latest = ResolvedConfig(self.file, Survey(), [])
         self._survey = Survey()
-        self._walk: _Walk | None = None
+        self._scan: _Scan | None = None
         self._rest = 0.0
         self._addresses: dict[str, tuple[str, ...]] = {}
         self._lookups: dict[str, asyncio.Task[None]] = {}
@@ -87,40 +93,40 @@ class Discovery:
     async def begin(self, file: Config) -> None:
         self._fleet.gpus.configure(file.cards(), file.poll)
         if file.folders or any(each.command and each.cards for each in file.backends.values()):
-            await asyncio.to_thread(self._fleet.gpus.wait_for_first_readings, _PATIENCE_WITH_CARDS)
+            await asyncio.to_thread(self._fleet.gpus.wait_for_first_readings, _CARDS_TIMEOUT)
         await self.put_in_force(file)
 
     async def put_in_force(self, file: Config) -> None:
         async with self._turn:
             if lookups := self._look_up(followed_names(file) - self._addresses.keys()):
-                await asyncio.wait(lookups, timeout=_PATIENCE_WITH_NAMES)
+                await asyncio.wait(lookups, timeout=_DNS_TIMEOUT)
             await self._survey_for_a_new(file)
-            look = await asyncio.to_thread(self._look_at, file)
+            resolved = await asyncio.to_thread(self._resolve, file)
             self.file = file
-            self._take(look)
+            self._take(resolved)
 
     async def _survey_for_a_new(self, file: Config) -> None:
-        walk, timeout = self._walk, _FIRST_SURVEY
-        if walk and walk.files != _files_named_by(file):
+        scan, timeout = self._scan, _FIRST_SURVEY
+        if scan and scan.files != _files_named_by(file):
             timeout = _NEW_SURVEY
-        elif walk and not walk.task.done() and time.monotonic() - walk.began > _SAME_SURVEY:
+        elif scan and not scan.task.done() and time.monotonic() - scan.began > _SAME_SURVEY:
             return  # Another would only wait for the same disk.
-        elif walk:
+        elif scan:
             timeout = _SAME_SURVEY
-        await asyncio.wait([self._begin_walk(file)], timeout=timeout)
+        await asyncio.wait([self._begin_scan(file)], timeout=timeout)
 
-    def _begin_walk(self, file: Config) -> asyncio.Task[None]:
+    def _begin_scan(self, file: Config) -> asyncio.Task[None]:
         def timed_survey() -> tuple[Survey, float]:
             return survey_of(file, self.surveyor), time.thread_time()
 
-        async def walk() -> None:
+        async def scan() -> None:
             self._survey, seconds = await on_own_thread(timed_survey)
-            self._rest = min(_REST_AFTER_A_LOOK * seconds, _LONGEST_REST)
+            self._rest = min(_REST_AFTER_A_SCAN * seconds, _LONGEST_REST)
 
-        if self._walk:
-            self._walk.task.cancel()
-        task = spawn("reading the models' files", walk())
-        self._walk = _Walk(_files_named_by(file), time.monotonic(), task)
+        if self._scan:
+            self._scan.task.cancel()
+        task = spawn("reading the models' files", scan())
+        self._scan = _Scan(_files_named_by(file), time.monotonic(), task)
         return task
 
     async def watch(self) -> None:
@@ -129,40 +135,44 @@ class Discovery:
                 await asyncio.sleep(self.file.poll)
                 await self._look_for_changes()
         finally:
-            if self._walk:
-                self._walk.task.cancel()
+            if self._scan:
+                self._scan.task.cancel()
 
     async def _look_for_changes(self) -> None:
         if lookups := self._look_up(names := followed_names(self.file)):
-            await asyncio.wait(lookups, timeout=_PATIENCE_WITH_NAMES)
-        walk, has_files = self._walk, bool(self.file.folders or self._survey.headers)
-        is_due = walk and walk.task.done() and time.monotonic() - walk.began >= self._rest
+            await asyncio.wait(lookups, timeout=_DNS_TIMEOUT)
+        scan, has_files = self._scan, bool(self.file.folders or self._survey.headers)
+        is_due = scan and scan.task.done() and time.monotonic() - scan.began >= self._rest
         if has_files and is_due and not self._turn.locked():
-            await asyncio.wait([self._begin_walk(self.file)], timeout=_SAME_SURVEY)
+            await asyncio.wait([self._begin_scan(self.file)], timeout=_SAME_SURVEY)
         async with self._turn:
             is_timed = any(each.disabled_until for each in self.latest.config.switchables())
             is_stale = self._survey is not self.latest.survey
             if is_timed or names or is_stale or self._is_stalled != self._was_stalled:
-                look = await asyncio.to_thread(self._look_at, self.file)
-                if await asyncio.to_thread(look.__ne__, self.latest):
-                    _announce_returns(self.latest.config, look.config)
-                    self._take(look)
+                resolved = await asyncio.to_thread(self._resolve, self.file)
+                if await asyncio.to_thread(resolved.__ne__, self.latest):
+                    _announce_returns(self.latest.config, resolved.config)
+                    self._take(resolved)
                 else:
-                    self.latest = self.latest._replace(survey=look.survey)
+                    self.latest = self.latest._replace(survey=resolved.survey)
 
     @property
     def _is_stalled(self) -> bool:
-        walk = self._walk
-        is_running = walk is not None and not walk.task.done()
-        return bool(walk and is_running and time.monotonic() - walk.began >= _STALLED_SECONDS)
+        scan = self._scan
+        is_running = scan is not None and not scan.task.done()
+        return bool(scan and is_running and time.monotonic() - scan.began >= _STALLED_SECONDS)
 
     @property
     def _was_stalled(self) -> bool:
         return _STALLED in self.latest.warnings
 
-    def _look_at(self, file: Config) -> Look:
-        look = look_at(file, self._survey, self._fleet.gpus, self._addresses)
-        return look._replace(warnings=[*look.warnings, _STALLED]) if self._is_stalled else look
+    def _resolve(self, file: Config) -> ResolvedConfig:
+        resolved = resolve_config(file, self._survey, self._fleet.gpus, self._addresses)
+        return (
+            resolved._replace(warnings=[*resolved.warnings, _STALLED])
+            if self._is_stalled
+            else resolved
+        )
 
     def _look_up(self, names: set[str]) -> list[asyncio.Task[None]]:
         """One that hangs is not asked again meanwhile."""
@@ -186,10 +196,10 @@ class Discovery:
         finally:
             del self._lookups[name]
 
-    def _take(self, look: Look) -> None:
-        before, self.latest = self.latest, look
-        self._apply(look.config, look.survey.headers)
-        for folder, models in look.survey.models.items():
+    def _take(self, resolved: ResolvedConfig) -> None:
+        before, self.latest = self.latest, resolved
+        self._apply(resolved.config, resolved.survey.headers)
+        for folder, models in resolved.survey.models.items():
             known = before.survey.models.get(folder, {})
             for verb, names in (
                 ("has", models.keys() - known),
@@ -197,7 +207,7 @@ class Discovery:
             ):
                 if names:
                     logger.info("the folder %s %s %s", folder, verb, ", ".join(sorted(names)))
-        for warning in (each for each in look.warnings if each not in before.warnings):
+        for warning in (each for each in resolved.warnings if each not in before.warnings):
             logger.warning("%s", self._fleet.secrets.hide(warning))
 
 

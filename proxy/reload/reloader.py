@@ -20,13 +20,13 @@ from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
 from proxy.reload.changes import describe_changes
 from proxy.reload.config_warnings import about_vanished
-from proxy.reload.effective_config import Discovery
+from proxy.reload.effective_config import EffectiveConfig
 from proxy.reload.file_watch import saves
 from proxy.reload.revoked_keys import without_deleted_keys
 from proxy.telemetry.metrics import Metrics
 
 _NEEDS_RESTART = ("listen", "tls", "state", "cluster")
-_PATIENCE_WITH_NEW_BACKENDS = 1.0
+_NEW_BACKENDS_TIMEOUT = 1.0
 
 Change = Callable[[bytes, Config], tuple[bytes, Config]]  # of the file, and of what it means
 
@@ -43,7 +43,7 @@ class Reloader:
         startup: Startup,
         fleet: Fleet,
         metrics: Metrics,
-        discovery: Discovery,
+        effective: EffectiveConfig,
         apply_keys: Callable[[Config], None],
     ) -> None:
         assert startup.path is not None
@@ -52,7 +52,7 @@ class Reloader:
         self.warnings: list[str] = []  # about the latest change
         self._fleet = fleet
         self._metrics = metrics
-        self._discovery = discovery
+        self._effective = effective
         self._apply_keys = apply_keys
         self._started_with = self._accepted = startup.config
         self._latest = startup.config  # as accepted, less any keys that a rejected file has lost
@@ -141,12 +141,12 @@ class Reloader:
 
     async def _put_in_force(self, config: Config) -> list[str]:
         async with self._applying:
-            before, served = self._discovery.file, list(self._fleet.catalog.names)
+            before, served = self._effective.file, list(self._fleet.catalog.names)
             changes = [
                 f"{each} (this needs a restart)" if each.startswith(_NEEDS_RESTART) else each
                 for each in await asyncio.to_thread(describe_changes, before, config)
             ]
-            await self._discovery.put_in_force(config)
+            await self._effective.put_in_force(config)
             self._record([])
             logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")
             await self._warn_of_vanished(served)
@@ -155,7 +155,7 @@ class Reloader:
     async def _warn_of_vanished(self, served: list[str]) -> None:
         fleet, self.warnings = self._fleet, []
         if not all(map(fleet.catalog.find, served)):
-            await fleet.wait_for_first_probes(_PATIENCE_WITH_NEW_BACKENDS)  # which may list them
+            await fleet.wait_for_first_probes(_NEW_BACKENDS_TIMEOUT)  # which may list them
             vanished = [name for name in served if not fleet.catalog.find(name)]
             self.warnings = list(about_vanished(vanished, fleet.catalog))
         for warning in self.warnings:
@@ -168,8 +168,8 @@ class Reloader:
         losers += ["the viewer"] * (config.viewer_key != accepted.viewer_key)
         withdrawn = [f"a key of {n} is gone from the file, so it no longer works" for n in losers]
         async with self._applying:
-            if config != self._discovery.file:
-                await self._discovery.put_in_force(config)
+            if config != self._effective.file:
+                await self._effective.put_in_force(config)
         cards = [card for _, card in self._fleet.gpus.cards()]
         lines = [self._fleet.secrets.hide(line) for line in error.lines]
         self._record(lines + (list_cards(cards) if names_an_index(error) else []) + withdrawn)

@@ -12,7 +12,7 @@ from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 from proxy.report_card import advice
 from proxy.report_card.awkward_requests import AWKWARD
-from proxy.report_card.findings import Card, Check, Finding, Verdict
+from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
 from proxy.report_card.subject import NoReply, Sample, Subject, Unavailable
 from proxy.report_card.thinking import Style, style_of
 
@@ -58,7 +58,7 @@ def _quoted(text: str) -> str:
 class Examiner:
     """Fills in one card. It keeps what the earlier checks found, since the later ones need it."""
 
-    def __init__(self, subject: Subject, card: Card) -> None:
+    def __init__(self, subject: Subject, card: ReportCard) -> None:
         self._subject = subject
         self._card = card
         self._facts: Json = {}

@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 
 
 @dataclass
-class Card:
+class ReportCard:
     model: str
     backend: str
     error: str | None = None  # why it gave no reply at all

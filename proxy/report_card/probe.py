@@ -12,7 +12,7 @@ from proxy.config.schema import Config
 from proxy.core import jsonio, log
 from proxy.core.jsonio import Json
 from proxy.report_card.checks import Examiner
-from proxy.report_card.findings import Card, Check, Finding, Verdict
+from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
 from proxy.report_card.subject import NoReply, Subject, Unavailable
 from proxy.web.server import bind
 
@@ -20,16 +20,16 @@ from proxy.web.server import bind
 class Watcher(Protocol):
     """Is told of each step as it happens, since a card can take minutes."""
 
-    def begin(self, card: Card) -> None: ...
+    def begin(self, card: ReportCard) -> None: ...
 
-    def checking(self, card: Card, check: Check) -> None: ...
+    def checking(self, card: ReportCard, check: Check) -> None: ...
 
-    def checked(self, card: Card, check: Check) -> None: ...
+    def checked(self, card: ReportCard, check: Check) -> None: ...
 
-    def end(self, card: Card) -> None: ...
+    def end(self, card: ReportCard) -> None: ...
 
 
-async def _fill_in(card: Card, subject: Subject, watcher: Watcher) -> None:
+async def _fill_in(card: ReportCard, subject: Subject, watcher: Watcher) -> None:
     examiner = Examiner(subject, card)
     try:
         await examiner.load()
@@ -59,8 +59,8 @@ def pairs_in(status: Json, is_wanted: Callable[[Json], bool]) -> list[tuple[str,
 
 async def try_models(
     http: httpx.AsyncClient, pairs: list[tuple[str, str]], watcher: Watcher
-) -> list[Card]:
-    cards = [Card(model, backend) for model, backend in pairs]
+) -> list[ReportCard]:
+    cards = [ReportCard(model, backend) for model, backend in pairs]
     for card in cards:
         watcher.begin(card)
         await _fill_in(card, Subject(http, card.model, card.backend), watcher)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from proxy.core.jsonio import Json
-from proxy.report_card.findings import Card, Check, Finding, Verdict
+from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
 
 _HERMES_WINDOW = 64_000
 _LABEL, _VERDICT = 18, 10  # the widths of their columns
@@ -40,7 +40,7 @@ def lines_of(check: Check, finding: Finding) -> Iterator[str]:
             yield _row("", f"{'':<{_VERDICT}}{who}: {text}")
 
 
-def _window(card: Card) -> str:
+def _window(card: ReportCard) -> str:
     if card.window is None:
         return "It is not reported, so prompts are not capped. Set `context` on the backend."
     cap = card.cap or card.window
@@ -49,7 +49,7 @@ def _window(card: Card) -> str:
     return text + (f"; the Hermes agent needs {_HERMES_WINDOW:,}" if cap < _HERMES_WINDOW else "")
 
 
-def closing_lines(card: Card) -> Iterator[str]:
+def closing_lines(card: ReportCard) -> Iterator[str]:
     if card.error or not card.is_for_chat:
         other_use = "It serves embeddings or rankings, not chat."
         yield f"  It gave no answer: {card.error}" if card.error else f"  {other_use}"
@@ -62,6 +62,6 @@ def closing_lines(card: Card) -> Iterator[str]:
         yield _row("Speed", f"{card.tokens_per_second:.0f} tokens a second")
 
 
-def as_json(card: Card) -> Json:
+def as_json(card: ReportCard) -> Json:
     checks = {check.value: finding._asdict() for check, finding in card.checks.items()}
     return {each.name: getattr(card, each.name) for each in fields(card)} | {"checks": checks}

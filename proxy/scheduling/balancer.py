@@ -10,7 +10,7 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model
 from proxy.prediction.forecaster import Forecast
 from proxy.prediction.load_snapshot import Prediction
-from proxy.scheduling.queue import Claim, Queue
+from proxy.scheduling.queue import Claim, QueueEstimate
 from proxy.scheduling.ranking import Ranking, is_a_tie
 
 _REMEMBERED_CONVERSATIONS = 20_000
@@ -26,12 +26,12 @@ class _Home:
 
 
 @dataclass(slots=True)
-class View:
+class RankedTargets:
     """How one claim sees its targets at one moment."""
 
     forecast: Forecast
     ranking: Ranking
-    queues: Mapping[int, Queue] = field(default_factory=dict)  # by position
+    queues: Mapping[int, QueueEstimate] = field(default_factory=dict)  # by position
     rival: int | None = None  # where its conversation would do best, if it were cached there
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
@@ -48,42 +48,42 @@ class Balancer:
     def __init__(self) -> None:
         self._homes: Recent[tuple[str, str, int | None], _Home] = Recent(_REMEMBERED_CONVERSATIONS)
 
-    def view(
+    def ranked(
         self,
         claim: Claim,
         forecast: Forecast,
-        queues: Mapping[int, Queue],
+        queues: Mapping[int, QueueEstimate],
         suits: Callable[[int], bool],
-    ) -> View:
-        strategy, count = claim.model.settings.strategy, len(forecast.outlooks)
-        standings, costs = [outlook.standing for outlook in forecast.outlooks], [0.0] * count
-        view = View(forecast, Ranking(strategy, standings, costs), queues)
+    ) -> RankedTargets:
+        strategy, count = claim.model.settings.strategy, len(forecast.snapshots)
+        tie_breaks, costs = [snapshot.tie_break for snapshot in forecast.snapshots], [0.0] * count
+        ranked = RankedTargets(forecast, Ranking(strategy, tie_breaks, costs), queues)
         if strategy != "balanced" or count < 2:
-            return view
+            return ranked
         if home := self._home_of(claim):
-            view.ranking.home = claim.model.positions.get(home.backend)
+            ranked.ranking.home = claim.model.positions.get(home.backend)
         elif forecast.matches and claim.model.settings.affinity:
-            view.ranking.home = forecast.own_position()
-        if forecast.habits.rates is None:  # nothing is known of any of them
-            return view
+            ranked.ranking.home = forecast.own_position()
+        if forecast.model_stats.rates is None:  # nothing is known of any of them
+            return ranked
         costs[:] = forecast.totals()
         for position in queues:
-            costs[position] = sum(view.on(position))
-        if home and view.ranking.home is not None:
-            _consider_moving(view, costs, view.ranking.home, home.regret)
+            costs[position] = sum(ranked.on(position))
+        if home and ranked.ranking.home is not None:
+            _consider_moving(ranked, costs, ranked.ranking.home, home.regret)
         elif claim.prefixes.is_first_turn or not claim.model.settings.affinity:
-            view.ranking.trial = _due_for_a_trial(view, suits)
-        return view
+            ranked.ranking.trial = _due_for_a_trial(ranked, suits)
+        return ranked
 
-    def note_pick(self, claim: Claim, view: View, pick: int, waited: float) -> None:
+    def note_pick(self, claim: Claim, ranked: RankedTargets, pick: int, waited: float) -> None:
         if claim.prefixes.conversation is None or len(claim.model.targets) < 2:
             return
         backend, home = claim.model.targets[pick].backend, self._home_of(claim)
         if home is None or home.backend is not backend:
             self._homes.put(_key(claim, claim.model), _Home(backend))
-        elif view.rival is not None and view.ranking.costs[pick] < math.inf:
-            there = sum(view.on(view.rival, _cached_if_it_lived_there(view, view.rival)))
-            saving = _WORTH_MOVING * (view.ranking.costs[pick] + waited) - there
+        elif ranked.rival is not None and ranked.ranking.costs[pick] < math.inf:
+            there = sum(ranked.on(ranked.rival, _cached_if_it_lived_there(ranked, ranked.rival)))
+            saving = _WORTH_MOVING * (ranked.ranking.costs[pick] + waited) - there
             home.regret = max(home.regret + saving, 0)
 
     def move_home(self, request: Request, model: Model, backend: Backend) -> None:
@@ -102,23 +102,23 @@ def _key(asker: Claim | Request, model: Model) -> tuple[str, str, int | None]:
     return asker.client, model.name, asker.prefixes.conversation
 
 
-def _cached_if_it_lived_there(view: View, position: int) -> float:
-    matches, cache = view.forecast.matches.values(), view.forecast.profiles[position].cache
-    return max((stretches[-1].end for stretches in matches), default=0) * cache.chance_at(0)
+def _cached_if_it_lived_there(ranked: RankedTargets, position: int) -> float:
+    matches, cache = ranked.forecast.matches.values(), ranked.forecast.target_stats[position].cache
+    return max((matched[-1].end for matched in matches), default=0) * cache.chance_at(0)
 
 
-def _consider_moving(view: View, costs: list[float], home: int, regret: float) -> None:
+def _consider_moving(ranked: RankedTargets, costs: list[float], home: int, regret: float) -> None:
     """One miss is never worth one turn's gain, so the gains of earlier turns count toward it."""
     others = (position for position in range(len(costs)) if position != home)
-    view.rival = rival = min(others, key=costs.__getitem__)
+    ranked.rival = rival = min(others, key=costs.__getitem__)
     if regret and costs[rival] < math.inf:
-        settled_in = sum(view.on(rival, _cached_if_it_lived_there(view, rival)))
+        settled_in = sum(ranked.on(rival, _cached_if_it_lived_there(ranked, rival)))
         if settled_in < _WORTH_MOVING * costs[home] and regret >= costs[rival] - settled_in:
             costs[rival] = settled_in
 
 
 def _longest_idle(forecast: Forecast, suits: Callable[[int], bool]) -> int | None:
-    turns = [outlook.idle_since for outlook in forecast.outlooks]
+    turns = [snapshot.idle_since for snapshot in forecast.snapshots]
     if (oldest := min(turns)) == math.inf:
         return None
     if suits(position := turns.index(oldest)):  # nearly always, which spares the sorting
@@ -127,19 +127,21 @@ def _longest_idle(forecast: Forecast, suits: Callable[[int], bool]) -> int | Non
     return next((position for _, position in idle if suits(position)), None)
 
 
-def _due_for_a_trial(view: View, suits: Callable[[int], bool]) -> int | None:
+def _due_for_a_trial(ranked: RankedTargets, suits: Callable[[int], bool]) -> int | None:
     """The idle backend that was picked longest ago, if too little is known of it."""
-    costs, forecast = view.ranking.costs, view.forecast
+    costs, forecast = ranked.ranking.costs, ranked.forecast
     if (position := _longest_idle(forecast, suits)) is None:
         return None
-    profile, best = forecast.profiles[position], min(costs)
+    stats, best = forecast.target_stats[position], min(costs)
     loss = costs[position] - best
-    if profile.speeds.is_settled or not profile.trials_left:
+    if stats.speeds.is_settled or not stats.trials_left:
         if is_a_tie(best, costs[position]):
             return None
-        price = max(loss, best) * profile.retrial * (len(costs) - 1)
+        price = max(loss, best) * stats.retrial * (len(costs) - 1)
     elif is_a_tie(0, best):  # nothing could be gained
         return None
     else:  # a prompt that is cached elsewhere makes it dear, and a cheaper one may come
         price = _FIRST_TRIAL * loss if forecast.matches and loss > best else 0
-    return position if forecast.habits.seconds_served - profile.served_elsewhere >= price else None
+    return (
+        position if forecast.model_stats.seconds_served - stats.served_elsewhere >= price else None
+    )

@@ -34,11 +34,11 @@ class Candidate:
 
 
 @dataclass(slots=True)
-class Decision:
+class Pick:
     pick: int | None = None  # a position among the targets
     can_wait: bool = False
     awaited: int | None = None  # the best, if it is busy
-    patience: float = 0.0  # how much longer it may turn a free one down for that
+    hold_out: float = 0.0  # how much longer it may turn a free one down for that
     reasons: dict[int, str] = field(default_factory=dict)  # for those that it could not take
 
 
@@ -78,18 +78,18 @@ def why_not_yet(candidate: Candidate) -> str | None:
     return None if candidate.has_turn else "other requests are waiting for it"
 
 
-def choose(
+def pick_target(
     ranked: Iterable[int],
     look_at: Callable[[int], Candidate],
     *,
     some_are_roomy: bool = True,
     held_out: float = math.inf,
-) -> Decision:
+) -> Pick:
     """Looks only as far down the ranking as it must.
 
     `held_out` is for how long the request has turned free slots down already.
     """
-    decision = Decision()
+    decision = Pick()
     busy: list[tuple[int, Candidate]] = []
     free: Candidate | None = None
     for position in ranked:
@@ -116,7 +116,7 @@ def choose(
             and not is_a_tie(best.cost, free.cost)
         ):
             # A prediction can be wrong, so the wait may cost no more than it would save.
-            if (patience := free.cost - (best.cost - best.wait) - held_out) > _NO_TIME:
-                decision.pick, decision.awaited, decision.patience = None, position, patience
+            if (hold_out := free.cost - (best.cost - best.wait) - held_out) > _NO_TIME:
+                decision.pick, decision.awaited, decision.hold_out = None, position, hold_out
             break
     return decision

@@ -14,7 +14,7 @@ from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Model, Target
-from proxy.prediction.target_stats import Visit
+from proxy.prediction.target_stats import Sample
 
 _BYTES_A_TOKEN, _USUAL_REPLY = 3, 2048
 
@@ -48,7 +48,7 @@ class Lease(NamedTuple):
 
     target: Target
     tokens: int
-    visit: Visit
+    sample: Sample
 
 
 @dataclass(eq=False, slots=True)
@@ -116,7 +116,7 @@ class Waiter:
         return min(self.needs[target].tokens, likely)
 
 
-class Queue(NamedTuple):
+class QueueEstimate(NamedTuple):
     """Those who expect one backend's next slots, as they concern one more request."""
 
     seconds_ahead: float
@@ -129,7 +129,7 @@ _SAMPLED = 16
 _AGE = attrgetter("claim.since", "number")
 
 
-class Line:
+class BackendQueue:
     """Who waits for one backend: by priority, then the client served longest ago, then by age."""
 
     def __init__(self, last_served: dict[str, int]) -> None:
@@ -155,7 +155,7 @@ class Line:
         del lane[bisect.bisect_left(lane, _AGE(waiter), key=_AGE)]
         self.expecting.pop(waiter, None)
 
-    def queue_for(self, waiter: Waiter, slots: int) -> Queue:
+    def queue_for(self, waiter: Waiter, slots: int) -> QueueEstimate:
         """Judged by the first few, so that it takes no longer for a long line."""
         rank, ahead, behind = self._rank(waiter), 0.0, 0
         for other, seconds in islice(self.expecting.items(), _SAMPLED):
@@ -166,7 +166,7 @@ class Line:
         scale = max(len(self.expecting) / _SAMPLED, 1) / slots
         # A prompt stalls a whole batch: so all in line, and as many who come before that clears.
         stalled = 2 * len(self.expecting) * (1 - 1 / slots)
-        return Queue(ahead * scale, behind * scale + stalled)
+        return QueueEstimate(ahead * scale, behind * scale + stalled)
 
     def heads(self) -> list[Waiter]:
         """The next of each of the first few lanes."""

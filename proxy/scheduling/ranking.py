@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import ne
 
 from proxy.config.schema import Strategy
-from proxy.prediction.load_snapshot import Standing
+from proxy.prediction.load_snapshot import TieBreak
 
 TIE_SECONDS, _TIE_SHARE = 0.02, 0.05
 
@@ -31,7 +31,7 @@ class Ranking:
     """Iterating gives positions among the targets, the best first."""
 
     strategy: Strategy
-    standings: Sequence[Standing]
+    tie_breaks: Sequence[TieBreak]
     costs: Sequence[float]  # all 0 where nothing is predicted
     home: int | None = None  # it holds this conversation
     trial: int | None = None  # it goes first, so that its speed is learned
@@ -65,16 +65,16 @@ class Ranking:
     def _keys(self) -> Sequence[tuple[float, ...]]:
         """Less is better, in the order of `_CRITERIA`."""
         if self.strategy == "ordered":
-            return [(s.is_full, s.is_unloaded, n) for n, s in enumerate(self.standings)]
+            return [(s.is_full, s.is_unloaded, n) for n, s in enumerate(self.tie_breaks)]
         if self.strategy == "free_vram":
             return [
                 (s.is_full, s.is_unloaded, s.lack_of_vram, s.load, s.last_picked)
-                for s in self.standings
+                for s in self.tie_breaks
             ]
-        return self.standings
+        return self.tie_breaks
 
     def _draws_it_home(self, rival: int) -> bool:
         """A server with no slot limit is never full, so its cache must not attract without end."""
         assert self.home is not None
-        home, other = self.standings[self.home], self.standings[rival]
+        home, other = self.tie_breaks[self.home], self.tie_breaks[rival]
         return home.is_unloaded <= other.is_unloaded and home.load - other.load <= 1

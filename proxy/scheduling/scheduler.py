@@ -14,11 +14,11 @@ from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.prediction.forecaster import Forecaster
-from proxy.prediction.model_stats import Habits
+from proxy.prediction.model_stats import ModelStats
 from proxy.prediction.target_stats import Outcome
-from proxy.scheduling.balancer import Balancer, View
-from proxy.scheduling.pick import Candidate, Decision, choose, why_excluded, why_not_yet
-from proxy.scheduling.queue import Claim, Lease, Line, Need, Waiter
+from proxy.scheduling.balancer import Balancer, RankedTargets
+from proxy.scheduling.pick import Candidate, Pick, pick_target, why_excluded, why_not_yet
+from proxy.scheduling.queue import BackendQueue, Claim, Lease, Need, Waiter
 
 _RUNNERS_UP_EXPLAINED = 7
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
@@ -46,7 +46,7 @@ class Scheduler:
         self.on_demand: Callable[[], None] = lambda: None
         self.on_release: Callable[[Lease], None] | None = None
         self._waiting: dict[Waiter, None] = {}  # in order of arrival
-        self._lines: dict[Backend, Line] = {}
+        self._lines: dict[Backend, BackendQueue] = {}
         self._holding_out: dict[Waiter, None] = {}  # those who have turned a free slot down
         self._numbers = itertools.count(1)
         self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)  # by client
@@ -66,10 +66,10 @@ class Scheduler:
         waiter = Waiter(claim, next(self._numbers), self._now())
         if claim.model.settings.strategy == "ordered":
             waiter.returning_to = self._worth_returning_to(waiter)
-        view, decision = self._decide(waiter)
+        ranked, decision = self._decide(waiter)
         # A slot with no line is taken at once, and so is every slot while nobody waits.
-        if decision.pick is not None and not self._is_contested(view, decision.pick):
-            self._settle(waiter, view, decision)
+        if decision.pick is not None and not self._is_contested(ranked, decision.pick):
+            self._settle(waiter, ranked, decision)
             return waiter
         self._weigh(waiter)
         self._join(waiter)
@@ -110,7 +110,7 @@ class Scheduler:
         lease.target.requests.give_back()
         backend.pool.give_back(lease.tokens)
         backend.last_used = now = self._now()
-        self._forecaster.end(backend, lease.visit, outcome, now)
+        self._forecaster.end(backend, lease.sample, outcome, now)
         if self._waiting:
             self._follow_catalog()
             self._hand_out([backend])
@@ -119,23 +119,23 @@ class Scheduler:
         """Whether it can serve at all, now or after a wait."""
         return why_excluded(self._snapshot(target, Need(), None)) is None
 
-    def preview(self, claim: Claim) -> tuple[View, Decision]:
+    def preview(self, claim: Claim) -> tuple[RankedTargets, Pick]:
         """What would happen to this claim now, with every reason. Nothing is reserved."""
         self._follow_catalog()
         waiter = Waiter(claim, next(self._numbers), self._now())
         waiter.returning_to = self._worth_returning_to(waiter)
-        view, decision = self._decide(waiter)
-        self._explain(waiter, view, decision, None)
-        return view, decision
+        ranked, decision = self._decide(waiter)
+        self._explain(waiter, ranked, decision, None)
+        return ranked, decision
 
-    def habits_of(self, model: Model) -> Habits:
-        return self._forecaster.habits[model.name]
+    def stats_of(self, model: Model) -> ModelStats:
+        return self._forecaster.model_stats[model.name]
 
     def why_waiting(self, waiter: Waiter) -> dict[str, str]:
-        view, decision = self._decide(waiter)
+        ranked, decision = self._decide(waiter)
         obstacles = (waiter.obstacles or {}).items()
         unloaded = {target.backend.name: why for target, why in obstacles if target.needs_room}
-        return self._explain(waiter, view, decision, None) | unloaded
+        return self._explain(waiter, ranked, decision, None) | unloaded
 
     # For a cluster
 
@@ -145,10 +145,12 @@ class Scheduler:
             for waiter in line.heads() if backend.state is State.UP and backend.enabled else ():
                 yield from ((t, waiter.claim.priority) for t in self._ready_on(backend, waiter))
 
-    def adopt(self, request: Request, model: Model, target: Target, marks: tuple[int, ...]) -> None:
+    def adopt(
+        self, request: Request, model: Model, target: Target, hashes: tuple[int, ...]
+    ) -> None:
         """Another replica sent this conversation's last prompt, which had these marks, there."""
         self._balancer.move_home(request, model, target.backend)
-        self._forecaster.note_prompt(target, marks, self._now())
+        self._forecaster.note_prompt(target, hashes, self._now())
 
     # For the fleet and the host
 
@@ -270,7 +272,7 @@ class Scheduler:
         self._waiting[waiter] = None
         for backend in waiter.backends:
             if backend not in self._lines:
-                self._lines[backend] = Line(self._last_served[backend])
+                self._lines[backend] = BackendQueue(self._last_served[backend])
             self._lines[backend].add(waiter)
             waiter.starting_before.setdefault(backend, backend.seconds_starting)
 
@@ -319,31 +321,33 @@ class Scheduler:
 
     # Picking
 
-    def _is_contested(self, view: View, position: int) -> bool:
-        line = self._lines.get(view.forecast.model.targets[position].backend)
+    def _is_contested(self, ranked: RankedTargets, position: int) -> bool:
+        line = self._lines.get(ranked.forecast.model.targets[position].backend)
         return bool(self._holding_out or (line and line.first(lambda _: True)))
 
     def _try_to_settle(self, waiter: Waiter) -> bool:
-        view, decision = self._decide(waiter)
-        if decision.pick is not None and (holder := self._shut_out_by(waiter, view, decision.pick)):
+        ranked, decision = self._decide(waiter)
+        if decision.pick is not None and (
+            holder := self._shut_out_by(waiter, ranked, decision.pick)
+        ):
             self._stop_holding_out(holder)
             return waiter.is_settled or self._try_to_settle(waiter)
         if decision.pick is not None or not decision.can_wait:
-            self._settle(waiter, view, decision)
+            self._settle(waiter, ranked, decision)
         else:
-            self._keep_waiting(waiter, view, decision)
+            self._keep_waiting(waiter, ranked, decision)
         return waiter.is_settled
 
-    def _shut_out_by(self, waiter: Waiter, view: View, pick: int) -> Waiter | None:
+    def _shut_out_by(self, waiter: Waiter, ranked: RankedTargets, pick: int) -> Waiter | None:
         """One of higher priority, whose last free slot this would hold past its patience."""
         backend, priority = waiter.claim.model.targets[pick].backend, waiter.claim.priority
         for holder in self._holding_out:
             if holder.claim.priority > priority and backend in holder.turned_down:
                 free = sum((b.slots or math.inf) - b.requests.in_use for b in holder.turned_down)
-                own = view.on(pick)
+                own = ranked.on(pick)
                 if (
                     free <= 1
-                    and view.forecast.now + own.prefill + own.decode > holder.holds_out_until
+                    and ranked.forecast.now + own.prefill + own.decode > holder.holds_out_until
                 ):
                     return holder
         return None
@@ -356,20 +360,20 @@ class Scheduler:
             self._lines[backend].add(waiter)
         self._settle_all([waiter])
 
-    def _keep_waiting(self, waiter: Waiter, view: View, decision: Decision) -> None:
+    def _keep_waiting(self, waiter: Waiter, ranked: RankedTargets, decision: Pick) -> None:
         """While it holds out, it leaves the lines of the free backends to those behind it."""
-        before, now, targets = waiter.backends, view.forecast.now, waiter.claim.model.targets
+        before, now, targets = waiter.backends, ranked.forecast.now, waiter.claim.model.targets
         if waiter.awaited in before:
             self._lines[waiter.awaited].expecting.pop(waiter, None)
         was_awaited, waiter.awaited = waiter.awaited, None
         if decision.awaited is not None:
             waiter.awaited = targets[decision.awaited].backend
-        if decision.patience:
+        if decision.hold_out:
             waiter.turned_down |= {t.backend for t in targets if _is_free(t)}
             waiter.turned_down.discard(waiter.awaited)
             waiter.holds_out_since = waiter.holds_out_since or now
             latest = waiter.arrived + self._catalog.config.timeouts.queue / 2
-            waiter.holds_out_until = min(now + decision.patience, latest)
+            waiter.holds_out_until = min(now + decision.hold_out, latest)
         elif waiter.awaited is not was_awaited or now >= waiter.holds_out_until:
             waiter.turned_down, waiter.holds_out_until = set(), math.inf
         self._holding_out.pop(waiter, None)
@@ -381,20 +385,20 @@ class Scheduler:
         for backend in after - before:
             self._lines[backend].add(waiter)
         if decision.awaited is not None and waiter.awaited in after:
-            prediction = view.on(decision.awaited)
+            prediction = ranked.on(decision.awaited)
             self._lines[waiter.awaited].expecting[waiter] = prediction.prefill + prediction.decode
-        if decision.patience and waiter.on_holding_out:
+        if decision.hold_out and waiter.on_holding_out:
             waiter.on_holding_out()
 
     def _send_back(self, waiter: Waiter) -> None:
         waiter.must_look_afresh = True
         self._let_go(waiter)
 
-    def _settle(self, waiter: Waiter, view: View, decision: Decision) -> None:
+    def _settle(self, waiter: Waiter, ranked: RankedTargets, decision: Pick) -> None:
         most = None if decision.pick is None else _RUNNERS_UP_EXPLAINED
-        waiter.reasons = self._explain(waiter, view, decision, most)
+        waiter.reasons = self._explain(waiter, ranked, decision, most)
         if decision.pick is not None:
-            waiter.lease = self._reserve(waiter, view, decision.pick)
+            waiter.lease = self._reserve(waiter, ranked, decision.pick)
         self._let_go(waiter)
 
     def _let_go(self, waiter: Waiter) -> None:
@@ -403,18 +407,20 @@ class Scheduler:
         if waiter.on_settled:
             waiter.on_settled()
 
-    def _reserve(self, waiter: Waiter, view: View, pick: int) -> Lease:
+    def _reserve(self, waiter: Waiter, ranked: RankedTargets, pick: int) -> Lease:
         claim, target = waiter.claim, waiter.claim.model.targets[pick]
         backend, tokens = target.backend, _need(waiter, target).tokens
-        self._balancer.note_pick(claim, view, pick, view.forecast.now - waiter.arrived)
+        self._balancer.note_pick(claim, ranked, pick, ranked.forecast.now - waiter.arrived)
         self._last_served[backend][claim.client] = next(self._numbers)
-        visit = self._forecaster.begin(view.forecast, pick, is_trial=pick == view.ranking.trial)
+        sample = self._forecaster.begin(
+            ranked.forecast, pick, is_trial=pick == ranked.ranking.trial
+        )
         backend.requests.take()
         target.requests.take()
         backend.pool.take(tokens)
-        return Lease(target, tokens, visit)
+        return Lease(target, tokens, sample)
 
-    def _decide(self, waiter: Waiter) -> tuple[View, Decision]:
+    def _decide(self, waiter: Waiter) -> tuple[RankedTargets, Pick]:
         claim, now = waiter.claim, self._now()
         model, queues = claim.model, {}
         if (first := waiter.returning_to) and (
@@ -433,9 +439,11 @@ class Scheduler:
             has_room = not need.unsuitable and (need.roomy or not some_are_roomy)
             return has_room and (not target.min_free_vram or self.is_available(target))
 
-        view = self._balancer.view(claim, forecast, queues, suits)
-        look_at, held_out = partial(self._candidate, waiter, view), self._held_out(waiter, now)
-        return view, choose(view.ranking, look_at, some_are_roomy=some_are_roomy, held_out=held_out)
+        ranked = self._balancer.ranked(claim, forecast, queues, suits)
+        look_at, held_out = partial(self._candidate, waiter, ranked), self._held_out(waiter, now)
+        return ranked, pick_target(
+            ranked.ranking, look_at, some_are_roomy=some_are_roomy, held_out=held_out
+        )
 
     def _held_out(self, waiter: Waiter, now: float) -> float:
         """It must not fill the queue, or use up the time that a request may wait."""
@@ -446,7 +454,7 @@ class Scheduler:
         return now - (waiter.holds_out_since or now)
 
     def _explain(
-        self, waiter: Waiter, view: View, decision: Decision, most: int | None
+        self, waiter: Waiter, ranked: RankedTargets, decision: Pick, most: int | None
     ) -> dict[str, str]:
         """Completes the decision's reasons, and returns them by backend."""
         targets, reasons = waiter.claim.model.targets, decision.reasons
@@ -457,16 +465,16 @@ class Scheduler:
                 candidate = self._snapshot(target, _need(waiter, target), waiter)
                 reason = why_excluded(candidate) or why_not_yet(candidate)
                 assert best is not None  # else every one was looked at, and has its reason
-                reasons[position] = reason or view.ranking.why_after(position, best)
+                reasons[position] = reason or ranked.ranking.why_after(position, best)
         return {targets[position].backend.name: reasons[position] for position in sorted(reasons)}
 
-    def _candidate(self, waiter: Waiter, view: View, position: int) -> Candidate:
+    def _candidate(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Candidate:
         target = waiter.claim.model.targets[position]
         candidate = self._snapshot(target, _need(waiter, target), waiter)
-        if cost := view.ranking.costs[position]:
-            candidate.cost = 0 if position == view.ranking.trial else cost
+        if cost := ranked.ranking.costs[position]:
+            candidate.cost = 0 if position == ranked.ranking.trial else cost
             if why_not_yet(candidate):
-                prediction = view.on(position)
+                prediction = ranked.on(position)
                 candidate.wait = prediction.wait + prediction.load
         return candidate
 

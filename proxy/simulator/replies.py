@@ -16,7 +16,7 @@ def _frame(value: Json) -> bytes:
 
 
 @dataclass
-class Reply:
+class SimulatedReply:
     dialect: Dialect
     body: Json
     model: str

@@ -17,7 +17,7 @@ from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 from proxy.simulator.dialects import DIALECTS
 from proxy.simulator.model import Script, generate, render, tokenize
-from proxy.simulator.replies import Reply
+from proxy.simulator.replies import SimulatedReply
 from proxy.simulator.side_routes import side_answer
 from proxy.web.server import HttpServer, bind
 
@@ -246,7 +246,7 @@ class SimulatedServer:
                 await asyncio.sleep(script.seconds_per_token)
 
         seen = min(prompt, self.window)
-        reply = Reply(
+        reply = SimulatedReply(
             dialect, body, model, seen, self._cached(body), generation, prefill, before_token
         )
         if body.get("stream"):

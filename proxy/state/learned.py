@@ -21,23 +21,23 @@ from proxy.fleet.backend import Backend, Phase
 from proxy.fleet.fleet import Fleet
 from proxy.modelfiles.names import Named
 from proxy.prediction.forecaster import Forecaster
-from proxy.reload.effective_config import Discovery
+from proxy.reload.effective_config import EffectiveConfig
 from proxy.state import learned_format
 from proxy.state.folder import DISK_TIMEOUT, FromALaterRelease, StateFolder
 from proxy.state.folder_lookup import note_setup
 from proxy.state.learned_format import (
     FILE,
-    Learned,
+    LearnedFile,
     SavedBackend,
     SavedModel,
     SavedQuirks,
     SavedRun,
 )
 from proxy.state.learned_predictions import (
-    recall_habits,
-    recall_profile,
-    saved_habits,
-    saved_profile,
+    recall_model_stats,
+    recall_target_stats,
+    saved_model_stats,
+    saved_target_stats,
 )
 from proxy.state.stamps import stamp_of
 from proxy.usage.quotas import DAY
@@ -47,22 +47,22 @@ _MOST_ABSENT = 200  # names that the config has no more, and may have again
 T = TypeVar("T")
 
 
-class Rememberer:
+class LearnedState:
     def __init__(
         self,
         state: StateFolder,
         fleet: Fleet,
         forecaster: Forecaster,
-        discovery: Discovery,
+        effective: EffectiveConfig,
         config_path: Path | None,
     ) -> None:
-        self._discovery = discovery
-        self._surveyor = discovery.surveyor
+        self._effective = effective
+        self._surveyor = effective.surveyor
         self._config_path = config_path
         self._state = state
         self._fleet = fleet
         self._forecaster = forecaster
-        self._learned = Learned()
+        self._learned = LearnedFile()
         self._may_write = True
         self._config: Config | None = None  # the one whose backends have been recalled
         self._recalled: dict[Backend, str] = {}  # each one's `server_digest` at the time
@@ -99,8 +99,8 @@ class Rememberer:
             path: Named(name, *self._learned.files_seen.get(path, unknown))
             for path, name in self._learned.file_names.items()
         }
-        for name, habits in self._learned.models.items():
-            recall_habits(self._forecaster.habits[name], habits)
+        for name, model_stats in self._learned.models.items():
+            recall_model_stats(self._forecaster.model_stats[name], model_stats)
 
     async def _keep_up(self) -> None:
         """A start or a sleep is saved at once; speeds can wait."""
@@ -122,7 +122,7 @@ class Rememberer:
         if config.state == "auto":
             with contextlib.suppress(OSError):  # Saving what was learned warns of that.
                 await on_own_thread(
-                    note_setup, self._state, self._discovery.file, self._config_path
+                    note_setup, self._state, self._effective.file, self._config_path
                 )
         sections = {backend: backend.settings for backend in self._fleet.backends.values()}
         new = {b: each for b, each in sections.items() if known.get(b) != each.server_digest}
@@ -140,9 +140,9 @@ class Rememberer:
 
     def _recall(self, backend: Backend, saved: SavedBackend) -> None:
         for name, each in saved.profiles.items():
-            profile = self._forecaster.profile(backend, name)
+            profile = self._forecaster.stats(backend, name)
             if not profile.speeds.is_measured:
-                recall_profile(profile, each, self._forecaster.index, time.monotonic())
+                recall_target_stats(profile, each, self._forecaster.index, time.monotonic())
         for quirks in saved.quirks:
             known = (Quirk(Repair(n), d) for n, d in quirks.repairs.items() if n in ALL_REPAIRS)
             backend.learn_quirks((quirks.model, quirks.fingerprint), tuple(known))
@@ -157,12 +157,16 @@ class Rememberer:
     async def _save(self) -> None:
         if self._writing:  # its caller was cancelled, and it must not land after this one
             await asyncio.wait([self._writing])
-        before, habits = self._learned, self._forecaster.habits
-        models = {n: saved_habits(habits[n]) for n in self._fleet.catalog.models if n in habits}
+        before, model_stats = self._learned, self._forecaster.model_stats
+        models = {
+            n: saved_model_stats(model_stats[n])
+            for n in self._fleet.catalog.models
+            if n in model_stats
+        }
         backends = {b.name: self._saved(b) for b in self._recalled if b.stamp and not b.removed}
         stamps = {each.stamp for each in backends.values()}
         others = {name: each for name, each in before.backends.items() if each.stamp not in stamps}
-        now = Learned(models=_over(models, before.models), backends=_over(backends, others))
+        now = LearnedFile(models=_over(models, before.models), backends=_over(backends, others))
         files = {p: each for p, each in self._surveyor.names.items() if p == well_formed(p)}
         now.file_names = {path: each.name for path, each in files.items()}
         now.files_seen = {path: (each.fingerprint, each.last_seen) for path, each in files.items()}
@@ -175,15 +179,15 @@ class Rememberer:
         except OSError as error:
             self._warn(error)
 
-    def _write(self, content: Learned) -> None:
+    def _write(self, content: LearnedFile) -> None:
         self._state.write(FILE, learned_format.written(content))
 
     def _saved(self, backend: Backend) -> SavedBackend:
-        profiles = self._forecaster.profiles_on(backend)
+        profiles = self._forecaster.stats_on(backend)
         is_started = backend.settings.command is not None
         return SavedBackend(
             stamp=backend.stamp,
-            profiles={name: saved_profile(profile) for name, profile in profiles.items()},
+            profiles={name: saved_target_stats(profile) for name, profile in profiles.items()},
             run=_saved_run(backend) if is_started and backend.facts.models else None,
             wake_seconds=backend.wake_seconds,
             sleep_mark=None if is_started else backend.sleep_mark,

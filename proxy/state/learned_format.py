@@ -12,15 +12,15 @@ FILE, VERSION = "learned.json", 1
 
 _Amount = Annotated[float, Field(ge=0, le=1e9)]
 _Positive = Annotated[float, Field(ge=1e-30, le=1e9)]
-_Count = Annotated[int, Field(ge=0, le=1000)]
-Mean = tuple[_Amount, _Count]  # a value, and how many observations it rests on
+_Observations = Annotated[int, Field(ge=0, le=1000)]
+Mean = tuple[_Amount, _Observations]  # a value, and how many observations it rests on
 # Seconds for a request, a prompt token, an output token, and three kinds of delay by others.
 SavedRates = tuple[_Positive, _Positive, _Positive, _Amount, _Amount, _Amount]
 
 
 @dataclass
-class SavedHabits:
-    tokens_per_byte: tuple[_Positive, _Count]
+class SavedModelStats:
+    tokens_per_byte: tuple[_Positive, _Observations]
     returning: Mean
     gap: Mean
     outputs: list[tuple[NonNegativeInt, Mean]]
@@ -29,11 +29,11 @@ class SavedHabits:
 
 
 @dataclass
-class SavedProfile:
+class SavedTargetStats:
     rates: SavedRates | None
     load: Mean
     reports_cache: bool
-    chances: list[tuple[Annotated[float, Field(ge=0, le=1)], _Count]]
+    chances: list[tuple[Annotated[float, Field(ge=0, le=1)], _Observations]]
     prompts: list[tuple[NonNegativeInt, ...]]  # lengths and checksums, the latest first
 
 
@@ -70,7 +70,7 @@ class SavedQuirks:
 @dataclass
 class SavedBackend:
     stamp: str  # the rest holds only while this is the same
-    profiles: dict[str, SavedProfile]
+    profiles: dict[str, SavedTargetStats]
     run: SavedRun | None
     wake_seconds: _Amount
     sleep_mark: str | None
@@ -79,22 +79,22 @@ class SavedBackend:
 
 
 @dataclass
-class Learned:
+class LearnedFile:
     version: int = VERSION
-    models: dict[str, SavedHabits] = field(default_factory=dict)
+    models: dict[str, SavedModelStats] = field(default_factory=dict)
     backends: dict[str, SavedBackend] = field(default_factory=dict)
     file_names: dict[str, str] = field(default_factory=dict)  # of the folders' models, by path
     # For each of those, a checksum of its weights and the day on which it was last seen.
     files_seen: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = field(default_factory=dict)
 
 
-def parse(content: bytes) -> Learned:
+def parse(content: bytes) -> LearnedFile:
     """Raises ValueError if it is damaged."""
     value = jsonio.loads(content)
     if (jsonio.positive_int(jsonio.as_object(value).get("version")) or 0) > VERSION:
         raise FromALaterRelease
-    return TypeAdapter(Learned).validate_python(value)
+    return TypeAdapter(LearnedFile).validate_python(value)
 
 
-def written(learned: Learned) -> bytes:
+def written(learned: LearnedFile) -> bytes:
     return jsonio.dumps(asdict(learned))

@@ -1,11 +1,11 @@
-"""Habits and profiles, to and from the form in which they are stored."""
+"""The statistics of models and targets, to and from the form in which they are stored."""
 
 from proxy.prediction.average import Average
-from proxy.prediction.model_stats import Habits
-from proxy.prediction.prefix_cache import PrefixIndex, Strand
+from proxy.prediction.model_stats import ModelStats
+from proxy.prediction.prefix_cache import CachedPrompt, PrefixIndex
 from proxy.prediction.speeds import Rates, Speeds, plausible
-from proxy.prediction.target_stats import Profile
-from proxy.state.learned_format import Mean, SavedHabits, SavedProfile
+from proxy.prediction.target_stats import TargetStats
+from proxy.state.learned_format import Mean, SavedModelStats, SavedTargetStats
 
 _PROMPTS_SAVED = 64  # for each profile
 
@@ -18,40 +18,45 @@ def _resume(average: Average, mean: Mean) -> None:
     average.value, average.count = mean
 
 
-def saved_habits(habits: Habits) -> SavedHabits:
-    return SavedHabits(
-        tokens_per_byte=_mean(habits.tokens_per_byte),
-        returning=_mean(habits.returning),
-        gap=_mean(habits.gap),
-        outputs=[(magnitude, _mean(each)) for magnitude, each in habits.outputs.items()],
-        any_output=habits.any_output,
-        rates=habits.rates and (*habits.rates,),
+def saved_model_stats(model_stats: ModelStats) -> SavedModelStats:
+    return SavedModelStats(
+        tokens_per_byte=_mean(model_stats.tokens_per_byte),
+        returning=_mean(model_stats.returning),
+        gap=_mean(model_stats.gap),
+        outputs=[(magnitude, _mean(each)) for magnitude, each in model_stats.outputs.items()],
+        any_output=model_stats.any_output,
+        rates=model_stats.rates and (*model_stats.rates,),
     )
 
 
-def recall_habits(habits: Habits, saved: SavedHabits) -> None:
-    _resume(habits.tokens_per_byte, saved.tokens_per_byte)
-    _resume(habits.returning, saved.returning)
-    _resume(habits.gap, saved.gap)
-    habits.outputs = {n: Average(value, count=count) for n, (value, count) in saved.outputs}
-    habits.any_output, habits.rates = saved.any_output, saved.rates and plausible(saved.rates)
-
-
-def saved_profile(profile: Profile) -> SavedProfile:
-    return SavedProfile(
-        rates=(*profile.speeds.rates,) if profile.speeds.is_settled else None,
-        load=_mean(profile.load),
-        reports_cache=profile.reports_cache,
-        chances=list(map(_mean, profile.cache.chances)),
-        prompts=[strand.marks for strand in profile.cache.strands[:_PROMPTS_SAVED]],
+def recall_model_stats(model_stats: ModelStats, saved: SavedModelStats) -> None:
+    _resume(model_stats.tokens_per_byte, saved.tokens_per_byte)
+    _resume(model_stats.returning, saved.returning)
+    _resume(model_stats.gap, saved.gap)
+    model_stats.outputs = {n: Average(value, count=count) for n, (value, count) in saved.outputs}
+    model_stats.any_output, model_stats.rates = (
+        saved.any_output,
+        saved.rates and plausible(saved.rates),
     )
 
 
-def recall_profile(profile: Profile, saved: SavedProfile, index: PrefixIndex, now: float) -> None:
-    profile.speeds = Speeds(saved.rates and Rates(*saved.rates))
-    profile.reports_cache, profile.outlook = saved.reports_cache, None
-    _resume(profile.load, saved.load)
-    for chance, mean in zip(profile.cache.chances, saved.chances, strict=False):
+def saved_target_stats(stats: TargetStats) -> SavedTargetStats:
+    return SavedTargetStats(
+        rates=(*stats.speeds.rates,) if stats.speeds.is_settled else None,
+        load=_mean(stats.load),
+        reports_cache=stats.reports_cache,
+        chances=list(map(_mean, stats.cache.chances)),
+        prompts=[entry.hashes for entry in stats.cache.entries[:_PROMPTS_SAVED]],
+    )
+
+
+def recall_target_stats(
+    stats: TargetStats, saved: SavedTargetStats, index: PrefixIndex, now: float
+) -> None:
+    stats.speeds = Speeds(saved.rates and Rates(*saved.rates))
+    stats.reports_cache, stats.snapshot = saved.reports_cache, None
+    _resume(stats.load, saved.load)
+    for chance, mean in zip(stats.cache.chances, saved.chances, strict=False):
         _resume(chance, mean)
-    for marks in reversed(saved.prompts):
-        index.add(Strand(profile.cache, marks, last_used=now, wanted_until=now))
+    for hashes in reversed(saved.prompts):
+        index.add(CachedPrompt(stats.cache, hashes, last_used=now, wanted_until=now))

@@ -22,7 +22,7 @@ class _Point:
     queued: int = 0  # at most
 
 
-class History:
+class ChartPoints:
     def __init__(self, queued: Callable[[], int]) -> None:
         self._queued = queued
         self._now = _Point()

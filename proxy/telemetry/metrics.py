@@ -17,7 +17,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from proxy.cluster.exchange import Cluster
+from proxy.cluster.exchange import Exchange
 from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.fleet.catalog import Catalog
@@ -26,8 +26,8 @@ from proxy.fleet.health import State
 from proxy.relay.record import UNKNOWN_MODEL
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import NO_BACKEND
-from proxy.usage.quotas import Meter, Quotas, limits_of
-from proxy.usage.recorder import Books
+from proxy.usage.quotas import Meter, QuotaCounters, limits_of
+from proxy.usage.recorder import UsageRecorder
 
 _REASONS_TO_LEAVE = ("idle", "evicted", "comfyui", "unloaded", "config")
 
@@ -70,14 +70,14 @@ class Metrics:
         self,
         fleet: Fleet,
         scheduler: Scheduler,
-        quotas: Quotas,
-        books: Books,
-        cluster: Cluster | None,
+        quotas: QuotaCounters,
+        recorder: UsageRecorder,
+        cluster: Exchange | None,
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet = fleet
         self._scheduler = scheduler
-        self._quotas, self._books, self._cluster = quotas, books, cluster
+        self._quotas, self._recorder, self._cluster = quotas, recorder, cluster
         self._registry = CollectorRegistry()
         self._families: list[Family[Counter] | Family[Histogram]] = []
         self._rendering = asyncio.Lock()
@@ -237,7 +237,7 @@ class Metrics:
         about = "Lines that could not be written to the log."
         yield CounterMetricFamily("turnout_log_lines_dropped", about, log.output.dropped)
         about = "Requests' records that could not be saved."
-        yield CounterMetricFamily("turnout_records_dropped", about, self._books.dropped)
+        yield CounterMetricFamily("turnout_records_dropped", about, self._recorder.dropped)
         yield from self._read_limits()
         if cluster := self._cluster:
             about = "1 while this replica shares through Valkey, and 0 while it is alone."
@@ -256,7 +256,7 @@ class Metrics:
         for name, client in self._fleet.config.clients.items():
             for meter, limit in limits_of(name, client.limits):
                 allowed.add_metric(meter, limit)
-                used.add_metric(meter, self._quotas.standing(meter, limit, int(time.time())).used)
+                used.add_metric(meter, self._quotas.status(meter, limit, int(time.time())).used)
         yield from (allowed, used)
 
 

@@ -14,11 +14,11 @@ from proxy.core.log import Hints, logger
 from proxy.engines.failures import Cause
 from proxy.fleet.backend import Backend
 from proxy.relay.record import Attempt, Record
-from proxy.telemetry.chart_points import History
+from proxy.telemetry.chart_points import ChartPoints
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.record_json import log_fields, retries_of
-from proxy.telemetry.request_log import Journal
-from proxy.usage.recorder import Books
+from proxy.telemetry.request_log import RequestLog
+from proxy.usage.recorder import UsageRecorder
 
 _SPEED_SECONDS = 5
 
@@ -35,17 +35,17 @@ class Reporter:
     def __init__(
         self,
         metrics: Metrics,
-        books: Books,
-        journal: Journal,
-        history: History,
+        recorder: UsageRecorder,
+        request_log: RequestLog,
+        charts: ChartPoints,
         tracer: Tracer | None,
         hints: Hints,
     ) -> None:
-        self._metrics, self._books, self._tracer, self._hints = metrics, books, tracer, hints
-        self._journal, self._history = journal, history
+        self._metrics, self._recorder, self._tracer, self._hints = metrics, recorder, tracer, hints
+        self._request_log, self._charts = request_log, charts
         # For each running request, the output and reasoning of its attempts that is counted.
         self._running: dict[Record, dict[Attempt, tuple[int, int]]] = {}
-        journal.running = self._running.keys()
+        request_log.running = self._running.keys()
         self._seconds: deque[tuple[float, Counter[Backend]]] = deque(maxlen=_SPEED_SECONDS)
         self._seconds.append((time.monotonic(), Counter()))
 
@@ -65,14 +65,14 @@ class Reporter:
         level = logging.WARNING if fields["status"] >= 500 else logging.INFO
         logger.log(level, "request", extra={"fields": fields})
         if record.is_admitted is not None:
-            self._books.note(now, record, fields)
+            self._recorder.note(now, record, fields)
         if self._tracer:
             self._tracer.end(record, fields)
         if record.ending.hint:
             self._hints.give(record.ending.hint)
         if record.attempts or record.error:  # a client can count tokens dozens of times in a row
             record.body = None
-            self._journal.add(now, fields, record)
+            self._request_log.add(now, fields, record)
 
     def catch_up(self) -> None:
         """Count the tokens that running streams have had since the last time."""
@@ -84,7 +84,7 @@ class Reporter:
         while True:
             await asyncio.sleep(1)
             self.catch_up()
-            self._history.sample(self._seconds[-1][1].total())
+            self._charts.sample(self._seconds[-1][1].total())
             self._seconds.append((time.monotonic(), Counter()))
 
     def tokens_per_second(self, backend: Backend) -> float:
@@ -122,7 +122,7 @@ class Reporter:
         if counted_on:
             labels = (counted_on.model.name, counted_on.target.backend.name, record.client)
             metrics.prompt.labels(*labels).inc(prompt)
-            self._history.add_prompt(prompt, cached)
+            self._charts.add_prompt(prompt, cached)
             if cached:
                 metrics.cached.labels(*labels).inc(cached)
         metrics.duration.labels(*pair).observe(record.ended - record.began)
@@ -140,7 +140,7 @@ class Reporter:
             first, last = streams[0].first_token, streams[-1].last_token
             answer = next((each.first_answer for each in streams if each.first_answer), last)
             metrics.first_token.labels(*pair).observe(first - record.began)
-            self._history.add_first_token(first - record.began)
+            self._charts.add_first_token(first - record.began)
             metrics.first_answer.labels(*pair).observe(answer - record.began)
             if output > 1:
                 metrics.per_token.labels(*pair).observe((last - first) / (output - 1))

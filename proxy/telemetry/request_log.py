@@ -12,15 +12,15 @@ from proxy.relay.capture import Capture
 from proxy.relay.record import Record
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import RUNNING, details, log_fields, outcome_of
-from proxy.usage.database import Search
-from proxy.usage.recorder import Books
+from proxy.usage.database import RequestFilter
+from proxy.usage.recorder import UsageRecorder
 
 _REMEMBERED = 200
 _OVERHEAD_OF_A_CAPTURE = 2000
 _SIGNS_OF_TROUBLE = frozenset(("retried", "empty_reply", "repaired", "looped"))
 
 
-def _suits(search: Search, record: Record) -> bool:
+def _suits(search: RequestFilter, record: Record) -> bool:
     served = record.attempts[-1].model.name if record.attempts else record.model
     return (
         search.id in ("", record.id)
@@ -35,9 +35,9 @@ def _described(ended: float | None, fields: Json, record: Record) -> Json:
     return {"ended": ended, **fields, **details(record, fields["outcome"])}
 
 
-class Journal:
-    def __init__(self, books: Books, scheduler: Scheduler) -> None:
-        self._books, self._scheduler = books, scheduler
+class RequestLog:
+    def __init__(self, recorder: UsageRecorder, scheduler: Scheduler) -> None:
+        self._recorder, self._scheduler = recorder, scheduler
         self.running: Collection[Record] = ()
         self._latest = deque[tuple[float, Json, Record]](maxlen=_REMEMBERED)
         self._started = time.time()
@@ -78,7 +78,7 @@ class Journal:
     def recent(self, most: int) -> list[Json]:
         return [_described(*each) for each in islice(self._latest, most)]
 
-    def running_records(self, search: Search) -> list[Record]:
+    def running_records(self, search: RequestFilter) -> list[Record]:
         """Oldest first."""
         return [record for record in self.running if not record.ended and _suits(search, record)]
 
@@ -89,7 +89,7 @@ class Journal:
                 live["waiting"] = self._scheduler.why_waiting(waiter)
             yield _described(None, log_fields(record), record) | live
 
-    async def past(self, search: Search, most: int) -> list[Json]:
+    async def past(self, search: RequestFilter, most: int) -> list[Json]:
         """Newest first. Memory has more of a request than the disk does, such as its error."""
         latest = self._latest
         in_time = (each for each in latest if search.after < each[0] < search.before)
@@ -97,16 +97,16 @@ class Journal:
         found = [_described(*each) for each in islice(suited, most)]
         known_since = latest[-1][0] if len(latest) == _REMEMBERED else self._started
         # Another run on the same state folder may have ended some since, as during a restart.
-        known_since = max(known_since, self._books.others_wrote_at)
+        known_since = max(known_since, self._recorder.others_wrote_at)
         if len(found) == most:
             search = search._replace(after=found[-1]["ended"])
         elif search.id:
             known_since = search.before
-        on_disk = self._books.keeps_records and search.outcomes != (RUNNING,)
+        on_disk = self._recorder.keeps_records and search.outcomes != (RUNNING,)
         if on_disk and search.after < known_since:
             older = search._replace(before=min(search.before, known_since))
             known = {each["ended"] for each in found}
-            stored = await self._books.records(older, most)
+            stored = await self._recorder.records(older, most)
             found += [each for each in stored if each["ended"] not in known]
             found.sort(key=lambda each: -each["ended"])
         return found[:most]

@@ -235,10 +235,8 @@ class Pool:
         self._idle: dict[Origin, list[Connection]] = defaultdict(list)
         self._sweeper: asyncio.TimerHandle | None = None
 
-    async def send(
-        self, origin: Origin, head: bytes, content: bytes, patience: float
-    ) -> Connection:
-        """`patience` is for connecting. Raises UpstreamError."""
+    async def send(self, origin: Origin, head: bytes, content: bytes, timeout: float) -> Connection:
+        """`timeout` is for connecting. Raises UpstreamError."""
         idle = self._idle[origin]
         if idle and idle[-1].idle_until > (began := time.monotonic()):
             try:
@@ -248,7 +246,7 @@ class Pool:
                     raise
         if self._sweeper is None:
             self._sweep()
-        return await (await _connect(origin, idle, patience)).ask(head, content)
+        return await (await _connect(origin, idle, timeout)).ask(head, content)
 
     def close(self) -> None:
         if self._sweeper:
@@ -265,10 +263,10 @@ class Pool:
                 idle.pop(0).socket.abort()
 
 
-async def _connect(origin: Origin, idle: list[Connection], patience: float) -> Connection:
+async def _connect(origin: Origin, idle: list[Connection], timeout: float) -> Connection:
     loop, (host, port, uses_tls, address) = asyncio.get_running_loop(), origin
     try:
-        async with timeout_unless_busy(patience):
+        async with timeout_unless_busy(timeout):
             addresses = await loop.getaddrinfo(address or host, port, type=SOCK_STREAM)
             # A name's first address may be dead, as a stale IPv6 one is.
             opened = await start_connection(addresses, happy_eyeballs_delay=0.25)

@@ -50,13 +50,13 @@ class Peer:
         )
 
     def send(
-        self, http: Pool, path: str, content: bytes, headers: str, patience: float
+        self, http: Pool, path: str, content: bytes, headers: str, timeout: float
     ) -> Awaitable[Connection]:
         """A POST if there is content, else a GET. `headers` are whole lines."""
         length = f"content-length: {len(content)}\r\n" if content else ""
         line = f"{'POST' if content else 'GET'} {self._root}{path} HTTP/1.1\r\n"
         head = f"{line}{self._headers}{headers}{length}\r\n"
-        return http.send(self._origin, head.encode(), content, patience)
+        return http.send(self._origin, head.encode(), content, timeout)
 
     async def get_text(self, path: str) -> str:
         return (await self._call(path)).decode(errors="replace")

@@ -9,15 +9,15 @@ from functools import partial
 from operator import attrgetter
 
 from proxy.apis.api import Api
-from proxy.cluster.exchange import Cluster, Hold, Share, Verdict
+from proxy.cluster.exchange import Exchange, Hold, HoldResult, Share
 from proxy.config.schema import ClientSettings, Config
 from proxy.config.values import format_seconds
 from proxy.core.errors import LIMIT_CODE, ApiError
 from proxy.core.slots import Slots
 from proxy.core.tasks import wait_at_most
 from proxy.relay.record import Record, Wait
-from proxy.usage.quotas import REQUESTS, TOKENS, Meter, Quotas, Standing, limits_of
-from proxy.usage.token_reservations import Reservations, Ticket
+from proxy.usage.quotas import REQUESTS, TOKENS, Meter, QuotaCounters, QuotaStatus, limits_of
+from proxy.usage.token_reservations import Reservation, TokenReservations
 
 # An SDK would sleep through any Retry-After, with no word to its user.
 _LONGEST_QUIET_WAIT = 120
@@ -29,13 +29,13 @@ _BEHIND_ITS_OWN = "it waits for its client's other requests, which may use up th
 class Admission:
     """Owns what each client has under way, and is the one place where its limits are enforced."""
 
-    def __init__(self, quotas: Quotas, cluster: Cluster | None) -> None:
+    def __init__(self, quotas: QuotaCounters, cluster: Exchange | None) -> None:
         self._quotas, self._cluster = quotas, cluster
         self._limits: dict[str, list[tuple[Meter, int]]] = {}
         self._running: dict[str, Slots] = defaultdict(Slots)
         self._counting: dict[tuple[str, int], asyncio.Semaphore] = {}
         self._holds: dict[Record, Hold] = {}
-        self._reservations: dict[str, Reservations] = defaultdict(Reservations)
+        self._reservations: dict[str, TokenReservations] = defaultdict(TokenReservations)
         self._config = Config()
         self._starts = asyncio.Semaphore(_STARTS_IN_A_TURN)
 
@@ -69,23 +69,23 @@ class Admission:
         record.is_admitted = False
         has_room = slots.has_room(self._own_share(client.max_concurrent))
         slots.take()
-        verdict = Verdict.ALONE if has_room else Verdict.FULL
+        verdict = HoldResult.ALONE if has_room else HoldResult.FULL
         is_limited = limits or client.max_concurrent
         if self._cluster and is_limited and has_room and not self._exceeded(name, second):
             shares = [Share(f"client:{name}", 1, client.max_concurrent or 0)]
             self._holds[record] = Hold(shares, limits=limits or [], second=second)
             verdict = await self._cluster.take(self._holds[record])
-        if limits and verdict is not Verdict.GRANTED:
+        if limits and verdict is not HoldResult.GRANTED:
             exceeded = self._exceeded(name, second)
-            if exceeded or verdict is Verdict.OVER:
+            if exceeded or verdict is HoldResult.OVER:
                 self._tell(name, second, api, headers)
                 raise _over_a_limit(exceeded, name, second, headers)
-        if verdict is not Verdict.FULL:
+        if verdict is not HoldResult.FULL:
             record.is_admitted = True
             self._quotas.add(name, REQUESTS, 1, second)
         if limits:
             self._tell(name, second, api, headers)
-        if verdict is Verdict.FULL:
+        if verdict is HoldResult.FULL:
             message = f"client {name} may run {client.max_concurrent} requests at a time"
             raise ApiError(429, "too_many_requests", message, retry_after=1)
 
@@ -103,7 +103,7 @@ class Admission:
         name, refusal = record.client, partial(self._refusal, record, api, headers)
         if (share := self._share_of_tokens_left(name)) <= 0:
             raise refusal()
-        line, ticket = self._reservations[name], Ticket(tokens, asyncio.Event(), refusal)
+        line, ticket = self._reservations[name], Reservation(tokens, asyncio.Event(), refusal)
         line.join(record, ticket)
         line.let_in(share)
         if ticket.is_let_in.is_set():
@@ -130,7 +130,7 @@ class Admission:
         """Other runs reserve from the same limit, and cannot see what this one has reserved."""
         second = int(time.time())
         limits = (each for each in self._limits.get(name, ()) if each[0].kind == TOKENS)
-        left = min((self._quotas.standing(*each, second).left for each in limits), default=math.inf)
+        left = min((self._quotas.status(*each, second).left for each in limits), default=math.inf)
         replicas = self._cluster.last_known_replicas if self._cluster else 1
         return left / max(replicas, self._quotas.runs_beside + 1)
 
@@ -162,28 +162,28 @@ class Admission:
         if self._cluster:
             await self._cluster.catch_up()
 
-    def _standings(self, name: str, second: int) -> list[Standing]:
-        return [self._quotas.standing(*each, second) for each in self._limits.get(name, ())]
+    def _statuses(self, name: str, second: int) -> list[QuotaStatus]:
+        return [self._quotas.status(*each, second) for each in self._limits.get(name, ())]
 
-    def _exceeded(self, name: str, second: int) -> Standing | None:
+    def _exceeded(self, name: str, second: int) -> QuotaStatus | None:
         """The limit that keeps it out for longest."""
-        over = (each for each in self._standings(name, second) if each.frees_at)
+        over = (each for each in self._statuses(name, second) if each.frees_at)
         return max(over, key=attrgetter("frees_at"), default=None)
 
     def _tell(self, name: str, second: int, api: Api, headers: dict[str, str]) -> None:
         """Of each kind, the limit that has the least left."""
-        ranked = sorted(self._standings(name, second), key=lambda each: (-each.left, each.frees_at))
-        for standing in {each.meter.kind: each for each in ranked}.values():
-            headers |= api.limit_headers(standing, second)
+        ranked = sorted(self._statuses(name, second), key=lambda each: (-each.left, each.frees_at))
+        for status in {each.meter.kind: each for each in ranked}.values():
+            headers |= api.limit_headers(status, second)
 
 
 def _over_a_limit(
-    standing: Standing | None, name: str, second: int, headers: dict[str, str]
+    status: QuotaStatus | None, name: str, second: int, headers: dict[str, str]
 ) -> ApiError:
     wait, which = 1, "a rate limit"
-    if standing:
-        wait, (_, kind, period) = standing.frees_at - second, standing.meter
-        which = f"its rate limit of {standing.limit:,} {kind} per {period}"
+    if status:
+        wait, (_, kind, period) = status.frees_at - second, status.meter
+        which = f"its rate limit of {status.limit:,} {kind} per {period}"
     if wait > _LONGEST_QUIET_WAIT:
         headers["x-should-retry"] = "false"
     message = f"client {name} has reached {which}. Try again in {format_seconds(wait)}"

@@ -8,18 +8,18 @@ FIGURES = ("requests", "refused", "failed", "prompt_tokens", "cached_tokens", "c
 OTHER_USERS = "(others)"
 _MOST_USERS = 5000  # of one client on one day, since a client can make any number up
 
-Row = tuple[int | str, ...]  # the day's number, the run, the keys and the figures
-_Key = tuple[int, str, str, str, str]
+TotalsRow = tuple[int | str, ...]  # the day's number, the run, the keys and the figures
+_TotalsKey = tuple[int, str, str, str, str]
 
 
-class Totals:
+class DailyTotals:
     def __init__(self, run: str) -> None:
         self._run = run
-        self._sums: dict[_Key, tuple[int, ...]] = {}
+        self._sums: dict[_TotalsKey, tuple[int, ...]] = {}
         self._users: dict[tuple[int, str], set[str]] = defaultdict(set)
-        self._changed: set[_Key] = set()
+        self._changed: set[_TotalsKey] = set()
 
-    def add(self, key: _Key, figures: tuple[int, ...]) -> None:
+    def add(self, key: _TotalsKey, figures: tuple[int, ...]) -> None:
         """`key` is the day's number and the keys."""
         if key not in self._sums and (user := key[-1]):
             users = self._users[key[:2]]
@@ -31,7 +31,7 @@ class Totals:
         self._sums[key] = tuple(map(add, sums, figures)) if sums else figures
         self._changed.add(key)
 
-    def take_changes(self) -> list[Row]:
+    def take_changes(self) -> list[TotalsRow]:
         changed, self._changed = self._changed, set()
         return [(key[0], self._run, *key[1:], *self._sums[key]) for key in changed]
 

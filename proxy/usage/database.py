@@ -16,7 +16,7 @@ from filelock import FileLock
 from proxy.config.quota import Period
 from proxy.core import jsonio
 from proxy.state.folder import FromALaterRelease, StateFolder
-from proxy.usage.daily_totals import FIGURES, KEYS, Row, Totals
+from proxy.usage.daily_totals import FIGURES, KEYS, DailyTotals, TotalsRow
 from proxy.usage.database_salvage import salvage
 from proxy.usage.database_schema import (
     FIGURE_COLUMNS,
@@ -26,7 +26,7 @@ from proxy.usage.database_schema import (
     VERSION,
     has_every_column,
 )
-from proxy.usage.quotas import DAY, TOKENS, Count, Meter, Quotas
+from proxy.usage.quotas import DAY, TOKENS, Meter, QuotaCount, QuotaCounters
 
 T = TypeVar("T")
 FILE = "usage.sqlite"
@@ -63,7 +63,7 @@ _MERGE_QUOTAS = f"""
     SET amount = max(amount, excluded.amount)"""
 
 
-class Search(NamedTuple):
+class RequestFilter(NamedTuple):
     """Which requests are wanted. An empty field allows any."""
 
     id: str = ""
@@ -92,7 +92,7 @@ def despite_damage(call: Callable[..., T], *arguments: object) -> T:
         return call(*arguments)
 
 
-class UsageFile:
+class UsageDatabase:
     """With no state folder it is in memory, and holds only totals. Its methods raise FAULTS."""
 
     def __init__(self, state: StateFolder | None) -> None:
@@ -112,8 +112,8 @@ class UsageFile:
     def write(
         self,
         records: Sequence[object],
-        totals: list[Row],
-        counts: list[Count],
+        totals: list[TotalsRow],
+        counts: list[QuotaCount],
         running: tuple[str, Sequence[object]] | None = None,
     ) -> None:
         """`running` is a run, with the records that its requests would leave if it were killed."""
@@ -151,23 +151,23 @@ class UsageFile:
             (self._data_version,) = connection.execute("PRAGMA data_version").fetchone()
             return bool(before != self._data_version)
 
-    def counts(self, second: int) -> list[Count]:
+    def counts(self, second: int) -> list[QuotaCount]:
         with self._open() as connection:
             unsound = f"SELECT 1 FROM quotas WHERE NOT ({IS_SOUND['quotas']})"
             if connection.execute(unsound).fetchone():
                 raise _Nonsense
         columns = "run, client, kind, period, ends, amount"
         rows = self._select(columns, "quotas WHERE ends > ?", second)
-        return [Count(run, Meter(c, k, Period(p)), ends, n) for run, c, k, p, ends, n in rows]
+        return [QuotaCount(run, Meter(c, k, Period(p)), ends, n) for run, c, k, p, ends, n in rows]
 
     def days(self) -> list[int]:
         return [day for (day,) in self._select("day", "(SELECT DISTINCT day FROM totals)")]
 
-    def totals_of(self, day: int) -> list[Row]:
+    def totals_of(self, day: int) -> list[TotalsRow]:
         columns = f"day, run, {KEY_COLUMNS}, {FIGURE_COLUMNS}"
         return list(map(tuple, self._select(columns, "totals WHERE day = ?", day)))
 
-    def records(self, search: Search, most: int) -> list[dict[str, Any]]:
+    def records(self, search: RequestFilter, most: int) -> list[dict[str, Any]]:
         """Newest first. Only their time has an index, since the others would slow every write."""
         outcomes = jsonio.dumps(search.outcomes).decode() if search.outcomes else ""
         tests = {
@@ -315,8 +315,8 @@ def _text(rows: Sequence[object]) -> str:
 def _add(
     connection: sqlite3.Connection,
     records: Sequence[object],
-    totals: list[Row],
-    counts: list[Count],
+    totals: list[TotalsRow],
+    counts: list[QuotaCount],
 ) -> None:
     quotas = [(count.ends, count.run, *count.meter, count.amount) for count in counts]
     for statement, rows in (
@@ -328,9 +328,9 @@ def _add(
             connection.execute(statement, [_text(rows)])
 
 
-def _sums_of(records: list[list[Any]], run: str) -> tuple[list[Row], list[Count]]:
+def _sums_of(records: list[list[Any]], run: str) -> tuple[list[TotalsRow], list[QuotaCount]]:
     """Of the quotas, only the tokens are missing. A request is counted when it is admitted."""
-    totals, quotas = Totals(run), Quotas(run)
+    totals, quotas = DailyTotals(run), QuotaCounters(run)
     for ended, _, client, model, backend, user, *figures, _ in records:
         totals.add((int(ended) // DAY, client, model, backend, user), tuple(figures))
         prompt, _, completion = figures[-3:]

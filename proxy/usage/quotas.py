@@ -24,14 +24,14 @@ class Meter(NamedTuple):
     period: Period
 
 
-class Count(NamedTuple):
+class QuotaCount(NamedTuple):
     run: str
     meter: Meter
     ends: int
     amount: int
 
 
-class Standing(NamedTuple):
+class QuotaStatus(NamedTuple):
     meter: Meter
     limit: int
     used: int
@@ -64,7 +64,7 @@ def limits_of(client: str, limits: ClientLimits) -> list[tuple[Meter, int]]:
 _Amounts = dict[Meter, dict[int, int]]  # by when they end
 
 
-class Quotas:
+class QuotaCounters:
     """Owns the counts of this run, and what it has heard of other runs'."""
 
     def __init__(self, run: str) -> None:
@@ -74,7 +74,7 @@ class Quotas:
         self._presumed: _Amounts = defaultdict(dict)  # of the replicas that cannot be heard
         self._unheard = 0
         self.runs_beside = 0  # on the same state folder
-        self._recalled: list[Count] = []
+        self._recalled: list[QuotaCount] = []
         self._unsorted: dict[tuple[str, str, int], int] = defaultdict(int)
         self._feeds: list[set[tuple[Meter, int]]] = []
 
@@ -82,7 +82,7 @@ class Quotas:
         if amount:
             self._unsorted[client, kind, second] += amount
 
-    def standing(self, meter: Meter, limit: int, second: int) -> Standing:
+    def status(self, meter: Meter, limit: int, second: int) -> QuotaStatus:
         self._sort()
         sources = (self._own, self._others, self._presumed)
         live = sorted(each for by in sources for each in by[meter].items() if each[0] > second)
@@ -92,9 +92,9 @@ class Quotas:
             if left < limit:
                 break
             left, frees_at = left - amount, ends
-        return Standing(meter, limit, used, frees_at, live[-1][0] if live else second)
+        return QuotaStatus(meter, limit, used, frees_at, live[-1][0] if live else second)
 
-    def recall(self, counts: list[Count]) -> None:
+    def recall(self, counts: list[QuotaCount]) -> None:
         """Valkey may have told of these already."""
         self._recalled, sums = (
             [count for count in counts if count.run != self._run],
@@ -122,16 +122,20 @@ class Quotas:
         self._feeds.append(set())
         return self._feeds[-1]
 
-    def take_changes(self, feed: set[tuple[Meter, int]]) -> list[Count]:
+    def take_changes(self, feed: set[tuple[Meter, int]]) -> list[QuotaCount]:
         self._sort()
         found = [(meter, ends, self._own[meter].get(ends)) for meter, ends in feed]
         feed.clear()
-        return [Count(self._run, meter, ends, amount) for meter, ends, amount in found if amount]
+        return [
+            QuotaCount(self._run, meter, ends, amount) for meter, ends, amount in found if amount
+        ]
 
-    def all_counts(self) -> list[Count]:
+    def all_counts(self) -> list[QuotaCount]:
         self._sort()
         own = (
-            Count(self._run, m, *each) for m, by_end in self._own.items() for each in by_end.items()
+            QuotaCount(self._run, m, *each)
+            for m, by_end in self._own.items()
+            for each in by_end.items()
         )
         return [*self._recalled, *own]
 

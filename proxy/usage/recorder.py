@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
-from proxy.cluster.exchange import Cluster
+from proxy.cluster.exchange import Exchange
 from proxy.cluster.totals import SharedTotals
 from proxy.core.errors import CANCELLED
 from proxy.core.jsonio import Json
@@ -17,19 +17,19 @@ from proxy.fleet.fleet import Fleet
 from proxy.relay.record import Record
 from proxy.state.folder import DISK_TIMEOUT, FromALaterRelease, StateFolder
 from proxy.telemetry.record_json import as_if_killed, for_the_disk
-from proxy.usage.daily_totals import Row, Totals
+from proxy.usage.daily_totals import DailyTotals, TotalsRow
 from proxy.usage.database import (
     DAYS_OF_TOTALS,
     FAULTS,
     Damaged,
-    Search,
-    UsageFile,
+    RequestFilter,
+    UsageDatabase,
     despite_damage,
 )
 from proxy.usage.database_salvage import damage_warning
-from proxy.usage.quotas import DAY, Count, Quotas
-from proxy.usage.report import Query, report
-from proxy.usage.run_locks import Runs
+from proxy.usage.quotas import DAY, QuotaCount, QuotaCounters
+from proxy.usage.report import UsageQuery, report
+from proxy.usage.run_locks import RunLocks
 
 _BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
 _BETWEEN_SNAPSHOTS = 0.6  # of the running requests, while nothing else is written
@@ -37,7 +37,7 @@ _MOST_UNWRITTEN = 10_000
 T = TypeVar("T")
 
 
-class Books:
+class UsageRecorder:
     """Owns `usage.sqlite` for this run, which other runs may be writing to as well.
 
     It learns from the file what they have counted, and settles the requests of any that was killed.
@@ -48,18 +48,18 @@ class Books:
         state: StateFolder | None,
         run: str,
         fleet: Fleet,
-        quotas: Quotas,
-        cluster: Cluster | None,
+        quotas: QuotaCounters,
+        cluster: Exchange | None,
     ) -> None:
         self._fleet, self._quotas, self._cluster = fleet, quotas, cluster
         self._state = state
         self._run = run
-        self._runs = state and Runs(state, run)
-        self._file = UsageFile(state)
+        self._runs = state and RunLocks(state, run)
+        self._file = UsageDatabase(state)
         self._shared = cluster and SharedTotals(cluster.valkey)
-        self._totals, self._changed_quotas = Totals(run), quotas.new_feed()
+        self._totals, self._changed_quotas = DailyTotals(run), quotas.new_feed()
         self._unwritten: list[tuple[object, ...]] = []
-        self._unshared: dict[Row, Row] = {}  # by day and keys
+        self._unshared: dict[TotalsRow, TotalsRow] = {}  # by day and keys
         self._shared_at_join = 0
         self._has_failed = False
         self._snapshot_at: float | None = None  # while the file has running requests of this run
@@ -88,7 +88,7 @@ class Books:
         elif self.keeps_records:
             self._unwritten.append((now, record.id, *keys, *figures, for_the_disk(record, fields)))
 
-    async def report(self, query: Query) -> Json:
+    async def report(self, query: UsageQuery) -> Json:
         """Raises ApiError."""
         await self._write()
         warnings = [self._fault]
@@ -102,7 +102,7 @@ class Books:
             warnings.append("with no `state`, this covers only the time since Turnout started")
         return await self._reading(lambda file: report(file, query, warnings))
 
-    async def records(self, search: Search, most: int) -> list[Json]:
+    async def records(self, search: RequestFilter, most: int) -> list[Json]:
         """Newest first. A file that cannot be read has none, and the status says why."""
         await self._write()
         try:
@@ -110,9 +110,9 @@ class Books:
         except (*FAULTS, FromALaterRelease):
             return []
 
-    async def _reading(self, read: Callable[[UsageFile], T]) -> T:
+    async def _reading(self, read: Callable[[UsageDatabase], T]) -> T:
         """On a connection of its own, so that writing goes on meanwhile."""
-        file = UsageFile(self._state) if self._file.path else self._file
+        file = UsageDatabase(self._state) if self._file.path else self._file
         try:
             return await on_own_thread(read, file)
         finally:
@@ -125,13 +125,13 @@ class Books:
             if self._state:
                 await self._writer.call(self._state.folder)
         except OSError:  # the log is told of that once, for all that the folder would hold
-            self._file = UsageFile(None)
+            self._file = UsageDatabase(None)
             return
         try:
             await self._hear_of_others()
         except FromALaterRelease as error:
             self._complain(error)
-            self._file = UsageFile(None)
+            self._file = UsageDatabase(None)
         except FAULTS as error:  # which may pass, so each write tries again
             self._complain(error)
             self._has_failed = True
@@ -148,7 +148,7 @@ class Books:
                 logger.warning("%s", damage)
             self._damage = damage or ""
 
-    def _read_news(self) -> tuple[int, list[Count] | None, str | None]:
+    def _read_news(self) -> tuple[int, list[QuotaCount] | None, str | None]:
         file, runs = self._file, self._runs
         assert file.path and runs
         busy = set(file.busy_runs())  # First, or a run that starts meanwhile would seem dead.
@@ -269,7 +269,7 @@ class Books:
                 )
             self._shared_at_join = joins
 
-    def _fetch(self, query: Query) -> bool:
+    def _fetch(self, query: UsageQuery) -> bool:
         """Other replicas' totals go into the file, where they can outlast Valkey."""
         cluster, shared, today = self._cluster, self._shared, int(time.time()) // DAY
         if not (cluster and shared and cluster.is_joined):

@@ -12,7 +12,7 @@ from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.state.folder import FromALaterRelease
 from proxy.usage.daily_totals import FIGURES, KEYS
-from proxy.usage.database import FAULTS, UsageFile, despite_damage
+from proxy.usage.database import FAULTS, UsageDatabase, despite_damage
 from proxy.usage.database_salvage import damage_warning
 from proxy.usage.quotas import DAY
 
@@ -21,13 +21,13 @@ _MOST_ROWS = 100_000
 _LAST_DAY = (date.max - date(1970, 1, 1)).days
 
 
-class Query(NamedTuple):
+class UsageQuery(NamedTuple):
     since: float
     until: float
     by: tuple[str, ...]
 
     @classmethod
-    def of(cls, since: str | None, until: str | None, by: Iterable[str]) -> "Query":
+    def of(cls, since: str | None, until: str | None, by: Iterable[str]) -> "UsageQuery":
         """Raises ApiError."""
         now = time.time()
         groups = [name.strip().lower() for each in by for name in each.split(",") if name.strip()]
@@ -44,8 +44,8 @@ class Query(NamedTuple):
             )
         return cls(first, last, tuple(dict.fromkeys(groups)) or ("client",))
 
-    def in_whole_days(self) -> "Query":
-        return Query(self.since // DAY * DAY, math.ceil(self.until / DAY) * DAY, self.by)
+    def in_whole_days(self) -> "UsageQuery":
+        return UsageQuery(self.since // DAY * DAY, math.ceil(self.until / DAY) * DAY, self.by)
 
 
 def _moment(name: str, text: str, now: float) -> float:
@@ -71,7 +71,7 @@ def _text(seconds: float) -> str:
     return format_moment(datetime.fromtimestamp(seconds, UTC))
 
 
-def _sums(file: UsageFile, query: Query) -> tuple[float, float, list[list[Any]]]:
+def _sums(file: UsageDatabase, query: UsageQuery) -> tuple[float, float, list[list[Any]]]:
     """A day that has lost some of its records is taken whole."""
     since, until = (
         exact if exact == whole or file.has_every_record_of(int(exact // DAY)) else whole
@@ -80,7 +80,7 @@ def _sums(file: UsageFile, query: Query) -> tuple[float, float, list[list[Any]]]
     return since, until, file.sums(since, until, query.by, _MOST_ROWS + 1)
 
 
-def report(file: UsageFile, query: Query, warnings: Iterable[str] = ()) -> Json:
+def report(file: UsageDatabase, query: UsageQuery, warnings: Iterable[str] = ()) -> Json:
     """It blocks, and raises ApiError."""
     try:
         since, until, found = despite_damage(_sums, file, query)

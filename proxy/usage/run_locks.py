@@ -11,7 +11,7 @@ _FOLDER = "runs"
 _NO_LOCKS = (OSError, NotImplementedError)
 
 
-class Runs:
+class RunLocks:
     """Every call blocks. Where the disk has no locks, this run takes itself to be alone."""
 
     def __init__(self, state: StateFolder, run: str) -> None:

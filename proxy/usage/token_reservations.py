@@ -32,18 +32,18 @@ def most_tokens(request: Request, model: Model) -> int:
     return min(size, prompts * cap) + output * prompts
 
 
-class Ticket(NamedTuple):
+class Reservation(NamedTuple):
     tokens: int
     is_let_in: asyncio.Event
     refusal: Callable[[], ApiError]  # for when the limit has been reached
 
 
-class Reservations:
+class TokenReservations:
     """One client's. A request goes ahead while those before it cannot use up what is left."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Record, Ticket] = {}
-        self._let_in: dict[Record, Ticket] = {}
+        self._waiting: dict[Record, Reservation] = {}
+        self._let_in: dict[Record, Reservation] = {}
         self._reserved = 0
 
     @property
@@ -53,7 +53,7 @@ class Reservations:
     def is_next(self, record: Record) -> bool:
         return next(iter(self._waiting), None) is record
 
-    def join(self, record: Record, ticket: Ticket) -> None:
+    def join(self, record: Record, ticket: Reservation) -> None:
         self._waiting[record] = ticket
 
     def leave(self, record: Record) -> bool:

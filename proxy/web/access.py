@@ -17,7 +17,7 @@ WRONG_KEY = "invalid_api_key"
 _ANYONE = ClientSettings()
 _SHARED = "\0shared"  # as a scope, which no client can be named
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
-_Headers = Mapping[str, str]
+_HttpHeaders = Mapping[str, str]
 
 
 class Role(StrEnum):
@@ -25,13 +25,13 @@ class Role(StrEnum):
     VIEWER = "viewer"
 
 
-def _presented_keys(headers: _Headers) -> list[str]:
+def _presented_keys(headers: _HttpHeaders) -> list[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     return [digest(key.strip()) for key in keys if key]
 
 
-def caller_of(scope: Scope, headers: _Headers) -> dict[str, str]:
+def caller_of(scope: Scope, headers: _HttpHeaders) -> dict[str, str]:
     """For the log. Anyone can claim to have been forwarded, so only addresses are taken."""
     caller = (scope.get("client") or ("",))[0]
     claimed = (each.strip() for each in headers.get("x-forwarded-for", "").split(",")[-3:])
@@ -100,7 +100,7 @@ class Gate:
             "this file would let everyone in"
         )
 
-    def identify(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
+    def identify(self, scope: Scope, headers: _HttpHeaders) -> tuple[str, ClientSettings]:
         clients = self._config.clients
         presented = _presented_keys(headers) if clients or not self.is_open else []
         if name := next(filter(None, map(self._holders.get, presented)), None):
@@ -119,7 +119,7 @@ class Gate:
         message = f"{problem}; send one as `Authorization: Bearer KEY`"
         raise ApiError(401, WRONG_KEY, message)
 
-    def identify_admin(self, scope: Scope, headers: _Headers) -> tuple[str, ClientSettings]:
+    def identify_admin(self, scope: Scope, headers: _HttpHeaders) -> tuple[str, ClientSettings]:
         self.require(Role.ADMIN, scope, headers)
         return PLAYGROUND, _ANYONE
 
@@ -131,7 +131,7 @@ class Gate:
     def is_a_key(self, text: str) -> bool:
         return digest(text) in self._holders or digest(text) in self._roles
 
-    def require(self, needed: Role, scope: Scope, headers: _Headers) -> Role:
+    def require(self, needed: Role, scope: Scope, headers: _HttpHeaders) -> Role:
         """Returns the caller's, which may be the higher one."""
         role = self._role_by_key(headers)
         if role is Role.VIEWER and needed is Role.ADMIN:
@@ -148,7 +148,7 @@ class Gate:
         message = "without `admin_key` in the config, this route answers only direct local callers"
         raise ApiError(403, "admin_only", message)
 
-    def require_for_metrics(self, scope: Scope, headers: _Headers) -> None:
+    def require_for_metrics(self, scope: Scope, headers: _HttpHeaders) -> None:
         """They name the clients."""
         is_public = self._config.public_metrics
         if is_public is None:
@@ -156,10 +156,10 @@ class Gate:
         if not is_public:
             self.require(Role.VIEWER, scope, headers)
 
-    def _role_by_key(self, headers: _Headers) -> Role | None:
+    def _role_by_key(self, headers: _HttpHeaders) -> Role | None:
         return next(filter(None, map(self._roles.get, _presented_keys(headers))), None)
 
-    def _may_call_without_a_key(self, scope: Scope, headers: _Headers) -> bool:
+    def _may_call_without_a_key(self, scope: Scope, headers: _HttpHeaders) -> bool:
         """Any page can make a browser send a request here, but none can hide its origin."""
         origin = headers["origin"].lower()
         if origin != "null" and not origin.startswith(("http:", "https:")):
@@ -183,7 +183,7 @@ def _host_in(authority: str) -> str:
         return ""
 
 
-def _is_local(scope: Scope, headers: _Headers) -> bool:
+def _is_local(scope: Scope, headers: _HttpHeaders) -> bool:
     """A web page in the operator's browser also calls from loopback, but cannot hide its origin."""
     host, caller = headers.get("host", ""), (scope.get("client") or ("",))[0]
     origin = headers["origin"].partition("//")[2] if "origin" in headers else host

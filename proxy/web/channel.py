@@ -31,13 +31,13 @@ def _header_value(text: str) -> bytes:
 
 
 async def receive_body(
-    receive: Receive, headers: Mapping[str, str], limit: int, patience: float | None
+    receive: Receive, headers: Mapping[str, str], limit: int, timeout: float | None
 ) -> bytes:
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
     declared, size, parts = int(headers.get("content-length", 0)), 0, []
     try:
-        async with nullcontext() if patience is None else asyncio.timeout(patience):
+        async with nullcontext() if timeout is None else asyncio.timeout(timeout):
             while max(declared, size) <= limit:
                 message = await receive()
                 if message["type"] == "http.disconnect":
@@ -47,7 +47,7 @@ async def receive_body(
                 if not message.get("more_body") and size <= limit:
                     return b"".join(parts)
     except TimeoutError:
-        problem = f"the body did not arrive within {patience:g} s (timeouts.upload)"
+        problem = f"the body did not arrive within {timeout:g} s (timeouts.upload)"
         raise ApiError(408, "request_timeout", problem) from None
     problem = f"the body is over {format_size(limit)} (limits.body)"
     raise ApiError(413, "request_too_large", problem)
@@ -83,8 +83,8 @@ class Channel:
 
     def body(self, headers: Mapping[str, str], config: Config) -> Awaitable[bytes]:
         # Most bodies come with their headers, and need no timer.
-        patience = None if self._has_body else config.timeouts.upload
-        return receive_body(self._receive, headers, config.limits.body, patience)
+        timeout = None if self._has_body else config.timeouts.upload
+        return receive_body(self._receive, headers, config.limits.body, timeout)
 
     def stream_events(self, heartbeat: Callable[[], bytes]) -> None:
         """The reply is a stream, and from now on its silences are filled."""

@@ -15,11 +15,11 @@ _OFFER_OF_HTTP2 = re.compile(rb"\A((?:[^\r]+\r\n)+?)upgrade: *h2c\r\n", re.IGNOR
 
 
 @dataclass
-class Patience:
+class ClientTimeouts:
     """In seconds."""
 
-    with_requests: float = 120  # for one to be made, or the last bytes of a reply to be taken
-    with_readers: float = 120  # for any of a reply that is backed up to be taken
+    upload: float = 120  # for one to be made, or the last bytes of a reply to be taken
+    idle: float = 120  # for any of a reply that is backed up to be taken
 
 
 class _Outlet:
@@ -55,9 +55,9 @@ class _Outlet:
 
 
 class ClientConnection(HttpToolsProtocol):
-    def __init__(self, patience: Patience, **arguments: Any) -> None:
+    def __init__(self, timeouts: ClientTimeouts, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._patience = patience
+        self._timeouts = timeouts
         self._timer: asyncio.TimerHandle | None = None
         self._stall_timer: asyncio.TimerHandle | None = None
         self._since_body = 0  # bytes of a head, or of trailers
@@ -91,7 +91,7 @@ class ClientConnection(HttpToolsProtocol):
         if unsent_before is not None and unsent >= unsent_before:
             self._socket.abort()
         else:
-            seconds = self._patience.with_readers
+            seconds = self._timeouts.idle
             self._stall_timer = self.loop.call_later(seconds, self._drop_unless_reading, unsent)
 
     def data_received(self, data: bytes) -> None:
@@ -134,9 +134,7 @@ class ClientConnection(HttpToolsProtocol):
         super().on_response_complete()
 
     def _close_later(self) -> None:
-        self._timer = self._timer or self.loop.call_later(
-            self._patience.with_requests, self._socket.abort
-        )
+        self._timer = self._timer or self.loop.call_later(self._timeouts.upload, self._socket.abort)
 
     def _stay_open(self) -> None:
         if self._timer:

@@ -26,7 +26,7 @@ from proxy.web.endpoint import Loader, request_id
 from proxy.web.models import allowed_model, model_entry, model_page, visible_names
 
 _SMALL_BODY = 1 << 20
-_PATIENCE_WITH_PROPS = 10
+_PROPS_TIMEOUT = 10
 
 
 def bytes_reply(request: Request, body: bytes, status: int = 200, identity: str = "") -> Response:
@@ -45,7 +45,7 @@ async def small_body(request: Request, config: Config) -> Json:
 
 
 @dataclass(frozen=True)
-class Pages:
+class InfoRoutes:
     fleet: Fleet
     gate: Gate
     responses: ResponseStore
@@ -112,7 +112,7 @@ class Pages:
 async def _props_of(target: Target) -> Json:
     backend, name = target.backend, quote(target.upstream_name, safe="", errors="replace")
     try:
-        async with asyncio.timeout(_PATIENCE_WITH_PROPS):
+        async with asyncio.timeout(_PROPS_TIMEOUT):
             props = await backend.peer.get(f"/props?model={name}")
     except (TimeoutError, *PEER_ERRORS) as error:
         if isinstance(error, BadAnswer) and error.status == 404:

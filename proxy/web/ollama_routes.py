@@ -25,7 +25,7 @@ from proxy.web.models import STARTED, allowed_model, visible_names
 _VERSION = "0.24.0"
 _FOR_EVER = 100 * 365 * 86400
 _UNKNOWN = "unknown"
-_MOST_GUESSERS, _TIME_TO_GUESS = 100, 2.0
+_MOST_DETECTORS, _SECONDS_BETWEEN_TRIES = 100, 2.0
 _SPELLINGS = {Capability.INFILL: "insert"}
 
 
@@ -108,7 +108,7 @@ def _shown(model: Model) -> Json:
     }
 
 
-class _Guessers:
+class _ServerDetectors:
     """Callers that are going through the routes of several servers, to tell which this is.
 
     Hermes asks for LM Studio's list and then for Ollama's. If it takes this for an Ollama, it
@@ -116,12 +116,12 @@ class _Guessers:
     """
 
     def __init__(self) -> None:
-        self._recent = deque[tuple[object, float]](maxlen=_MOST_GUESSERS)
+        self._recent = deque[tuple[object, float]](maxlen=_MOST_DETECTORS)
 
     def note(self, request: Request) -> None:
-        self._recent.append((self._caller(request), time.monotonic() + _TIME_TO_GUESS))
+        self._recent.append((self._caller(request), time.monotonic() + _SECONDS_BETWEEN_TRIES))
 
-    def is_next_guess(self, request: Request) -> bool:
+    def has_just_tried_another(self, request: Request) -> bool:
         for caller, until in self._recent:
             if caller == self._caller(request) and time.monotonic() < until:
                 self._recent.remove((caller, until))
@@ -135,10 +135,10 @@ class _Guessers:
 
 
 @dataclass(frozen=True)
-class OllamaPages:
+class OllamaRoutes:
     fleet: Fleet
     gate: Gate
-    _guessers: _Guessers = field(default_factory=_Guessers)
+    _detectors: _ServerDetectors = field(default_factory=_ServerDetectors)
 
     def routes(self) -> list[Route]:
         changing = ("push", "create", "copy", "delete", "blobs/{digest}")
@@ -167,11 +167,11 @@ class OllamaPages:
         return json_reply(request, {"version": _VERSION})
 
     async def _lm_studios_list(self, request: Request) -> Response:
-        self._guessers.note(request)
+        self._detectors.note(request)
         raise HTTPException(404)
 
     async def _tags(self, request: Request) -> Response:
-        if self._guessers.is_next_guess(request):
+        if self._detectors.has_just_tried_another(request):
             raise ApiError(404, "not_found", "this is not Ollama; /v1/models lists the models")
         names = self._visible(request)
         listed = (n for n in names if _tagged(n) == n or _tagged(n) not in names)

@@ -12,7 +12,7 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp
 
-from proxy.web.connection import ClientConnection, Patience
+from proxy.web.connection import ClientConnection, ClientTimeouts
 
 # Longer than clients keep idle sockets, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 120
@@ -54,8 +54,8 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
         self.config.load()
         self.config.ssl = tls
-        self.patience = Patience()
-        connection = partial(ClientConnection, self.patience)
+        self.timeouts = ClientTimeouts()
+        connection = partial(ClientConnection, self.timeouts)
         self.config.http_protocol_class = cast(type[asyncio.Protocol], connection)
         host, port = listener.getsockname()[:2]
         self.url = base_url(host, port, "https" if tls else "http")

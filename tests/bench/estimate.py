@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from proxy.context.estimate import Estimator, measure
+from proxy.context.estimate import TokenEstimator, measure
 from tests.support.wire import WIRE
 
 TOKENIZERS = (
@@ -34,7 +34,7 @@ def main():
         cells = []
         for text in TEXTS.values():
             # It learns from the first half, and is judged on the second.
-            half, estimator = len(text) // 2, Estimator()
+            half, estimator = len(text) // 2, TokenEstimator()
             step, unseen = half // LESSONS, text[half:]
             actual = len(tokenizer.encode(unseen, add_special_tokens=False).ids)
             before = estimator.tokens(measure(unseen)) / actual - 1

@@ -13,8 +13,8 @@ from statistics import median
 import uvloop
 
 from proxy.state.folder import StateFolder
-from proxy.usage.daily_totals import Totals
-from proxy.usage.database import UsageFile
+from proxy.usage.daily_totals import DailyTotals
+from proxy.usage.database import UsageDatabase
 from proxy.usage.quotas import DAY
 from tests.bench import load, measures, proxies
 from tests.support.client import Client
@@ -96,8 +96,8 @@ async def replicas(folder, backends, valkey):
 
 def fill(state):
     """A week of twenty clients with five users each, on five models and four backends."""
-    chance, totals, now = random.Random(1), Totals("run"), time.time()
-    with contextlib.closing(UsageFile(StateFolder(state))) as file:
+    chance, totals, now = random.Random(1), DailyTotals("run"), time.time()
+    with contextlib.closing(UsageDatabase(StateFolder(state))) as file:
         for start in range(0, RECORDS, 10_000):
             records = []
             for number in range(start, start + 10_000):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.chat.calls.calls_in_text import CallTrap
+from proxy.chat.calls.calls_in_text import CallExtractor
 from proxy.chat.calls.formats import CLOSERS, READERS
 from proxy.chat.request import declared_tools
 from tests.support.choices import Result, every_way, points, run, soup
@@ -193,7 +193,7 @@ def test_only_the_calls_after_the_last_words_count_however_many_came_before(size
     musing = (
         call * 50 + "No, <tool_call>{oops <function=f><parameter=a>1</parameter></function> so "
     )
-    trap = CallTrap({"f": {}})
+    trap = CallExtractor({"f": {}})
     released = trap.feed(musing + call * 2)
     rest, calls = trap.end()
     assert (released + rest, calls) == (musing.rstrip(), [("f", {"a": "x" * size})] * 2)

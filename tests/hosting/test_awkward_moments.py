@@ -14,7 +14,7 @@ from proxy.config.schema import GpuSettings
 from proxy.fleet.prober import Prober
 from proxy.gpus.cards import Card
 from proxy.hosting import managed_server, process
-from proxy.hosting.vram_ledger import Ledger, Site
+from proxy.hosting.vram_ledger import NamedCard, VramLedger
 from proxy.scheduling.queue import Claim, Need
 from tests.support.cards import GIB
 from tests.support.waiting import until
@@ -175,7 +175,7 @@ async def test_an_exporter_sample_from_mid_load_leaves_the_rest_reserved():
 
     latest = [card(13)]
     gpus = SimpleNamespace(refresh=lambda: asyncio.sleep(0), find=lambda _: latest[0])
-    ledger, before = Ledger(gpus, None), Site("x", GpuSettings(pci="04:00.0"), card(24))
+    ledger, before = VramLedger(gpus, None), NamedCard("x", GpuSettings(pci="04:00.0"), card(24))
     waiting = asyncio.create_task(ledger.until_taken("load", [before], 20 * GIB))
     await until(lambda: ledger.room(before, may_reclaim=False).promised == 9 * GIB)
     latest[0] = card(4)

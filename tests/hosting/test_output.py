@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.hosting.server_log import Output, causes_among
+from proxy.hosting.server_log import ServerLog, causes_among
 
 CORRUPTED = (
     "llama_model_load: error loading model: tensor 'blk.25.ffn_down.weight' data is not within "
@@ -45,7 +45,7 @@ def test_a_failure_leads_with_its_cause(output, causes):
 
 
 def test_only_the_latest_output_is_kept():
-    output = Output()
+    output = ServerLog()
     for number in range(5000):
         output.add(f"\x1b[31m{number}\x1b[0m")
     assert (output.after(4998), output.after(0)[0]) == (["4998", "4999"], "3000")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.config.schema import DEFAULT_MARGIN as MARGIN
-from proxy.hosting.eviction import Room, Tenant, plan_load
+from proxy.hosting.eviction import CardBudget, Occupant, plan_load
 
 GIB = 1 << 30
 KEYS = ("p", "q", "r")
@@ -17,7 +17,7 @@ def sizes(most):
 rooms = st.tuples(
     *(
         st.builds(
-            Room,
+            CardBudget,
             st.just(key),
             sizes(24),
             sizes(3),
@@ -31,7 +31,7 @@ rooms = st.tuples(
 )
 tenants = st.lists(
     st.builds(
-        Tenant,
+        Occupant,
         st.just(""),
         st.dictionaries(st.sampled_from(KEYS), sizes(16)),
         st.floats(1, 9),
@@ -82,17 +82,17 @@ def test_loads_that_begin_together_never_promise_more_than_is_free(needs, rooms)
 
 def test_no_eviction_then_no_comfyui_then_the_roomiest_and_unknown_last():
     choices = [
-        Room("roomy", 20 * GIB),
-        Room("tight", 12 * GIB),
-        Room("comfy", 24 * GIB, has_comfyui=True),
-        Room("full", 1 * GIB),
-        Room("unknown", None),
+        CardBudget("roomy", 20 * GIB),
+        CardBudget("tight", 12 * GIB),
+        CardBudget("comfy", 24 * GIB, has_comfyui=True),
+        CardBudget("full", 1 * GIB),
+        CardBudget("unknown", None),
     ]
-    idler = Tenant("idler", {"full": 20 * GIB}, 1, idle=True)
+    idler = Occupant("idler", {"full": 20 * GIB}, 1, idle=True)
     for n, best in enumerate(choices):
         assert plan_load(10 * GIB, 1, choices[n:][::-1], [idler]).rooms == (best,)
 
 
 def test_the_least_recently_used_goes_first():
-    old, new = (Tenant(str(used), {"p": 10 * GIB}, used, idle=True) for used in (1, 2))
-    assert plan_load(10 * GIB, 1, [Room("p", 4 * GIB)], [new, old]).evict == (old,)
+    old, new = (Occupant(str(used), {"p": 10 * GIB}, used, idle=True) for used in (1, 2))
+    assert plan_load(10 * GIB, 1, [CardBudget("p", 4 * GIB)], [new, old]).evict == (old,)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from proxy.config.schema import Config
-from proxy.modelfiles.headers import Header, Headers
-from proxy.modelfiles.memory import Estimator
+from proxy.modelfiles.headers import Header, HeaderCache
+from proxy.modelfiles.memory import VramEstimator
 from proxy.modelfiles.survey import Surveyor
 from tests.modelfiles.test_memory import flags_of
 from tests.support.gguf_files import SHAPE, write_gguf, write_model, write_projector
@@ -100,11 +100,11 @@ def test_no_damage_to_a_header_is_more_than_a_warning(tmp_path):
                 [0, 1, 8, 9, 255]
             )
         (tmp_path / f"{number}.gguf").write_bytes(damaged)
-    read = Headers().of(map(str, tmp_path.iterdir())).values()
+    read = HeaderCache().of(map(str, tmp_path.iterdir())).values()
     usable = [each for each in read if isinstance(each, Header)]
     assert 30 < len(usable) < 290
     for header in usable:
-        estimator = Estimator(flags_of("-c {context}"), header)
+        estimator = VramEstimator(flags_of("-c {context}"), header)
         assert estimator.at(estimator.largest_context(1 << 34) or 4096).total >= 0
 
 

@@ -7,8 +7,8 @@ import pytest
 from proxy.config.flags import LlamaFlags, llama_flags, read_llama_flags
 from proxy.config.schema import BackendSettings
 from proxy.modelfiles import fit_params
-from proxy.modelfiles.headers import Headers
-from proxy.modelfiles.memory import Estimator, from_header
+from proxy.modelfiles.headers import HeaderCache
+from proxy.modelfiles.memory import VramEstimator, from_header
 from tests.support.cards import GIB
 from tests.support.gguf_files import write_model
 
@@ -65,7 +65,7 @@ def headers(tmp_path_factory):
     tables = {"per_layer_token_embd.weight": 4 * GIB, "output.weight": GIB}
     tables["blk.0.ffn_up.weight"] = 8 * GIB
     paths["tables"] = str(write_model(folder / "tables.gguf", GIB, tensors=tables))
-    read = Headers().of(paths.values())
+    read = HeaderCache().of(paths.values())
     return {name: read[path] for name, path in paths.items()}
 
 
@@ -114,7 +114,7 @@ def test_tables_that_stay_in_main_memory_are_not_counted_on_a_card(headers, flag
 
 def test_built_in_speculation_has_a_cache_and_buffers_of_its_own(headers):
     plain, drafting, by_ngrams = (
-        Estimator(flags_of(f"-c 65536 --spec-type {kind}"), headers["qwen35"]).at()
+        VramEstimator(flags_of(f"-c 65536 --spec-type {kind}"), headers["qwen35"]).at()
         for kind in ("none", "draft-mtp", "ngram-mod")
     )
     assert (drafting.kv - plain.kv, by_ngrams) == (65536 * 4 * 512 * 2, plain)
@@ -123,7 +123,7 @@ def test_built_in_speculation_has_a_cache_and_buffers_of_its_own(headers):
 
 @pytest.mark.parametrize("gib", [5.5, 9, 13.3, 20])
 def test_the_largest_context_fits_and_the_next_does_not(headers, gib):
-    estimator = Estimator(flags_of("-c {context}"), headers["dense"])
+    estimator = VramEstimator(flags_of("-c {context}"), headers["dense"])
     context = estimator.largest_context(int(gib * GIB))
     assert estimator.at(context).total <= gib * GIB < estimator.at(context + 4096).total
     assert (estimator.largest_context(99 * GIB), estimator.largest_context(GIB)) == (131072, None)
@@ -140,7 +140,7 @@ async def test_llama_fit_params_wins_where_it_works(headers, tmp_path, script, t
     program = tmp_path / "llama-fit-params"
     program.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n{script}\n')
     program.chmod(0o755)
-    estimator = Estimator(flags_of("-m m.gguf --jinja -c 8192 -fa -ctk q8_0"), headers["dense"])
+    estimator = VramEstimator(flags_of("-m m.gguf --jinja -c 8192 -fa -ctk q8_0"), headers["dense"])
     better = await fit_params.corrected(estimator, 0, {"PATH": str(tmp_path)})
     assert (better and better.at().total) == total
     asked = (tmp_path / "asked").read_text()
@@ -154,6 +154,6 @@ async def test_llamacpps_one_program_is_asked_with_its_subcommand(headers, tmp_p
     program.chmod(0o755)
     flags = llama_flags(BackendSettings(command="llama serve -m m.gguf -c 8192"))
     better = await fit_params.corrected(
-        Estimator(flags, headers["dense"]), 0, {"PATH": str(tmp_path)}
+        VramEstimator(flags, headers["dense"]), 0, {"PATH": str(tmp_path)}
     )
     assert better.at().total == 10 * MIB

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from proxy.config.schema import Config
-from proxy.fleet.folder_backends import line_up
+from proxy.fleet.folder_backends import with_folder_backends
 from proxy.modelfiles.folders import usual_folders
 from proxy.modelfiles.survey import Surveyor
 from tests.modelfiles.test_finding import survey
@@ -24,7 +24,7 @@ def paths_by_name(folder, surveyor):
 
 def commands_in(folder):
     config = Config.model_validate({"folders": str(folder)})
-    found = line_up(config, Surveyor().survey(config), [], datetime.now(UTC))
+    found = with_folder_backends(config, Surveyor().survey(config), [], datetime.now(UTC))
     return {name: " ".join(backend.command) for name, backend in found.backends.items()}
 
 

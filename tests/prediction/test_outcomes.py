@@ -184,16 +184,16 @@ async def test_cached_agents_do_not_starve_another_client(priority):
 
 @simulated
 async def test_what_is_remembered_of_prompts_is_bounded(monkeypatch):
-    monkeypatch.setattr(prefix_cache, "MOST_MARKS", 500)
+    monkeypatch.setattr(prefix_cache, "MOST_HASHES", 500)
     router = router_over({}, {})
     for number in range(300):
         await router.ask([message("user", number, 2000)], 1)
     assert 300 < len(router.forecaster.index._holders) <= 500
 
 
-def test_marks_are_the_same_in_every_process():
+def test_prefix_hashes_are_the_same_in_every_process():
     body = {"messages": [message("system", "rules", 100), message("user", "hello", 100)]}
-    assert prefixes_of(body, {}).marks == (1750779333687, 2199182841962, 3490188598476)
+    assert prefixes_of(body, {}).hashes == (1750779333687, 2199182841962, 3490188598476)
 
 
 @simulated
@@ -222,8 +222,8 @@ async def test_a_backend_that_suits_no_request_does_not_keep_the_others_from_the
 async def test_without_affinity_no_cache_is_protected():
     router = await after(PROGRAMS, affinity=False)
     model = router.catalog.models["sim"]
-    for profile in router.forecaster.forecast(model, Prefixes(), None, router.now()).profiles:
-        assert profile.cache.at_stake(router.now())[1] > 0
+    for stats in router.forecaster.forecast(model, Prefixes(), None, router.now()).target_stats:
+        assert stats.cache.at_stake(router.now())[1] > 0
     view, _ = router.scheduler.preview(Claim(model, router.need_on, lambda _: None))
     assert [view.on(position).to_others for position in (0, 1)] == [0, 0]
 
@@ -247,12 +247,12 @@ async def test_only_requests_that_are_never_overtaken_count_as_a_hidden_queue(sl
 
 
 def test_a_flood_of_replies_is_sampled_and_a_change_of_speed_is_still_noticed():
-    speeds, chance, lessons = Speeds(), random.Random(1), 0
+    speeds, chance, sampled = Speeds(), random.Random(1), 0
     for millisecond in range(10_000):
-        if speeds.takes_a_lesson(millisecond / 1000):
+        if speeds.takes_a_sample(millisecond / 1000):
             work = Work(uncached=chance.randint(100, 5000), output=chance.randint(50, 200))
             decoding = work.output / (50 if millisecond < 8000 else 200)
             speeds.learn(work, decoding + work.uncached / 20_000, decoding)
-            lessons += 1
-    assert lessons < 300
+            sampled += 1
+    assert sampled < 300
     assert 1 / speeds.rates.per_output_token == pytest.approx(200, rel=0.2)

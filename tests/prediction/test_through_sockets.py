@@ -36,9 +36,9 @@ async def test_cached_tokens_are_also_read_from_llamacpps_timings(lab):
         JSONResponse({"choices": [choice], "usage": usage, "timings": timings})
     )
     await proxy.chat(words(300))
-    (profile,) = proxy.turnout.forecaster.profiles_on(proxy.backend()).values()
-    await until(lambda: profile.speeds.is_measured)
-    assert profile.reports_cache
+    (stats,) = proxy.turnout.forecaster.stats_on(proxy.backend()).values()
+    await until(lambda: stats.speeds.is_measured)
+    assert stats.reports_cache
 
 
 async def test_an_absurd_output_limit_harms_nobody(lab):

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from proxy.modelfiles.headers import Header, Headers
+from proxy.modelfiles.headers import Header, HeaderCache
 from tests.real.test_own_routes import MARKS, write_projector
 from tests.relay.test_cache_privacy import TEAM, cached_in
 from tests.relay.test_images import part, picture
@@ -94,6 +94,6 @@ def test_real_models_are_whole_and_an_unfinished_download_of_one_is_not(tmp_path
     shutil.copy(real[0], unfinished := tmp_path / "unfinished.gguf")
     os.truncate(unfinished, 8 << 20)
     os.truncate(unfinished, real[0].stat().st_size)
-    *whole, last = Headers().of(map(str, [*real, unfinished])).values()
+    *whole, last = HeaderCache().of(map(str, [*real, unfinished])).values()
     assert [type(each) for each in whole] == [Header] * 3
     assert "unfinished download" in last.why

@@ -10,7 +10,7 @@ import pytest
 
 from proxy.config.flags import LlamaFlags, read_llama_flags
 from proxy.gpus.amdgpu import AmdReader
-from proxy.modelfiles.headers import Headers
+from proxy.modelfiles.headers import HeaderCache
 from proxy.modelfiles.memory import from_header
 from tests.support.cards import GIB, Sysfs
 from tests.support.client import user, words
@@ -97,7 +97,7 @@ async def test_the_estimate_is_within_5_percent_of_what_is_allocated(tmp_path, w
         "fit", model, "--json", "--", *flags, cwd=tmp_path, env=with_llama_cpp(tmp_path)
     )
     by_the_tool = json.loads(result.stdout)
-    header = Headers().of([model])[model]
+    header = HeaderCache().of([model])[model]
     by_the_header = from_header(header, LlamaFlags(read_llama_flags(flags, {})), on_cards=False)
     assert by_the_tool["source"] == "llama-fit-params"
     assert [by_the_tool["total_bytes"], by_the_header.total] == pytest.approx(

@@ -1,8 +1,8 @@
 import pytest
 
 from proxy.fleet.health import State
-from proxy.prediction.load_snapshot import Standing
-from proxy.scheduling.pick import Candidate, choose
+from proxy.prediction.load_snapshot import TieBreak
+from proxy.scheduling.pick import Candidate, pick_target
 from proxy.scheduling.ranking import Ranking
 
 BUSY = {"slots": 1, "in_flight": 1}
@@ -10,7 +10,7 @@ BUSY = {"slots": 1, "in_flight": 1}
 
 def pick(*descriptions, **options):
     candidates = [Candidate(**fields) for fields in descriptions]
-    return choose(range(len(candidates)), candidates.__getitem__, **options)
+    return pick_target(range(len(candidates)), candidates.__getitem__, **options)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_more_room_for_the_reply_is_not_worth_a_load():
     ],
 )
 def test_between_equal_predictions_the_second_wins(strategy, loser, winner, reason):
-    ranking = Ranking(strategy, [Standing(**loser), Standing(**winner)], [0, 0])
+    ranking = Ranking(strategy, [TieBreak(**loser), TieBreak(**winner)], [0, 0])
     assert list(ranking) == [1, 0]
     assert reason in ranking.why_after(0, 1)
 
@@ -60,7 +60,7 @@ def test_between_equal_predictions_the_second_wins(strategy, loser, winner, reas
     ],
 )
 def test_a_conversation_stays_within_20_ms_or_5_percent(costs, home_load, first, reason):
-    ranking = Ranking("balanced", [Standing(), Standing(load=home_load)], costs, home=1)
+    ranking = Ranking("balanced", [TieBreak(), TieBreak(load=home_load)], costs, home=1)
     assert next(iter(ranking)) == first
     assert ranking.why_after(1 - first, first) == reason
 
@@ -71,8 +71,8 @@ def test_waiting_is_only_for_what_can_change():
 
 
 @pytest.mark.parametrize(
-    ("held_out", "picked", "patience"), [(0, None, 4), (3, None, 1), (4, 1, 0)]
+    ("held_out", "picked", "hold_out"), [(0, None, 4), (3, None, 1), (4, 1, 0)]
 )
-def test_a_wait_may_cost_as_much_as_the_miss_would(held_out, picked, patience):
+def test_a_wait_may_cost_as_much_as_the_miss_would(held_out, picked, hold_out):
     decision = pick({**BUSY, "cost": 2, "wait": 1}, {"cost": 5}, held_out=held_out)
-    assert (decision.pick, decision.patience) == (picked, patience)
+    assert (decision.pick, decision.hold_out) == (picked, hold_out)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from proxy.chat.choice import Choice, Treatment
+from proxy.chat.choice import Choice, ReplyOptions
 from proxy.chat.events import Reasoning, Text, ToolCall
 from proxy.config.schema import ReasoningSettings
 
@@ -20,7 +20,7 @@ class Result(NamedTuple):
 
 def run(pieces, family="auto", mode="separate", as_field=False, opened=False, **options):
     markers = ReasoningSettings(markers=family).markers
-    choice, out = Choice(0, Treatment(mode, markers, **options), opened=opened), []
+    choice, out = Choice(0, ReplyOptions(mode, markers, **options), opened=opened), []
     for piece in filter(None, pieces):
         (choice.add_reasoning if as_field else choice.add_content)(piece, out)
     choice.end_attempt(out)

@@ -5,10 +5,10 @@ import time
 import pytest
 
 from proxy.state.folder import StateFolder
-from proxy.usage.daily_totals import Totals
-from proxy.usage.database import Search, UsageFile, despite_damage
-from proxy.usage.quotas import DAY, REQUESTS, Quotas
-from proxy.usage.report import Query, report
+from proxy.usage.daily_totals import DailyTotals
+from proxy.usage.database import RequestFilter, UsageDatabase, despite_damage
+from proxy.usage.quotas import DAY, REQUESTS, QuotaCounters
+from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer
 from tests.telemetry.test_usage import TEAM, requests_by
 
@@ -18,13 +18,18 @@ PAGE, COUNT = 4096, 300
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     """The bytes of a file in which each of three clients has made 100 requests today."""
-    totals, quotas, records, figures = Totals("run"), Quotas("run"), [], (1, 0, 0, 10, 0, 5)
+    totals, quotas, records, figures = (
+        DailyTotals("run"),
+        QuotaCounters("run"),
+        [],
+        (1, 0, 0, 10, 0, 5),
+    )
     for number in range(COUNT):
         moment, keys = time.time() // DAY * DAY + number / 1000, (f"c{number % 3}", "m", "b", "")
         totals.add((int(moment // DAY), *keys), figures)
         quotas.add(keys[0], REQUESTS, 1, int(moment))
         records.append((moment, f"id{number}", *keys, *figures, {"error": "x" * 200}))
-    with contextlib.closing(UsageFile(StateFolder(tmp_path_factory.mktemp("whole")))) as file:
+    with contextlib.closing(UsageDatabase(StateFolder(tmp_path_factory.mktemp("whole")))) as file:
         file.write(records, totals.take_changes(), quotas.all_counts())
     return file.path.read_bytes()
 
@@ -32,10 +37,10 @@ def whole(tmp_path_factory):
 def what_is_left(folder, content):
     folder.mkdir()
     (folder / "usage.sqlite").write_bytes(content)
-    with contextlib.closing(UsageFile(StateFolder(folder))) as file:
+    with contextlib.closing(UsageDatabase(StateFolder(folder))) as file:
         counts = despite_damage(file.counts, int(time.time()))
-        records = despite_damage(file.records, Search(), COUNT)
-        answer = report(file, Query.of("today", None, []))
+        records = despite_damage(file.records, RequestFilter(), COUNT)
+        answer = report(file, UsageQuery.of("today", None, []))
         despite_damage(file.write, [(time.time(), "id", *"abcd", *[1] * 6, {})], [], counts)
     used = sum(c.amount for c in counts if c.meter[1:] == (REQUESTS, "day"))
     return sum(requests_by(answer).values()), used, len(records), answer["warnings"]

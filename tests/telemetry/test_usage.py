@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from proxy.state.folder import StateFolder
-from proxy.usage.daily_totals import Totals
-from proxy.usage.database import UsageFile
+from proxy.usage.daily_totals import DailyTotals
+from proxy.usage.database import UsageDatabase
 from proxy.usage.quotas import DAY
-from proxy.usage.report import Query, report
+from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer, user
 from tests.support.processes import serving, turnout
 from tests.support.waiting import until
@@ -67,7 +67,7 @@ async def test_end_users_are_named_by_each_api_and_by_open_webui(lab):
 
 
 def test_made_up_users_take_bounded_room():
-    totals = Totals("run")
+    totals = DailyTotals("run")
     for number in range(6000):
         totals.add((1, "ann", "m", "b", str(number)), (1,))
     rows = totals.take_changes()
@@ -152,9 +152,9 @@ async def test_a_file_of_a_later_release_is_left_alone(lab):
 
 def test_a_file_of_version_1_opens_whole(tmp_path):
     shutil.copy(VERSION_1, tmp_path / "usage.sqlite")
-    with contextlib.closing(UsageFile(StateFolder(tmp_path))) as file:
+    with contextlib.closing(UsageDatabase(StateFolder(tmp_path))) as file:
         for since in ("2026-12-29", "2026-12-29T01:00"):  # from the totals, and from the records
-            answer = report(file, Query.of(since, None, ["day,client,user"]))
+            answer = report(file, UsageQuery.of(since, None, ["day,client,user"]))
             assert requests_by(answer) == {
                 ("2026-12-29", "ann", None): 0,
                 ("2026-12-29", "ann", "zoe"): 2,
@@ -166,10 +166,10 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
 
 def test_old_records_go_by_age_and_by_size_and_their_totals_stay(tmp_path):
     now, keys, figures = time.time(), ("ann", "m", "b", ""), (1, 0, 0, 10, 0, 5)
-    moments, totals = [now - 10 * DAY + n * 80 for n in range(10_000)], Totals("run")
+    moments, totals = [now - 10 * DAY + n * 80 for n in range(10_000)], DailyTotals("run")
     for moment in moments:
         totals.add((int(moment // DAY), *keys), figures)
-    with contextlib.closing(UsageFile(StateFolder(tmp_path / "state"))) as file:
+    with contextlib.closing(UsageDatabase(StateFolder(tmp_path / "state"))) as file:
         records = [(moment, "id", *keys, *figures, "x" * 500) for moment in moments]
         file.write(records, totals.take_changes(), [])
         while file.prune(now, 5 * DAY, 1 << 30):
@@ -178,5 +178,5 @@ def test_old_records_go_by_age_and_by_size_and_their_totals_stay(tmp_path):
         while file.prune(now, 5 * DAY, 2 << 20):
             pass
         assert select(tmp_path, "SELECT max(ended) FROM records") == [(moments[-1],)]
-        assert requests_by(report(file, Query.of("10d", None, []))) == {("ann",): 10_000}
+        assert requests_by(report(file, UsageQuery.of("10d", None, []))) == {("ann",): 10_000}
     assert (tmp_path / "state" / "usage.sqlite").stat().st_size <= 2 << 20

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.config.quota import Period
 from proxy.simulator.model import Script, render
-from proxy.usage.quotas import Meter, Quotas
+from proxy.usage.quotas import Meter, QuotaCounters
 from tests.support.client import bearer, user, words
 from tests.support.waiting import until
 from tests.support.wire import as_json
@@ -74,7 +74,7 @@ async def test_a_reply_that_was_abandoned_or_broke_off_counts_what_it_used(lab, 
 
 
 def test_minutes_and_hours_slide_and_days_and_months_follow_the_calendar():
-    quotas, then = Quotas("run"), calendar.timegm((2028, 2, 28, 23, 59, 30))
+    quotas, then = QuotaCounters("run"), calendar.timegm((2028, 2, 28, 23, 59, 30))
     quotas.add("ann", "requests", 3, then)
     quotas.add("ann", "requests", 2, then + 20)
 

@@ -9,9 +9,9 @@ from proxy.apis.chat_request import ChatRequest, Image, Part, schema_format
 from proxy.apis.fields import Fields, given
 from proxy.apis.keep_alive import keep_alive_in
 from proxy.apis.ollama.writer import (
-    ChatWriter,
     EmbedWriter,
     GenerateWriter,
+    OllamaChatWriter,
     TextWriter,
     error_body,
 )
@@ -173,7 +173,7 @@ class _History:
 def _read_chat(upload: Upload) -> Reading:
     request, history = Fields(upload.json()), _History()
     if not request.optional("messages", list):
-        return _load(request), lambda model, _: ChatWriter(model)
+        return _load(request), lambda model, _: OllamaChatWriter(model)
     required_objects(request.values, "messages", upload.limits.messages)
     for message in request.each("messages"):
         history.add(message)
@@ -186,7 +186,7 @@ def _read_chat(upload: Upload) -> Reading:
         chat.add_tool(function.required("name", str), about, parameters)
     call_ids = chat.call_ids
     translated = _as_chat(request, chat, chat.tool_fields("auto", None, parallel=True))
-    return translated, lambda model, _: ChatWriter(model, call_ids)
+    return translated, lambda model, _: OllamaChatWriter(model, call_ids)
 
 
 def _read_generate(upload: Upload) -> Reading:

@@ -38,7 +38,7 @@ def _seconds(timings: Json, name: str) -> float | None:
     return value / 1000 if isinstance(value, int | float) and 0 <= value < 1e12 else None
 
 
-class ChatWriter(BlockWriter):
+class OllamaChatWriter(BlockWriter):
     def __init__(self, model: str, earlier_call_ids: Set[str] = frozenset()) -> None:
         super().__init__(model, earlier_call_ids)
         self._began, self._first_output = time.monotonic(), 0.0
@@ -117,7 +117,7 @@ class ChatWriter(BlockWriter):
         }
 
 
-class GenerateWriter(ChatWriter):
+class GenerateWriter(OllamaChatWriter):
     def _output(self, text: str, thinking: str, calls: list[Json]) -> Json:
         return given(response=text, thinking=thinking or None)
 
@@ -130,7 +130,7 @@ class TextWriter(GenerateWriter):
         self._blocks[0].pieces += [text] if text else []
 
 
-class EmbedWriter(ChatWriter):
+class EmbedWriter(OllamaChatWriter):
     def __init__(self, model: str, dimensions: int | None, *, is_old_form: bool) -> None:
         super().__init__(model)
         self._dimensions = dimensions

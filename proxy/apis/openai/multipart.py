@@ -19,7 +19,7 @@ _MODEL = re.compile(r"\W*m\W*o\W*d\W*e\W*l(\W*|\[.*)", re.IGNORECASE)
 
 
 @dataclass
-class _Part:
+class _FormPart:
     head: bytearray = field(default_factory=bytearray)
     data: list[bytes] = field(default_factory=list)
 
@@ -69,22 +69,22 @@ class Form:
         return b"".join([*pieces, b"--%b--\r\n" % self._boundary])
 
 
-def _text_part(name: str, value: object) -> _Part:
+def _text_part(name: str, value: object) -> _FormPart:
     safe_name = name.translate({34: "%22", 13: "%0D", 10: "%0A"})
     head = f'Content-Disposition: form-data; name="{safe_name}"\r\n'.encode()
-    return _Part(
+    return _FormPart(
         bytearray(head), [value.encode() if isinstance(value, str) else jsonio.dumps(value)]
     )
 
 
-def _parse(boundary: bytes, body: bytes) -> list[_Part]:
-    parts: list[_Part] = []
+def _parse(boundary: bytes, body: bytes) -> list[_FormPart]:
+    parts: list[_FormPart] = []
     name, value, ended = bytearray(), bytearray(), []
 
     def begin_part() -> None:
         if len(parts) == _MAX_PARTS:
             raise bad_request(f"the form has more than {_MAX_PARTS} parts")
-        parts.append(_Part())
+        parts.append(_FormPart())
 
     def end_header() -> None:
         parts[-1].head += name + b": " + value + b"\r\n"

@@ -12,7 +12,7 @@ from proxy.apis.openai.errors import error_body
 from proxy.apis.responses import compaction
 from proxy.apis.responses.history import Conversation
 from proxy.apis.responses.store import ResponseStore
-from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, Tools, flat_name
+from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, ResponsesTools, flat_name
 from proxy.apis.responses.writer import CompactionWriter, ResponsesWriter
 from proxy.chat.events import Writer
 from proxy.core import jsonio
@@ -53,7 +53,7 @@ class _Reader:
             self._request.values.update(stream=False, store=False)
         self._conversation = Conversation(store, upload, self._request)
         self._limits = upload.limits
-        self._tools = Tools(self._chat)
+        self._tools = ResponsesTools(self._chat)
         self._compacts = False
         self._users_messages: list[Json] = []
         self._reasoning = self._request.section("reasoning")
@@ -63,8 +63,8 @@ class _Reader:
         request, chat = self._request, self._chat
         self._refuse_the_unsupported()
         chat.add_system([request.optional("instructions", str) or ""])
-        if wish := _VERBOSITY.get(self._text.optional("verbosity", str) or ""):
-            chat.add_system([wish])
+        if switch := _VERBOSITY.get(self._text.optional("verbosity", str) or ""):
+            chat.add_system([switch])
         for tool in request.each("tools"):
             self._tools.declare(tool, is_new=True)
         for item in self._conversation.items(self._own_items()):

@@ -32,7 +32,7 @@ class Stored:
         return _BYTES_A_RESPONSE + _BYTES_A_REFERENCE * len(self.conversation)
 
 
-class _Shelf:
+class _ClientResponses:
     """One client's."""
 
     def __init__(self) -> None:
@@ -75,13 +75,13 @@ class _Shelf:
 class ResponseStore:
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
-        self._shelves: dict[str, _Shelf] = {}
+        self._by_client: dict[str, _ClientResponses] = {}
         self._lock = threading.Lock()
         self.most_bytes, self.most_seconds = 0, 0.0
 
     @property
     def size(self) -> int:
-        return sum(shelf.size for shelf in self._shelves.values())
+        return sum(own.size for own in self._by_client.values())
 
     def put(self, client: str, identity: str, response: Stored) -> bool:
         """False if it is too large, and then nothing else has to go for it."""
@@ -90,7 +90,7 @@ class ResponseStore:
             return False
         with self._lock:
             response.last_used = self._now()
-            (own := self._shelves.setdefault(client, _Shelf())).add(identity, response)
+            (own := self._by_client.setdefault(client, _ClientResponses())).add(identity, response)
             self._make_room(sparing=own)
         return True
 
@@ -106,38 +106,40 @@ class ResponseStore:
         return holder.output[identity] if holder else None
 
     def holder_of(self, client: str, item: str) -> str | None:
-        shelf = self._shelves.get(client)
-        return shelf.holder_of_item.get(item) if shelf else None
+        own = self._by_client.get(client)
+        return own.holder_of_item.get(item) if own else None
 
     def delete(self, client: str, identity: str) -> bool:
         with self._lock:
             if is_there := self._used(client, identity) is not None:
-                self._shelves[client].remove(identity)
+                self._by_client[client].remove(identity)
             return is_there
 
     def tidy(self) -> None:
         """Drop what has expired, or is over a limit that was lowered."""
         with self._lock:
-            for shelf in self._shelves.values():
-                while shelf.responses and self._has_expired(next(iter(shelf.responses.values()))):
-                    shelf.remove_oldest()
+            for own in self._by_client.values():
+                while own.responses and self._has_expired(next(iter(own.responses.values()))):
+                    own.remove_oldest()
             self._make_room()
-            self._shelves = {name: each for name, each in self._shelves.items() if each.responses}
+            self._by_client = {
+                name: each for name, each in self._by_client.items() if each.responses
+            }
 
     def _used(self, client: str, identity: str) -> Stored | None:
-        shelf = self._shelves.get(client)
-        response = shelf.responses.get(identity) if shelf else None
-        if shelf is None or response is None or self._has_expired(response):
+        own = self._by_client.get(client)
+        response = own.responses.get(identity) if own else None
+        if own is None or response is None or self._has_expired(response):
             return None
         response.last_used = self._now()
-        shelf.responses.move_to_end(identity)
+        own.responses.move_to_end(identity)
         return response
 
     def _has_expired(self, response: Stored) -> bool:
         return self._now() - response.last_used >= self.most_seconds
 
-    def _make_room(self, sparing: _Shelf | None = None) -> None:
+    def _make_room(self, sparing: _ClientResponses | None = None) -> None:
         """At the cost of whoever holds the most, so that no client can push out another's."""
         while self.size > self.most_bytes:
-            others = (s for s in self._shelves.values() if len(s.responses) > (s is sparing))
-            max(others, key=lambda shelf: shelf.size).remove_oldest()
+            others = (s for s in self._by_client.values() if len(s.responses) > (s is sparing))
+            max(others, key=lambda own: own.size).remove_oldest()

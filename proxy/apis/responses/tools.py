@@ -39,7 +39,7 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-class Tools:
+class ResponsesTools:
     def __init__(self, chat: ChatRequest) -> None:
         self._chat = chat
         self.declared: dict[str, Tool] = {}  # by the name that the model sees

@@ -69,7 +69,7 @@ def _is_quoted(markup: str, before: str) -> bool:
     )
 
 
-class CallTrap:
+class CallExtractor:
     """Passes text on, but holds back an ending that is or may become a call."""
 
     def __init__(self, tools: Tools) -> None:

@@ -38,7 +38,7 @@ def true_finish(reason: str | None, *, has_calls: bool, is_cut: bool) -> str | N
 
 
 @dataclass(slots=True)
-class _Call:
+class _StreamedCall:
     name: str = ""
     opener: str = ""  # the first character of its arguments
     scan: ObjectScan = field(default_factory=ObjectScan)
@@ -50,13 +50,13 @@ class _Call:
     arguments: list[str] = field(default_factory=list)
 
 
-class Calls:
+class CallNormalizer:
     """`use` is called for each repair that is needed, and says whether it is allowed."""
 
     def __init__(self, tools: Tools, use: Callable[[Repair], bool]) -> None:
         self._tools = tools
         self._use = use
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _StreamedCall] = {}
         self._ids: set[str] = set()
 
     def add(self, position: int, fragment: Json) -> Fragments:
@@ -66,7 +66,7 @@ class Calls:
             latest = next(reversed(self._calls.items()), None)
             if latest and not latest[1].is_announced:
                 ready = self._release(*latest)
-            self._calls[position] = _Call()
+            self._calls[position] = _StreamedCall()
         call = self._calls[position]
         self._absorb(call, fragment)
         is_known = call.name in self._tools and not call.is_announced
@@ -74,7 +74,7 @@ class Calls:
             ready += self._release(position, call)
         return ready
 
-    def _absorb(self, call: _Call, fragment: Json) -> None:
+    def _absorb(self, call: _StreamedCall, fragment: Json) -> None:
         function = dict(as_object(fragment.get("function")))
         call.fields |= {key: value for key, value in fragment.items() if key != "function"}
         call.name += str(function.pop("name", None) or "")
@@ -90,7 +90,7 @@ class Calls:
             if call.opener == "{":
                 call.scan.feed(arguments)
 
-    def _release(self, position: int, call: _Call, *, final: bool = False) -> Fragments:
+    def _release(self, position: int, call: _StreamedCall, *, final: bool = False) -> Fragments:
         fields, function, call.fields, call.function = call.fields, call.function, {}, {}
         if not call.is_announced:
             fields |= self._missing_from(fields)

@@ -29,16 +29,16 @@ _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _NO_RESULT = "[There is no result: the call was interrupted.]"
 
 
-class _Turn(NamedTuple):
+class _CallingTurn(NamedTuple):
     message: Json
     calls: list[Json]
     results: dict[int, Json]  # by the position of the call, in the order in which they came
 
 
-def _turns(messages: Messages) -> list[_Turn]:
+def _turns(messages: Messages) -> list[_CallingTurn]:
     """Every message, but with each result moved to the latest call that it can answer."""
-    turns: list[_Turn] = []
-    waiting: dict[str, deque[tuple[_Turn, int]]] = {}
+    turns: list[_CallingTurn] = []
+    waiting: dict[str, deque[tuple[_CallingTurn, int]]] = {}
     for before, message in pairwise([said_by("", ""), *messages]):
         if message["role"] == "assistant" and before["role"] != "assistant":
             waiting = {}  # the model has gone on without them, and its cache holds that
@@ -50,8 +50,8 @@ def _turns(messages: Messages) -> list[_Turn]:
             turn, position = places.popleft()
             turn.results[position] = message
             continue
-        turns.append(turn := _Turn(message, calls_of(message), {}))
-        fresh = defaultdict[str, deque[tuple[_Turn, int]]](deque)
+        turns.append(turn := _CallingTurn(message, calls_of(message), {}))
+        fresh = defaultdict[str, deque[tuple[_CallingTurn, int]]](deque)
         for position, call in enumerate(turn.calls):
             for identity in {"", str(call.get("id") or "")}:
                 fresh[identity].append((turn, position))
@@ -59,7 +59,7 @@ def _turns(messages: Messages) -> list[_Turn]:
     return turns
 
 
-def _rewritten(messages: Messages, write: Callable[[_Turn], Iterator[Json]]) -> Messages:
+def _rewritten(messages: Messages, write: Callable[[_CallingTurn], Iterator[Json]]) -> Messages:
     return [message for turn in _turns(messages) for message in write(turn)]
 
 
@@ -67,7 +67,7 @@ def _no_result(call: Json) -> Json:
     return {"role": "tool", "tool_call_id": call.get("id"), "content": _NO_RESULT}
 
 
-def _results_in_order(turn: _Turn) -> Messages:
+def _results_in_order(turn: _CallingTurn) -> Messages:
     """One for each call, since in plain text only the order tells which belongs to which."""
     return [turn.results.get(n) or _no_result(call) for n, call in enumerate(turn.calls)]
 
@@ -82,7 +82,7 @@ def has_unanswered_calls(messages: Messages) -> bool:
 
 
 def orphan_results(messages: Messages) -> Messages:
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         is_orphan = turn.message["role"] == "tool"
         yield as_tagged_turn("tool_response", turn.message) if is_orphan else turn.message
         yield from turn.results.values()
@@ -91,7 +91,7 @@ def orphan_results(messages: Messages) -> Messages:
 
 
 def missing_results(messages: Messages) -> Messages:
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         yield from (turn.message, *turn.results.values())
         for position, call in enumerate(turn.calls):
             if position not in turn.results:
@@ -104,7 +104,7 @@ def _with_ids(messages: Messages, is_usable: Callable[[str], object]) -> Message
     """A new id depends only on what came before it, so it is the same in every turn."""
     uses: Counter[str] = Counter()
 
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         ids: dict[str, Json] = {}
         for call in turn.calls:
             uses[identity := str(call.get("id") or "")] += 1
@@ -159,7 +159,7 @@ def broken_arguments(messages: Messages) -> Messages:
 
 
 def parallel_calls(messages: Messages) -> Messages:
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         if not turn.calls:
             yield turn.message
         for position, result in enumerate(_results_in_order(turn)):
@@ -183,7 +183,7 @@ def text_beside_calls(messages: Messages) -> Messages:
     As a turn of their own, they would teach it to announce a call and then stop.
     """
 
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         if not (turn.calls and turn.message.get("content")):
             yield from (turn.message, *turn.results.values())
             return
@@ -198,7 +198,7 @@ def text_beside_calls(messages: Messages) -> Messages:
     return _rewritten(messages, write)
 
 
-def _with_calls_as_text(turn: _Turn, syntax: str) -> Json:
+def _with_calls_as_text(turn: _CallingTurn, syntax: str) -> Json:
     if not turn.calls:
         return turn.message
     words = {key: value for key, value in turn.message.items() if key != "tool_calls"}
@@ -218,7 +218,7 @@ def _result_as_text(call: Json, result: Json) -> Json:
 def calls_as_text(messages: Messages, syntax: str) -> Messages:
     """For a template that shows results, but not the calls that they answer."""
 
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         yield from (_with_calls_as_text(turn, syntax), *_results_in_order(turn))
 
     return _rewritten(messages, write)
@@ -227,7 +227,7 @@ def calls_as_text(messages: Messages, syntax: str) -> Messages:
 def tools_as_text(messages: Messages) -> Messages:
     """For a template that knows only users and assistants. This form is recovered from replies."""
 
-    def write(turn: _Turn) -> Iterator[Json]:
+    def write(turn: _CallingTurn) -> Iterator[Json]:
         yield _with_calls_as_text(turn, HERMES)
         yield from map(_result_as_text, turn.calls, _results_in_order(turn))
 

@@ -48,10 +48,10 @@ _CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.?|[^\]\\])*+(?:\]|\Z)|\\.", re.DOTALL)
 _UNKNOWN_ESCAPE = re.compile(r"\\(?![nrtxu])[A-Za-z0-9]")
 _BEYOND_A_GRAMMAR = re.compile(r"\(\?(?!:)|[*+?}]\?|\{\d*,?\d{4}|.\^|\$.")
 
-_Mend = Callable[[Json, Json], Json]  # given one schema, and the root that it is part of
+_SchemaMend = Callable[[Json, Json], Json]  # given one schema, and the root that it is part of
 
 
-def _walk(schema: object, root: Json, mend: _Mend) -> object:
+def _walk(schema: object, root: Json, mend: _SchemaMend) -> object:
     if not isinstance(schema, dict):
         return schema
     schema = mend(dict(schema), root)
@@ -65,7 +65,7 @@ def _walk(schema: object, root: Json, mend: _Mend) -> object:
     return schema
 
 
-def _at(holder: object, path: tuple[str, ...], mend: _Mend) -> object:
+def _at(holder: object, path: tuple[str, ...], mend: _SchemaMend) -> object:
     if not path:
         return _walk(holder, as_object(holder), mend)
     if not isinstance(holder, dict) or path[0] not in holder:
@@ -73,7 +73,7 @@ def _at(holder: object, path: tuple[str, ...], mend: _Mend) -> object:
     return {**holder, path[0]: _at(holder[path[0]], path[1:], mend)}
 
 
-def _in_every_schema(body: Json, mend: _Mend) -> Json:
+def _in_every_schema(body: Json, mend: _SchemaMend) -> Json:
     for path in (("response_format", "json_schema", "schema"), ("response_format", "schema")):
         body = as_object(_at(body, path, mend))
     if tools := objects_in(body.get("tools")):

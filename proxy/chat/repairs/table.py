@@ -31,7 +31,7 @@ Quirks = tuple[Quirk, ...]
 _Mend = Callable[[Json, Details], Json]
 
 
-class _Row(NamedTuple):
+class _RepairRow(NamedTuple):
     mend: _Mend
     refusal: re.Pattern[str]
     # From the message, the body that was refused, and the details that were known.
@@ -42,20 +42,20 @@ def _words(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-def _of_body(mend: Callable[[Json], Json], *refusals: str) -> _Row:
-    return _Row(lambda body, _: mend(body), _words(*refusals))
+def _of_body(mend: Callable[[Json], Json], *refusals: str) -> _RepairRow:
+    return _RepairRow(lambda body, _: mend(body), _words(*refusals))
 
 
-def _of_messages(mend: Callable[[Messages], Messages], *refusals: str) -> _Row:
+def _of_messages(mend: Callable[[Messages], Messages], *refusals: str) -> _RepairRow:
     return _of_body(lambda body: {**body, "messages": mend(body["messages"])}, *refusals)
 
 
-def _of_media(kinds: tuple[str, ...], *refusals: str) -> _Row:
+def _of_media(kinds: tuple[str, ...], *refusals: str) -> _RepairRow:
     def mend(body: Json, limit: Details) -> Json:
         allowed = int(limit[0]) if limit and limit[0].isdecimal() else 0
         return {**body, "messages": content.old_media(body["messages"], kinds, allowed)}
 
-    return _Row(
+    return _RepairRow(
         mend, _words(*refusals), lambda text, *_: (*re.findall(r"At most (\d{1,6})", text),)
     )
 
@@ -64,7 +64,7 @@ def _of_names(
     mend: Callable[[Messages, Details], Messages],
     find: Callable[[Messages], list[str]],
     *refusals: str,
-) -> _Row:
+) -> _RepairRow:
     """One more name at each refusal, so that those which the server does take stay."""
 
     def learn(refusal: str, refused: Json, known: Details | None) -> Details:
@@ -73,7 +73,7 @@ def _of_names(
         names.sort(key=lambda name: name not in refusal)
         return (*known, *names[:1])[-_MOST_NAMES:]
 
-    return _Row(
+    return _RepairRow(
         lambda body, names: {**body, "messages": mend(body["messages"], names)},
         _words(*refusals),
         learn,
@@ -106,8 +106,8 @@ _GRAMMAR = r"failed to parse grammar"
 NO_MEDIA = r"{0} inputs? (?:is|are) not supported|At most \d+ {0}|does not support {0}"
 NOT_MULTIMODAL = r"not a multimodal model|not support multimodal|only supports text input"
 
-TABLE: dict[Repair, _Row] = {
-    Repair.EFFORT_LEVEL: _Row(
+TABLE: dict[Repair, _RepairRow] = {
+    Repair.EFFORT_LEVEL: _RepairRow(
         fields.effort_level,
         _words(
             r"reasoning[ _.]effort|(?:reasoning|think) value",
@@ -176,7 +176,7 @@ TABLE: dict[Repair, _Row] = {
     Repair.MISPLACED_IMAGES: _of_messages(
         content.misplaced_images, r"cannot contain (?:images|videos)|cannot be used in \w+ message"
     ),
-    Repair.IMAGE_FORMAT: _Row(
+    Repair.IMAGE_FORMAT: _RepairRow(
         _image_format,
         _words(
             r"failed to (?:load|download|decode|process) (?:the )?image|cannot identify image",
@@ -195,7 +195,7 @@ TABLE: dict[Repair, _Row] = {
         r"tool call (?:function\.)?arguments|item pairs from a mapping|'items' for type",
         r"line \d+ column \d+ \(char \d+\)|function\.arguments|'arguments'\)",
     ),
-    Repair.TOOLS_IN_PROMPT: _Row(
+    Repair.TOOLS_IN_PROMPT: _RepairRow(
         lambda body, example: tools_in_prompt(body, example[0] if example else None),
         _words(
             r"does not support tools|tools param requires",
@@ -236,7 +236,7 @@ TABLE: dict[Repair, _Row] = {
         roles.no_user_turn, r"no user query|no first user message|at least one user message"
     ),
     Repair.FINAL_ASSISTANTS: _of_body(roles.final_assistants, r"2 or more assistant messages"),
-    Repair.PREFILL: _Row(
+    Repair.PREFILL: _RepairRow(
         lambda body, details: roles.prefill(body, only_if_thinking=bool(details)),
         _words(r"prefill is incompatible|Expected last role User|last message is from the assis"),
         lambda refusal, *_: ("thinking",) if "enable_thinking" in refusal else (),
@@ -253,7 +253,7 @@ TABLE: dict[Repair, _Row] = {
     Repair.TEXT_BESIDE_THINKING: _of_messages(
         past_calls.text_beside_thinking, r"both content and thinking"
     ),
-    Repair.TOOLS_AS_TEXT: _Row(_tools_as_text, _words(_ROLE, _ALTERNATE)),
+    Repair.TOOLS_AS_TEXT: _RepairRow(_tools_as_text, _words(_ROLE, _ALTERNATE)),
     Repair.TEXT_PARTS: _of_messages(
         content.text_parts,
         r"can only concatenate \w+ \(not|Invalid (?:system|user) message|Unexpected content type",

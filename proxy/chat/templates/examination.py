@@ -9,7 +9,7 @@ from proxy.chat.calls.calls_in_text import first_calls_in
 from proxy.chat.history import REASONING_FIELDS
 from proxy.chat.repairs.table import Details, Quirk, Quirks, mended, remedy, with_quirks
 from proxy.chat.repairs.traits import Trait
-from proxy.chat.templates.facts import Frame, Situation, Template
+from proxy.chat.templates.facts import Situation, Template, ThoughtFrame
 from proxy.chat.templates.specimens import (
     SPECIMENS,
     TOOL_NAME,
@@ -150,7 +150,7 @@ def _with_thoughts() -> Json:
     )
 
 
-async def _frame(renderer: Renderer, question: Json, usual: str) -> Frame | None:
+async def _frame(renderer: Renderer, question: Json, usual: str) -> ThoughtFrame | None:
     try:
         continued = await renderer.continued(question, _THOUGHT)
     except Refused:
@@ -159,4 +159,4 @@ async def _frame(renderer: Renderer, question: Json, usual: str) -> Frame | None
     if not thought or not after.strip():  # It leaves the thought out, or does not close it.
         return None
     lost_opening = usual.removeprefix(before) if usual.startswith(before) else ""
-    return Frame(lost_opening, ends_the_line=after.startswith("\n"))
+    return ThoughtFrame(lost_opening, ends_the_line=after.startswith("\n"))

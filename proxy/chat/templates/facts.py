@@ -16,7 +16,7 @@ class Situation(NamedTuple):
     after_a_result: bool = False
 
 
-class Frame(NamedTuple):
+class ThoughtFrame(NamedTuple):
     """What an engine writes around a thought that it is given to go on from."""
 
     lost_opening: str = ""  # The first prompt ended with this, and a continued one leaves it out.
@@ -29,7 +29,7 @@ class Frame(NamedTuple):
         return thought.removesuffix("\n") if closed and self.ends_the_line else thought
 
 
-_USUAL_FRAME = Frame()
+_USUAL_FRAME = ThoughtFrame()
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Template:
     endings: Mapping[Situation, str] = field(default_factory=dict)  # of its prompts
     has_switch: bool = True  # for thinking
     switch_changes_start: bool = False  # of the prompt, so that the engine's cache is lost
-    frame: Frame | None = _USUAL_FRAME  # None if a continued prompt would leave the thought out
+    frame: ThoughtFrame | None = (
+        _USUAL_FRAME  # None if a continued prompt would leave the thought out
+    )
 
     def opens_thought(self, situation: Situation, families: tuple[Markers, ...]) -> bool:
         ending = self.endings.get(situation, "")

@@ -11,7 +11,7 @@ from proxy.cli.llama_swap.groups import from_groups, from_matrix
 from proxy.cli.llama_swap.macros import expanded
 from proxy.config.commands import without_comments
 from proxy.config.cross_checks import check_references
-from proxy.config.flags import llama_flags, told_by_vllm
+from proxy.config.flags import llama_flags, vllm_flag_limits
 from proxy.config.schema import BackendSettings, Config
 from proxy.config.section import merged
 from proxy.config.values import parse_address, parse_duration
@@ -123,7 +123,7 @@ class Conversion:
             }
         )
         flags = llama_flags(settings)
-        own = flags.slots if flags else told_by_vllm(settings).slots
+        own = flags.slots if flags else vllm_flag_limits(settings).slots
         if own and settings.slots and settings.slots >= own:
             self.lost.append(
                 f"models.{name}.concurrencyLimit: its server has {own} slots, and further requests "
