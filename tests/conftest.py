@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from proxy.core.tasks import wait_at_most
 from proxy.scheduling import ranking
+from tests.support.box import box, holder  # noqa: F401
 from tests.support.lab import Lab
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)

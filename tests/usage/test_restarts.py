@@ -17,7 +17,7 @@ from tests.support.gguf_files import write_model
 from tests.support.isolation import on_loopback_only
 from tests.support.processes import serving
 from tests.support.waiting import until
-from tests.telemetry.test_usage import select
+from tests.usage.test_recorder import select
 
 RELEASE = Path(__file__).parent.parent / "data" / "release-0.2"
 LIMITED = {"anonymous": {"limits": {"requests": "4/day"}}}

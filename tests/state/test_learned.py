@@ -7,7 +7,6 @@ import pytest
 
 from proxy.config.section import merged
 from proxy.state import learned_format
-from tests.hosting.conftest import box  # noqa: F401
 from tests.support.client import assistant, user, words
 from tests.support.processes import serving
 from tests.support.waiting import until
@@ -41,7 +40,7 @@ async def test_speeds_and_what_is_cached_outlive_a_restart_and_no_text_is_stored
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])
-async def test_a_stopped_servers_window_and_size_hold_until_its_model_is_replaced(box, is_replaced):  # noqa: F811
+async def test_a_stopped_servers_window_and_size_hold_until_its_model_is_replaced(box, is_replaced):
     model = box.lab.folder / "model.gguf"
     model.write_text("one")
     backends = {"a": box.backend("a", 20, "--note", str(model), vram="10GiB")}

@@ -10,7 +10,7 @@ from proxy.usage.database import RequestFilter, UsageDatabase, despite_damage
 from proxy.usage.quotas import DAY, REQUESTS, QuotaCounters
 from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer
-from tests.telemetry.test_usage import TEAM, requests_by
+from tests.usage.test_recorder import TEAM, requests_by
 
 PAGE, COUNT = 4096, 300
 

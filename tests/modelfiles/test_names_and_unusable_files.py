@@ -11,7 +11,7 @@ from proxy.config.schema import Config
 from proxy.fleet.folder_backends import with_folder_backends
 from proxy.modelfiles.folders import usual_folders
 from proxy.modelfiles.survey import Surveyor
-from tests.modelfiles.test_finding import survey
+from tests.modelfiles.test_folders import survey
 from tests.support.gguf_files import write_model
 
 MIB = 1 << 20

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from proxy.modelfiles.headers import Header, HeaderCache
-from tests.real.test_own_routes import MARKS, write_projector
+from tests.real.test_llamacpp_routes import MARKS, write_projector
 from tests.relay.test_cache_privacy import TEAM, cached_in
 from tests.relay.test_images import part, picture
 from tests.support.client import assistant, bearer, user, words
