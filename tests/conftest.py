@@ -7,8 +7,7 @@ import uvicorn.server
 from hypothesis import settings
 
 from proxy.core.tasks import wait_at_most
-from proxy.scheduling import ranking
-from tests.support.box import box, holder  # noqa: F401
+from tests.support.box import box, holder, real_box  # noqa: F401
 from tests.support.lab import Lab
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -43,9 +42,8 @@ def test_is_over(monkeypatch):
 
 
 @pytest.fixture
-async def lab(tmp_path, caplog, test_is_over, monkeypatch):
+async def lab(tmp_path, caplog, test_is_over):
     """Simulated servers and a real proxy. No test may leak a slot or log a traceback."""
-    monkeypatch.setattr(ranking, "TIE_SECONDS", 600)  # or a busy machine would decide the routes
     caplog.set_level(logging.INFO, "turnout")
     async with Lab(tmp_path) as lab:
         yield lab

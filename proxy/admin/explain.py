@@ -1,17 +1,17 @@
 """Where a request would go right now, and why not elsewhere."""
 
 import math
-import time
 from functools import partial
 
 from proxy.chat.prefixes import Prefixes
 from proxy.context.prompt import TokenCount, budget_for
 from proxy.core.jsonio import Json
-from proxy.fleet.catalog import Model, Target
+from proxy.fleet.catalog import Catalog, Model, Target
 from proxy.relay.draft import need_with
 from proxy.scheduling.balancer import RankedTargets
-from proxy.scheduling.queue import Claim, Need
+from proxy.scheduling.claim import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.wait_time import Wait
 
 
 def _need(model: Model, tokens: int, target: Target) -> Need:
@@ -28,15 +28,17 @@ def _prediction(ranked: RankedTargets, position: int) -> Json | None:
     return {"seconds": round(sum(prediction), 3), **parts, "measured": stats.speeds.is_measured}
 
 
-def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
+def explain(scheduler: Scheduler, catalog: Catalog, asked: Model, tokens: int) -> Json:
     rows = []
+    now = scheduler.now()
     verdict, picked = "refuse", None
     for model in (asked, *asked.fallbacks):
         prefixes = Prefixes(round(tokens / scheduler.stats_of(model).tokens_per_byte.value))
-        claim = Claim(model, partial(_need, model, tokens), lambda _: None, prefixes=prefixes)
-        ranked, decision = scheduler.preview(claim._replace(since=time.monotonic()))
+        need_on = partial(_need, model, tokens)
+        claim = Claim(catalog, model, need_on, lambda _: None, Wait(now), now, prefixes=prefixes)
+        ranked, pick = scheduler.preview(claim)
         for position, target in enumerate(model.targets):
-            reason = decision.reasons.get(position)
+            reason = pick.reasons.get(position)
             if reason is None and verdict != "refuse":
                 reason = "it is a fallback that is not needed"
             slots, in_flight = target.occupancy
@@ -52,9 +54,9 @@ def explain(scheduler: Scheduler, asked: Model, tokens: int) -> Json:
                     "prediction": _prediction(ranked, position),
                 }
             )
-        if verdict == "refuse" and decision.pick is not None:
-            verdict, picked = "send", model.targets[decision.pick].backend.name
-        elif verdict == "refuse" and decision.can_wait:
+        if verdict == "refuse" and pick.position is not None:
+            verdict, picked = "send", model.targets[pick.position].backend.name
+        elif verdict == "refuse" and pick.can_wait:
             verdict = "wait"
     return {
         "model": asked.name,

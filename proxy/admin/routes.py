@@ -142,7 +142,7 @@ class Admin:
             tokens = parse_tokens(request.query_params.get("tokens", 1))
         except ValueError as error:
             raise bad_request(str(error), "tokens") from None
-        return explain(self.scheduler, model, tokens)
+        return explain(self.scheduler, self.fleet.catalog, model, tokens)
 
     async def _model(self, request: Request) -> Json:
         return model_facts(find_model(self.fleet, name_in(request), ClientSettings()))

@@ -1,24 +1,24 @@
 """Everything that `turnout status` and the status page show. It holds no key and no prompt."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from proxy.admin.toggles import Toggles, entry_of, switch_as_json
-from proxy.cluster.slots import ClusterSlots
+from proxy.cluster.membership import Membership
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
-from proxy.fleet.backend import Backend, Phase, Trouble
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet, unknown_limits
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import Phase, Trouble, TroubleKind
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
 from proxy.hosting.supervisor import Supervisor
 from proxy.scheduling.pick import Candidate, why_excluded
-from proxy.scheduling.queue import Waiter
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.waiter import Waiter
 from proxy.telemetry.reporter import Reporter
 from proxy.telemetry.request_log import RequestLog
 from proxy.usage.recorder import UsageRecorder
@@ -36,15 +36,15 @@ def _state(backend: Backend) -> str:
 
 def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
     if not backend.enabled or backend.state is not State.UP:
-        return backend.trouble if backend.enabled else None
+        return backend.lifecycle.trouble if backend.enabled else None
     if not backend.facts.models and not backend.health.has_served:
         reason = "it lists no models and has served no request, so its `url` may be wrong"
-        return Trouble("no models", reason)
+        return Trouble(TroubleKind.NO_MODELS, reason)
     if floor := backend.settings.min_free_vram:
         cards = fleet.cards_of(backend)
         free = fleet.gpus.free_on_tightest(cards) if cards else None
         if shortage := why_excluded(Candidate(free_vram=free, min_free_vram=floor)):
-            return Trouble("short of memory", shortage)
+            return Trouble(TroubleKind.SHORT_OF_MEMORY, shortage)
     return None
 
 
@@ -62,7 +62,7 @@ def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
         "model": waiter.claim.model.name,
         "client": waiter.claim.client,
         "priority": waiter.claim.priority,
-        "seconds": round(time.monotonic() - waiter.arrived, 1),
+        "seconds": round(scheduler.now() - waiter.arrived, 1),
         "reasons": scheduler.why_waiting(waiter),
     }
 
@@ -71,17 +71,17 @@ def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
 class Status:
     fleet: Fleet
     scheduler: Scheduler
-    host: Supervisor
+    supervisor: Supervisor
     reporter: Reporter
     request_log: RequestLog
     toggles: Toggles
     recorder: UsageRecorder
-    sharing: ClusterSlots | None
+    membership: Membership
     gate: Gate
 
     def as_json(self, role: Role) -> Json:
         fleet, reloader, config = self.fleet, self.toggles.reloader, self.fleet.config
-        cluster, waiting = self.sharing and self.sharing.cluster, self.scheduler.waiting()
+        cluster, waiting = self.membership.status(), self.scheduler.waiting()
         return {
             "config": {
                 "path": reloader and str(reloader.path),
@@ -108,7 +108,8 @@ class Status:
         yield from fleet.gpus.warnings(patient=True)
         for backend in fleet.backends.values():
             yield from unknown_limits(backend)
-        cluster_problem = self.sharing and self.sharing.cluster.problem
+        cluster = self.membership.status()
+        cluster_problem = cluster and cluster.problem
         yield from filter(None, (self.gate.warning, self.recorder.problem, cluster_problem))
         yield from map(fleet.secrets.hide, self.toggles.effective.latest.warnings)
         if reloader:
@@ -117,9 +118,11 @@ class Status:
     def _backend(self, backend: Backend, role: Role) -> Json:
         is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
         trouble = _trouble(backend, self.fleet)
-        if trouble and trouble.name == "crashed" and role is Role.VIEWER:
+        if trouble and trouble.kind is TroubleKind.CRASHED and role is Role.VIEWER:
             trouble = trouble._replace(reason="it has exited")  # its last words can quote a prompt
-        reason = backend.state_reason if backend.state is State.DOWN else backend.start_failure
+        reason = (
+            backend.state_reason if backend.state is State.DOWN else backend.lifecycle.start_failure
+        )
         return {
             "name": backend.name,
             "entry": entry_of(backend),
@@ -128,15 +131,15 @@ class Status:
             **switch_as_json(backend.settings),
             "server": backend.settings.server_digest,
             "state": _state(backend),
-            "trouble": trouble and trouble.name,
+            "trouble": trouble and trouble.kind,
             "reason": reason or (trouble and trouble.reason),
             "is_started_by_turnout": bool(backend.settings.command),
             "can_switch": bool(self.toggles.reloader)
             and entry_of(backend) in self.toggles.effective.file.backends,
-            "is_leaving": backend.closed_since < math.inf,
-            "can_unload": self.host.can_unload(backend),
+            "is_leaving": backend.lifecycle.closed_since < math.inf,
+            "can_unload": self.supervisor.can_unload(backend),
             "in_flight": backend.in_flight,
-            "in_flight_elsewhere": self.sharing.running_elsewhere(backend) if self.sharing else 0,
+            "in_flight_elsewhere": self.membership.slots.running_elsewhere(backend),
             "slots": backend.slots,
             "tokens_per_second": self.reporter.tokens_per_second(backend),
             "gpus": backend.card_names,
@@ -149,5 +152,5 @@ class Status:
             **switch_as_json(settings or Switchable()),
             "backends": [each.name for each in self.toggles.backends_on(name)] if name else [],
             "reserve_bytes": settings.reserve if settings else 0,
-            "portions": [each._asdict() for each in self.host.portions_of(card)],
+            "portions": [each._asdict() for each in self.supervisor.portions_of(card)],
         }

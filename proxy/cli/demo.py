@@ -22,6 +22,7 @@ from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
+from proxy.gpus.monitor import GpuMonitor
 from proxy.simulator.callers import KEYS, Callers
 from proxy.simulator.cards import SimulatedCard, SimulatedExporter
 from proxy.simulator.model import Script
@@ -123,7 +124,7 @@ async def _keep_the_card_true(card: SimulatedCard, turnout: Turnout) -> None:
     """The simulated servers that Turnout starts take no memory by themselves."""
     others = card.used_mib
     while True:
-        running = (b.name for b in turnout.fleet.backends.values() if b.placed_on)
+        running = (b.name for b in turnout.fleet.backends.values() if b.lifecycle.placed_on)
         card.used_mib = others + sum(_ON_DEMAND_MIB.get(name, 0) for name in running)
         await asyncio.sleep(0.1)
 
@@ -155,7 +156,7 @@ async def _demo(listener: socket.socket) -> None:
             startup,
             listener,
             state=state,
-            gpu_readers=list,
+            gpus=GpuMonitor(list),
             on_config=configure_log,
             own_admin_key=key,
         )

@@ -99,7 +99,7 @@ def _backend_lines(name: str, backend: Backend, cards: list[Card]) -> Iterator[s
     yield f"  {name}:  # {_summary(backend)}"
     yield f"    url: {url if re.fullmatch(r'[a-z0-9:/.-]+', url) else json.dumps(url)}"
     yield "    enabled: true"
-    if "api_key" in backend.health.reason:
+    if backend.health.wants_a_key:
         yield '    # api_key: "${SERVER_KEY}"'
     if cards:
         yield f"    # gpus: [{cards[0].vendor}-1]  # the cards that it uses, to route by free VRAM"

@@ -109,13 +109,13 @@ local function judge(ask)
     end
   end
   for _, share in ipairs(ask.shares) do
-    local name, amount, limit, line = unpack(share)
-    local want = want_of(line, ask.priority)
-    local promised = ahead_of(line, want) * (line == name and 1 or limit)
+    local name, amount, limit, queue = unpack(share)
+    local want = want_of(queue, ask.priority)
+    local promised = ahead_of(queue, want) * (queue == name and 1 or limit)
     local taken = (elsewhere[name] or 0) + (held[name] or 0) + promised
     if limit > 0 and taken > 0 and taken + amount > limit then
-      if line ~= '' and not (wants[line] and wants[line].priority > ask.priority) then
-        wants[line] = want
+      if queue ~= '' and not (wants[queue] and wants[queue].priority > ask.priority) then
+        wants[queue] = want
       end
       return 'full'
     end

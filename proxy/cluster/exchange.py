@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple
 
 from proxy.cluster.valkey import TIMEOUT, Valkey
@@ -19,6 +18,7 @@ from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.core.tasks import supervise, timeout_unless_busy, wait_at_most
 from proxy.usage.quotas import REQUESTS, Meter, QuotaCounters, ends_of
+from proxy.usage.replicas import HoldResult
 
 _LEASE_SECONDS = 10  # after its last exchange, a replica is taken to be dead
 _BEAT = 0.25
@@ -26,19 +26,19 @@ _WHILE_WAITING = 0.01  # between looks for a slot that another replica has freed
 _BETWEEN_READINGS = 2.0  # of every limit, for the metrics
 _LONG_PERIODS = (Period.DAY, Period.MONTH)
 
+# This gives the queues in which this replica has waiters, each with its highest priority.
+Wants = Callable[[], Mapping[str, int]]
+
 
 class Share(NamedTuple):
+    """An amount of something that all replicas draw on, such as a backend's slots."""
+
     name: str
     amount: int = 1
     limit: int = 0  # 0 for none
-    line: str = ""  # in which replicas take turns. If it is another share's, one takes it whole
-
-
-class HoldResult(StrEnum):
-    GRANTED = "granted"
-    FULL = "full"
-    OVER = "over"  # a quota
-    ALONE = "alone"  # it is held, with no word from the others
+    # Replicas take turns in the queue of this name. If the queue is another share's, the replica
+    # whose turn it is gets the whole of this one.
+    queue: str = ""
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +59,11 @@ def _name_of(meter: Meter) -> str:
 
 
 class Exchange:
+    """Owns the conversation with Valkey, and what this replica has last heard of the others.
+
+    Each call states everything that the replica holds, so nothing needs mending after an outage.
+    """
+
     def __init__(self, valkey: Valkey, run: str, quotas: QuotaCounters) -> None:
         self.valkey, self.run = valkey, run
         self.is_joined = False
@@ -68,8 +73,8 @@ class Exchange:
         self.last_known_replicas = 1
         self.elsewhere: Mapping[str, int] = {}  # held by other replicas
         self.promised: Mapping[str, int] = {}  # to those whose turn comes before ours
-        self.wants: Callable[[], Mapping[str, int]] = dict  # with the priority of each
-        self.on_view: Callable[[], None] = lambda: None
+        self._wants: Wants = dict
+        self._on_view: list[Callable[[], None]] = []
         self._script = valkey.script("exchange", blocks=False)
         self._quotas, self._changes = quotas, quotas.new_feed()
         self._limited: dict[str, Meter] = {}
@@ -82,7 +87,8 @@ class Exchange:
         self._heard_at = self._read_at = 0.0
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, wants: Wants) -> AsyncIterator[None]:
+        self._wants = wants
         await self._exchange(_LEASE_SECONDS)
         keeping = supervise("talking to Valkey", self._keep_up)
         try:
@@ -96,7 +102,11 @@ class Exchange:
             self.is_joined = False
             await self.valkey.hang_up()
 
-    def limit(self, meters: list[Meter]) -> None:
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        """It is called when `elsewhere` or `promised` has changed."""
+        self._on_view.append(listener)
+
+    def set_limited(self, meters: list[Meter]) -> None:
         """Those that the config sets limits on."""
         if (named := {_name_of(meter): meter for meter in meters}) != self._limited:
             self._limited, self._must_tell_all = named, True
@@ -150,7 +160,7 @@ class Exchange:
 
     async def _keep_up(self) -> None:
         while True:
-            pause = _WHILE_WAITING if self.is_joined and self.wants() else _BEAT
+            pause = _WHILE_WAITING if self.is_joined and self._wants() else _BEAT
             if not self._has_news.is_set():
                 await wait_at_most(pause, self._has_news.wait())
             await self._exchange(_LEASE_SECONDS)
@@ -206,7 +216,7 @@ class Exchange:
             "lease": lease * 1000,
             "second": second,
             "held": self._held,
-            "wants": self.wants(),
+            "wants": self._wants(),
             "meters": meters,
             "notes": notes,
             "asks": list(map(_as_asked, asks)),
@@ -261,7 +271,8 @@ class Exchange:
         view = answer.get("elsewhere", {}), answer.get("promised", {})
         if view != (self.elsewhere, self.promised):
             self.elsewhere, self.promised = view
-            self.on_view()
+            for listener in self._on_view:
+                listener()
 
 
 def _as_asked(hold: Hold) -> Json:

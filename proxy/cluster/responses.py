@@ -29,18 +29,18 @@ def _rebuilt(outline: bytes, *pieces: bytes) -> Stored:
     return Stored(pieces[:count], output, dict(zip(parts["fields"], pieces[count:], strict=True)))
 
 
-class SharedResponses(ResponseStore):
+class ClusterResponses(ResponseStore):
     """`get`, `item`, `delete` and `tidy` block."""
 
-    def __init__(self, cluster: Exchange, hints: Hints) -> None:
+    def __init__(self, exchange: Exchange, hints: Hints) -> None:
         super().__init__()
-        self._cluster, self._hints = cluster, hints
-        self._script = cluster.valkey.script("responses", blocks=True)
+        self._exchange, self._hints = exchange, hints
+        self._script = exchange.valkey.script("responses", blocks=True)
         self._writes: dict[asyncio.Task[object], asyncio.Task[None]] = {}  # by the request's task
         self._untold_deletions = deque[tuple[str, str]](maxlen=_MOST_UNTOLD_DELETIONS)
 
     def put(self, client: str, identity: str, response: Stored) -> bool:
-        if (fits := super().put(client, identity, response)) and self._cluster.is_joined:
+        if (fits := super().put(client, identity, response)) and self._exchange.is_joined:
             request = asyncio.current_task()
             assert request is not None
             writing = asyncio.to_thread(self._write, client, identity, response)
@@ -85,11 +85,11 @@ class SharedResponses(ResponseStore):
         self._call("put", client, identity, _outline(response), *response.pieces())
 
     def _call(self, action: str, client: str, identity: str, *rest: object) -> Any:
-        if not self._cluster.is_joined or not identity.isascii():
+        if not self._exchange.is_joined or not identity.isascii():
             return None
         lifetime = max(int(self.most_seconds * 1000), 1)
         try:
             return self._script(action, client, identity, lifetime, self.most_bytes, *rest)
-        except self._cluster.valkey.faults as error:
+        except self._exchange.valkey.faults as error:
             self._hints.give(f"a stored response could not be shared through Valkey: {error}")
             return None

@@ -16,6 +16,7 @@ KeyPath = tuple[str | int, ...]
 # The spellings of a request's output limit, in llama.cpp's order of precedence.
 LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens")
 
+DAY = 86400
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _SECONDS = {
     "ms": 0.001,

@@ -66,3 +66,32 @@ async def timeout_unless_busy(seconds: float) -> AsyncIterator[None]:
             yield
         finally:
             step.cancel()
+
+
+class TaskSet:
+    """Tasks that end together. Closing cancels them, except those that must finish."""
+
+    def __init__(self, purpose: str, on_end: Callable[[], None]) -> None:
+        self._purpose = purpose
+        self._on_end = on_end
+        self._must_finish: dict[asyncio.Task[Any], bool] = {}
+        self._is_closing = False
+
+    def start(self, work: Coroutine[Any, Any, None], *, must_finish: bool = False) -> None:
+        task = spawn(self._purpose, work)
+        self._must_finish[task] = must_finish
+        task.add_done_callback(self._ended)
+        if self._is_closing and not must_finish:
+            asyncio.get_running_loop().call_soon(task.cancel)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        del self._must_finish[task]
+        self._on_end()
+
+    async def close(self) -> None:
+        self._is_closing = True
+        for task, must_finish in self._must_finish.items():
+            if not must_finish:
+                task.cancel()
+        while self._must_finish:
+            await asyncio.wait(self._must_finish)

@@ -1,6 +1,6 @@
 """The models on offer, worked out from the config and from what the backends have reported.
 
-All of it is values. When either of those changes, `resolve` gives a new catalog.
+When either of those changes, `resolve` gives a new catalog.
 """
 
 import re
@@ -14,8 +14,9 @@ from proxy.config.capabilities import PUBLISHED, Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.config.values import name_pattern
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import Phase
 from proxy.fleet.templates import EngineRenderer, Replies
 
 Vocabulary = tuple[str, str, str]
@@ -42,7 +43,10 @@ def _name_on(backend: Backend, name: str) -> str:
 
 
 class Target:
-    """One model on one backend."""
+    """One model on one backend.
+
+    Its attributes are fixed when the catalog is made. Its properties read the backend as it is now.
+    """
 
     def __init__(
         self, config: Config, name: str, limit: int | None, entry: ModelBackend, backend: Backend
@@ -58,10 +62,10 @@ class Target:
         self.model_key = (self.upstream_name, facts.fingerprint)
         self.requests = backend.requests_by_model[self.upstream_name]
         self.configured_cap = _smallest(entry.context or settings.context, limit)
-        self.window = _smallest(
-            entry.context or settings.context, facts.window or backend.told.window
+        self.window = _smallest(entry.context or settings.context, backend.window_with(facts))
+        self.cap = _smallest(
+            backend.lifecycle.window.after_a_restart or self.window, self.configured_cap
         )
-        self.cap = _smallest(backend.window_after_a_restart or self.window, self.configured_cap)
         self.can_grow = bool(self.window and self.cap and self.window < self.cap)
         self.shares_context = backend.shares_context
         self.vram = entry.vram or settings.vram
@@ -74,7 +78,7 @@ class Target:
         self.quirks = with_quirks(template.quirks, learned) if template.quirks else learned
         self.surely_lacks = {*engine.lacks, *backend.lacks.get(self.model_key, ())}
         denied = dict.fromkeys(self.surely_lacks, False)
-        self.capabilities = {**backend.expected_capabilities, **facts.capabilities, **denied}
+        self.capabilities = {**backend.command.capabilities, **facts.capabilities, **denied}
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
         thinking = (facts.can_think, facts.template_reads_effort, template.frame)
@@ -124,7 +128,7 @@ class Target:
 
     @property
     def cards(self) -> tuple[GpuSettings, ...]:
-        placed_on = self.backend.placed_on
+        placed_on = self.backend.lifecycle.placed_on
         return tuple(placed_on.values()) if placed_on else self._configured_cards
 
     @property
@@ -135,13 +139,19 @@ class Target:
     @property
     def needs_room(self) -> bool:
         """Whether it must be started, or its cards checked, before it can take a request."""
-        if self.backend.phase in _NOT_RUNNING or self._is_on_a_disabled_card:
+        if self.backend.lifecycle.phase in _NOT_RUNNING or self._is_on_a_disabled_card:
             return True
         if self.facts.loaded:
             return False
         backend = self.backend
-        has_a_size = self.vram or (backend.measured_vram and len(backend.facts.models) == 1)
-        return bool(has_a_size and self.cards) and self.upstream_name not in backend.may_load
+        lifecycle = backend.lifecycle
+        has_a_size = self.vram or (lifecycle.measurements.vram and len(backend.facts.models) == 1)
+        return bool(has_a_size and self.cards) and self.upstream_name not in lifecycle.may_load
+
+    def is_outgrown_by(self, tokens: int) -> bool:
+        """Whether its server must be started again, with a longer window, to hold so many."""
+        plan = self.backend.lifecycle.window
+        return bool(plan.after_a_restart and plan.expected and tokens > plan.expected)
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,7 +206,7 @@ class Model:
         chatting = [t for t in self.targets if not self.lacks(t, Capability.COMPLETION)]
         if self.settings.capabilities is not None or not chatting:
             return self.capabilities
-        silent = [t for t in chatting if not (t.facts.capabilities or t.backend.flags)]
+        silent = [t for t in chatting if not (t.facts.capabilities or t.backend.command.flags)]
         likely = {each for t in silent for each in _OF_CHATS if not self.lacks(t, each)}
         makes_up_for_tools = Repair.TOOLS_IN_PROMPT in self.settings.repair
         if makes_up_for_tools or not all(self.lacks(t, Capability.TOOLS) for t in chatting):

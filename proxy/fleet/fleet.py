@@ -1,7 +1,7 @@
 """All backends and cards under the config in force."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
 from proxy.config.schema import BackendSettings, Config, GpuSettings
@@ -9,9 +9,10 @@ from proxy.config.secrets import Secrets
 from proxy.core.log import Hints, logger
 from proxy.core.tasks import supervise, wait_at_most
 from proxy.engines.failures import Cause, Failure
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, resolve
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import Phase
 from proxy.fleet.prober import PROBE_TIMEOUT, Prober
 from proxy.gpus.monitor import GpuMonitor
 from proxy.modelfiles.headers import Header, Unusable
@@ -19,6 +20,11 @@ from proxy.upstream.client import Pool
 
 
 class Fleet:
+    """Owns the config in force, the set of backends, their probers, and the catalog made of them.
+
+    Whoever changes how a backend stands tells the fleet, which tells those who have subscribed.
+    """
+
     def __init__(self, http: Pool, gpus: GpuMonitor, hints: Hints, secrets: Secrets) -> None:
         self._http = http
         self.hints = hints
@@ -26,7 +32,7 @@ class Fleet:
         self.secrets = secrets
         self.backends: dict[str, Backend] = {}
         self.config = Config()
-        self.on_backends_change: Callable[[list[Backend]], None] = lambda backends: None
+        self._listeners: list[Callable[[Collection[Backend]], None]] = []
         self._catalog: Catalog | None = None
         self._departed: list[Backend] = []  # removed with requests running, and may come back
         self._probers: dict[Backend, asyncio.Task[None]] = {}
@@ -47,13 +53,16 @@ class Fleet:
             for backend in self.backends.values()
         )
 
-    def apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> None:
-        """Swap a config in whole. Requests under way keep the objects that they hold."""
+    def apply(self, config: Config, headers: Mapping[str, Header | Unusable]) -> list[Backend]:
+        """Swaps a config in whole. Requests under way keep the objects that they hold.
+
+        It returns the backends from before, for `backends_changed` once hosting has followed.
+        """
         self.secrets.add_those_of(config)
         previous = [*self.backends.values(), *self._departed]
         kept, self.backends = _same_servers(config.backends, previous), {}
         for name, settings in config.backends.items():
-            backend = kept.get(name) or Backend(name, settings, self._http, self._forget_catalog)
+            backend = kept.get(name) or Backend(name, settings, self._http, self.forget_catalog)
             if backend.settings != settings:
                 backend.probe_now.set()
             backend.configure(name, settings)
@@ -76,12 +85,22 @@ class Fleet:
         self.config, self._catalog = config, None
         if not self.backends:  # as with an empty folder
             self._all_probed.set()
-        self.on_backends_change(previous)
+        return previous
+
+    def subscribe(self, listener: Callable[[Collection[Backend]], None]) -> None:
+        self._listeners.append(listener)
+
+    def backends_changed(self, backends: Collection[Backend]) -> None:
+        """Call this after anything that bears on which requests they can take."""
+        for listener in self._listeners:
+            listener(backends)
 
     def cards_of(self, backend: Backend) -> tuple[GpuSettings, ...]:
-        return tuple(backend.placed_on.values() or map(self.config.card, backend.settings.gpus))
+        return tuple(
+            backend.lifecycle.placed_on.values() or map(self.config.card, backend.settings.gpus)
+        )
 
-    def _forget_catalog(self) -> None:
+    def forget_catalog(self) -> None:
         self._catalog = None
 
     async def wait_for_first_probes(self, timeout: float = 3) -> None:
@@ -101,6 +120,7 @@ class Fleet:
         self.backend_probed(backend)
 
     def backend_probed(self, backend: Backend) -> None:
+        """A probe or a change of phase has shown how it stands."""
         self.health_changed(backend)
         if len(self._announced) == len(self.backends):
             self._all_probed.set()
@@ -121,7 +141,7 @@ class Fleet:
             case Cause.LOST_GPU if backend.settings.command:
                 if not backend.health.has_lost_its_gpu:
                     logger.warning("backend %s has lost its GPU: %s", backend.name, failure.message)
-                backend.health.has_lost_its_gpu = True
+                backend.health.lost_its_gpu()
             case Cause.LOST_GPU:
                 backend.health.request_failed(failure.message)
             case Cause.POOL_FULL if not backend.shares_context:
@@ -141,7 +161,7 @@ class Fleet:
         is_away = backend.health.is_unreachable or backend.health.state is State.LOADING
         if is_away and not backend.settings.command:  # it may come back with other flags
             backend.forget_quirks()
-        self.on_backends_change([backend])
+        self.backends_changed([backend])
 
 
 def _same_servers(

@@ -31,6 +31,7 @@ class Health:
         self.signs_of_life = 0
         self.has_lost_its_gpu = False  # of a process that Turnout can start again
         self.has_served = False  # since it was last out of reach
+        self.wants_a_key = False
         self._strikes = 0
         self._slow_probes = 0
         self._failed_probes = 0
@@ -40,8 +41,20 @@ class Health:
     def is_unreachable(self) -> bool:
         return self.state is State.DOWN and self._failed_probes > 0
 
+    @property
+    def is_up(self) -> bool:
+        return self.state is State.UP
+
+    def lost_its_gpu(self) -> None:
+        self.has_lost_its_gpu = True
+
+    def refused_the_key(self, reason: str) -> None:
+        self.unreachable(reason)
+        self.wants_a_key = True
+
     def probe_succeeded(self) -> None:
         self._slow_probes = self._failed_probes = 0
+        self.wants_a_key = False
         if self.state is not State.UP:
             self.state, self.reason, self._strikes = State.UP, "", 0
 

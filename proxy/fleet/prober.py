@@ -8,8 +8,9 @@ from proxy.core.tasks import wait_at_most
 from proxy.engines.base import EngineLoad, ServerFacts
 from proxy.engines.detection import detect, list_models, owners
 from proxy.engines.failures import Cause, failure_from_response
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import Phase
 from proxy.upstream.client import OutOfDescriptors, Unreachable, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 
@@ -18,6 +19,8 @@ _LOAD_TIMEOUT = 2.0
 
 
 class Prober:
+    """Writes what a server reports into its Backend, and what each probe showed into its Health."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._detected_from: frozenset[str] | None = None
@@ -52,14 +55,14 @@ class Prober:
         try:
             async with asyncio.timeout(timeout):
                 await self._inspect()
-                await self._notice_sleep()
+                await backend.lifecycle.check_sleep()
         except TimeoutError:
             health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
         except OutOfDescriptors as error:
             logger.warning("backend %s could not be probed: %s", backend.name, error)
         except Unreachable as error:
-            if error.was_refused:  # whatever answers there next is another process
-                backend.sleep_mark = None
+            if error.was_refused:
+                backend.lifecycle.note_refused_connection()
             health.unreachable(str(error))
         except PEER_ERRORS as error:
             if health.signs_of_life == signs_before:
@@ -79,7 +82,7 @@ class Prober:
         elif error.status == 429:
             health.probe_was_slow(busy=True)
         elif error.status in (401, 403):
-            health.unreachable(f"{error}; check its api_key")
+            health.refused_the_key(f"{error}; check its api_key")
         else:
             health.unreachable(str(error))
 
@@ -103,15 +106,6 @@ class Prober:
         backend.learn(facts, engine if is_detected else None)
         self._detected_from = owners(listing) if is_detected else None
 
-    async def _notice_sleep(self) -> None:
-        """Someone else may have put it to sleep, woken it or restarted it."""
-        backend, phase, since = self._backend, self._backend.phase, self._backend.phase_began
-        if phase is Phase.ASLEEP or (phase is Phase.RUNNING and backend.settings.sleep):
-            is_asleep = await backend.engine.is_asleep(backend.peer, backend.sleep_mark)
-            if backend.phase_began == since and is_asleep != (phase is Phase.ASLEEP):
-                backend.sleep_mark = backend.vram_to_wake = None
-                backend.enter(Phase.ASLEEP if is_asleep else Phase.RUNNING)
-
     async def _read_load(self) -> None:
         backend, engine = self._backend, self._backend.engine
         ours = backend.requests.in_use
@@ -126,4 +120,4 @@ class Prober:
                 return
         others = max(load.running + load.waiting - max(ours, backend.requests.in_use), 0)
         waiting = min(load.waiting, others)
-        backend.others_load = EngineLoad(others - waiting, waiting, load.kv_used)
+        backend.learn_others_load(EngineLoad(others - waiting, waiting, load.kv_used))

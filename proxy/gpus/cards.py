@@ -15,6 +15,10 @@ class Holder:
     size: int | None
 
 
+def is_comfyui(holder: Holder) -> bool:
+    return "comfy" in holder.name.lower()
+
+
 @dataclass(frozen=True, slots=True)
 class Card:
     vendor: Vendor

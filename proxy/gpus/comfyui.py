@@ -4,22 +4,27 @@ import asyncio
 import math
 import re
 import sys
-import time
 
+from proxy.core.clock import Clock
 from proxy.core.jsonio import as_object, objects_in, positive_int
-from proxy.gpus.cards import Card
+from proxy.gpus.cards import Card, Holder, is_comfyui
 from proxy.upstream.client import Pool, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
 _TIDYING_SECONDS, _PAUSE_BETWEEN_JOBS = 2.0, 60.0
-_ITS_PROCESS = re.compile(r"comfy|^python\S* (?:\S*/)?main\.py", re.IGNORECASE)
+_ITS_SCRIPT = re.compile(r"python\S* (?:\S*/)?main\.py", re.IGNORECASE)
 _MAY_BE_ITS_PROCESS = re.compile(r"python|unknown process")
+
+
+def _is_its_process(holder: Holder) -> bool:
+    """On a card that the config says it shares, its script's plain name is proof enough."""
+    return is_comfyui(holder) or _ITS_SCRIPT.match(holder.name) is not None
 
 
 def _share_of(card: Card, used_by_ours: int) -> int:
     """What its process holds, or else what nothing else explains."""
-    if own := sum(h.size or 0 for h in card.holders if _ITS_PROCESS.search(h.name)):
+    if own := sum(h.size or 0 for h in card.holders if _is_its_process(h)):
         return own
     if card.total is None or card.free is None or card.unified:
         return 0
@@ -28,7 +33,8 @@ def _share_of(card: Card, used_by_ours: int) -> int:
 
 
 class ComfyUi:
-    def __init__(self, http: Pool, url: str) -> None:
+    def __init__(self, http: Pool, url: str, clock: Clock) -> None:
+        self._now = clock
         self._peer = Peer(http, url, None)
         self.working = False
         self.idle_since: float | None = None  # None while it works or does not answer
@@ -44,18 +50,20 @@ class ComfyUi:
         self._unfreed[card.identity] = unfreed = min(self._unfreed.get(card.identity, 0), held)
         return held - unfreed
 
-    def has_rested(self, seconds: float | None, now: float) -> bool:
-        return bool(seconds and self.idle_since is not None and now - self.idle_since >= seconds)
+    def has_rested(self, seconds: float | None) -> bool:
+        since = self.idle_since
+        return bool(seconds and since is not None and self._now() - since >= seconds)
 
-    def has_just_worked(self, now: float) -> bool:
-        return now - self._worked_at < _PAUSE_BETWEEN_JOBS
+    def has_just_worked(self) -> bool:
+        return self._now() - self._worked_at < _PAUSE_BETWEEN_JOBS
 
-    def may_let_go(self, free_after: float | None, timeout: float, now: float) -> bool:
-        """Whether its job, or the rest that follows one, may end within that many seconds."""
+    def may_let_go(self, free_after: float | None, timeout: float, lag: float) -> bool:
+        """Whether its job, or the rest that follows one, may be seen to end within `timeout`."""
+        now = self._now()
         rest = free_after if free_after and free_after < timeout else 0
         # Its rest also counts from when it was first seen, since nothing is known of before.
         since = self.idle_since if rest and self.idle_since else self._worked_at
-        return self.working or now - since < rest + _TIDYING_SECONDS
+        return self.working or now - since < rest + _TIDYING_SECONDS or now - self._worked_at < lag
 
     async def look(self) -> None:
         try:
@@ -71,15 +79,15 @@ class ComfyUi:
         self.working = queue.get("queue_remaining") != 0
         if self.working:
             self._unfreed.clear()
-            self._worked_at = time.monotonic()
-        self.idle_since = None if self.working else self.idle_since or time.monotonic()
+            self._worked_at = self._now()
+        self.idle_since = None if self.working else self.idle_since or self._now()
 
     async def free(self, card: Card) -> bool:
         """False if it was not asked after all, because a job has come in."""
         await self.look()
         if self.idle_since is None:
             return False
-        self.idle_since = time.monotonic()  # so that it is not asked again at once
+        self.idle_since = self._now()  # so that it is not asked again at once
         self._unfreed[card.identity] = sys.maxsize  # until the readings show what has gone
         try:
             async with asyncio.timeout(_TIMEOUT):

@@ -37,3 +37,9 @@ def process_name(pid: int) -> str:
     arguments = text_of(PROC / str(pid) / "cmdline").split("\0")
     script = next((word for word in arguments[1:4] if word.endswith(".py")), None)
     return f"{name} {'/'.join(Path(script).parts[-2:])}" if script else name
+
+
+def parent_of(pid: int) -> int:
+    """It is 0 for a process that has ended."""
+    fields = text_of(PROC / str(pid) / "stat").rpartition(")")[2].split()
+    return int(fields[1]) if len(fields) > 1 else 0

@@ -1,4 +1,4 @@
-"""Where a model can load, and what has to go first. A pure function of a snapshot."""
+"""The cards on which a given size fits best, and the fewest servers that must go for that."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _MUCH_THE_SAME = 2 << 30
 
 @dataclass(frozen=True, slots=True)
 class CardBudget:
-    """One card."""
+    """What one card has for a load, in bytes."""
 
     key: str
     free: int | None
@@ -30,7 +30,7 @@ class CardBudget:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Occupant:
-    """A server that Turnout started and may stop."""
+    """A server that Turnout may stop or put to sleep."""
 
     name: str
     uses: dict[str, int]  # by card
@@ -42,7 +42,7 @@ class Occupant:
 
 @dataclass(frozen=True, slots=True)
 class EvictionPlan:
-    rooms: tuple[CardBudget, ...]
+    budgets: tuple[CardBudget, ...]
     evict: tuple[Occupant, ...] = ()
     reclaim: tuple[CardBudget, ...] = ()
 
@@ -52,33 +52,34 @@ class EvictionPlan:
 
     @property
     def must_wait(self) -> bool:
-        return not all(tenant.idle for tenant in self.evict)
+        return not all(occupant.idle for occupant in self.evict)
 
 
-def _gain(source: Occupant | CardBudget, room: CardBudget) -> int:
+def _gain(source: Occupant | CardBudget, budget: CardBudget) -> int:
     if isinstance(source, Occupant):
-        return source.uses.get(room.key, 0)
-    return source.reclaimable if source is room else 0
+        return source.uses.get(budget.key, 0)
+    return source.reclaimable if source is budget else 0
 
 
 def _plan_on(
-    rooms: tuple[CardBudget, ...], need: int, tenants: Sequence[Occupant]
+    budgets: tuple[CardBudget, ...], need: int, occupants: Sequence[Occupant]
 ) -> EvictionPlan | None:
-    if any(room.free is None and room.promised for room in rooms):
+    if any(budget.free is None and budget.promised for budget in budgets):
         return None  # with no reading, at least load one at a time
 
     def suffices(sources: list[Occupant | CardBudget]) -> bool:
         return all(
-            room.available is None
-            or room.available + sum(_gain(source, room) for source in sources) >= need + room.margin
-            for room in rooms
+            budget.available is None
+            or budget.available + sum(_gain(source, budget) for source in sources)
+            >= need + budget.margin
+            for budget in budgets
         )
 
-    by_age = sorted(tenants, key=lambda tenant: tenant.last_used)
+    by_age = sorted(occupants, key=lambda occupant: occupant.last_used)
     offers: list[Occupant | CardBudget] = [
-        *(tenant for tenant in by_age if tenant.idle),
-        *(room for room in rooms if room.reclaimable),
-        *(tenant for tenant in by_age if not tenant.idle),
+        *(occupant for occupant in by_age if occupant.idle),
+        *(budget for budget in budgets if budget.reclaimable),
+        *(occupant for occupant in by_age if not occupant.idle),
     ]
     taken = next((offers[:n] for n in range(len(offers) + 1) if suffices(offers[:n])), None)
     if taken is None:
@@ -88,51 +89,53 @@ def _plan_on(
             taken = rest
     evict = tuple(source for source in taken if isinstance(source, Occupant))
     return EvictionPlan(
-        rooms, evict, tuple(source for source in taken if isinstance(source, CardBudget))
+        budgets, evict, tuple(source for source in taken if isinstance(source, CardBudget))
     )
 
 
 def _cost(plan: EvictionPlan) -> tuple[float, ...]:
     return (
-        any(room.free is None for room in plan.rooms),
+        any(budget.free is None for budget in plan.budgets),
         plan.must_wait,
         not plan.is_ready,
-        any(room.has_comfyui for room in plan.rooms),
-        max((tenant.last_used for tenant in plan.evict), default=0),
-        -min(room.available or 0 for room in plan.rooms),
+        any(budget.has_comfyui for budget in plan.budgets),
+        max((occupant.last_used for occupant in plan.evict), default=0),
+        -min(budget.available or 0 for budget in plan.budgets),
     )
 
 
 def plan_load(
-    need: int, count: int, rooms: Sequence[CardBudget], tenants: Sequence[Occupant]
+    need: int, count: int, budgets: Sequence[CardBudget], occupants: Sequence[Occupant]
 ) -> EvictionPlan | None:
     """The best way to have `need` bytes on each of `count` cards, or None if there is none."""
-    plans = (_plan_on(group, need, tenants) for group in _groups(rooms, count))
+    plans = (_plan_on(group, need, occupants) for group in _groups(budgets, count))
     return min(filter(None, plans), key=_cost, default=None)
 
 
 def plan_clearing(
-    count: int, rooms: Sequence[CardBudget], tenants: Sequence[Occupant]
+    count: int, budgets: Sequence[CardBudget], occupants: Sequence[Occupant]
 ) -> EvictionPlan | None:
     """The way to the most room that there can be, for a load that may need all of it."""
 
     def cleared(group: tuple[CardBudget, ...]) -> EvictionPlan:
-        read = [room for room in group if room.free is not None]  # elsewhere nothing is learned
-        evict = tuple(each for each in tenants if any(room.key in each.uses for room in read))
-        return EvictionPlan(group, evict, tuple(room for room in group if room.reclaimable))
+        read = [
+            budget for budget in group if budget.free is not None
+        ]  # elsewhere nothing is learned
+        evict = tuple(each for each in occupants if any(budget.key in each.uses for budget in read))
+        return EvictionPlan(group, evict, tuple(budget for budget in group if budget.reclaimable))
 
     def room_after(plan: EvictionPlan) -> int:
         sources: list[Occupant | CardBudget] = [*plan.evict, *plan.reclaim]
-        return sum((r.available or 0) + sum(_gain(s, r) for s in sources) for r in plan.rooms)
+        return sum((r.available or 0) + sum(_gain(s, r) for s in sources) for r in plan.budgets)
 
-    plans = list(map(cleared, _groups(rooms, count)))
+    plans = list(map(cleared, _groups(budgets, count)))
     most = max(map(room_after, plans), default=0)
     return min(
         (p for p in plans if room_after(p) >= most - _MUCH_THE_SAME), key=_cost, default=None
     )
 
 
-def _groups(rooms: Sequence[CardBudget], count: int) -> Iterator[tuple[CardBudget, ...]]:
-    roomiest_first = sorted(rooms, key=lambda room: -(room.available or 0))
+def _groups(budgets: Sequence[CardBudget], count: int) -> Iterator[tuple[CardBudget, ...]]:
+    roomiest_first = sorted(budgets, key=lambda budget: -(budget.available or 0))
     groups = (g for g in combinations(roomiest_first, count) if len({r.family for r in g}) == 1)
     return islice(groups, _MOST_COMBINATIONS)

@@ -1,16 +1,16 @@
 """What clients may ask about how long a model stays loaded, as with Ollama's `keep_alive`."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Container
 
-from proxy.admin.model_controls import ModelControls
 from proxy.config.capabilities import Capability
 from proxy.core.errors import ApiError
 from proxy.core.tasks import spawn
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
+from proxy.hosting.loader import ModelLoader
+from proxy.hosting.supervisor import Supervisor
 from proxy.upstream.peer import PEER_ERRORS
 
 _IN_USE_SECONDS = 300  # For this long after a request, Ollama too keeps a model.
@@ -25,21 +25,23 @@ def _loaded_as(target: Target) -> tuple[str, str]:
 class KeepAlive:
     """Owns when each client last used each model. None may cut short another's use of one."""
 
-    def __init__(self, controls: ModelControls) -> None:
-        self._residency = controls
-        self._fleet, self._host = controls.fleet, controls.host
+    def __init__(self, loader: ModelLoader, supervisor: Supervisor) -> None:
+        self._loader = loader
+        self._supervisor = supervisor
+        self._fleet = loader.fleet
+        self._scheduler = loader.scheduler
         self._last_used: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
 
     async def load_for(
         self, client: str, model: Model, on: Container[Backend] | None = None
     ) -> Target:
-        self.note_use(client, target := await self._residency.load_for(client, model, on))
+        self.note_use(client, target := await self._loader.load(client, model, on))
         return target
 
     def note_use(self, client: str, target: Target) -> None:
-        self._last_used[_loaded_as(target)][client] = time.monotonic()
+        self._last_used[_loaded_as(target)][client] = self._scheduler.now()
 
-    async def keep_alive(self, client: str, model: Model, on: Target, seconds: float) -> None:
+    async def apply(self, client: str, model: Model, on: Target, seconds: float) -> None:
         """For a client that was served on that target, whose reply ends only after this."""
         if seconds == 0:
             telling = self._unload_own(client, model)[0]
@@ -52,13 +54,13 @@ class KeepAlive:
 
     async def unload_for(self, client: str, model: Model) -> None:
         telling, stopping = self._unload_own(client, model)
-        await asyncio.gather(*telling, *map(self._host.until_gone, stopping))
+        await asyncio.gather(*telling, *map(self._supervisor.until_gone, stopping))
         if any(each.is_loaded and self._is_shared(client, each) for each in model.targets):
             message = f"model {model.name} stays loaded, since another client is using it"
             raise ApiError(409, "model_in_use", message)
 
     def _is_shared(self, client: str, target: Target) -> bool:
-        since = time.monotonic() - _IN_USE_SECONDS
+        since = self._scheduler.now() - _IN_USE_SECONDS
         uses = self._last_used.get(_loaded_as(target), {})
         return any(name != client and moment > since for name, moment in uses.items())
 
@@ -69,15 +71,14 @@ class KeepAlive:
         targets = self._fleet.catalog.latest(model).targets
         own = [each for each in targets if not self._is_shared(client, each)]
         telling = [self._tell(model, each, 0) for each in own if each.is_loaded]
-        awaited = {b for waiter in self._residency.scheduler.waiting() for b in waiter.backends}
+        awaited = {b for waiter in self._scheduler.waiting() for b in waiter.backends}
         unused = [
             backend
             for backend in {each.backend for each in own}
-            if backend.settings.command and self._host.can_unload(backend)
+            if backend.settings.command and self._supervisor.can_unload(backend)
             if not (backend.settings.pinned or backend.in_flight or backend in awaited)
         ]
-        for backend in unused:
-            self._host.dismiss(backend)
+        self._supervisor.unload(unused)
         return telling, unused
 
     def _tell(self, model: Model, target: Target, seconds: float) -> asyncio.Task[None]:

@@ -1,314 +1,229 @@
-"""Deciding the next step toward one load: begin it, make room, wait, or say why it cannot be."""
+"""Deciding what to load, where, and what must go first. It is a pure function of a snapshot."""
 
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import Enum, auto
 
-from proxy.config.flags import share_of_vllm
-from proxy.fleet.backend import Backend, Phase
-from proxy.fleet.catalog import Target
-from proxy.fleet.health import State
-from proxy.hosting.eviction import CardBudget, EvictionPlan, Occupant, plan_clearing, plan_load
-from proxy.hosting.managed_server import ManagedServer
-from proxy.hosting.sizing import VramNeed
-from proxy.hosting.started_server import StartedServer
-from proxy.hosting.vram_ledger import NamedCard, VramLedger
-
-LEAVING = (Phase.STOPPING, Phase.FALLING_ASLEEP)
-_ARRIVING = (Phase.STARTING, Phase.WAKING)
-_ABSENT = (Phase.STOPPED, Phase.FAILED)
-
-
-@dataclass(frozen=True, slots=True)
-class LoadJob:
-    """A model to bring onto cards."""
-
-    backend: Backend
-    cards: tuple[str, ...]
-    count: int
-    size: VramNeed
+from proxy.fleet.lifecycle import ARRIVING, LEAVING
+from proxy.hosting.eviction import CardBudget, EvictionPlan, plan_clearing, plan_load
+from proxy.hosting.load_job import (
+    Begin,
+    LoadAction,
+    LoadDecision,
+    LoadJob,
+    LoadKind,
+    LoadRequest,
+    NothingFits,
+    Prepare,
+    ServerTask,
+    Shortage,
+)
+from proxy.hosting.snapshot import CardSnapshot, ServerId, ServerSnapshot, Snapshot
 
 
-@dataclass(frozen=True, slots=True)
-class Start(LoadJob):
-    """By starting its server."""
+class _Policy(Enum):
+    """How far to go for a load."""
 
-    context: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Wake(LoadJob):
-    """By waking its server, which sleeps."""
-
-
-@dataclass(frozen=True, slots=True)
-class SelfLoad(LoadJob):
-    """By letting a server that runs already load it."""
-
-    model: str
-
-
-class EvictionPolicy(Enum):
-    """What may be done for a load."""
-
-    NONE_YET = auto()  # it begins only if it surely fits, since room can be made if it does not
-    NONE = auto()
+    NEVER_EVICT = auto()
+    FIT_AS_IT_IS = auto()  # It begins only if it surely fits, since room can be made if not.
     EVICT = auto()
-    SQUEEZE = auto()  # after every eviction, it may begin in less than its estimate
+    SQUEEZE = auto()  # After every eviction, it may begin in less than its estimate.
 
 
-@dataclass(frozen=True, slots=True)
-class Begin:
-    sites: list[NamedCard]
-    is_crowded: bool = False  # it may not get all that it would take
+def decide(request: LoadRequest, snapshot: Snapshot) -> LoadDecision | NothingFits:
+    """A job that fits as things stand comes first, then one that evicts, and then a tight fit."""
+    policies = [_Policy.FIT_AS_IT_IS, _Policy.EVICT] if request.may_evict else [_Policy.NEVER_EVICT]
+    if request.may_evict and request.may_evict_only is None:
+        policies.append(_Policy.SQUEEZE)
+    shortages: dict[LoadJob, Shortage] = {}
+    for policy in policies:
+        if policy is _Policy.SQUEEZE and any(each.may_pass for each in shortages.values()):
+            break
+        for job in request.jobs:
+            found = _Trial(job, policy, request.may_evict_only, snapshot).outcome()
+            if not isinstance(found, Shortage):
+                return LoadDecision(job, found)
+            if job.failed_on and policy is _Policy.EVICT:
+                return LoadDecision(job, ServerTask.BACK_OFF)
+            shortages[job] = found
+    return NothingFits(shortages)
 
 
-@dataclass(frozen=True, slots=True)
-class MakeRoom:
-    evict: list[ManagedServer] = field(default_factory=list)
-    reclaim: list[NamedCard] = field(default_factory=list)
+class _Trial:
+    """One job under one policy. It holds only what follows from those and from the snapshot."""
 
+    def __init__(
+        self, job: LoadJob, policy: _Policy, only: frozenset[ServerId] | None, snapshot: Snapshot
+    ) -> None:
+        self._job = job
+        self._policy = policy
+        self._only = only
+        self._snapshot = snapshot
+        self._may_evict = policy in (_Policy.EVICT, _Policy.SQUEEZE)
+        self._cards = [each for each in snapshot.usable(job.cards) if each.key not in job.failed_on]
+        self._others = [each for each in snapshot.servers if each.id != job.server]
+        self._movable = {
+            each.occupant: each
+            for each in self._others
+            if each.can_make_way and (only is None or each.id in only)
+        }
+        self._reserved = {key for key, by in snapshot.reserved_cards.items() if by != job.server}
+        next_in_group = snapshot.reserved_groups.get(job.group or "", job.server)
+        self._is_next_in_its_group = next_in_group == job.server
 
-@dataclass(frozen=True, slots=True)
-class Postpone:
-    making_way: tuple[ManagedServer, ...] = ()  # they are to take no new requests
-    loading: tuple[Backend, ...] = ()  # other loads, which must end first
+    def outcome(self) -> LoadAction | Shortage:
+        job = self._job
+        if job.kind is LoadKind.RESTART:
+            return ServerTask.STOP_FOR_WINDOW if job.can_begin else Prepare(drain=(job.server,))
+        if job.wants_checking:
+            return ServerTask.CHECK_ESTIMATE
+        if not job.can_begin:
+            return Prepare()
+        found = self._on_cards() if job.cards else Begin(())
+        if job.group and job.kind is not LoadKind.SELF_LOAD and not isinstance(found, Shortage):
+            found = self._in_its_group(found)
+        only_waits = isinstance(found, Prepare) and not found.makes_room
+        return Shortage() if only_waits and self._would_wait_for_strangers() else found
 
+    def _would_wait_for_strangers(self) -> bool:
+        """A request that may evict only its own model's servers waits for no other model."""
+        if self._only is None:
+            return False
+        keys = {card.key for card in self._cards}
+        group = self._job.group
+        return bool(keys & self._reserved or not self._is_next_in_its_group) or any(
+            keys & each.cards or (group and group == each.group)
+            for each in self._others
+            if each.id not in self._only and each.phase in (*ARRIVING, *LEAVING)
+        )
 
-@dataclass(frozen=True, slots=True)
-class Shortage:
-    reason: str
-    may_pass: bool = False  # only a busy ComfyUI is in the way
-
-
-LoadAction = Begin | MakeRoom | Postpone | Shortage
-
-
-def start_of(launcher: StartedServer, vram: int | None = None, longest_request: int = 0) -> Start:
-    settings, context = launcher.backend.settings, launcher.sizing.context_for(longest_request)
-    size = launcher.sizing.size(vram or settings.vram, context)
-    return Start(launcher.backend, settings.cards, settings.card_count, size, context)
-
-
-class Placement:
-    """For one round. It changes nothing, but keeps later loads from what an earlier one awaits."""
-
-    def __init__(self, ledger: VramLedger, residents: Mapping[Backend, ManagedServer]) -> None:
-        self._ledger = ledger
-        self._residents = residents
-        self._claimed_cards: set[str] = set()
-        self._claimed_groups: dict[str, Backend] = {}
-
-    def load_for(self, target: Target, longest_request: int) -> LoadJob:
-        backend, resident = target.backend, self._residents.get(target.backend)
-        if resident and backend.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
-            cards = tuple(site.name for site in resident.sites)
-            return Wake(backend, cards, len(cards), VramNeed(resident.need_to_wake))
-        if not isinstance(resident, StartedServer):
-            cards, size = backend.settings.gpus, VramNeed(target.vram or 0)
-        elif backend.phase is Phase.RUNNING:
-            cards, size = (
-                tuple(site.name for site in resident.sites),
-                resident.size_to_reload(target),
-            )
+    def _in_its_group(self, on_cards: Begin | Prepare) -> Begin | Prepare | Shortage:
+        rivals = [s for s in self._others if s.group == self._job.group and s.fills_its_group]
+        changing = [each for each in rivals if each.phase in (*ARRIVING, *LEAVING)]
+        for rival in rivals:
+            if rival not in changing and not (self._may_evict and rival.occupant in self._movable):
+                return Shortage(rival=rival)
+        if not rivals and self._is_next_in_its_group:
+            return on_cards
+        if changing or not self._is_next_in_its_group:
+            step = Prepare(behind=_arriving(changing))
         else:
-            return start_of(resident, target.vram, longest_request)
-        return SelfLoad(backend, cards, len(cards), size, target.upstream_name)
+            step = _evicting(rivals)
+        cards = on_cards.reserves_cards if isinstance(on_cards, Prepare) else frozenset()
+        return replace(step, reserves_cards=cards, reserves_group=True)
 
-    def next_step(
-        self, load: LoadJob, leeway: EvictionPolicy, only: frozenset[Backend] | None = None
-    ) -> LoadAction:
-        """`only` limits whom it may evict."""
-        backend = load.backend
-        begins_from = {Start: Phase.STOPPED, Wake: Phase.ASLEEP}.get(type(load), backend.phase)
-        if backend.phase is not begins_from:
-            return Postpone()
-        others = [each for each in self._residents.values() if each.backend is not backend]
-        present = [each for each in others if each.backend.phase not in _ABSENT]
-        movable = [r for r in present if r.can_make_way and (only is None or r.backend in only)]
-        is_behind_others = only is not None and self._is_behind_others(load, present, only)
-        step = self._on_cards(load, leeway, present, movable) if load.cards else Begin([])
-        if not isinstance(step, Shortage) and not isinstance(load, SelfLoad):
-            evictable = movable if _may_evict(leeway) else []
-            step = self._in_its_group(backend, present, evictable) or step
-        return (
-            Shortage("others go first") if is_behind_others and isinstance(step, Postpone) else step
+    def _on_cards(self) -> Begin | Prepare | Shortage:
+        job = self._job
+        can_wait = self._policy is _Policy.NEVER_EVICT  # A preload can, until ComfyUI's next job.
+        cards = [c for c in self._cards if not c.is_taken_by_comfyui(between_jobs=can_wait)]
+        if job.need.on_each == 0 and len(cards) == job.card_count:
+            return Begin(tuple(cards))
+        plan, is_crowded = self._plan(
+            [self._budget(card) for card in cards if card.key not in self._reserved]
         )
-
-    def _is_behind_others(
-        self, load: LoadJob, present: list[ManagedServer], own: frozenset[Backend]
-    ) -> bool:
-        keys, group = {site.key for site in self._sites_for(load)}, load.backend.settings.group
-        return bool(keys & self._claimed_cards or group in self._claimed_groups) or any(
-            keys & each.keys or (group and group == each.backend.settings.group)
-            for each in present
-            if each.backend not in own and each.backend.phase in (*_ARRIVING, *LEAVING)
-        )
-
-    def _in_its_group(
-        self, backend: Backend, present: list[ManagedServer], movable: list[ManagedServer]
-    ) -> LoadAction | None:
-        """None if it has its group to itself."""
-        if (group := backend.settings.group) is None:
-            return None
-        members = (each for each in present if each.backend.settings.group == group)
-        rivals = [each for each in members if _takes_its_groups_place(each.backend)]
-        is_next = self._claimed_groups.get(group, backend) is backend
-        changing = [each for each in rivals if each.backend.phase in (*_ARRIVING, *LEAVING)]
-        if staying := [each for each in rivals if each not in movable and each not in changing]:
-            name, why = (
-                staying[0].backend.name,
-                " and is pinned" * staying[0].backend.settings.pinned,
-            )
-            return Shortage(f"only one of the group `{group}` runs at a time, and {name} runs{why}")
-        if not rivals and is_next:
-            return None
-        self._claimed_groups.setdefault(group, backend)
-        if changing or not is_next:
-            return Postpone(loading=_arriving(changing))
-        return _evicting({each.as_tenant(): each for each in rivals})
-
-    def _on_cards(
-        self,
-        load: LoadJob,
-        leeway: EvictionPolicy,
-        present: list[ManagedServer],
-        movable: list[ManagedServer],
-    ) -> LoadAction:
-        ledger, sites = self._ledger, self._sites_for(load)
-        can_wait = leeway is EvictionPolicy.NONE  # as a preload can
-        open_sites = [s for s in sites if not ledger.is_wanted_by_comfyui(s, between_jobs=can_wait)]
-        if load.size.on_each == 0 and len(open_sites) == load.count:
-            return Begin(open_sites)
-        tenants = {each.as_tenant(): each for each in movable}
-        rooms = [self._room(load, site, may_reclaim=_may_evict(leeway)) for site in open_sites]
-        unclaimed = [room for room in rooms if room.key not in self._claimed_cards]
-        plan, is_crowded = self._plan(load, leeway, unclaimed, list(tenants))
-        keys = {site.key for site in open_sites}
-        beside = [each for each in present if not keys.isdisjoint(each.keys)]
-        # Memory that is on its way back may be all that is needed, so nothing more goes meanwhile.
-        is_settling = any(map(ledger.awaits_memory, open_sites)) or any(
-            each.backend.phase in LEAVING for each in beside
-        )
-        is_loading = any(map(ledger.is_loading, open_sites))
+        keys = frozenset(card.key for card in cards)
+        loading = _arriving([each for each in self._others if keys & each.cards])
         if plan is None:
-            if _may_evict(leeway) and (is_settling or is_loading or keys & self._claimed_cards):
-                self._claimed_cards |= keys
-                return Postpone(loading=_arriving(beside))
-            return self._without_room(load, leeway, sites, list(tenants))
-        chosen = [site for site in sites if any(room.key == site.key for room in plan.rooms)]
-        is_loading = any(map(ledger.is_loading, chosen))
-        is_sure = load.size.on_each is not None and not is_crowded
-        if plan.is_ready and (is_sure or not (is_settling or is_loading)):
+            may_change = keys & self._reserved or any(map(self._snapshot.is_in_flux, cards))
+            if self._may_evict and may_change:
+                return Prepare(behind=loading, reserves_cards=keys)
+            return self._without_room()
+        keys = frozenset(budget.key for budget in plan.budgets)
+        chosen = tuple(card for card in cards if card.key in keys)
+        # Memory that is on its way back may be all that is needed, and a load that is under way
+        # counts twice. So nothing more is evicted until the readings have caught up.
+        is_unclear = any(map(self._snapshot.is_settling, cards)) or any(c.promised for c in chosen)
+        is_sure = job.need.on_each is not None and not is_crowded
+        if plan.is_ready and (is_sure or not is_unclear):
             return Begin(chosen, is_crowded)
-        if leeway is EvictionPolicy.NONE_YET:
-            return Shortage("its card must be cleared first")
-        self._claimed_cards |= {site.key for site in chosen}
-        if is_settling or is_loading:  # a load in progress counts twice, so there may be room
-            return Postpone(loading=_arriving(beside))
+        if self._policy is _Policy.FIT_AS_IT_IS:
+            return Shortage()
+        if is_unclear:
+            return Prepare(behind=loading, reserves_cards=keys)
         # ComfyUI's share is an estimate, so nothing is stopped until it has been seen to come back.
         if plan.reclaim and not plan.must_wait:
-            return MakeRoom(
-                reclaim=[s for s in chosen if any(r.key == s.key for r in plan.reclaim)]
-            )
-        return _evicting({tenant: tenants[tenant] for tenant in plan.evict})
+            reclaim = tuple(c for c in chosen if any(each.key == c.key for each in plan.reclaim))
+            return Prepare(reclaim=reclaim, reserves_cards=keys)
+        return replace(_evicting([self._movable[each] for each in plan.evict]), reserves_cards=keys)
 
-    def _sites_for(self, load: LoadJob) -> list[NamedCard]:
-        resident = self._residents.get(load.backend)
-        tried = resident.failed_sites if isinstance(resident, StartedServer) else set()
-        return [site for site in self._ledger.usable_sites(load.cards) if site.key not in tried]
+    def _budget(self, card: CardSnapshot, *, after_the_job: bool = False) -> CardBudget:
+        job = self._job
+        may_reclaim = self._may_evict or after_the_job
+        budget = card.budget(may_reclaim=may_reclaim, after_the_job=after_the_job)
+        margin = job.need.margin_on(card.settings)
+        if job.need.on_each and card.reading.total:
+            share = int(job.share_of_a_card * card.reading.total)
+            margin = max(margin, share - job.need.on_each - budget.reserve)
+        credit = job.frees_by_itself // job.card_count
+        return replace(
+            budget, margin=margin, free=None if budget.free is None else budget.free + credit
+        )
 
-    def _room(self, load: LoadJob, site: NamedCard, *, may_reclaim: bool) -> CardBudget:
-        credit = load.backend.evictable_vram // load.count if isinstance(load, SelfLoad) else 0
-        room = self._ledger.room(site, may_reclaim=may_reclaim, credit=credit)
-        margin = load.size.margin_on(site.settings)
-        if isinstance(load, Start) and load.size.on_each and site.card.total:
-            share = int(share_of_vllm(load.backend.settings) * site.card.total)
-            margin = max(margin, share - load.size.on_each - room.reserve)
-        return replace(room, margin=margin)
-
-    def _plan(
-        self,
-        load: LoadJob,
-        leeway: EvictionPolicy,
-        rooms: list[CardBudget],
-        tenants: list[Occupant],
-    ) -> tuple[EvictionPlan | None, bool]:
-        """With whether it would be crowded there."""
-        need, launcher = load.size.on_each, self._residents.get(load.backend)
-        awake = [tenant for tenant in tenants if not tenant.is_dormant]
+    def _plan(self, budgets: list[CardBudget]) -> tuple[EvictionPlan | None, bool]:
+        """The best plan, and whether the server would be crowded under it."""
+        job = self._job
+        need = job.need.on_each
+        occupants = list(self._movable)
+        awake = [each for each in occupants if not each.is_dormant]
         if need is not None:
-            plan = plan_load(need, load.count, rooms, tenants if _may_evict(leeway) else [])
-            if (
-                plan
-                or load.size.is_firm
-                or leeway not in (EvictionPolicy.SQUEEZE, EvictionPolicy.NONE)
-            ):
+            plan = plan_load(need, job.card_count, budgets, occupants if self._may_evict else [])
+            if plan or job.need.is_firm or self._policy in (_Policy.FIT_AS_IT_IS, _Policy.EVICT):
                 return plan, False
-            plan = plan_clearing(load.count, rooms, awake)
-            if (
-                leeway is EvictionPolicy.NONE and plan
-            ):  # waiting for room is of use only if there can be any
-                can_ever_fit = (
-                    self._ledger.space(load.cards, load.count).at_most >= need * load.count
-                )
-                plan = plan if plan.is_ready and not can_ever_fit else None
+            plan = plan_clearing(job.card_count, budgets, awake)
+            if plan and self._policy is _Policy.NEVER_EVICT:
+                # It is squeezed in only if waiting for enough room would be of no use.
+                at_most = self._snapshot.headroom(job.cards, job.card_count).at_most
+                plan = plan if plan.is_ready and at_most < need * job.card_count else None
             return plan, True
-        if isinstance(launcher, StartedServer) and launcher.sizing.needs_a_clear_card:
-            plan = plan_clearing(load.count, rooms, tenants)
-            return plan if plan and (plan.is_ready or _may_evict(leeway)) else None, False
+        if job.needs_a_clear_card:
+            plan = plan_clearing(job.card_count, budgets, occupants)
+            return plan if plan and (plan.is_ready or self._may_evict) else None, False
         # It may well be small, so it waits for nobody's reply, and ComfyUI is left alone.
-        cleared = [
-            each for each in awake if not each.is_replying and leeway is not EvictionPolicy.NONE
-        ]
-        plan = plan_clearing(load.count, [replace(r, reclaimable=0) for r in rooms], cleared)
+        may_clear = self._policy is not _Policy.NEVER_EVICT
+        cleared = [each for each in awake if may_clear and not each.is_replying]
+        budgets = [replace(each, reclaimable=0) for each in budgets]
+        plan = plan_clearing(job.card_count, budgets, cleared)
         staying = (each for each in awake if each not in cleared)
-        return plan, bool(plan and any(r.key in t.uses for t in staying for r in plan.rooms))
+        return plan, bool(
+            plan and any(b.key in each.uses for each in staying for b in plan.budgets)
+        )
 
-    def _without_room(
-        self, load: LoadJob, leeway: EvictionPolicy, sites: list[NamedCard], tenants: list[Occupant]
-    ) -> LoadAction:
-        ledger, resident, need = self._ledger, self._residents.get(load.backend), load.size.on_each
-        if isinstance(load, Wake) and isinstance(resident, StartedServer) and _may_evict(leeway):
-            start = start_of(resident)
-            others = [s for s in ledger.usable_sites(start.cards) if s.key not in resident.keys]
-            rooms = [
-                ledger.room(site, may_reclaim=True)
-                for site in others
-                if not ledger.is_wanted_by_comfyui(site)
-            ]
-            if rooms and plan_load(start.size.on_each or 0, start.count, rooms, tenants):
-                return MakeRoom([resident])  # and it starts on one of those
-        rooms = [
-            ledger.once_comfyui_is_done(s, self._room(load, s, may_reclaim=True)) for s in sites
+    def _without_room(self) -> Prepare | Shortage:
+        job = self._job
+        need = job.need.on_each
+        if self._may_evict and self._could_start_elsewhere():
+            return Prepare(evict=(job.server,))
+        cards = self._cards
+        budgets = [self._budget(card, after_the_job=True) for card in cards]
+        awaited = [card for card in cards if card.waits_for_comfyui]
+        # While a card changes hands, its reading cannot show that there will be no room.
+        may_pass = any(map(self._snapshot.is_in_flux, awaited)) or bool(
+            awaited and need and plan_load(need, job.card_count, budgets, list(self._movable))
+        )
+        is_barred = sum(not c.is_taken_by_comfyui() for c in cards) < job.card_count <= len(cards)
+        return Shortage(
+            may_pass or (is_barred and not (need and job.need.is_firm)),
+            margin=max((budget.margin for budget in budgets), default=0),
+        )
+
+    def _could_start_elsewhere(self) -> bool:
+        """A server that sleeps on a card which stays taken is stopped, and started on another."""
+        if (start := self._job.instead_of_waking) is None:
+            return False
+        own = {card.key for card in self._cards}
+        budgets = [
+            card.budget(may_reclaim=True)
+            for card in self._snapshot.usable(start.cards)
+            if card.key not in own and not card.is_taken_by_comfyui()
         ]
-        may_pass = any(map(ledger.waits_for_comfyui, sites)) and bool(
-            plan_load(need, load.count, rooms, tenants) if need else None
-        )
-        is_barred = (
-            sum(not ledger.is_wanted_by_comfyui(s) for s in sites) < load.count <= len(sites)
-        )
-        may_pass = may_pass or (is_barred and not (need and load.size.is_firm))
-        margin = max((room.margin for room in rooms), default=0)
-        return Shortage(ledger.describe_shortage(load.cards, need, margin, load.count), may_pass)
+        need = start.need.on_each or 0
+        return bool(budgets and plan_load(need, start.card_count, budgets, list(self._movable)))
 
 
-def _takes_its_groups_place(backend: Backend) -> bool:
-    is_away = not backend.settings.command and (not backend.enabled or backend.state is State.DOWN)
-    return backend.phase is not Phase.ASLEEP and not is_away
+def _arriving(servers: list[ServerSnapshot]) -> tuple[ServerId, ...]:
+    return tuple(each.id for each in servers if each.phase in ARRIVING)
 
 
-def _may_evict(leeway: EvictionPolicy) -> bool:
-    return leeway in (EvictionPolicy.EVICT, EvictionPolicy.SQUEEZE)
-
-
-def _arriving(residents: list[ManagedServer]) -> tuple[Backend, ...]:
-    return tuple(each.backend for each in residents if each.backend.phase in _ARRIVING)
-
-
-def _evicting(victims: dict[Occupant, ManagedServer]) -> LoadAction:
-    if all(tenant.idle for tenant in victims):
-        return MakeRoom(list(victims.values()))
-    now = time.monotonic()
-    return Postpone(making_way=tuple(each for each in victims.values() if each.turn_is_over(now)))
+def _evicting(victims: list[ServerSnapshot]) -> Prepare:
+    if all(each.occupant.idle for each in victims):
+        return Prepare(evict=tuple(each.id for each in victims))
+    return Prepare(drain=tuple(each.id for each in victims if each.turn_is_over))

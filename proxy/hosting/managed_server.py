@@ -1,237 +1,427 @@
-"""One server's stay on its cards: its turn there, and making room by sleeping."""
+"""The owner of a server's phase: its turn on its cards, and making room by sleeping."""
 
 import asyncio
+import itertools
 import math
-import time
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from proxy.config.schema import GpuSettings
 from proxy.config.values import format_size
+from proxy.core.clock import Clock
 from proxy.core.log import logger
+from proxy.core.tasks import TaskSet
 from proxy.engines.base import CannotSleep
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import (
+    ARRIVING,
+    EVICTIONS,
+    NEXT_PHASES,
+    Measurements,
+    Phase,
+    StopReason,
+    Trouble,
+    WindowPlan,
+)
 from proxy.hosting.eviction import Occupant
-from proxy.hosting.vram_ledger import NamedCard, VramLedger
+from proxy.hosting.load_job import Begin, LoadJob, LoadKind, VramNeed
+from proxy.hosting.named_cards import NamedCards
+from proxy.hosting.snapshot import NamedCard, ServerSnapshot, Snapshot
+from proxy.hosting.vram_ledger import Promise, VramLedger
 from proxy.telemetry.metrics import Metrics
 from proxy.upstream.client import OutOfDescriptors, Unreachable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 
 # A server keeps its card for a turn while it stays in use, so that loading is not all it does.
-SHORTEST_TURN, _LONGEST_TURN = 5.0, 60.0
+_SHORTEST_TURN = 5.0
+_LONGEST_TURN = 60.0
 _TURN_PER_LOAD = 3
 _PAUSE_THAT_ENDS_A_TURN = 1.0
-_PAUSE_AFTER_NO_SLEEP, _PAUSE_AFTER_NO_WAKING, _PAUSE_WHILE_BUSY = 60.0, 5.0, 1.0
-_TOO_LITTLE_BACK, _KEPT_AT_MOST = 0.25, 3 << 30
+_PAUSE_AFTER_NO_SLEEP = 60.0
+_PAUSE_AFTER_NO_WAKING = 5.0
+_PAUSE_WHILE_BUSY = 1.0
+_BETWEEN_LOOKS = 0.25
+_TOO_LITTLE_BACK = 0.25
+_KEPT_AT_MOST = 3 << 30
 _FAULTS = (*PEER_ERRORS, CannotSleep, TimeoutError)
 # After any other fault, a call is taken to have worked: SGLang crashes if one is repeated.
 _NOT_DONE = (BadAnswer, CannotSleep, Unreachable, OutOfDescriptors)
+_IDS = itertools.count(1)
 
-MAKING_ROOM = ("evicted", "comfyui")
 
-Work = Coroutine[Any, Any, None]
+class HostingTools(NamedTuple):
+    """What all servers use."""
+
+    fleet: Fleet
+    cards: NamedCards
+    ledger: VramLedger
+    metrics: Metrics
+    tasks: TaskSet
+    clock: Clock
 
 
 class ManagedServer:
-    """As it stands, a server that Turnout did not start. A Launcher adds the process."""
+    """Owns one backend's lifecycle, which everything else reads as `backend.lifecycle`.
 
-    def __init__(
-        self, backend: Backend, fleet: Fleet, ledger: VramLedger, metrics: Metrics
-    ) -> None:
+    The phase changes only in `_enter`, and only as `NEXT_PHASES` allows. The supervisor says when
+    to `begin` a load or to `leave`. Each of those changes the phase at once, and does its slow part
+    in the background.
+
+    As it stands, this is a server that Turnout did not start, so it can only sleep and wake.
+    `StartedServer` adds a process.
+    """
+
+    def __init__(self, backend: Backend, tools: HostingTools) -> None:
+        self.id = next(_IDS)
         self.backend = backend
-        self._fleet = fleet
-        self._ledger = ledger
-        self._metrics = metrics
-        self.sites: list[NamedCard] = []
-        self.uses: dict[str, int] = {}  # bytes, by card, while it is awake
-        self.retry_at = 0.0
-        self.is_dismissed = False  # by the operator, and it has yet to leave
+        self._tools = tools
+        self._now = tools.clock
+        self.phase = Phase.STOPPED if backend.settings.command else Phase.RUNNING
+        self.phase_began = self._now()
+        self.ready_since = self._now()
+        self.start_failure = ""
+        self.trouble: Trouble | None = None
+        self.may_load = frozenset[str]()
+        self.window = WindowPlan()
+        self._measured = Measurements()
+        self._seconds_starting = 0.0
         self._turn_ends = 0.0
-        self._sleepless_until = self._busy_until = 0.0
-        self._gave_back: dict[str, int] = {}  # by card, if it was seen falling asleep
+        self._retry_at = 0.0
+        self._sleepless_until = 0.0
+        self._busy_until = 0.0
+        self._unloaded_at = math.inf  # It is finite from an order to unload until it has left.
+        self._draining_since = math.inf  # It is finite while another load needs it to leave.
+        self._is_outdated = False  # Its process is not the one that the config now asks for.
+        self._gave_back: dict[str, int] = {}  # This is by card, if it was seen falling asleep.
+        backend.hand_to(self)
+
+    def _enter(self, phase: Phase) -> None:
+        assert phase in NEXT_PHASES[self.phase], f"{self.phase} cannot lead to {phase}"
+        self._seconds_starting = self.seconds_starting
+        self.phase = phase
+        self.phase_began = self._now()
+        self._follow_phase()
+        self._tools.fleet.backend_probed(self.backend)
+
+    def _follow_phase(self) -> None:
+        """Anyone who waits is told of a new phase at once, so this comes before that."""
+        if self.phase in (Phase.ASLEEP, Phase.FAILED):
+            self._unloaded_at = math.inf
+
+    # The view
 
     @property
-    def is_outdated(self) -> bool:
-        return False
+    def seconds_starting(self) -> float:
+        lately = self._now() - self.phase_began if self.phase in ARRIVING else 0
+        return self._seconds_starting + lately
 
     @property
-    def keys(self) -> set[str]:
-        """Of the cards that it is on."""
-        return {site.key for site in self.sites}
+    def closed_since(self) -> float:
+        if self._is_outdated:
+            return -math.inf
+        return min(self._unloaded_at, self._draining_since)
 
     @property
-    def is_closing(self) -> bool:
-        """It takes no more requests, and leaves when it has none."""
-        return self.is_outdated or self.is_dismissed
+    def placed_on(self) -> Mapping[str, GpuSettings]:
+        return {}
 
     @property
-    def can_sleep(self) -> bool:
+    def measurements(self) -> Measurements:
+        return self._measured
+
+    def recall(self, saved: Measurements) -> None:
+        self._measured = Measurements(saved.stamp, wake_seconds=saved.wake_seconds)
+        if saved.sleep_mark is not None and self.phase is Phase.RUNNING:
+            self._note_sleep(saved.sleep_mark, saved.vram_to_wake)
+            self._enter(Phase.ASLEEP)  # It stays so until a probe shows otherwise.
+
+    async def check_sleep(self) -> None:
         backend = self.backend
-        is_up = backend.state is State.UP and time.monotonic() >= self._sleepless_until
-        return backend.settings.sleep and backend.enabled and is_up
+        phase = self.phase
+        since = self.phase_began
+        if phase is Phase.ASLEEP or (phase is Phase.RUNNING and backend.settings.sleep):
+            is_asleep = await backend.engine.is_asleep(backend.peer, self._measured.sleep_mark)
+            is_unchanged = (self.phase, self.phase_began) == (phase, since)
+            if is_unchanged and is_asleep != (phase is Phase.ASLEEP):
+                self._note_sleep(None)
+                self._enter(Phase.ASLEEP if is_asleep else Phase.RUNNING)
+
+    def note_refused_connection(self) -> None:
+        """Whatever answers there next is another process, which Turnout did not put to sleep."""
+        self._note_sleep(None, self._measured.vram_to_wake)
+
+    # For the supervisor
 
     @property
-    def can_make_way(self) -> bool:
-        return self.can_sleep
+    def is_hosted(self) -> bool:
+        """Whether Turnout can stop it or put it to sleep, or has done so."""
+        return self.backend.settings.sleep or self.phase is not Phase.RUNNING
 
     @property
-    def need_to_wake(self) -> int:
-        """It has run beside what it kept, so it needs what it gave back and no margin on top."""
-        if self.backend.vram_to_wake is not None:
-            return self.backend.vram_to_wake
-        # What it kept is unknown, so a card that is nearly empty must do.
-        most = (site.card.total - site.settings.reserve for site in self.sites if site.card.total)
-        need = min(max(self.uses.values(), default=0), min(most, default=math.inf) - _KEPT_AT_MOST)
-        return int(max(need - self._margin, 0))
+    def is_unloading(self) -> bool:
+        return self._unloaded_at < math.inf
 
     @property
-    def _margin(self) -> int:
-        return max((site.settings.margin for site in self.sites), default=0)
+    def cards(self) -> Sequence[NamedCard]:
+        return list(filter(None, map(self._tools.cards.find, self.backend.settings.gpus)))
 
-    def as_tenant(self) -> Occupant:
+    def snapshot(self) -> ServerSnapshot:
         backend = self.backend
-        # One that is making way stays the choice, though each reply that it ends makes it newer.
-        last_used = 0 if backend.closed_since < math.inf else backend.last_used
-        if backend.phase is Phase.ASLEEP:
-            kept = {key: size - self._gave_back.get(key, size) for key, size in self.uses.items()}
+        settings = backend.settings
+        is_away = not settings.command and (not backend.enabled or backend.state is State.DOWN)
+        return ServerSnapshot(
+            self.id,
+            self.phase,
+            frozenset(card.key for card in self.cards),
+            self.as_occupant(),
+            can_make_way=self._can_make_way,
+            turn_is_over=self._turn_is_over,
+            is_pinned=settings.pinned,
+            group=settings.group,
+            fills_its_group=self.phase is not Phase.ASLEEP and not is_away,
+        )
+
+    def as_occupant(self) -> Occupant:
+        backend = self.backend
+        # One that is draining stays the choice, though each reply that it ends makes it newer.
+        last_used = 0 if self.closed_since < math.inf else backend.last_used
+        if self.phase is Phase.ASLEEP:
+            kept = {key: size - self._gave_back.get(key, size) for key, size in self._uses.items()}
             return Occupant(backend.name, kept, last_used, idle=True, is_dormant=True)
-        idle = self.turn_is_over(time.monotonic()) and not backend.in_flight
+        idle = self._turn_is_over and not backend.in_flight
         return Occupant(backend.name, self._would_free, last_used, idle, bool(backend.in_flight))
+
+    def job_for(self, target: Target, longest_request: int) -> LoadJob:
+        if self.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
+            return self._waking()
+        return self._self_load(target, self.backend.settings.gpus, VramNeed(target.vram or 0))
+
+    def begin(self, job: LoadJob, where: Begin, snapshot: Snapshot) -> None:
+        tools = self._tools
+        if job.kind is LoadKind.WAKE:
+            need = self._need_to_wake
+            promise = tools.ledger.promise(where.cards, need + self._margin)
+            self._enter(Phase.WAKING)
+            tools.tasks.start(self._wake(promise, need), must_finish=True)
+        elif job.model not in self.may_load:
+            size = job.need.on_each or 0
+            promise = tools.ledger.promise(where.cards, size)
+            self.may_load |= {job.model}
+            tools.fleet.backends_changed([self.backend])
+            tools.tasks.start(self._watch_self_load(job.model, promise, size))
+
+    def leave(self, reason: StopReason) -> None:
+        self._enter(Phase.FALLING_ASLEEP)
+        self._tools.tasks.start(self._sleep(reason), must_finish=True)
+
+    def unload(self) -> None:
+        """It serves the requests that have come so far, and then leaves."""
+        if self._can_sleep or self.phase is Phase.WAKING:
+            self._unloaded_at = min(self._unloaded_at, self._now())
+
+    def set_draining(self, is_draining: bool) -> None:
+        if is_draining != (self._draining_since < math.inf):
+            self._draining_since = self._now() if is_draining else math.inf
+            self._tools.fleet.backends_changed([self.backend])
+
+    def keep_up(self) -> None:
+        """Acts on the config and the clock. The supervisor calls it in every round."""
+        if self.phase is Phase.FAILED and self._now() >= self._retry_at:
+            self._enter(Phase.ASLEEP)
+        if self.is_unloading and self.phase is Phase.RUNNING and not self._can_sleep:
+            self._unloaded_at = math.inf
+            self._tools.fleet.backends_changed([self.backend])
+        if self._can_sleep and not self.backend.in_flight and self._now() >= self._busy_until:
+            is_barred = any(map(self._tools.cards.is_disabled, self.cards))
+            if reason := StopReason.CONFIG if is_barred else self._why_leave_when_idle():
+                self.leave(reason)
+
+    # Turns
+
+    @property
+    def _turn_is_over(self) -> bool:
+        backend = self.backend
+        now = self._now()
+        has_paused = not backend.in_flight and now - backend.last_used >= _PAUSE_THAT_ENDS_A_TURN
+        return self.phase is Phase.RUNNING and (now >= self._turn_ends or has_paused)
+
+    def _begin_turn(self, load_seconds: float) -> None:
+        turn = min(max(_TURN_PER_LOAD * load_seconds, _SHORTEST_TURN), _LONGEST_TURN)
+        self.ready_since = self._now()
+        self._turn_ends = self.ready_since + turn
+        self.start_failure = ""
+        self._note_sleep(None)
+        self._enter(Phase.RUNNING)
+
+    def _why_leave_when_idle(self) -> StopReason | None:
+        settings = self.backend.settings
+        now = self._now()
+        if self.is_unloading:
+            return StopReason.UNLOADED
+        if settings.pinned or now < self._busy_until:
+            return None
+        is_running = self.phase is Phase.RUNNING
+        if is_running and any(map(self._tools.cards.is_taken_by_comfyui, self.cards)):
+            return StopReason.COMFYUI
+        has_idled = settings.idle_stop and now - self.backend.last_used >= settings.idle_stop
+        return StopReason.IDLE if has_idled else None
+
+    # Memory
+
+    @property
+    def _uses(self) -> Mapping[str, int]:
+        """The bytes that it takes on each card while it is awake."""
+        return {card.key: self.backend.settings.vram or 0 for card in self.cards}
 
     @property
     def _would_free(self) -> dict[str, int]:
-        """No more than the last time that it slept."""
-        return {key: self._gave_back.get(key, size) for key, size in self.uses.items()}
-
-    def turn_is_over(self, now: float) -> bool:
-        paused = (
-            not self.backend.in_flight and now - self.backend.last_used >= _PAUSE_THAT_ENDS_A_TURN
-        )
-        return self.backend.phase is Phase.RUNNING and (now >= self._turn_ends or paused)
-
-    def enter(self, phase: Phase) -> None:
-        self.backend.enter(phase)
-        self._fleet.backend_probed(self.backend)
-
-    def keep_up(self, now: float) -> None:
-        """With the config and the clock."""
-        backend = self.backend
-        self.sites = [site for name in backend.settings.gpus if (site := self._ledger.site(name))]
-        self.uses = {site.key: backend.settings.vram or 0 for site in self.sites}
-        backend.last_used = backend.last_used or now
-        if backend.phase is Phase.FAILED and now >= self.retry_at:
-            self.enter(Phase.ASLEEP)
-        self.is_dismissed = self.is_dismissed and self.can_sleep
-
-    def why_leave(self, now: float) -> str | None:
-        if not self.can_sleep or self.backend.in_flight or now < self._busy_until:
-            return None
-        return "config" if any(map(self._ledger.is_disabled, self.sites)) else self._why_go(now)
-
-    def _why_go(self, now: float) -> str | None:
-        """For one that has no request."""
-        backend, settings = self.backend, self.backend.settings
-        if self.is_dismissed:
-            return "unloaded"
-        if settings.pinned or now < self._busy_until:
-            return None
-        if backend.phase is Phase.RUNNING and any(
-            map(self._ledger.is_wanted_by_comfyui, self.sites)
-        ):
-            return "comfyui"
-        has_idled = settings.idle_stop and now - backend.last_used >= settings.idle_stop
-        return "idle" if has_idled else None
-
-    def leave(self, reason: str) -> Work:
-        """It takes no more requests from this step on. The caller must run the rest."""
-        self.enter(Phase.FALLING_ASLEEP)
-        return self._sleep(reason)
-
-    def wake(self, sites: list[NamedCard]) -> Work:
-        """Its memory is promised from this step on. The caller must run the rest."""
-        self._ledger.promise(self, sites, self.need_to_wake + self._margin)
-        self.enter(Phase.WAKING)
-        return self._wake(sites)
-
-    def _begin_turn(self, load_seconds: float) -> None:
-        turn = min(max(_TURN_PER_LOAD * load_seconds, SHORTEST_TURN), _LONGEST_TURN)
-        self.backend.last_used = now = time.monotonic()
-        self._turn_ends, self.backend.start_failure = now + turn, ""
-        self.backend.vram_to_wake = self.backend.sleep_mark = None
-        self.enter(Phase.RUNNING)
+        """It is taken to give back no more than it did when it last slept."""
+        return {key: self._gave_back.get(key, size) for key, size in self._uses.items()}
 
     @property
-    def _timeout(self) -> float:
-        return self.backend.settings.timeouts.over(self._fleet.config.timeouts).start
+    def _can_make_way(self) -> bool:
+        return self._can_sleep
+
+    @property
+    def _margin(self) -> int:
+        return max((card.settings.margin for card in self.cards), default=0)
+
+    @property
+    def _start_timeout(self) -> float:
+        return self.backend.settings.timeouts.over(self._tools.fleet.config.timeouts).start
+
+    # Loading by itself
+
+    def _self_load(self, target: Target, cards: tuple[str, ...], need: VramNeed) -> LoadJob:
+        return LoadJob(
+            LoadKind.SELF_LOAD,
+            self.id,
+            cards,
+            len(cards),
+            need,
+            group=self.backend.settings.group,
+            model=target.upstream_name,
+            frees_by_itself=self.backend.evictable_vram,
+        )
+
+    async def _watch_self_load(self, model: str, promise: Promise, size: int) -> None:
+        """The promise stands until the model is loaded, or the requests for it have ended."""
+        backend = self.backend
+        try:
+            while backend.in_flight and not backend.facts_of(model).loaded:
+                await asyncio.sleep(_BETWEEN_LOOKS)
+            await self._tools.fleet.probe_afresh(backend)
+            if backend.facts_of(model).loaded:
+                await self._tools.ledger.release_when_seen(promise, size)
+        finally:
+            self.may_load -= {model}
+            self._tools.ledger.release(promise)
+
+    # Sleeping and waking
+
+    @property
+    def _can_sleep(self) -> bool:
+        backend = self.backend
+        is_up = backend.state is State.UP and self._now() >= self._sleepless_until
+        return backend.settings.sleep and backend.enabled and is_up
+
+    @property
+    def _need_to_wake(self) -> int:
+        """It has run beside what it kept, so it needs what it gave back and no margin on top."""
+        if self._measured.vram_to_wake is not None:
+            return self._measured.vram_to_wake
+        # What it kept is unknown, so a card that is nearly empty must do.
+        totals = (c.reading.total - c.settings.reserve for c in self.cards if c.reading.total)
+        most = min(totals, default=math.inf) - _KEPT_AT_MOST
+        return int(max(min(max(self._uses.values(), default=0), most) - self._margin, 0))
+
+    def _waking(self) -> LoadJob:
+        cards = tuple(card.name for card in self.cards)
+        return LoadJob(
+            LoadKind.WAKE,
+            self.id,
+            cards,
+            len(cards),
+            VramNeed(self._need_to_wake),
+            can_begin=self.phase is Phase.ASLEEP,
+            group=self.backend.settings.group,
+        )
+
+    def _note_sleep(self, mark: str | None, vram_to_wake: int | None = None) -> None:
+        self._measured = self._measured._replace(sleep_mark=mark, vram_to_wake=vram_to_wake)
 
     def _in_words(self, error: Exception) -> str:
-        return self._fleet.secrets.hide(str(error)) or "it did not answer in time"
+        return self._tools.fleet.secrets.hide(str(error)) or "it did not answer in time"
 
-    async def _sleep(self, reason: str) -> None:
+    async def _sleep(self, reason: StopReason) -> None:
         backend = self.backend
-        free_before = {site: self._ledger.free_now(site) for site in self.sites}
+        metrics = self._tools.metrics
+        free_before = {card: self._tools.ledger.free_now(card) for card in self.cards}
         try:
-            async with asyncio.timeout(self._timeout):
-                if await backend.engine.is_busy(backend.peer):  # with callers other than Turnout
-                    self._busy_until = time.monotonic() + _PAUSE_WHILE_BUSY
+            async with asyncio.timeout(self._start_timeout):
+                if await backend.engine.is_busy(backend.peer):  # Others call it directly.
+                    self._busy_until = self._now() + _PAUSE_WHILE_BUSY
                     self._begin_turn(0)
                     return
                 logger.info("putting backend %s to sleep (%s)", backend.name, reason)
-                backend.sleep_mark = await backend.engine.prepare_to_sleep(backend.peer)
+                self._note_sleep(await backend.engine.prepare_to_sleep(backend.peer))
                 await backend.engine.sleep(backend.peer)
         except _FAULTS as error:
-            self._sleepless_until = time.monotonic() + _PAUSE_AFTER_NO_SLEEP
-            why = self._in_words(error)
-            logger.warning("backend %s could not sleep: %s", backend.name, why)
+            self._sleepless_until = self._now() + _PAUSE_AFTER_NO_SLEEP
+            logger.warning("backend %s could not sleep: %s", backend.name, self._in_words(error))
             if isinstance(error, _NOT_DONE):
-                backend.sleep_mark = None
-            self.enter(Phase.RUNNING if backend.sleep_mark is None else Phase.ASLEEP)
+                self._note_sleep(None)
+            self._enter(Phase.RUNNING if self._measured.sleep_mark is None else Phase.ASLEEP)
             return
-        self._metrics.sleeps.labels(backend.name, reason).inc()
-        if reason in MAKING_ROOM:
-            self._metrics.evictions.labels(backend.name).inc()
+        metrics.sleeps.labels(backend.name, reason).inc()
+        if reason in EVICTIONS:
+            metrics.evictions.labels(backend.name).inc()
         await self._measure_sleep(free_before)
-        self.enter(Phase.ASLEEP)
+        self._enter(Phase.ASLEEP)
 
     async def _measure_sleep(self, free_before: dict[NamedCard, int | None]) -> None:
-        needs, self._gave_back = [], {}
-        for site, free in free_before.items():
+        needs = []
+        self._gave_back = {}
+        for card, free in free_before.items():
             if free is None:
                 continue
-            size = self.uses.get(site.key, 0)
-            self._gave_back[site.key] = back = await self._ledger.until_back(site, size, free)
-            needs.append(back - site.settings.margin + min(free - site.settings.reserve, 0))
+            size = self._uses.get(card.key, 0)
+            back = self._gave_back[card.key] = await self._tools.ledger.until_back(card, size, free)
+            needs.append(back - card.settings.margin + min(free - card.settings.reserve, 0))
             if back < _TOO_LITTLE_BACK * size:
-                self._fleet.hints.give(
+                self._tools.fleet.hints.give(
                     f"backend {self.backend.name} gave back little of its {format_size(size)} "
                     f"when it slept. Start it with {self.backend.engine.sleep_flags}"
                 )
-        self.backend.vram_to_wake = max(*needs, 0) if needs else None
+        self._note_sleep(self._measured.sleep_mark, max(*needs, 0) if needs else None)
 
-    async def _wake(self, sites: list[NamedCard]) -> None:
-        backend, began, need = self.backend, time.monotonic(), self.need_to_wake
-        mark = backend.sleep_mark
+    async def _wake(self, promise: Promise, need: int) -> None:
+        backend = self.backend
+        tools = self._tools
+        mark = self._measured.sleep_mark
         logger.info("waking backend %s", backend.name)
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._start_timeout):
                 if await backend.engine.is_asleep(backend.peer, mark):
-                    backend.sleep_mark = None
+                    self._note_sleep(None, self._measured.vram_to_wake)
                     await backend.engine.wake(backend.peer)
         except _FAULTS as error:
             if isinstance(error, _NOT_DONE):
-                backend.sleep_mark = mark
+                self._note_sleep(mark, self._measured.vram_to_wake)
+            tools.ledger.release(promise)
             why = self._in_words(error)
             logger.warning("backend %s could not be woken: %s", backend.name, why)
-            await self._failed_to_wake(f"it could not be woken: {why}")
+            self._failed_to_wake(f"it could not be woken: {why}")
         else:
-            backend.wake_seconds = time.monotonic() - began
-            self._begin_turn(backend.wake_seconds)
-            await self._ledger.until_taken(self, sites, need)
-        finally:
-            self._ledger.release(self)
+            seconds = self._now() - self.phase_began
+            self._measured = self._measured._replace(wake_seconds=seconds)
+            self._begin_turn(seconds)
+            tools.tasks.start(tools.ledger.release_when_seen(promise, need))
 
-    async def _failed_to_wake(self, reason: str) -> None:
-        self.backend.start_failure = reason
-        self.retry_at = time.monotonic() + _PAUSE_AFTER_NO_WAKING
-        self.enter(Phase.FAILED)
+    def _failed_to_wake(self, why: str) -> None:
+        self.start_failure = why
+        self._retry_at = self._now() + _PAUSE_AFTER_NO_WAKING
+        self._enter(Phase.FAILED)

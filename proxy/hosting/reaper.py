@@ -82,7 +82,7 @@ def main(stop_command: list[str], command: list[str]) -> int:
     is_orphaned = server.poll() is None and os.read(0, 1) != STOP_COMMAND_HAS_RUN
     if is_orphaned and stop_command:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            # Nobody reads the keeper's output any more, so writing there would end the command.
+            # Nobody reads the reaper's output any more, so writing there would end the command.
             subprocess.run(stop_command, capture_output=True, timeout=_STOP_COMMAND_SECONDS)
     _end_all(server)
     return server.returncode if server.returncode >= 0 else 128 - server.returncode

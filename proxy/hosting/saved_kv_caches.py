@@ -35,6 +35,8 @@ class SlotFiles:
 
 
 class SavedKvCaches:
+    """Owns the `caches` folder. A started server calls it after a start and before a stop."""
+
     def __init__(self, state: StateFolder | None, fleet: Fleet) -> None:
         self._state = state
         self._fleet = fleet
@@ -68,7 +70,7 @@ class SavedKvCaches:
         async with self._guarded(backend, "restored"):
             settings, model = await engine.describe_slots(peer)
             model_stamp = await on_own_thread(stamp_of_files, model)
-            files.label = digest(backend.stamp, settings, model_stamp)
+            files.label = digest(backend.lifecycle.measurements.stamp, settings, model_stamp)
             saved = await on_own_thread(set[Path], files.folder.glob(_FILES))
             for slot in (n for n in range(backend.facts.slots) if files.file(n) in saved):
                 is_in_doubt = True
@@ -86,7 +88,10 @@ class SavedKvCaches:
         limit, tokens = self._fleet.config.limits.cache_disk, 0
         # Saving would wake one that has put itself to sleep, which has lost its cache anyway.
         is_loaded = all(model.loaded for model in backend.facts.models.values())
-        if not (files.label and limit and is_loaded) or backend.stamp in self._unable:
+        if (
+            not (files.label and limit and is_loaded)
+            or backend.lifecycle.measurements.stamp in self._unable
+        ):
             return
         async with self._guarded(backend, "saved"):
             for slot in range(backend.facts.slots or 0):
@@ -115,7 +120,7 @@ class SavedKvCaches:
         except BadAnswer as error:
             reason = failure_from_response(error.status, error.body).message
             if error.status == 501:  # as older builds answer with a projector
-                self._unable.add(backend.stamp)
+                self._unable.add(backend.lifecycle.measurements.stamp)
                 reason += ". It is not asked again"
         except (UpstreamError, OSError) as error:
             reason = str(error)

@@ -10,6 +10,8 @@ from typing import IO
 from proxy.config.schema import BackendSettings
 from proxy.config.secrets import basic_login, new_server_key
 from proxy.core import jsonio
+from proxy.fleet.backend import Backend
+from proxy.fleet.fleet import Fleet
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 # These start a llama-server of their own, which would inherit the key and shut them out.
@@ -46,7 +48,15 @@ def key_file(key: str) -> IO[bytes]:
     return file
 
 
-async def is_open(keyless: Peer) -> bool:
+async def warn_if_open(backend: Backend, fleet: Fleet) -> None:
+    if fleet.config.has_keys and await _is_open(backend.peer_without_a_key()):
+        fleet.hints.give(
+            f"backend {backend.name} did not take the key that Turnout gave it, so whoever can "
+            "reach its port needs no key. Give it one in its own way, and set its `api_key`"
+        )
+
+
+async def _is_open(keyless: Peer) -> bool:
     """llama-server may list its models for anyone, but it guards a path that it does not know."""
     with contextlib.suppress(TimeoutError, *PEER_ERRORS):
         async with asyncio.timeout(_TIMEOUT):

@@ -1,273 +1,368 @@
-"""The life of one backend's process: start it, watch it load, measure it, stop it."""
+"""A server that Turnout starts: starting its process, watching it load, and stopping it."""
 
 import asyncio
-import time
-from dataclasses import replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from proxy.config.flags import CONTEXT
-from proxy.config.values import format_size
+from proxy.config.flags import share_of_vllm
+from proxy.config.schema import GpuSettings
 from proxy.core.log import logger
 from proxy.core.threads import on_own_thread
-from proxy.fleet.backend import Backend, Phase, Trouble
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
-from proxy.fleet.fleet import Fleet
-from proxy.fleet.health import Health, State
+from proxy.fleet.health import State
+from proxy.fleet.lifecycle import (
+    ABSENT,
+    EVICTIONS,
+    Measurements,
+    Phase,
+    StopReason,
+    Trouble,
+    TroubleKind,
+)
 from proxy.fleet.prober import Prober
-from proxy.gpus.cards import Card
 from proxy.hosting import server_keys
+from proxy.hosting.child_process import Spawn
 from proxy.hosting.eviction import Occupant
-from proxy.hosting.managed_server import MAKING_ROOM, ManagedServer, Work
-from proxy.hosting.process import Process, environment_of
+from proxy.hosting.load_job import Begin, LoadJob, LoadKind, VramNeed
+from proxy.hosting.managed_server import HostingTools, ManagedServer
 from proxy.hosting.saved_kv_caches import SavedKvCaches, SlotFiles
-from proxy.hosting.server_log import OUT_OF_MEMORY, ServerLog
-from proxy.hosting.sizing import Headroom, Sizer, VramNeed
-from proxy.hosting.vram_ledger import NOTICEABLE, NamedCard, VramLedger
-from proxy.modelfiles import fit_params
+from proxy.hosting.server_log import ServerLog
+from proxy.hosting.server_process import ServerProcess, environment_of
+from proxy.hosting.sizing import Sizer
+from proxy.hosting.snapshot import NamedCard, Snapshot
+from proxy.hosting.vram_ledger import Promise
+from proxy.hosting.vram_meter import VramMeter
 from proxy.state.stamps import stamp_of
-from proxy.telemetry.metrics import Metrics
 
 _READY_POLL = 0.05
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
+_FIRST_BACKOFF = 5.0
+_LONGEST_BACKOFF = 300.0
 _UNRESPONSIVE_SECONDS = 30.0
-_MEASURING_TOLERANCE = 1.02
-_NEARLY_FULL = 2 << 30  # llama-server leaves 1 GiB free when it keeps layers on the CPU
+_NOT_ITS_OWN_CHOICE = (StopReason.COMFYUI, StopReason.WINDOW)
+_FAULTS = (StopReason.EXITED, StopReason.UNRESPONSIVE)
 
 
-def _taken_by_one(before: Card, after: Card) -> int:
-    """How far free memory fell, unless several processes had a hand in that."""
-    earlier = {holder.pid: holder.size or 0 for holder in before.holders}
-    grown = [h for h in after.holders if (h.size or 0) - earlier.get(h.pid, 0) > NOTICEABLE // 2]
-    if before.free is None or after.free is None or len(grown) > 1:
-        return 0
-    return before.free - after.free
+@dataclass(eq=False, slots=True)
+class _Start:
+    """All that belongs to one start, and goes with its process."""
+
+    process: ServerProcess
+    cards: Sequence[NamedCard]  # They hold their readings from before the start.
+    promise: Promise
+    meter: VramMeter
+    slot_files: SlotFiles | None = None
 
 
 class StartedServer(ManagedServer):
+    """Also owns the process, what it needs, its failures, and whether it is to be preloaded.
+
+    It never chooses a card or evicts another server. `load_decision.py` decides those.
+    """
+
     def __init__(
-        self,
-        backend: Backend,
-        fleet: Fleet,
-        ledger: VramLedger,
-        metrics: Metrics,
-        caches: SavedKvCaches,
+        self, backend: Backend, tools: HostingTools, caches: SavedKvCaches, spawn: Spawn
     ) -> None:
-        super().__init__(backend, fleet, ledger, metrics)
+        super().__init__(backend, tools)
         self._caches = caches
-        self.process: Process | None = None
-        self.failed_sites: set[str] = set()
-        self.preloaded = False
-        self.pids: set[int] = set()  # as of the latest measurement
-        self.sizing = Sizer(backend)
-        self.output = ServerLog()
-        self._may_have_shrunk = False  # to fit into the room that it got
-        self._holds_now: dict[str, int] = {}  # by card, where the driver names its processes
-        self._shelf: SlotFiles | None = None
+        self._spawn = spawn
+        self.log = ServerLog()
+        self._start: _Start | None = None
+        self._command = backend.settings.server
+        self._sizer = Sizer(backend)
+        self._is_checking = False
         self._failures = 0
-        self._measured_against = backend.settings.vram
-        self._recipe = backend.settings.server
+        self._failed_on = frozenset[str]()
+        self._called_off_at = -math.inf
+        self._preload_order: object = None
+        self._wants_preload = False
 
-    def size_to_reload(self, target: Target) -> VramNeed:
-        """For a model that its running server does not have loaded."""
+    def _follow_phase(self) -> None:
+        if self.phase in ABSENT:
+            self._unloaded_at = math.inf
+            self._draining_since = math.inf
+            self._is_outdated = False
+        self._publish_window()
+
+    # The view
+
+    @property
+    def placed_on(self) -> Mapping[str, GpuSettings]:
+        return {card.name: card.settings for card in self.cards}
+
+    @property
+    def measurements(self) -> Measurements:
+        return self._measured._replace(vram=self._sizer.measured, context=self._sizer.context)
+
+    def recall(self, saved: Measurements) -> None:
+        self._measured = Measurements(saved.stamp, saved.load_seconds, saved.wake_seconds)
+        if self.phase is Phase.STOPPED:
+            self._sizer.recall(saved.vram, saved.context)
+
+    # For the supervisor
+
+    @property
+    def is_hosted(self) -> bool:
+        return True
+
+    @property
+    def cards(self) -> Sequence[NamedCard]:
+        return self._start.cards if self._start else ()
+
+    def owns(self, pid: int) -> bool:
+        return self._start is not None and self._start.process.owns(pid)
+
+    def as_occupant(self) -> Occupant:
+        occupant = super().as_occupant()
+        models = self.backend.facts.models.values()
+        is_dozing = bool(models) and not any(model.loaded for model in models)
+        if self._start and is_dozing and not (occupant.is_dormant or occupant.is_replying):
+            # It has let go of its model by itself, as llama-server does after --sleep-idle-seconds.
+            return replace(occupant, uses=dict(self._start.meter.right_now), is_dormant=True)
+        return occupant
+
+    def job_for(self, target: Target, longest_request: int) -> LoadJob:
+        if self.phase is not Phase.RUNNING:
+            return self._arrival(target.vram, longest_request)
+        if not target.needs_room:
+            is_idle = not self.backend.in_flight
+            return LoadJob(LoadKind.RESTART, self.id, (), 0, VramNeed(0), can_begin=is_idle)
+        assert self._start is not None
         if target.vram:
-            return self.sizing.size(target.vram)
-        kept = min(self._holds_now.values(), default=0)
-        return VramNeed(max(self.backend.measured_vram - kept, 0), is_snug=True)
+            need = self._sizer.need(target.vram)
+        else:
+            kept = min(self._start.meter.right_now.values(), default=0)
+            need = VramNeed(max(self._sizer.measured - kept, 0), is_snug=True)
+        return self._self_load(target, tuple(self.placed_on), need)
 
-    def as_tenant(self) -> Occupant:
-        tenant, models = super().as_tenant(), self.backend.facts.models.values()
-        if tenant.is_dormant or tenant.is_replying or not models or any(m.loaded for m in models):
-            return tenant
-        # It has let go of its model by itself, as llama-server does after --sleep-idle-seconds.
-        return replace(tenant, uses=dict(self._holds_now), is_dormant=True)
+    def preload_job(self) -> LoadJob | None:
+        is_due = self._wants_preload and self.phase in (Phase.STOPPED, Phase.ASLEEP)
+        return self._arrival(None, 0) if is_due else None
+
+    def note_no_room_to_preload(self, why: str) -> None:
+        if not (self.trouble and self.trouble.kind is TroubleKind.NO_ROOM):
+            logger.warning("backend %s was not preloaded yet: %s", self.backend.name, why)
+        self.trouble = Trouble(TroubleKind.NO_ROOM, f"it is not preloaded: {why}")
+
+    def begin(self, job: LoadJob, where: Begin, snapshot: Snapshot) -> None:
+        if job.kind is not LoadKind.START:
+            super().begin(job, where, snapshot)
+            return
+        backend = self.backend
+        tools = self._tools
+        process = ServerProcess(backend.name, tools.fleet, where.cards, self.log, job.context)
+        flags = backend.command.flags
+        if flags and self._sizer.is_automatic and "--fit-target" not in flags.values:
+            process.leave_free([c.settings.reserve + c.settings.margin for c in where.cards])
+        meter = VramMeter(backend, self._sizer, where, job.need, process.owns)
+        promise = tools.ledger.promise(where.cards, meter.may_take)
+        self._start = _Start(process, where.cards, promise, meter)
+        self._gave_back = {}
+        self.trouble = None
+        self._sizer.note_start(job.context)
+        self._sizer.plan(snapshot.headroom(job.cards, job.card_count), has_process=True)
+        backend.expect_a_process(process.url, process.key)
+        self._enter(Phase.STARTING)
+        usable = {card.key for card in snapshot.usable(job.cards)}
+        has_neighbours = any(snapshot.movable_on(card.key) for card in where.cards)
+        tools.tasks.start(self._see_start_through(self._start, usable, has_neighbours))
+
+    def leave(self, reason: StopReason) -> None:
+        if reason in EVICTIONS and self._can_sleep and not self._is_closing:
+            super().leave(reason)
+            return
+        assert self._start is not None
+        held = self.as_occupant().uses
+        self._enter(Phase.STOPPING)
+        self._tools.tasks.start(self._stop(self._start, reason, held), must_finish=True)
+
+    def unload(self) -> None:
+        self._wants_preload = False
+        if self._start:
+            self._unloaded_at = min(self._unloaded_at, self._now())
+
+    def call_off(self) -> None:
+        """No request that has come so far may start it, or an unload would be undone at once."""
+        self._called_off_at = self._now()
+
+    def is_called_off_for(self, since: float) -> bool:
+        return since <= self._called_off_at
+
+    def back_off(self) -> None:
+        pause = min(_FIRST_BACKOFF * 2 ** min(self._failures, 10), _LONGEST_BACKOFF)
+        self._failures += 1
+        self._retry_at = self._now() + pause
+        self._failed_on = frozenset()
+        self._wants_preload = False
+        self._enter(Phase.FAILED)
+
+    def check_estimate(self, snapshot: Snapshot) -> None:
+        """It is checked on the cards that it could get, since llama.cpp goes by those it sees."""
+        if not self._is_checking:
+            self._is_checking = True
+            settings = self.backend.settings
+            cards = sorted(snapshot.usable(settings.cards), key=lambda c: -(c.reading.free or 0))
+            self._tools.tasks.start(self._check(cards[: settings.card_count]))
 
     @property
-    def _would_free(self) -> dict[str, int]:
-        return self.uses  # if its sleep is not enough, it is stopped
+    def has_planned_its_window(self) -> bool:
+        return self._sizer.is_planned
 
-    @property
-    def is_outdated(self) -> bool:
-        """Its process is not the one that the config now asks for."""
-        backend, process = self.backend, self.process
-        return process is not None and (
+    def plan_window(self, snapshot: Snapshot) -> None:
+        settings = self.backend.settings
+        sizer = self._sizer
+        is_in_flux = any(map(snapshot.is_in_flux, snapshot.usable(settings.cards)))
+        if not (is_in_flux and sizer.is_planned and sizer.offers_a_window):
+            headroom = snapshot.headroom(settings.cards, settings.card_count)
+            sizer.plan(headroom, has_process=self._start is not None)
+        self._publish_window()
+
+    def measure(self, *, by_difference: bool = False) -> None:
+        if self._start and self.phase is Phase.RUNNING:
+            for before in self._start.cards:
+                now = self._tools.cards.find(before.name) or before
+                self._start.meter.read(before, now.reading, by_difference=by_difference)
+
+    def keep_up(self) -> None:
+        self._follow_config()
+        if self.phase is Phase.FAILED and self._now() >= self._retry_at:
+            self._enter(Phase.STOPPED)
+        if self.phase in (Phase.RUNNING, Phase.ASLEEP) and (reason := self._why_leave()):
+            self.leave(reason)
+
+    # The config
+
+    def _follow_config(self) -> None:
+        backend = self.backend
+        settings = backend.settings
+        cards = self._tools.cards
+        self._sizer.follow_config()
+        self._is_outdated = self._start is not None and (
             not backend.enabled
-            or process.settings.server != backend.settings.server
-            or not all(map(self._ledger.still_names, self.sites))
-            or any(map(self._ledger.is_disabled, self.sites))
+            or self._command != settings.server
+            or not all(map(cards.still_names, self.cards))
+            or any(map(cards.is_disabled, self.cards))
         )
+        if self._start is None and self._command != settings.server:
+            self._forget_the_old_command()
+        # Each new order to preload counts, whether or not the server has run before.
+        order = None
+        if settings.preload and backend.enabled:
+            order = (self._tools.fleet.config.profile, self._command)
+        if order != self._preload_order:
+            self._preload_order = order
+            self._wants_preload = order is not None
+        if self.phase is Phase.RUNNING and not self._is_outdated:
+            self._wants_preload = False
+        if self.trouble and self.trouble.kind is TroubleKind.NO_ROOM and not self._wants_preload:
+            self.trouble = None
 
-    @property
-    def is_closing(self) -> bool:
-        return super().is_closing or bool(self.process and self.backend.outgrown_by)
+    def _forget_the_old_command(self) -> None:
+        self._command = self.backend.settings.server
+        self._sizer = Sizer(self.backend)
+        self._measured = Measurements()
+        self._failures = 0
+        self._failed_on = frozenset()
+        self._retry_at = 0.0
+        self.start_failure = ""
+        self.trouble = None
+        self.backend.forget_facts()
 
-    @property
-    def can_make_way(self) -> bool:
-        has_a_process = self.backend.phase in (Phase.RUNNING, Phase.ASLEEP)
-        return has_a_process and (self.is_closing or not self.backend.settings.pinned)
+    def _publish_window(self) -> None:
+        if self._sizer.is_planned and (plan := self._sizer.window_in(self.phase)) != self.window:
+            self.window = plan
+            self._tools.fleet.forget_catalog()
 
-    def keep_up(self, now: float) -> None:
-        self._notice_new_recipe()
-        if self.backend.phase is Phase.FAILED and now >= self.retry_at:
-            self.enter(Phase.STOPPED)
-        self.is_dismissed = self.is_dismissed and self.process is not None
+    # Starting
 
-    def why_leave(self, now: float) -> str | None:
-        backend = self.backend
-        if backend.phase not in (Phase.RUNNING, Phase.ASLEEP):
-            return None
-        if self.process and self.process.has_ended:
-            return "exited"
-        if backend.in_flight:
-            return None
-        if self.is_outdated:
-            return "config"
-        if backend.outgrown_by and not self.is_dismissed:
-            return "window"
-        is_down = backend.health.state is State.DOWN
-        has_stayed_down = is_down and now - backend.last_used >= _UNRESPONSIVE_SECONDS
-        if has_stayed_down or backend.health.has_lost_its_gpu:
-            return "unresponsive"
-        return self._why_go(now)
+    def _arrival(self, vram: int | None, longest_request: int) -> LoadJob:
+        settings = self.backend.settings
+        sizer = self._sizer
+        context = sizer.context_for(longest_request)
+        start = LoadJob(
+            LoadKind.START,
+            self.id,
+            settings.cards,
+            settings.card_count,
+            sizer.need(vram or settings.vram, context),
+            can_begin=self.phase is Phase.STOPPED,
+            group=settings.group,
+            context=context,
+            share_of_a_card=share_of_vllm(settings),
+            failed_on=self._failed_on,
+            needs_a_clear_card=sizer.needs_a_clear_card,
+            wants_checking=sizer.wants_checking,
+        )
+        if self.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
+            return replace(self._waking(), instead_of_waking=start)
+        return start
 
-    def leave(self, reason: str) -> Work:
-        if reason in MAKING_ROOM and self.can_sleep and not self.is_closing:
-            return super().leave(reason)
-        held = self.as_tenant().uses
-        self.enter(Phase.STOPPING)
-        return self._stop(reason, held)
-
-    async def _failed_to_wake(self, reason: str) -> None:
-        await self.leave("unresponsive")
-
-    def _notice_new_recipe(self) -> None:
-        """What was learnt about the old command says nothing about a new one."""
-        if self._measured_against != self.backend.settings.vram:
-            self._measured_against, self.backend.measured_vram = self.backend.settings.vram, 0
-        if self.process is None and self._recipe != self.backend.settings.server:
-            self._recipe = self.backend.settings.server
-            self._failures = 0
-            self.retry_at, self.preloaded = 0.0, False
-            self.failed_sites.clear()
-            self.backend.start_failure, self.backend.trouble = "", None
-            self.backend.forget_facts()
-            self.sizing = Sizer(self.backend)
-
-    def plan_window(self, space: Headroom) -> None:
-        self.sizing.plan_window(space, is_running=self.process is not None)
-
-    async def check_estimate(self) -> None:
-        """With the cards that it could get, since llama.cpp reckons by the devices that it sees."""
-        backend, fleet, sizing = self.backend, self._fleet, self.sizing
-        estimator, settings = backend.estimator, backend.settings
-        assert estimator is not None
-        sites = self._ledger.usable_sites(settings.cards)
-        sites.sort(key=lambda site: -(site.card.free or 0))
-        cards = [site.card for site in sites[: settings.card_count]]
-        environment = environment_of(backend.name, fleet.config, fleet.secrets, cards)
+    async def _check(self, cards: Sequence[NamedCard]) -> None:
         try:
-            better = await fit_params.corrected(estimator, sizing.context_for(0), environment)
-            if better and backend.estimator is estimator:
-                backend.estimator = estimator = better
+            await self._sizer.check(environment_of(self.backend.name, self._tools.fleet, cards))
         finally:
-            sizing.checked = estimator
+            self._is_checking = False
 
-    def claim(
-        self, sites: list[NamedCard], size: VramNeed, context: int, *, is_crowded: bool
+    async def _see_start_through(
+        self, start: _Start, usable: set[str], has_neighbours: bool
     ) -> None:
-        """The part of a start that must happen in the same step as the decision."""
-        backend, fleet, cards = self.backend, self._fleet, [site.card for site in sites]
-        self.process = process = Process(
-            backend.name, fleet.config, fleet.secrets, cards, self.output
-        )
-        process.fillings[CONTEXT] = str(context)
-        if (
-            backend.flags
-            and self.sizing.is_automatic
-            and "--fit-target" not in backend.flags.values
-        ):
-            process.leave_free([site.settings.reserve + site.settings.margin for site in sites])
-        self.sizing.note_start(context)
-        all_that_is_free = max((site.card.free or 1 for site in sites), default=0)
-        need = min(size.on_each or 0, all_that_is_free) if is_crowded else size.on_each or 0
-        self.sites, self.uses = sites, {site.key: need for site in sites}
-        self._may_have_shrunk = is_crowded or bool(backend.flags and size.on_each is None)
-        self._holds_now, self._gave_back = {}, {}
-        self._ledger.promise(self, sites, all_that_is_free if size.on_each is None else need)
-        backend.placed_on = {site.name: site.settings for site in sites}
-        backend.connect_to(process.url, process.key)
-        backend.health, backend.trouble = Health(), None
-        self.enter(Phase.STARTING)
-
-    async def start(self, other_sites: set[str]) -> None:
-        """`other_sites` are all the cards that it could use, to try after a failure."""
-        backend, began = self.backend, time.monotonic()
-        where = f" on {', '.join(site.name for site in self.sites)}" if self.sites else ""
-        logger.info("starting backend %s%s", backend.name, where)
-        alone = not any(self._ledger.is_loading(site, besides=self) for site in self.sites)
-        try:
-            problem = await self._load()
-            is_called_off = bool(problem) and self.is_closing  # which is no failure
-            if is_called_off:
-                logger.info("backend %s was not started after all: %s", backend.name, problem)
-                self.preloaded |= self.is_dismissed
-            # A server that died of its cache finds none at its next start.
-            if is_called_off or not (problem or await self._survives_its_cache()):
-                await self._end_process()
-                self.enter(Phase.STOPPED)
-                return
-            self._metrics.starts.labels(backend.name, "failed" if problem else "ok").inc()
-            if problem:
-                await self._fail(f"it failed to start{where}; {problem}", other_sites)
-                return
-            backend.load_seconds = seconds = time.monotonic() - began
-            self._metrics.load_time.labels(backend.name).observe(seconds)
-            self.preloaded, self._failures = True, 0
-            self.failed_sites.clear()
-            self._begin_turn(seconds)
-            await self._ledger.until_taken(self, self.sites, max(self.uses.values(), default=0))
-            self.measure(by_difference=alone)
-            is_still_there = backend.phase is Phase.RUNNING
-            self.sizing.is_unmeasurable = is_still_there and not any(self.uses.values())
-            self.sizing.needs_a_clear_card &= not (
-                backend.measured_vram or self.sizing.is_unmeasurable
-            )
-        finally:
-            self._ledger.release(self)
-        await self._warn_if_open()
-
-    async def _warn_if_open(self) -> None:
+        """`usable` holds every card that it could be tried on after a failure."""
         backend = self.backend
-        if self._fleet.config.has_keys and await server_keys.is_open(backend.peer_without_a_key()):
-            self._fleet.hints.give(
-                f"backend {backend.name} did not take the key that Turnout gave it, so whoever can "
-                "reach its port needs no key. Give it one in its own way, and set its `api_key`"
-            )
+        tools = self._tools
+        where = f" on {', '.join(self.placed_on)}" if start.cards else ""
+        logger.info("starting backend %s%s", backend.name, where)
+        is_alone = not any(tools.ledger.promised_on(card, start.promise) for card in start.cards)
+        problem = await self._load(start)
+        is_called_off = bool(problem) and self._is_closing
+        if is_called_off:
+            logger.info("backend %s was not started after all: %s", backend.name, problem)
+        # A server that died of its saved cache finds none at its next start.
+        if is_called_off or not (problem or await self._survives_its_cache(start)):
+            await self._end(start)
+            self._enter(Phase.STOPPED)
+            return
+        tools.metrics.starts.labels(backend.name, "failed" if problem else "ok").inc()
+        if problem:
+            await self._fail(start, f"it failed to start{where}; {problem}", usable, has_neighbours)
+            return
+        seconds = self._now() - self.phase_began
+        tools.metrics.load_time.labels(backend.name).observe(seconds)
+        self._measured = self._measured._replace(load_seconds=seconds)
+        self._failures = 0
+        self._failed_on = frozenset()
+        self._wants_preload = False
+        self._begin_turn(seconds)
+        await tools.ledger.release_when_seen(start.promise, max(self._uses.values(), default=0))
+        if self._start is start and self.phase is Phase.RUNNING:
+            self.measure(by_difference=is_alone)
+            self._sizer.note_loaded(is_unmeasurable=not any(self._uses.values()))
+            await server_keys.warn_if_open(backend, tools.fleet)
 
-    async def _load(self) -> str | None:
+    async def _load(self, start: _Start) -> str | None:
         """Returns what went wrong."""
-        backend, process, prober = self.backend, self.process, Prober(self.backend)
-        assert process is not None
-        timeout = self._timeout
-
-        async def answers(**limits: float) -> bool:
-            await prober.probe(**limits)
-            return backend.health.state is State.UP
-
-        if await answers(timeout=1):
+        backend = self.backend
+        process = start.process
+        prober = Prober(backend)
+        timeout = self._start_timeout
+        await prober.probe(timeout=1)
+        if backend.health.state is State.UP:
             return f"another server already answers at {backend.peer.url}"
         try:
             async with asyncio.timeout(timeout):
-                await self._prepare(process)
+                await self._look_at_its_files(start)
         except TimeoutError:
             return f"its files could not be reached within {timeout:g} s"
         try:
-            await process.start()
+            await process.start(self._spawn, start.slot_files.folder if start.slot_files else None)
             async with asyncio.timeout(timeout):
                 while not process.has_ended:
-                    if self.is_outdated:
+                    if self._is_outdated:
                         return "the config changed meanwhile"
-                    if self.is_dismissed:
+                    if self.is_unloading:
                         return "it was unloaded meanwhile"
-                    if await answers():
+                    await prober.probe()
+                    if backend.health.is_up:
                         return None
                     await asyncio.sleep(_READY_POLL)
         except TimeoutError:
@@ -277,120 +372,114 @@ class StartedServer(ManagedServer):
             return str(error)
         return await process.last_words()
 
-    async def _prepare(self, process: Process) -> None:
-        backend, stamp = self.backend, await on_own_thread(stamp_of, process.settings)
-        if backend.stamp not in ("", stamp):  # its model's file was replaced
-            backend.forget_facts()
-        backend.stamp = stamp
-        if process.settings.saves_cache:
-            self._shelf = await self._caches.files_for(backend)
-            process.fillings["{cache}"] = str(self._shelf.folder)
+    async def _look_at_its_files(self, start: _Start) -> None:
+        stamp = await on_own_thread(stamp_of, start.process.settings)
+        if self._measured.stamp not in ("", stamp):  # Its model's file was replaced.
+            self._measured = Measurements()
+            self._sizer.note_measurement(0)
+            self.backend.forget_facts()
+        self._measured = self._measured._replace(stamp=stamp)
+        if start.process.settings.saves_cache:
+            start.slot_files = await self._caches.files_for(self.backend)
 
-    async def _survives_its_cache(self) -> bool:
-        if self._shelf is None or await self._caches.restore(self.backend, self._shelf):
+    async def _survives_its_cache(self, start: _Start) -> bool:
+        if start.slot_files is None or await self._caches.restore(self.backend, start.slot_files):
             return True
         await Prober(self.backend).probe()
-        return self.backend.health.state is State.UP
+        return self.backend.health.is_up
 
-    async def _fail(self, reason: str, other_sites: set[str]) -> None:
-        logger.warning("backend %s: %s", self.backend.name, reason)
-        if may_fit_alone := self._may_fit_alone(reason):
-            self.sizing.needs_a_clear_card = True
+    async def _fail(self, start: _Start, why: str, usable: set[str], has_neighbours: bool) -> None:
+        logger.warning("backend %s: %s", self.backend.name, why)
+        sizer = self._sizer
+        is_a_guess = sizer.is_automatic and not sizer.needs_a_clear_card
+        may_fit_alone = is_a_guess and has_neighbours and start.process.ran_out_of_memory
+        if may_fit_alone:
+            sizer.note_out_of_memory()
         else:
-            self.failed_sites |= self.keys
-        await self._end_process()
-        self.backend.start_failure = reason
-        if (
-            may_fit_alone
-            or len(other_sites - self.failed_sites) >= self.backend.settings.card_count > 0
-        ):
-            self.enter(Phase.STOPPED)
+            self._failed_on |= {card.key for card in start.cards}
+        await self._end(start)
+        self.start_failure = why
+        if may_fit_alone or len(usable - self._failed_on) >= self.backend.settings.card_count > 0:
+            self._enter(Phase.STOPPED)
         else:
             self.back_off()
 
-    def _may_fit_alone(self, failure: str) -> bool:
-        is_a_guess = self.sizing.is_automatic and not self.sizing.needs_a_clear_card
-        has_neighbours = any(map(self._ledger.movable_by_us, self.keys))
-        return is_a_guess and has_neighbours and OUT_OF_MEMORY.search(failure) is not None
+    # Stopping
 
-    def back_off(self) -> None:
-        pause = min(_FIRST_BACKOFF * 2 ** min(self._failures, 10), _LONGEST_BACKOFF)
-        self._failures += 1
-        self.retry_at = time.monotonic() + pause
-        self.failed_sites.clear()
-        self.preloaded = True
-        self.enter(Phase.FAILED)
+    @property
+    def _is_closing(self) -> bool:
+        """It leaves as soon as it has no requests, whatever else happens."""
+        return self._is_outdated or self.is_unloading
 
-    def measure(self, *, by_difference: bool = False) -> None:
-        """By its processes where the driver names them, else by how far free memory fell."""
-        if self.process is None or self.backend.phase is not Phase.RUNNING:
-            return
-        pids = None
-        for before in self.sites:
-            site = self._ledger.site(before.name) or before
-            if pids is None and site.card.holders:
-                self.pids = pids = self.process.pids()
-            used = sum(
-                holder.size or 0 for holder in site.card.holders if holder.pid in (pids or ())
-            )
-            if site.card.holders or site.key in self._holds_now:
-                self._holds_now[site.key] = used
-            if not used and by_difference:
-                used = _taken_by_one(before.card, site.card)
-            if used > 0:
-                self._note_use(before, used)
+    @property
+    def _can_make_way(self) -> bool:
+        is_settled = self.phase in (Phase.RUNNING, Phase.ASLEEP)
+        return is_settled and (self._is_closing or not self.backend.settings.pinned)
 
-    def _note_use(self, site: NamedCard, used: int) -> None:
-        """`site` holds the reading from before the start."""
-        backend, settings = self.backend, site.settings
-        planned = max(backend.settings.vram or 0, backend.measured_vram)
-        self.uses[site.key] = used
-        room = (site.card.free or used + settings.margin) - settings.reserve
-        if self.sizing.is_automatic and self._may_have_shrunk and room - used < _NEARLY_FULL:
-            return  # it may have taken less than it wants
-        # It has been seen to fit into that room, so the margin must not bar it from there.
-        needed = min(used, room - self.sizing.size(backend.settings.vram).margin_on(settings))
-        if used <= planned * _MEASURING_TOLERANCE or needed <= planned:
-            return
-        backend.measured_vram = needed
-        if self.sizing.is_automatic:
-            logger.info("backend %s uses %s on %s", backend.name, format_size(used), site.name)
-        else:
-            logger.warning(
-                "backend %s uses %s on %s, more than the %s planned for it. Turnout plans with "
-                "that from now on; set its `vram` to keep it",
-                *(backend.name, format_size(used), site.name, format_size(planned)),
-            )
+    @property
+    def _uses(self) -> Mapping[str, int]:
+        return self._start.meter.while_loaded if self._start else {}
 
-    async def _stop(self, reason: str, held: dict[str, int]) -> None:
-        assert self.process is not None
-        if reason == "exited":
-            self.backend.trouble = Trouble("crashed", words := await self.process.last_words())
-            logger.warning("backend %s ended: %s", self.backend.name, words)
-        else:
-            if reason == "unresponsive":
-                why = self.backend.health.reason or "it lost its GPU, or could not be woken"
-                self.backend.trouble = Trouble("unresponsive", f"it was stopped: {why}")
-            logger.info("stopping backend %s (%s)", self.backend.name, reason)
-        self._metrics.stops.labels(self.backend.name, reason).inc()
-        if reason in MAKING_ROOM:
-            self._metrics.evictions.labels(self.backend.name).inc()
-        is_the_same_server = self.process.settings.server == self.backend.settings.server
-        if self._shelf and is_the_same_server and reason not in ("exited", "unresponsive"):
-            await self._caches.save(self.backend, self._shelf)
-        free_before = [self._ledger.free_now(site) for site in self.sites]
-        sites = self.sites
-        await self._end_process()
-        for site, free in zip(sites, free_before, strict=True):
+    @property
+    def _would_free(self) -> dict[str, int]:
+        return dict(self._uses)  # If its sleep is not enough, it is stopped.
+
+    def _why_leave(self) -> StopReason | None:
+        backend = self.backend
+        if self._start and self._start.process.has_ended:
+            return StopReason.EXITED
+        if backend.in_flight:
+            return None
+        if self._is_outdated:
+            return StopReason.CONFIG
+        is_down = backend.health.state is State.DOWN
+        has_stayed_down = is_down and self._now() - backend.last_used >= _UNRESPONSIVE_SECONDS
+        if has_stayed_down or backend.health.has_lost_its_gpu:
+            return StopReason.UNRESPONSIVE
+        return self._why_leave_when_idle()
+
+    def _failed_to_wake(self, why: str) -> None:
+        self.leave(StopReason.UNRESPONSIVE)
+
+    async def _stop(self, start: _Start, reason: StopReason, held: Mapping[str, int]) -> None:
+        backend = self.backend
+        tools = self._tools
+        await self._report_stop(start, reason)
+        if start.slot_files and self._command == backend.settings.server and reason not in _FAULTS:
+            await self._caches.save(backend, start.slot_files)
+        free_before = [tools.ledger.free_now(card) for card in start.cards]
+        await start.process.stop()
+        for card, free in zip(start.cards, free_before, strict=True):
             # After an exit, a local card has that memory back already.
-            if reason != "exited" or site.card.exporter:
-                self._ledger.expect_back(site, held.get(site.key, 0), free)
-        is_kept_off = reason in ("comfyui", "window") or any(map(self._ledger.is_disabled, sites))
-        self.preloaded = self.preloaded and self.backend.enabled and not is_kept_off
-        self.enter(Phase.STOPPED)
+            if reason is not StopReason.EXITED or card.reading.exporter:
+                tools.ledger.expect_back(card, held.get(card.key, 0), free, start.promise)
+        self._forget(start)
+        is_kept_off = reason in _NOT_ITS_OWN_CHOICE or any(
+            map(tools.cards.is_disabled, start.cards)
+        )
+        if is_kept_off and self._preload_order and not self.is_unloading:
+            self._wants_preload = True
+        self._enter(Phase.STOPPED)
 
-    async def _end_process(self) -> None:
-        if self.process:
-            await self.process.stop()
-        self.pids = set()
-        self.process, self.sites, self.backend.placed_on, self._shelf = None, [], {}, None
+    async def _report_stop(self, start: _Start, reason: StopReason) -> None:
+        name = self.backend.name
+        if reason is StopReason.EXITED:
+            words = await start.process.last_words()
+            self.trouble = Trouble(TroubleKind.CRASHED, words)
+            logger.warning("backend %s ended: %s", name, words)
+        else:
+            logger.info("stopping backend %s (%s)", name, reason)
+        if reason is StopReason.UNRESPONSIVE:
+            why = self.backend.health.reason or "it lost its GPU, or could not be woken"
+            self.trouble = Trouble(TroubleKind.UNRESPONSIVE, f"it was stopped: {why}")
+        self._tools.metrics.stops.labels(name, reason).inc()
+        if reason in EVICTIONS:
+            self._tools.metrics.evictions.labels(name).inc()
+
+    async def _end(self, start: _Start) -> None:
+        await start.process.stop()
+        self._forget(start)
+
+    def _forget(self, start: _Start) -> None:
+        self._tools.ledger.release(start.promise)
+        self._start = None

@@ -1,395 +1,355 @@
-"""Keeps the running servers in step with what waiting requests need.
-
-Each round looks at the state afresh and takes one step for each need: start, make room, wait,
-or refuse. Nothing is remembered between rounds but the processes themselves.
-"""
+"""Keeping the running servers in step with what waiting requests need."""
 
 import asyncio
 import contextlib
-import math
-import time
+import os
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass, field, replace
 
 from proxy.config.schema import Config
+from proxy.core.clock import Clock
 from proxy.core.log import logger
-from proxy.core.tasks import spawn, supervise, wait_at_most
-from proxy.fleet.backend import Backend, Phase, Trouble
+from proxy.core.tasks import TaskSet, supervise, wait_at_most
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.lifecycle import ABSENT, ARRIVING, Phase, StopReason
 from proxy.gpus.cards import Card
-from proxy.hosting.load_decision import (
-    LEAVING,
+from proxy.hosting import wait_reasons
+from proxy.hosting.child_process import Spawn
+from proxy.hosting.load_decision import decide
+from proxy.hosting.load_job import (
     Begin,
-    EvictionPolicy,
-    LoadAction,
+    LoadDecision,
     LoadJob,
-    MakeRoom,
-    Placement,
-    Postpone,
-    SelfLoad,
-    Shortage,
-    Start,
-    Wake,
-    start_of,
+    LoadRequest,
+    NothingFits,
+    Prepare,
+    ServerTask,
 )
-from proxy.hosting.managed_server import ManagedServer, Work
+from proxy.hosting.managed_server import HostingTools, ManagedServer
+from proxy.hosting.named_cards import NamedCards
 from proxy.hosting.saved_kv_caches import SavedKvCaches
 from proxy.hosting.server_log import ServerLog
+from proxy.hosting.snapshot import CardSnapshot, ServerId, Snapshot
 from proxy.hosting.started_server import StartedServer
-from proxy.hosting.vram_breakdown import Portion, obstacle_to, portions_of
-from proxy.hosting.vram_ledger import NamedCard, VramLedger
-from proxy.scheduling.scheduler import Demand, Scheduler
+from proxy.hosting.vram_breakdown import Portion, portions_of
+from proxy.hosting.vram_ledger import VramLedger
+from proxy.scheduling.demand import Blocked, Demand, DemandAnswer, NoRoom, UnderWay
+from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.metrics import Metrics
 
 _ROUND_SECONDS = 0.25
-_QUICKEST_NOTICE_OF_A_JOB = 0.5
-_TIME_TO_QUEUE_AGAIN = 1.0
 
 
 @dataclass(slots=True)
 class _Round:
-    placement: Placement
-    making_way: set[Backend] = field(default_factory=set)
-    steps: dict[tuple[LoadJob, EvictionPolicy, object], LoadAction] = field(
-        default_factory=dict
-    )  # those taken
-    obstacles: dict[LoadJob, str] = field(default_factory=dict)
+    """What one round has decided so far."""
+
+    snapshot: Snapshot
     longest_request: dict[Backend, int] = field(default_factory=lambda: defaultdict(int))
+    answers: dict[object, DemandAnswer] = field(default_factory=dict)
+    draining: set[ServerId] = field(default_factory=set)
 
 
 class Supervisor:
+    """Owns the set of servers, and is the only one that tells any of them to load or to make room.
+
+    It works in rounds. Each takes a snapshot, has the pure `decide` choose one action for each
+    demand, carries that out, and answers the scheduler. No decision is kept for the next round.
+    """
+
     def __init__(
         self,
         fleet: Fleet,
         scheduler: Scheduler,
-        ledger: VramLedger,
+        cards: NamedCards,
         metrics: Metrics,
         caches: SavedKvCaches,
+        spawn: Spawn,
+        clock: Clock,
     ) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
-        self._ledger = ledger
+        self._cards = cards
         self._metrics = metrics
         self._caches = caches
-        self._residents: dict[Backend, ManagedServer] = {}
-        self._launchers: dict[Backend, StartedServer] = {}  # those of them that Turnout starts
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._must_finish: set[asyncio.Task[None]] = set()  # even at shutdown
-        self._checking: set[StartedServer] = set()  # whose estimates are with llama-fit-params
-        self._awaiting_room: set[StartedServer] = set()  # preloads that did not fit
+        self._spawn = spawn
         self._nudged = asyncio.Event()
-        ledger.used_by_ours, ledger.movable_by_us = self._used_on, self._movable_on
-
-    def nudge(self) -> None:
-        self._nudged.set()
+        self._ledger = VramLedger(fleet.gpus, clock)
+        self._tasks = TaskSet("managing a backend", on_end=self._nudged.set)
+        self._tools = HostingTools(fleet, cards, self._ledger, metrics, self._tasks, clock)
+        self._servers: dict[Backend, ManagedServer] = {}
+        self._reclaiming: set[str] = set()  # ComfyUI is being asked to unload on these cards.
+        scheduler.subscribe(self._nudged.set)
 
     def configure(self, config: Config) -> None:
-        self._ledger.configure(config)
-        self._retire()
+        self._cards.configure(config)
+        for backend in self._fleet.backends.values():
+            if backend in self._servers:
+                continue
+            if backend.settings.command:
+                self._servers[backend] = StartedServer(
+                    backend, self._tools, self._caches, self._spawn
+                )
+            else:
+                self._servers[backend] = ManagedServer(backend, self._tools)
+        self._keep_up()
         self._plan_windows()
-        self.nudge()
-
-    def output_of(self, backend: Backend) -> ServerLog | None:
-        launcher = self._launchers.get(backend)
-        return launcher.output if launcher else None
-
-    def portions_of(self, card: Card) -> list[Portion]:
-        return portions_of(card, self._fleet, self._ledger, self._launchers.values())
-
-    def can_unload(self, backend: Backend) -> bool:
-        return backend in self._residents
-
-    async def unload(self, backend: Backend) -> bool:
-        """Returns once its replies have finished and it has gone. False if it was not there."""
-        was_there = backend.phase in (Phase.STARTING, Phase.RUNNING, Phase.WAKING)
-        self.dismiss(backend)
-        await self.until_gone(backend)
-        return was_there
-
-    def dismiss(self, backend: Backend) -> None:
-        self._residents[backend].is_dismissed = True
-        self._retire()
-        self.nudge()
-
-    async def until_gone(self, backend: Backend) -> None:
-        resident = self._residents.get(backend)
-        while resident and (resident.is_dismissed or backend.phase is Phase.FALLING_ASLEEP):
-            await asyncio.sleep(_ROUND_SECONDS / 5)
+        self._nudged.set()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self._ledger.look_at_comfyuis()  # before anything is preloaded beside one
+        await self._cards.look_at_comfyuis()  # Nothing may be preloaded beside one unseen.
         self._plan_windows()
-        self._tasks.add(supervise("watching ComfyUI", self._watch_comfyuis))
-        self._tasks.add(supervise("managing the backends", self._rounds))
-        self._tasks.add(supervise("watching the cards", self._watch_cards))
+        chores = [
+            supervise("watching ComfyUI", self._watch_comfyuis),
+            supervise("managing the backends", self._rounds),
+            supervise("watching the cards", self._watch_cards),
+        ]
         try:
             yield
         finally:
-            for task in self._tasks - self._must_finish:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            alive = [launcher for launcher in self._launchers.values() if launcher.process]
-            await asyncio.gather(*(launcher.leave("shutdown") for launcher in alive))
+            for chore in chores:
+                chore.cancel()
+            await self._tasks.close()
+            for server in self._started:
+                if server.backend.has_process:
+                    server.leave(StopReason.SHUTDOWN)
+            await self._tasks.close()
             self._caches.close()
 
-    def _spawn(self, work: Work) -> asyncio.Task[None]:
-        task = spawn("managing a backend", work)
-        self._tasks.add(task)
-        task.add_done_callback(self._task_ended)
-        return task
+    # For operators and clients
 
-    def _task_ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        self._must_finish.discard(task)
-        self.nudge()
+    def log_of(self, backend: Backend) -> ServerLog | None:
+        server = self._servers.get(backend)
+        return server.log if isinstance(server, StartedServer) else None
+
+    def portions_of(self, card: Card) -> list[Portion]:
+        return portions_of(card, self._fleet, self._cards, self._started)
+
+    def can_unload(self, backend: Backend) -> bool:
+        return backend in self._servers and self._servers[backend].is_hosted
+
+    def unload(self, backends: Collection[Backend]) -> None:
+        """Each serves the requests that it has, and leaves. A start is called off."""
+        starting = {backend for backend in backends if backend.phase is Phase.STARTING}
+        # Those who waited for such a start must not start another of the model's servers instead.
+        models = self._fleet.catalog.models.values()
+        related = {b for m in models if not starting.isdisjoint(m.positions) for b in m.positions}
+        for backend in backends:
+            server = self._servers[backend]
+            server.unload()
+            if backend in starting | related and isinstance(server, StartedServer):
+                server.call_off()
+        self._keep_up()
+        self._nudged.set()
+
+    async def until_gone(self, backend: Backend) -> None:
+        server = self._servers.get(backend)
+        while server and (server.is_unloading or server.phase is Phase.FALLING_ASLEEP):
+            await asyncio.sleep(_ROUND_SECONDS / 5)
+
+    # Watching
+
+    @property
+    def _hosted(self) -> list[ManagedServer]:
+        return [server for server in self._servers.values() if server.is_hosted]
+
+    @property
+    def _started(self) -> list[StartedServer]:
+        return [server for server in self._servers.values() if isinstance(server, StartedServer)]
 
     async def _watch_comfyuis(self) -> None:
         while True:
-            config = self._fleet.config
-            is_urgent = any(c.comfyui and c.comfyui.comes_first for c in config.gpus.values())
-            await asyncio.sleep(
-                min(config.poll, _QUICKEST_NOTICE_OF_A_JOB if is_urgent else math.inf)
-            )
-            await self._ledger.look_at_comfyuis()
+            await asyncio.sleep(self._cards.seconds_between_looks)
+            await self._cards.look_at_comfyuis()
 
     async def _watch_cards(self) -> None:
         while True:
-            for launcher in self._launchers.values():
-                launcher.measure()
-            self._plan_windows()
+            self._take_readings()
+            if self._hosted:  # A probe may have found one asleep, for which rounds must begin.
+                self._nudged.set()
             await asyncio.sleep(self._fleet.config.poll)
 
-    def _plan_windows(self) -> None:
-        """Not while memory is on the move, which would be counted twice or not at all."""
-        space, is_moving = cache(self._ledger.space), cache(self._is_memory_moving)
-        for backend, launcher in self._launchers.items():
-            settings, sizing = backend.settings, launcher.sizing
-            is_due = not (backend.told.window and sizing.is_planned and is_moving(settings.cards))
-            if backend.estimator and not backend.removed and is_due:
-                launcher.plan_window(space(settings.cards, settings.card_count))
+    def _take_readings(self) -> None:
+        for server in self._started:
+            server.measure()
+        self._plan_windows()
 
-    def _is_memory_moving(self, cards: tuple[str, ...]) -> bool:
-        ledger, sites = self._ledger, self._ledger.usable_sites(cards)
-        leaving = [r for b, r in self._residents.items() if b.phase in LEAVING]
-        return any(
-            ledger.is_loading(s) or ledger.awaits_memory(s) or any(s.key in r.keys for r in leaving)
-            for s in sites
-        )
+    def _plan_windows(self) -> None:
+        snapshot = self._snapshot()
+        for server in self._started:
+            if not server.backend.removed:
+                server.plan_window(snapshot)
+
+    def _keep_up(self) -> None:
+        for backend, server in list(self._servers.items()):
+            if server.is_hosted or server.is_unloading:
+                server.keep_up()
+            if backend.removed and not (backend.has_process or backend.in_flight):
+                del self._servers[backend]
+
+    def _snapshot(self) -> Snapshot:
+        servers = tuple(each.snapshot() for each in self._hosted if each.phase not in ABSENT)
+        cards = {}
+        for card in self._cards.all():
+            used_by_ours = sum(server.occupant.uses.get(card.key, 0) for server in servers)
+            cards[card.name] = CardSnapshot(
+                card.name,
+                card.settings,
+                card.reading,
+                self._ledger.promised_on(card),
+                card.key in self._reclaiming or self._ledger.awaits_memory(card),
+                self._cards.comfyui_snapshot(card, used_by_ours),
+            )
+        return Snapshot(cards, servers, _main_memory() if self._started else 0)
+
+    # Rounds
 
     async def _rounds(self) -> None:
         while True:
             self._nudged.clear()
-            # A preload that awaits room goes by the usual readings, so that cards may rest.
-            if self._scheduler.demands() or set(self._wanted_preloads()) - self._awaiting_room:
-                await self._fleet.gpus.refresh()
-                self._plan_windows()
+            # A preload that has found no room goes by the usual readings, so that cards may rest.
+            is_preloading = any(not each.trouble and each.preload_job() for each in self._started)
+            if is_preloading or self._scheduler.demands():
+                looking = wait_at_most(_ROUND_SECONDS, self._cards.look_at_comfyuis())
+                await asyncio.gather(self._fleet.gpus.refresh(), looking)
+                self._take_readings()
             self._round()
-            busy = self._residents or self._scheduler.queued
-            await wait_at_most(_ROUND_SECONDS if busy else None, self._nudged.wait())
+            is_busy = self._hosted or self._scheduler.queued
+            await wait_at_most(_ROUND_SECONDS if is_busy else None, self._nudged.wait())
 
     def _round(self) -> None:
-        self._retire()
-        if not all(launcher.sizing.is_planned for launcher in self._launchers.values()):
+        self._keep_up()
+        if not all(each.has_planned_its_window or each.backend.removed for each in self._started):
             self._plan_windows()
-        this, demands = _Round(Placement(self._ledger, self._residents)), self._scheduler.demands()
-        for demand in demands:
-            for target in demand.targets:
-                longest = this.longest_request[target.backend]
-                this.longest_request[target.backend] = max(longest, demand.waiter.tokens_on(target))
-        for demand in demands:
-            self._meet(demand, this)
-        for launcher in self._awaiting_room - set(preloads := self._wanted_preloads()):
-            self._awaiting_room.discard(launcher)
-            launcher.backend.trouble = None
-        for launcher in preloads:
-            step = self._advance(start_of(launcher), EvictionPolicy.NONE, None, this)
-            if isinstance(step, Shortage):
-                launcher.backend.trouble = Trouble("no room", f"it is not preloaded: {step.reason}")
-            if isinstance(step, Shortage) and launcher not in self._awaiting_room:
-                self._awaiting_room.add(launcher)
-                name = launcher.backend.name
-                logger.warning("backend %s was not preloaded yet: %s", name, step.reason)
-        now = time.monotonic()
-        for backend, resident in self._residents.items():
-            before = backend.closed_since
-            if not resident.is_closing:
-                backend.closed_since = min(before, now) if backend in this.making_way else math.inf
-            if backend.closed_since != before:
-                self._scheduler.backends_changed([backend])
+        demands = self._scheduler.demands()
+        draining: set[ServerId] = set()
+        if demands or any(server.preload_job() for server in self._started):
+            this = _Round(self._snapshot(), draining=draining)
+            for demand in demands:
+                for target, tokens in demand.targets.items():
+                    longest = max(this.longest_request[target.backend], tokens)
+                    this.longest_request[target.backend] = longest
+            for demand in demands:
+                self._scheduler.answer(demand, self._answer(demand, this))
+            for server in self._started:
+                if server.backend not in this.longest_request:
+                    self._preload(server, this)
+        for each in self._servers.values():
+            each.set_draining(each.id in draining)
 
-    def _wanted_preloads(self) -> list[StartedServer]:
-        return [
-            launcher
-            for backend, launcher in self._launchers.items()
-            if backend.settings.preload and backend.enabled and backend.phase is Phase.STOPPED
-            if not launcher.preloaded
-        ]
+    def _answer(self, demand: Demand, this: _Round) -> DemandAnswer:
+        """Demands that are alike get one answer, so a long queue costs no more decisions."""
+        targets = tuple(each for each in demand.targets if not self._is_called_off(each, demand))
+        if not targets:
+            return NoRoom(dict.fromkeys(demand.targets, wait_reasons.CALLED_OFF))
+        key = (targets, demand.may_evict, demand.may_evict_only, demand.has_a_fallback)
+        if key not in this.answers:
+            this.answers[key] = self._meet(demand, targets, this)
+        return this.answers[key]
 
-    def _retire(self) -> None:
-        """Take in new backends, and let go of what has ended, is outdated, or is idle."""
-        for backend in self._fleet.backends.values():
-            if backend not in self._residents:
-                self._take_in(backend)
-        now = time.monotonic()
-        for backend, resident in list(self._residents.items()):
-            resident.keep_up(now)
-            if backend.outgrown_by and not self._is_room_still_wanted(backend, now):
-                backend.outgrown_by = 0
-            if resident.is_closing:
-                backend.closed_since = -math.inf
-            launcher = self._launchers.get(backend)
-            if backend.removed and not (launcher and launcher.process):
-                del self._residents[backend]
-                resident.is_dismissed = False
-                self._launchers.pop(backend, None)
-            elif reason := resident.why_leave(now):
-                self._see_through(resident.leave(reason))
-
-    def _is_room_still_wanted(self, backend: Backend, now: float) -> bool:
-        """The request that outgrew its window may have left, or gone elsewhere."""
-        given = backend.given_context // (backend.flags.pools if backend.flags else 1)
-        needs = (each for waiter in self._scheduler.waiting() for each in waiter.needs.items())
-        return now - backend.outgrown_at < _TIME_TO_QUEUE_AGAIN or any(
-            target.backend is backend and need.tokens > given for target, need in needs
+    def _is_called_off(self, target: Target, demand: Demand) -> bool:
+        server = self._servers.get(target.backend)
+        return server is None or (
+            isinstance(server, StartedServer) and server.is_called_off_for(demand.since)
         )
 
-    def _take_in(self, backend: Backend) -> None:
-        parts = (backend, self._fleet, self._ledger, self._metrics)
-        if backend.settings.command:
-            self._residents[backend] = self._launchers[backend] = StartedServer(
-                *parts, self._caches
+    def _meet(self, demand: Demand, targets: tuple[Target, ...], this: _Round) -> DemandAnswer:
+        if any(target.backend.phase in ARRIVING for target in targets):
+            return UnderWay()  # This round has begun it for an earlier demand.
+        jobs = {
+            target: self._servers[target.backend].job_for(
+                target, this.longest_request[target.backend]
             )
-        elif backend.settings.sleep or backend.phase is Phase.ASLEEP:
-            self._residents[backend] = ManagedServer(*parts)
-
-    def _see_through(self, work: Work) -> None:
-        self._must_finish.add(self._spawn(work))
-
-    def _meet(self, demand: Demand, this: _Round) -> None:
-        """What fits as things stand comes first, then what needs room made, then a tight fit."""
-        scheduler, waiter = self._scheduler, demand.waiter
-        waiter.is_kept_off, now = False, time.monotonic()
-        waiter.note_obstacles({}, now)
-        loads = {
-            t: this.placement.load_for(t, this.longest_request[t.backend]) for t in demand.targets
+            for target in targets
         }
-        leeways = (EvictionPolicy.NONE_YET, EvictionPolicy.EVICT, EvictionPolicy.SQUEEZE)
-        shortages: dict[Target, Shortage] = {}
-        is_optional = not demand.may_evict or demand.may_evict_only is not None
-        for leeway in leeways if demand.may_evict else (EvictionPolicy.NONE,):
-            may_pass = any(each.may_pass for each in shortages.values())
-            if leeway is EvictionPolicy.SQUEEZE and (may_pass or is_optional):
-                break
-            for target, load in loads.items():
-                step = self._advance(load, leeway, demand.may_evict_only, this)
-                if not isinstance(step, Shortage):
-                    if isinstance(step, MakeRoom):
-                        scheduler.note_room_made(waiter)
-                    for backend in step.loading if isinstance(step, Postpone) else ():
-                        waiter.wait_behind(backend, now)
-                    if not isinstance(step, Begin) and (obstacle := self._obstacle(load, this)):
-                        waiter.note_obstacles({target: obstacle}, now)
-                    return
-                shortages[target] = step
-        reasons = {target: each.reason for target, each in shortages.items()}
-        if is_optional:
-            scheduler.note_no_start(waiter)
-        elif any(each.may_pass for each in shortages.values()) and not demand.has_a_fallback:
-            waiter.is_kept_off = True
-            waiter.note_obstacles(reasons, now)
+        only = None
+        if demand.may_evict_only is not None:
+            only = frozenset(s.id for b, s in self._servers.items() if b in demand.may_evict_only)
+        snapshot = this.snapshot
+        decision = decide(LoadRequest(tuple(jobs.values()), demand.may_evict, only), snapshot)
+        if isinstance(decision, NothingFits):
+            shortages = decision.shortages
+            obstacles = {
+                t: wait_reasons.why_not(j, shortages[j], snapshot) for t, j in jobs.items()
+            }
+            has_no_other_way = demand.may_evict and only is None and not demand.has_a_fallback
+            is_worth_waiting = has_no_other_way and any(s.may_pass for s in shortages.values())
+            return Blocked(obstacles) if is_worth_waiting else NoRoom(obstacles)
+        self._carry_out(decision, this)
+        job, action = decision
+        if not isinstance(action, Prepare):
+            return UnderWay(made_room=action is ServerTask.STOP_FOR_WINDOW)
+        obstacle = wait_reasons.why_not_yet(job, this.snapshot)
+        return UnderWay(
+            {target: obstacle for target in targets if obstacle and jobs[target] == job},
+            behind=tuple(self._server(each).backend for each in action.behind),
+            made_room=action.makes_room,
+        )
+
+    def _preload(self, server: StartedServer, this: _Round) -> None:
+        if (job := server.preload_job()) is None:
+            return
+        decision = decide(LoadRequest((job,), may_evict=False), this.snapshot)
+        if isinstance(decision, NothingFits):
+            why = wait_reasons.why_not(job, decision.shortages[job], this.snapshot)
+            server.note_no_room_to_preload(why.reason)
         else:
-            scheduler.note_no_room(waiter, reasons)
+            self._carry_out(decision, this)
 
-    def _obstacle(self, load: LoadJob, this: _Round) -> str:
-        if load not in this.obstacles:
-            this.obstacles[load] = obstacle_to(load, self._ledger, self._residents.values())
-        return this.obstacles[load]
+    def _carry_out(self, decision: LoadDecision, this: _Round) -> None:
+        job, action = decision
+        server = self._server(job.server)
+        before = this.snapshot
+        if isinstance(action, Begin):
+            server.begin(job, action, before)
+        elif isinstance(action, Prepare):
+            this.draining.update(action.drain)
+            for victim in action.evict:
+                self._server(victim).leave(StopReason.EVICTED)
+            for card in action.reclaim:
+                self._reclaiming.add(card.key)
+                self._tasks.start(self._reclaim(card))
+            before = _with_reservations(before, job, action)
+        elif action is ServerTask.STOP_FOR_WINDOW:
+            server.leave(StopReason.WINDOW)
+        else:
+            assert isinstance(server, StartedServer)
+            if action is ServerTask.BACK_OFF:
+                server.back_off()
+            else:
+                server.check_estimate(before)
+        now = self._snapshot()
+        this.snapshot = replace(before, cards=now.cards, servers=now.servers)
 
-    def _advance(
-        self, load: LoadJob, leeway: EvictionPolicy, only: frozenset[Backend] | None, this: _Round
-    ) -> LoadAction:
-        """Take the next step toward this load, once in a round."""
-        if (key := (load, leeway, only)) in this.steps:
-            return this.steps[key]
-        launcher = self._launchers.get(load.backend)
-        if launcher and isinstance(load, Start) and launcher.sizing.wants_checking:
-            if launcher not in self._checking:
-                self._checking.add(launcher)
-                self._spawn(self._check_estimate(launcher))
-            return Postpone()
-        step = this.placement.next_step(load, leeway, only)
-        match step:
-            case Begin():
-                self._begin(load, step)
-            case MakeRoom(evict, reclaim):
-                for victim in evict:
-                    self._see_through(victim.leave("evicted"))
-                for site in reclaim:
-                    self._ledger.reclaiming.add(site.key)
-                    self._spawn(self._reclaim(site))
-            case Postpone(making_way):
-                this.making_way |= {each.backend for each in making_way}
-            case Shortage() if (
-                launcher and launcher.failed_sites and leeway is EvictionPolicy.EVICT
-            ):
-                launcher.back_off()  # the cards that are left have no room
-                step = Postpone()
-        this.steps[key] = step
-        return step
+    def _server(self, identity: ServerId) -> ManagedServer:
+        return next(server for server in self._servers.values() if server.id == identity)
 
-    async def _check_estimate(self, launcher: StartedServer) -> None:
+    async def _reclaim(self, card: CardSnapshot) -> None:
         try:
-            await launcher.check_estimate()
+            comfyui = self._cards.comfyui_on(card)
+            if comfyui and card.comfyui and await comfyui.free(card.reading):
+                logger.info("asked the idle ComfyUI on %s to free its models", card.name)
+                self._metrics.comfyui_frees.labels(card.name).inc()
+                self._ledger.expect_back(card, card.comfyui.held, card.reading.free)
         finally:
-            self._checking.discard(launcher)
+            self._reclaiming.discard(card.key)
 
-    def _used_on(self, card: str) -> int:
-        return sum(r.as_tenant().uses.get(card, 0) for r in self._residents.values() if r.sites)
 
-    def _movable_on(self, card: str) -> int:
-        movable = (each for each in self._residents.values() if each.sites and each.can_make_way)
-        return sum(each.as_tenant().uses.get(card, 0) for each in movable)
+def _main_memory() -> int:
+    """Windows has no such call, but no server is started there."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
-    async def _reclaim(self, site: NamedCard) -> None:
-        try:
-            comfyui, held = (
-                self._ledger.comfyui_on(site.settings),
-                self._ledger.held_by_comfyui(site),
-            )
-            if comfyui and await comfyui.free(site.card):
-                logger.info("asked the idle ComfyUI on %s to free its models", site.name)
-                self._metrics.comfyui_frees.labels(site.name).inc()
-                self._ledger.expect_back(site, held, site.card.free)
-        finally:
-            self._ledger.reclaiming.discard(site.key)
 
-    def _begin(self, load: LoadJob, step: Begin) -> None:
-        if isinstance(load, Wake):
-            self._see_through(self._residents[load.backend].wake(step.sites))
-        elif isinstance(load, Start):
-            launcher = self._launchers[load.backend]
-            launcher.claim(step.sites, load.size, load.context, is_crowded=step.is_crowded)
-            launcher.plan_window(self._ledger.space(load.cards, load.count))
-            self._spawn(launcher.start({s.key for s in self._ledger.usable_sites(load.cards)}))
-        elif isinstance(load, SelfLoad) and load.model not in load.backend.may_load:
-            self._ledger.promise(load, step.sites, load.size.on_each or 0)
-            load.backend.may_load.add(load.model)
-            self._scheduler.backends_changed([load.backend])
-            self._spawn(self._hold_promise(load, step.sites))
-
-    async def _hold_promise(self, load: SelfLoad, sites: list[NamedCard]) -> None:
-        """Until a server that loads by itself has done so, or its requests have ended."""
-        backend, model = load.backend, load.model
-        try:
-            while backend.in_flight and not backend.facts_of(model).loaded:
-                await asyncio.sleep(_ROUND_SECONDS)
-            await self._fleet.probe_afresh(backend)
-            if backend.facts_of(model).loaded:
-                await self._ledger.until_taken(load, sites, load.size.on_each or 0)
-        finally:
-            backend.may_load.discard(model)
-            self._ledger.release(load)
+def _with_reservations(snapshot: Snapshot, job: LoadJob, action: Prepare) -> Snapshot:
+    """An earlier reservation stands."""
+    cards = dict.fromkeys(action.reserves_cards, job.server)
+    groups = {job.group: job.server} if job.group and action.reserves_group else {}
+    return replace(
+        snapshot,
+        reserved_cards={**cards, **snapshot.reserved_cards},
+        reserved_groups={**groups, **snapshot.reserved_groups},
+    )

@@ -3,12 +3,12 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from proxy.config.flags import llama_flags
 from proxy.config.schema import Config, FolderSettings
-from proxy.config.values import name_pattern
+from proxy.config.values import DAY, name_pattern
 from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of
 from proxy.modelfiles.headers import Header, HeaderCache, ModelKind, Unusable
 from proxy.modelfiles.names import Named, named
@@ -23,9 +23,11 @@ class Survey:
 
 
 class Surveyor:
-    def __init__(self) -> None:
+    """Owns the headers that it has read, and the name that it has given to each file."""
+
+    def __init__(self, names: Mapping[str, Named] | None = None) -> None:
         self._headers = HeaderCache()
-        self.names: dict[str, Named] = {}  # by path
+        self.names = dict(names or {})  # They are kept by path.
 
     def survey(self, config: Config) -> Survey:
         in_folders, warnings = dict[str, list[str]](), list[str]()
@@ -65,7 +67,7 @@ class Surveyor:
                     )
                     fingerprints[model.path] = header.fingerprint
         present = {model.path: fingerprints[model.path] for _, model in once.values()}
-        self.names = names = named(present, self.names, config.backends, int(time.time()) // 86400)
+        self.names = names = named(present, self.names, config.backends, int(time.time()) // DAY)
         models: dict[str, dict[str, FolderModel]] = {root: {} for root in in_folders}
         for root, model in once.values():
             models[root][names[model.path].name] = model

@@ -1,4 +1,4 @@
-"""Keeps a profile of every target, and gives one request's forecast over all of a model's."""
+"""Keeps the statistics of every target, and gives one request's forecast over all of a model's."""
 
 import itertools
 import math
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from proxy.chat.prefixes import Prefixes, size_at
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import Phase
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.load_snapshot import LoadSnapshot, Prediction, TieBreak, time_until, totals_on
 from proxy.prediction.model_stats import MOST_TOKENS, ModelStats
@@ -88,6 +89,11 @@ class Forecast:
 
 
 class Forecaster:
+    """Owns all that is known of speeds, caches and workloads. Only the scheduler feeds it.
+
+    It does no I/O and is told the time, and it picks nothing.
+    """
+
     def __init__(self, gpus: GpuMonitor) -> None:
         self._gpus = gpus
         self._readings: object = None
@@ -315,7 +321,8 @@ def _loading(target: Target, stats: TargetStats, now: float) -> tuple[float, flo
     if backend.state is State.UP:
         return 0, 0 if target.facts.loaded else stats.load.value
     is_a_waking = backend.state is State.ASLEEP or backend.phase is Phase.WAKING
-    seconds = backend.wake_seconds or stats.load.value if is_a_waking else backend.load_seconds
+    measured = backend.lifecycle.measurements
+    seconds = measured.wake_seconds or stats.load.value if is_a_waking else measured.load_seconds
     if seconds and backend.phase in (Phase.STARTING, Phase.WAKING):
-        return backend.phase_began + seconds, 0
+        return backend.lifecycle.phase_began + seconds, 0
     return 0, seconds if seconds and backend.state in (State.STOPPED, State.ASLEEP) else math.inf

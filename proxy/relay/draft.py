@@ -48,7 +48,7 @@ from proxy.fleet.catalog import Model, Target
 from proxy.relay.cache_privacy import salt_for
 from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
-from proxy.scheduling.queue import Need
+from proxy.scheduling.claim import Need
 
 # What Turnout checks or sets. Go's servers would take `Model` for `model`, and the last one wins.
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
@@ -68,6 +68,11 @@ class PromptFit(NamedTuple):
 
 
 class Draft:
+    """Owns the bodies and token counts of one request for one model, made when first needed.
+
+    It does no I/O of its own, and changes neither the request nor its record.
+    """
+
     may_lose_media = False  # of earlier turns, since no target that takes them can serve
 
     def __init__(self, request: Request, model: Model, step: Step, dropped: int = 0) -> None:
@@ -303,8 +308,11 @@ class Draft:
         prompt = fit.prompt
         count = prompt.bounds if fit.is_ample else prompt.best_count(target.vocabulary)
         need = need_with(target, fit.budget, count) if target.cap else Need(tokens=count.high)
-        if attempts and any(a.failure and a.failure.cause is Cause.POOL_FULL for a in attempts):
-            return need._replace(tokens=_MORE_THAN_ANY_POOL)
+        for attempt in attempts:
+            if attempt.setback is Cause.POOL_FULL:
+                need = need._replace(tokens=_MORE_THAN_ANY_POOL)
+            if attempt.needed_window and attempt.target.key == target.key:
+                need = need._replace(window=attempt.needed_window)
         return need
 
     def refusal_by(self, target: Target, attempts: list[Attempt]) -> Failure | None:

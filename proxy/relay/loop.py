@@ -11,9 +11,10 @@ from proxy.core.errors import ApiError
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
 from proxy.prediction.target_stats import Sample
-from proxy.relay.acquire import LeaseAcquirer, error_for
+from proxy.relay.acquire import LeaseAcquirer
 from proxy.relay.draft import WRITING, Draft
 from proxy.relay.record import Action, Record
+from proxy.relay.refusals import error_for
 from proxy.relay.reply import Reply
 from proxy.relay.sender import Sender
 from proxy.relay.steps import BEGIN, next_step
@@ -51,9 +52,9 @@ class Relay:
             while step.action is not Action.FINISH:
                 if step.action is Action.FAIL:
                     raise error_for(record.attempts[-1])
-                if not (placed := await self.acquirer.place(request, model, step, record)):
+                if not (acquired := await self.acquirer.acquire(request, model, step, record)):
                     break
-                draft, lease = placed
+                draft, lease = acquired
                 target, record.leased_at = lease.target, len(record.attempts)
                 record.predicted = 0 if lease.sample.was_guessed else lease.sample.predicted
                 guess = record.guess_output = partial(

@@ -22,7 +22,7 @@ from proxy.prediction.model_stats import MOST_TOKENS
 from proxy.prediction.target_stats import Outcome
 from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.capture import Capture
-from proxy.scheduling.queue import Waiter
+from proxy.scheduling.wait_time import Wait
 
 UNKNOWN_MODEL = "unknown"
 # Templates' errors come with any status.
@@ -95,6 +95,7 @@ class Attempt:
     is_complete: bool = False  # it neither failed nor was cancelled
     failure: Failure | None = None
     stopped: Stop | None = None  # why Turnout ended it, or one of its choices
+    needed_window: int = 0  # It was not sent, because the server's window is shorter than this.
     backend_was_away: bool = False  # After the failure, it was loading, stopped or asleep.
     lacks: tuple[Capability, ...] = ()  # of its target, which its refusal was the first to show
     repairs: tuple[Repair, ...] = ()  # of its request and its reply
@@ -173,31 +174,6 @@ class Attempt:
         )
 
 
-@dataclass(slots=True)
-class Wait:
-    """For one lease. Times are on the monotonic clock."""
-
-    began: float
-    ended: float = 0.0
-    queued: float = 0.0  # seconds for a slot or a card
-    starting: float = 0.0  # seconds for a server that Turnout was starting
-    obstacle: str = ""  # what last kept its server from starting
-    obstructed_until: float = 0.0
-    waiter: Waiter | None = None  # while it is in line, which these do not yet count
-
-    def with_its_waiter(self) -> "Wait":
-        if (waiter := self.waiter) is None:
-            return self
-        until = monotonic() if waiter.obstacles and not waiter.lease else waiter.obstructed_until
-        return Wait(
-            *(self.began, self.ended),
-            self.queued + waiter.seconds_queued(monotonic()),
-            self.starting + waiter.seconds_starting,
-            waiter.last_obstacle or self.obstacle,
-            until or self.obstructed_until,
-        )
-
-
 class Ending(NamedTuple):
     """How a reply that was finished turned out."""
 
@@ -232,8 +208,7 @@ class Record:
     body: Json | None = None  # to know what must stay out of the log
     omitted: str = ""
     rough_prompt: int = 0  # tokens, going by its size alone
-    queued: float = 0.0  # seconds waiting for a slot or a card
-    starting: float = 0.0  # seconds waiting for a server that Turnout was starting
+    first_claimed: float = 0.0  # This is its age in the queue, by the scheduler's clock.
     predicted: float = 0.0  # seconds that its last lease was expected to take; 0 if unknown
     leased_at: int = 0  # how many attempts came before the latest lease
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
@@ -249,6 +224,16 @@ class Record:
     used: Used = _NOTHING
     # Gives the header lines by which an attempt goes on with the request's trace.
     trace: Callable[[Attempt], str] | None = None
+
+    @property
+    def queued(self) -> float:
+        """Seconds that it has waited for a slot, a card or its client's limits."""
+        return sum(wait.queued for wait in self.waits)
+
+    @property
+    def waited(self) -> float:
+        """Those seconds, and the ones that it has waited for servers to start."""
+        return sum([wait.queued + wait.starting for wait in self.waits])
 
     def refuse_unless_begun(self, why: ApiError) -> None:
         """A request that a backend has been given is allowed to finish."""

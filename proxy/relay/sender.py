@@ -44,6 +44,11 @@ _LONGEST_MESSAGE = 2000
 
 @dataclass(frozen=True)
 class Sender:
+    """Makes one attempt, and writes the facts of it into the Attempt and the backend's health.
+
+    It holds no lease, and does not decide what follows.
+    """
+
     fleet: Fleet
     counter: TokenCounter
     http: Pool
@@ -74,9 +79,7 @@ class Sender:
         _note_thinking(attempt)
         if attempt.failure:
             await self._note_failure(draft, attempt, attempt.failure)
-        elif attempt.setback:
-            self.fleet.health_changed(attempt.target.backend)
-        else:
+        elif not attempt.setback:
             attempt.is_complete = True
             self._note_success(record.attempts)
 
@@ -141,7 +144,8 @@ class Sender:
         attempt.limit = await draft.limit_on(target, attempts, self.counter)
         attempt.requested_limit = fit.requested
         if draft.step.action is Action.BEGIN:
-            if target.can_grow and await self._asked_for_room(fit, target):
+            if target.can_grow and (window := await self._needed_window(fit, target)):
+                attempt.needed_window = window
                 return None
             _tell_of_changes(attempt, reply.outlet.headers)
         if repairs := draft.repairs.get(target.dialect):
@@ -161,18 +165,18 @@ class Sender:
         batch_size = batch_size_in(attempts[-2].failure) if len(attempts) > 1 else None
         return await fitted_inputs(draft.request, body, target, settings, self.counter, batch_size)
 
-    async def _asked_for_room(self, fit: PromptFit, target: Target) -> bool:
-        """Whether its server must first be given more of the window that is on offer."""
-        window, backend = target.window or 0, target.backend
+    async def _needed_window(self, fit: PromptFit, target: Target) -> int:
+        """It is 0 unless the server must first be given more of the window that is on offer."""
+        window = target.window or 0
         budget = fit.budget.with_cap(window)
         count = await self.counter.count(fit.prompt, target, budget, picked=True)
         tokens = count.tokens + budget.likely_output
         # A shorter reply is better than one from the CPU.
-        if tokens > window and (backend.has_room_to_grow or not budget.may_fit(count)):
-            # With room to go on, or a conversation would outgrow it every few turns.
-            backend.outgrow(max(tokens, window * 5 // 4))
-            return True
-        return False
+        has_room = target.backend.lifecycle.window.has_room_to_grow
+        if tokens > window and (has_room or not budget.may_fit(count)):
+            # It asks for room to go on, or a conversation would outgrow it every few turns.
+            return max(tokens, window * 5 // 4)
+        return 0
 
     async def _wake(self, attempt: Attempt) -> None:
         """Only a loaded model tells its real window."""

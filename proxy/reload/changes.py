@@ -6,9 +6,15 @@ from typing import Any
 from proxy.config.schema import Config
 from proxy.config.section import Section
 
+NEEDS_RESTART = ("listen", "tls", "state", "cluster")
+
 
 def describe_changes(old: Config, new: Config) -> list[str]:
-    return list(_differences(old, new, ""))
+    return [
+        f"{change} (this needs a restart)" if key in NEEDS_RESTART else change
+        for key in Config.model_fields
+        for change in _differences(getattr(old, key), getattr(new, key), key)
+    ]
 
 
 def _keys_of(section: Section | dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +30,7 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
     if isinstance(old, Section | dict) and isinstance(new, Section | dict):
         before, after = _keys_of(old), _keys_of(new)
         for name in before | after:
-            path = f"{key}.{name}" if key else name
+            path = f"{key}.{name}"
             if name not in before or name not in after:
                 yield f"{path} {'added' if name in after else 'removed'}"
             else:

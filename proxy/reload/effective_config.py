@@ -16,6 +16,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.fleet.folder_backends import with_folder_backends
 from proxy.gpus.monitor import GpuMonitor
 from proxy.modelfiles.headers import Header, Unusable
+from proxy.modelfiles.names import Named
 from proxy.modelfiles.survey import Survey, Surveyor
 from proxy.reload.config_warnings import about_keys, about_starts, about_the_cluster
 
@@ -34,10 +35,11 @@ class ResolvedConfig(NamedTuple):
     config: Config
     survey: Survey
     warnings: list[str]
+    is_stalled: bool = False
 
 
 def survey_of(file: Config, surveyor: Surveyor) -> Survey:
-    """All that a look needs from the disk, on which it may block for ever."""
+    """It reads all that is needed from the disk, and may block there for ever."""
     survey = surveyor.survey(file)
     return replace(survey, warnings=[*survey.warnings, *about_starts(file, survey)])
 
@@ -90,7 +92,8 @@ class EffectiveConfig:
         self._lookups: dict[str, asyncio.Task[None]] = {}
         self._failing: set[str] = set()  # names
 
-    async def begin(self, file: Config) -> None:
+    async def begin(self, file: Config, model_names: Mapping[str, Named]) -> None:
+        self.surveyor = Surveyor(model_names)
         self._fleet.gpus.configure(file.cards(), file.poll)
         if file.folders or any(each.command and each.cards for each in file.backends.values()):
             await asyncio.to_thread(self._fleet.gpus.wait_for_first_readings, _CARDS_TIMEOUT)
@@ -148,7 +151,7 @@ class EffectiveConfig:
         async with self._turn:
             is_timed = any(each.disabled_until for each in self.latest.config.switchables())
             is_stale = self._survey is not self.latest.survey
-            if is_timed or names or is_stale or self._is_stalled != self._was_stalled:
+            if is_timed or names or is_stale or self._is_stalled != self.latest.is_stalled:
                 resolved = await asyncio.to_thread(self._resolve, self.file)
                 if await asyncio.to_thread(resolved.__ne__, self.latest):
                     _announce_returns(self.latest.config, resolved.config)
@@ -162,17 +165,11 @@ class EffectiveConfig:
         is_running = scan is not None and not scan.task.done()
         return bool(scan and is_running and time.monotonic() - scan.began >= _STALLED_SECONDS)
 
-    @property
-    def _was_stalled(self) -> bool:
-        return _STALLED in self.latest.warnings
-
     def _resolve(self, file: Config) -> ResolvedConfig:
         resolved = resolve_config(file, self._survey, self._fleet.gpus, self._addresses)
-        return (
-            resolved._replace(warnings=[*resolved.warnings, _STALLED])
-            if self._is_stalled
-            else resolved
-        )
+        if self._is_stalled:
+            return resolved._replace(warnings=[*resolved.warnings, _STALLED], is_stalled=True)
+        return resolved
 
     def _look_up(self, names: set[str]) -> list[asyncio.Task[None]]:
         """One that hangs is not asked again meanwhile."""

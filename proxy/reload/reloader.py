@@ -18,14 +18,13 @@ from proxy.core.tasks import spawn
 from proxy.core.threads import on_own_thread
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.listing import list_cards, names_an_index
-from proxy.reload.changes import describe_changes
+from proxy.reload.changes import NEEDS_RESTART, describe_changes
 from proxy.reload.config_warnings import about_vanished
 from proxy.reload.effective_config import EffectiveConfig
 from proxy.reload.file_watch import saves
 from proxy.reload.revoked_keys import without_deleted_keys
 from proxy.telemetry.metrics import Metrics
 
-_NEEDS_RESTART = ("listen", "tls", "state", "cluster")
 _NEW_BACKENDS_TIMEOUT = 1.0
 
 Change = Callable[[bytes, Config], tuple[bytes, Config]]  # of the file, and of what it means
@@ -67,7 +66,7 @@ class Reloader:
 
     def awaiting_restart(self) -> list[str]:
         now, then = self._fleet.config, self._started_with
-        changed = (key for key in _NEEDS_RESTART if getattr(now, key) != getattr(then, key))
+        changed = (key for key in NEEDS_RESTART if getattr(now, key) != getattr(then, key))
         return [f"`{key}` has changed in the file, which needs a restart" for key in changed]
 
     async def reload_if_possible(self) -> None:
@@ -142,10 +141,7 @@ class Reloader:
     async def _put_in_force(self, config: Config) -> list[str]:
         async with self._applying:
             before, served = self._effective.file, list(self._fleet.catalog.names)
-            changes = [
-                f"{each} (this needs a restart)" if each.startswith(_NEEDS_RESTART) else each
-                for each in await asyncio.to_thread(describe_changes, before, config)
-            ]
+            changes = await asyncio.to_thread(describe_changes, before, config)
             await self._effective.put_in_force(config)
             self._record([])
             logger.info("reloaded %s: %s", self.path, "; ".join(changes) or "nothing changed")

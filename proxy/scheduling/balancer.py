@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from proxy.chat.request import Request
 from proxy.core.recent import Recent
 from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Model
 from proxy.prediction.forecaster import Forecast
 from proxy.prediction.load_snapshot import Prediction
-from proxy.scheduling.queue import Claim, QueueEstimate
+from proxy.scheduling.claim import Claim
+from proxy.scheduling.queue import QueueEstimate
 from proxy.scheduling.ranking import Ranking, is_a_tie
 
 _REMEMBERED_CONVERSATIONS = 20_000
@@ -45,10 +44,12 @@ class RankedTargets:
 
 
 class Balancer:
+    """Ranks a claim's targets. It owns each conversation's home, the backend that had it last."""
+
     def __init__(self) -> None:
         self._homes: Recent[tuple[str, str, int | None], _Home] = Recent(_REMEMBERED_CONVERSATIONS)
 
-    def ranked(
+    def rank(
         self,
         claim: Claim,
         forecast: Forecast,
@@ -80,14 +81,14 @@ class Balancer:
             return
         backend, home = claim.model.targets[pick].backend, self._home_of(claim)
         if home is None or home.backend is not backend:
-            self._homes.put(_key(claim, claim.model), _Home(backend))
+            self._homes.put(_key(claim), _Home(backend))
         elif ranked.rival is not None and ranked.ranking.costs[pick] < math.inf:
             there = sum(ranked.on(ranked.rival, _cached_if_it_lived_there(ranked, ranked.rival)))
             saving = _WORTH_MOVING * (ranked.ranking.costs[pick] + waited) - there
             home.regret = max(home.regret + saving, 0)
 
-    def move_home(self, request: Request, model: Model, backend: Backend) -> None:
-        home = self._homes.get(key := _key(request, model))
+    def move_home(self, claim: Claim, backend: Backend) -> None:
+        home = self._homes.get(key := _key(claim))
         if home is None or home.backend is not backend:
             self._homes.put(key, _Home(backend))
 
@@ -95,11 +96,11 @@ class Balancer:
         prefixes = claim.prefixes
         if not claim.model.settings.affinity or prefixes.is_another_conversation:
             return None
-        return self._homes.get(_key(claim, claim.model))
+        return self._homes.get(_key(claim))
 
 
-def _key(asker: Claim | Request, model: Model) -> tuple[str, str, int | None]:
-    return asker.client, model.name, asker.prefixes.conversation
+def _key(claim: Claim) -> tuple[str, str, int | None]:
+    return claim.client, claim.model.name, claim.prefixes.conversation
 
 
 def _cached_if_it_lived_there(ranked: RankedTargets, position: int) -> float:

@@ -26,6 +26,7 @@ class Candidate:
     tokens_fit: bool = True
     has_turn: bool = True
     needs_room: bool = False
+    is_outgrown: bool = False
     closed: bool = False
     free_vram: int | None = None
     min_free_vram: int | None = None
@@ -35,7 +36,7 @@ class Candidate:
 
 @dataclass(slots=True)
 class Pick:
-    pick: int | None = None  # a position among the targets
+    position: int | None = None  # This is the one among the targets that it takes now.
     can_wait: bool = False
     awaited: int | None = None  # the best, if it is busy
     hold_out: float = 0.0  # how much longer it may turn a free one down for that
@@ -69,6 +70,8 @@ def why_not_yet(candidate: Candidate) -> str | None:
         return (
             "it has yet to be started" if candidate.state is State.STOPPED else "it has yet to load"
         )
+    if candidate.is_outgrown:
+        return "it is being given a longer window"
     if candidate.closed:
         return "it is finishing its requests before it stops"
     if candidate.slots is not None and candidate.in_flight >= candidate.slots:
@@ -89,26 +92,26 @@ def pick_target(
 
     `held_out` is for how long the request has turned free slots down already.
     """
-    decision = Pick()
+    pick = Pick()
     busy: list[tuple[int, Candidate]] = []
     free: Candidate | None = None
     for position in ranked:
         candidate = look_at(position)
         if reason := why_excluded(candidate):
-            decision.reasons[position] = reason
+            pick.reasons[position] = reason
         elif reason := why_not_yet(candidate):
-            decision.reasons[position], decision.can_wait = reason, True
-            if not candidate.closed and candidate.cost < math.inf:
+            pick.reasons[position], pick.can_wait = reason, True
+            if not (candidate.closed or candidate.is_outgrown) and candidate.cost < math.inf:
                 busy.append((position, candidate))
         elif free is None or (candidate.roomy and candidate.loaded >= free.loaded):
-            if decision.pick is not None:
-                decision.reasons[decision.pick] = "it leaves less room for the reply"
-            decision.pick, free = position, candidate
+            if pick.position is not None:
+                pick.reasons[pick.position] = "it leaves less room for the reply"
+            pick.position, free = position, candidate
             if free.roomy or not some_are_roomy:
                 break
     for position, best in busy:
         if free is None:
-            decision.awaited = position
+            pick.awaited = position
             break
         if (
             best.roomy >= free.roomy
@@ -117,6 +120,6 @@ def pick_target(
         ):
             # A prediction can be wrong, so the wait may cost no more than it would save.
             if (hold_out := free.cost - (best.cost - best.wait) - held_out) > _NO_TIME:
-                decision.pick, decision.awaited, decision.hold_out = None, position, hold_out
+                pick.position, pick.awaited, pick.hold_out = None, position, hold_out
             break
-    return decision
+    return pick

@@ -1,123 +1,20 @@
-"""What a request asks of the scheduler, its place in line, and what it gets."""
+"""The order in which waiting requests get each backend's slots."""
 
 import bisect
+import contextlib
 import heapq
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from proxy.chat.prefixes import Prefixes
-from proxy.config.capabilities import Capability
-from proxy.config.schema import ANONYMOUS
 from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Catalog, Model, Target
-from proxy.prediction.target_stats import Sample
-
-_BYTES_A_TOKEN, _USUAL_REPLY = 3, 2048
-
-
-class Need(NamedTuple):
-    """What a request would need on one target."""
-
-    unsuitable: str | None = None  # why it cannot go there
-    roomy: bool = True
-    tokens: int = 0
-    too_small: bool = False
-    lack: Capability | None = None  # if that is why it is unsuitable
-    ignored: str = ""  # likewise, a field of the request
-
-
-class Claim(NamedTuple):
-    model: Model
-    need_on: Callable[[Target], Need]
-    renewed: Callable[[Catalog], "Claim | None"]  # None if the request must look afresh
-    client: str = ANONYMOUS
-    priority: int = 0
-    since: float = 0.0  # when its request came, so that it keeps its place through every claim
-    prefixes: Prefixes = Prefixes()
-    limit: int | None = None  # of its output
-    refused: tuple["Waiter", ...] = ()  # for a fallback, the claims on the models before it
-    may_fall_back: bool = True
-
-
-class Lease(NamedTuple):
-    """The right to use a target: one slot, and these tokens of its pool."""
-
-    target: Target
-    tokens: int
-    sample: Sample
-
-
-@dataclass(eq=False, slots=True)
-class Waiter:
-    """A claim in the scheduler's hands. It is settled with a lease, or without if none can come."""
-
-    claim: Claim
-    number: int  # in order of arrival
-    arrived: float
-    needs: dict[Target, Need] = field(default_factory=dict)
-    no_room: dict[object, Need] = field(default_factory=dict)  # by each target's key
-    room_was_made: bool = False  # a server was stopped for it
-    starting_before: dict[Backend, float] = field(default_factory=dict)
-    others_starting_before: dict[Backend, float] | None = None  # those that it has waited behind
-    obstacles: dict[Target, str] | None = None  # what keeps each from being loaded now
-    last_obstacle: str = ""
-    obstructed_until: float = 0.0
-    is_kept_off: bool = False  # by ComfyUI, so that it may never be loaded
-    returning_to: Backend | None = None  # under `ordered`, though a later one is loaded
-    # It may turn free slots down, to wait for a backend where it would finish sooner.
-    awaited: Backend | None = None
-    turned_down: set[Backend] = field(default_factory=set)
-    holds_out_since: float | None = None
-    holds_out_until: float = math.inf  # then its request must have it reconsidered
-    on_holding_out: Callable[[], None] | None = None
-    on_settled: Callable[[], None] | None = None
-    is_settled: bool = False
-    must_look_afresh: bool = False
-    lease: Lease | None = None
-    reasons: dict[str, str] = field(default_factory=dict)  # for each backend that it did not get
-
-    @property
-    def backends(self) -> set[Backend]:
-        """Those in whose lines it stands."""
-        suitable = {target.backend for target, need in self.needs.items() if not need.unsuitable}
-        return suitable - self.turned_down
-
-    @property
-    def seconds_starting(self) -> float:
-        """How much of its wait went on starting a server."""
-        own, others = self.starting_before, self.others_starting_before or {}
-        longest = max((each.seconds_starting - then for each, then in own.items()), default=0.0)
-        return longest + sum(each.seconds_starting - then for each, then in others.items())
-
-    def seconds_queued(self, now: float) -> float:
-        """A start has its own timeout, so this clock stands still for it."""
-        return max(now - self.arrived - self.seconds_starting, 0)
-
-    def wait_behind(self, other: Backend, now: float) -> None:
-        """Which is loading on a card that this one needs."""
-        if other not in self.starting_before:
-            so_far = now - max(self.arrived, other.phase_began)
-            self.others_starting_before = before = self.others_starting_before or {}
-            before.setdefault(other, other.seconds_starting - so_far)
-
-    def note_obstacles(self, obstacles: dict[Target, str], now: float) -> None:
-        if obstacles or self.obstacles:
-            self.obstructed_until = now
-        self.obstacles = obstacles
-        self.last_obstacle = next(iter(obstacles.values()), self.last_obstacle)
-
-    def tokens_on(self, target: Target) -> int:
-        """Roughly. The need of a prompt that surely fits is only an upper bound."""
-        likely = self.claim.prefixes.size // _BYTES_A_TOKEN + _USUAL_REPLY
-        return min(self.needs[target].tokens, likely)
+from proxy.scheduling.waiter import Waiter
 
 
 class QueueEstimate(NamedTuple):
-    """Those who expect one backend's next slots, as they concern one more request."""
+    """What those who expect one backend's next slots mean for one more request."""
 
     seconds_ahead: float
     held_up: float  # how many seconds those behind it lose, for each second that it takes
@@ -130,7 +27,10 @@ _AGE = attrgetter("claim.since", "number")
 
 
 class BackendQueue:
-    """Who waits for one backend: by priority, then the client served longest ago, then by age."""
+    """Who waits for one backend: by priority, then the client served longest ago, then by age.
+
+    The waiters of one priority, client and model form a lane, and a heap orders the lanes.
+    """
 
     def __init__(self, last_served: dict[str, int]) -> None:
         self._last_served = last_served
@@ -155,8 +55,8 @@ class BackendQueue:
         del lane[bisect.bisect_left(lane, _AGE(waiter), key=_AGE)]
         self.expecting.pop(waiter, None)
 
-    def queue_for(self, waiter: Waiter, slots: int) -> QueueEstimate:
-        """Judged by the first few, so that it takes no longer for a long line."""
+    def estimate_for(self, waiter: Waiter, slots: int) -> QueueEstimate:
+        """It goes by the first few, so that it takes no longer for a long queue."""
         rank, ahead, behind = self._rank(waiter), 0.0, 0
         for other, seconds in islice(self.expecting.items(), _SAMPLED):
             if self._rank(other) < rank:
@@ -196,3 +96,65 @@ class BackendQueue:
 
 def _lane_of(waiter: Waiter) -> _Lane:
     return waiter.claim.priority, waiter.claim.client, waiter.claim.model.name
+
+
+class Queue:
+    """Owns who is waiting, and where. It decides nothing, and only the scheduler changes it.
+
+    A waiter stands in the queue of every backend that could serve it, and takes the first slot
+    that comes free at any of them.
+    """
+
+    def __init__(self) -> None:
+        self.waiters: dict[int, Waiter] = {}  # They are kept by number, in order of arrival.
+        self.by_backend: dict[Backend, BackendQueue] = {}
+        self.holding_out: dict[Waiter, None] = {}
+        self._turns = count(1)
+        self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)
+
+    def join(self, waiter: Waiter) -> None:
+        self.waiters[waiter.number] = waiter
+        for backend in waiter.backends:
+            self._add(waiter, backend)
+
+    def leave(self, waiter: Waiter) -> None:
+        if self.waiters.pop(waiter.number, None):
+            self.holding_out.pop(waiter, None)
+            for backend in waiter.backends:
+                self.by_backend[backend].remove(waiter)
+
+    @contextlib.contextmanager
+    def changing(self, waiter: Waiter) -> Iterator[None]:
+        """After the block, the waiter stands at the backends that it would now take."""
+        before = waiter.backends
+        yield
+        after = waiter.backends
+        for backend in before - after:
+            self.by_backend[backend].remove(waiter)
+        for backend in after - before:
+            self._add(waiter, backend)
+        self.holding_out.pop(waiter, None)
+        if waiter.turned_down:
+            self.holding_out[waiter] = None
+
+    def take_all(self) -> list[Waiter]:
+        waiters = list(self.waiters.values())
+        self.waiters = {}
+        self.by_backend = {}
+        self.holding_out = {}
+        for backend in [backend for backend in self._last_served if backend.removed]:
+            del self._last_served[backend]
+        return waiters
+
+    def note_served(self, client: str, backend: Backend) -> None:
+        self._last_served[backend][client] = next(self._turns)
+
+    def first_at(self, backend: Backend) -> Waiter | None:
+        queue = self.by_backend.get(backend)
+        return queue.first(lambda _: True) if queue else None
+
+    def _add(self, waiter: Waiter, backend: Backend) -> None:
+        if backend not in self.by_backend:
+            self.by_backend[backend] = BackendQueue(self._last_served[backend])
+        self.by_backend[backend].add(waiter)
+        waiter.claim.wait.watch_start_of(backend)

@@ -8,7 +8,7 @@ from operator import ne
 from proxy.config.schema import Strategy
 from proxy.prediction.load_snapshot import TieBreak
 
-TIE_SECONDS, _TIE_SHARE = 0.02, 0.05
+_TIE_SECONDS, _TIE_SHARE = 0.02, 0.05
 
 _FIRST = ("it is full", "its model is not loaded")
 _CRITERIA: dict[Strategy, tuple[str, ...]] = {
@@ -19,7 +19,7 @@ _CRITERIA: dict[Strategy, tuple[str, ...]] = {
 
 
 def _as_good_as(seconds: float) -> float:
-    return seconds + max(TIE_SECONDS, _TIE_SHARE * seconds)
+    return seconds + max(_TIE_SECONDS, _TIE_SHARE * seconds)
 
 
 def is_a_tie(sooner: float, later: float) -> bool:

@@ -1,14 +1,11 @@
-"""Slots and the one queue. Picking and reserving happen in one step, with no await between."""
+"""Giving out slots. A target is picked and reserved in one step, with no await between."""
 
+import asyncio
 import itertools
 import math
-import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
-from typing import NamedTuple
 
-from proxy.chat.request import Request
+from proxy.core.clock import Clock
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
@@ -17,504 +14,431 @@ from proxy.prediction.forecaster import Forecaster
 from proxy.prediction.model_stats import ModelStats
 from proxy.prediction.target_stats import Outcome
 from proxy.scheduling.balancer import Balancer, RankedTargets
-from proxy.scheduling.pick import Candidate, Pick, pick_target, why_excluded, why_not_yet
-from proxy.scheduling.queue import BackendQueue, Claim, Lease, Need, Waiter
+from proxy.scheduling.claim import Claim, Lease, Refusal, RefusalCause
+from proxy.scheduling.demand import Blocked, Demand, DemandAnswer, NoRoom
+from proxy.scheduling.launch_modes import mode_to_return_to
+from proxy.scheduling.pick import Pick, why_excluded
+from proxy.scheduling.picker import Picker
+from proxy.scheduling.queue import Queue
+from proxy.scheduling.replicas import ReplicaSlots
+from proxy.scheduling.waiter import Waiter
 
-_RUNNERS_UP_EXPLAINED = 7
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
-
-
-class Demand(NamedTuple):
-    """A waiter that one of these targets could serve, once it is loaded."""
-
-    waiter: Waiter
-    targets: list[Target]
-    may_evict: bool
-    may_evict_only: frozenset[Backend] | None = None
-    has_a_fallback: bool = False  # that could serve it
+_TARGETS_EXPLAINED = 8  # A lease gives reasons for only so many, since most are never read.
+_SHORTEST_NAP = 0.05  # The queue's time stands still during a start, and must not be spun on.
+_TICK = 0.001  # A timer may ring this much too early.
 
 
 class Scheduler:
+    """Owns the backends' slots, the queue, and the timers of all who wait in it.
+
+    Every wait for a slot ends in `_end_wait`, with a lease or a refusal. The scheduler never
+    starts a server: it lists its `demands`, and hosting gives each an `answer`.
+    """
+
     def __init__(
-        self, fleet: Fleet, forecaster: Forecaster, clock: Callable[[], float] = time.monotonic
+        self, fleet: Fleet, forecaster: Forecaster, replicas: ReplicaSlots, clock: Clock
     ) -> None:
-        self._now = clock
-        self._forecaster = forecaster
-        self._balancer = Balancer()
+        self.now = clock
         self._fleet = fleet
-        self._catalog = fleet.catalog  # the one that the waiters' targets come from
-        self.on_demand: Callable[[], None] = lambda: None
-        self.on_release: Callable[[Lease], None] | None = None
-        self._waiting: dict[Waiter, None] = {}  # in order of arrival
-        self._lines: dict[Backend, BackendQueue] = {}
-        self._holding_out: dict[Waiter, None] = {}  # those who have turned a free slot down
+        self._forecaster = forecaster
+        self._replicas = replicas
+        self._catalog = fleet.catalog  # The waiters' targets come from this one.
+        self._balancer = Balancer()
+        self._queue = Queue()
+        self._picker = Picker(self._queue, forecaster, self._balancer, fleet.gpus)
         self._numbers = itertools.count(1)
-        self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)  # by client
-
-    @property
-    def queued(self) -> int:
-        return len(self._waiting)
-
-    def waiting(self) -> list[Waiter]:
-        return list(self._waiting)
+        self._endings: dict[Waiter, asyncio.Event] = {}
+        self._timers: dict[Waiter, asyncio.TimerHandle] = {}
+        self._on_demand: list[Callable[[], None]] = []
+        fleet.subscribe(self.backends_changed)
 
     # For requests
 
-    def submit(self, claim: Claim) -> Waiter:
-        """It is settled at once, or else put in line. It must be of the catalog in force."""
-        self._follow_catalog()
-        waiter = Waiter(claim, next(self._numbers), self._now())
-        if claim.model.settings.strategy == "ordered":
-            waiter.returning_to = self._worth_returning_to(waiter)
-        ranked, decision = self._decide(waiter)
-        # A slot with no line is taken at once, and so is every slot while nobody waits.
-        if decision.pick is not None and not self._is_contested(ranked, decision.pick):
-            self._settle(waiter, ranked, decision)
-            return waiter
-        self._weigh(waiter)
-        self._join(waiter)
-        backends = waiter.backends
-        if self._try_to_settle(waiter) or waiter.turned_down:
-            self._hand_out(backends)
-        # While there is a line the host looks at it by itself, so only its first calls.
-        if not waiter.is_settled and any(
-            self._lines[b].first(lambda _: True) is waiter for b in waiter.backends
-        ):
-            self.on_demand()
-        return waiter
-
-    def when_changed(self, waiter: Waiter, call: Callable[[], None]) -> None:
-        """When it is settled, or begins to hold out."""
-        waiter.on_settled = waiter.on_holding_out = call
-
-    def reconsider(self, waiter: Waiter) -> None:
-        self._follow_catalog()
-        if not waiter.is_settled:
-            self._settle_all([waiter])
-
-    def withdraw(self, waiter: Waiter) -> None:
-        """For a request that gives up, perhaps in the moment when its lease came."""
-        if waiter.lease:
-            self.release(waiter.lease)
-        elif not waiter.is_settled:
-            self._leave(waiter)
-            self._follow_catalog()
-            self._hand_out(waiter.backends)
+    async def acquire(self, claim: Claim) -> Lease | Refusal:
+        """The caller must release a lease. If it is cancelled meanwhile, it holds nothing."""
+        if not claim.is_retry and (turn := await self._replicas.last_turn_of(claim)):
+            self._balancer.move_home(claim, turn.target.backend)
+            self._forecaster.note_prompt(turn.target, turn.hashes, self.now())
+        only = mode_to_return_to(claim, self.now())
+        while True:
+            waiter = self._submit(claim, only)
+            outcome = waiter.outcome or await self._until_ended(waiter)
+            claim = waiter.claim
+            if isinstance(outcome, Refusal):
+                if only is None or outcome.cause is RefusalCause.STALE:
+                    return outcome
+                only = None  # The mode that is loaded must do after all.
+            elif await self._is_confirmed(claim, outcome):
+                return outcome
 
     def release(self, lease: Lease, outcome: Outcome | None = None) -> None:
         """With no outcome, the backend is taken not to have read the prompt."""
         backend = lease.target.backend
-        if self.on_release:
-            self.on_release(lease)
+        now = self.now()
+        self._replicas.released(lease)
         backend.requests.give_back()
         lease.target.requests.give_back()
         backend.pool.give_back(lease.tokens)
-        backend.last_used = now = self._now()
+        backend.note_use(now)
         self._forecaster.end(backend, lease.sample, outcome, now)
-        if self._waiting:
+        if self._queue.waiters:
             self._follow_catalog()
             self._hand_out([backend])
 
+    def note_use(self, backend: Backend) -> None:
+        """A model that was asked for counts as used, though it took no slot."""
+        backend.note_use(self.now())
+
     def is_available(self, target: Target) -> bool:
         """Whether it can serve at all, now or after a wait."""
-        return why_excluded(self._snapshot(target, Need(), None)) is None
+        return self._picker.is_available(target)
+
+    # For hosting
+
+    def subscribe(self, on_demand: Callable[[], None]) -> None:
+        """It is called when a backend gets its first waiter."""
+        self._on_demand.append(on_demand)
+
+    def demands(self) -> list[Demand]:
+        """They come by priority, and then by age."""
+        # A waiter for whom room was made goes first, or those it evicted could take the card back.
+        waiters = [each for each in self.waiting() if any(map(each.needs_a_load, each.needs))]
+        waiters.sort(key=lambda waiter: (not waiter.room_was_made, -waiter.claim.priority))
+        return list(filter(None, map(self._demand_of, waiters)))
+
+    def answer(self, demand: Demand, answer: DemandAnswer) -> None:
+        self._follow_catalog()
+        if (waiter := self._queue.waiters.get(demand.number)) is None:
+            return
+        if not isinstance(answer, NoRoom):
+            waiter.note_answer(answer)
+        elif waiter.turned_down:
+            self._stop_holding_out(waiter)
+        elif demand.may_evict:  # Otherwise a loaded backend can serve it, once a slot is free.
+            self._rule_out(waiter, answer)
+
+    def _demand_of(self, waiter: Waiter) -> Demand | None:
+        candidates = ((target, self._picker.candidate(target, waiter)) for target in waiter.needs)
+        usable = {target: each for target, each in candidates if why_excluded(each) is None}
+        cold = sorted(filter(waiter.needs_a_load, usable), key=lambda t: not usable[t].roomy)
+        could_serve = any(t not in cold and not each.closed for t, each in usable.items())
+        if waiter.turned_down:  # It could be served now, so nothing else is started for it.
+            cold = [target for target in cold if target.backend is waiter.awaited]
+        if not cold or any(each.state is State.LOADING for each in usable.values()):
+            return None
+        claim = waiter.claim
+        spares = (target for model in claim.model.fallbacks for target in model.targets)
+        return Demand(
+            waiter.number,
+            claim.since,
+            {target: waiter.tokens_on(target) for target in cold},
+            may_evict=not could_serve,
+            may_evict_only=frozenset(claim.model.positions) if waiter.only else None,
+            has_a_fallback=claim.may_fall_back and any(map(self.is_available, spares)),
+        )
+
+    # For the fleet and other replicas
+
+    def backends_changed(self, backends: Collection[Backend]) -> None:
+        """Their health, settings or slots moved: some waiters may start, and some never will."""
+        self._forecaster.backends_changed(backends)
+        if not self._queue.waiters:
+            return
+        self._follow_catalog()
+        for waiter in self.waiting():
+            if any(map(self._could_be_served_now, waiter.claim.refused)):
+                self._end_wait(waiter, waiter.refusal(RefusalCause.STALE, {}))
+                backends = {*backends, *waiter.backends}
+        if any(map(_may_be_excluded, backends)):
+            self._reconsider(w for w in self.waiting() if not w.backends.isdisjoint(backends))
+        else:
+            self._reconsider(w for w in self.waiting() if w.turned_down and w.awaited in backends)
+        self._hand_out(backends)
+
+    def wanted_targets(self) -> Iterator[tuple[Target, int]]:
+        """Those where a waiter lacks only a slot, each with a waiter's priority."""
+        if not self._queue.waiters:
+            return
+        for backend, queue in self._queue.by_backend.items():
+            if backend.state is State.UP and backend.enabled:
+                for waiter in queue.heads():
+                    for target in self._picker.ready(backend, waiter):
+                        yield target, waiter.claim.priority
+
+    # For operators
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue.waiters)
+
+    def waiting(self) -> list[Waiter]:
+        return list(self._queue.waiters.values())
+
+    def why_waiting(self, waiter: Waiter) -> dict[str, str]:
+        reasons = self._picker.explain(waiter, *self._picker.pick(waiter, self.now()))
+        if waiter.answer:
+            for target, obstacle in waiter.answer.obstacles.items():
+                if target.needs_room:
+                    reasons[target.backend.name] = obstacle.reason
+        return reasons
 
     def preview(self, claim: Claim) -> tuple[RankedTargets, Pick]:
         """What would happen to this claim now, with every reason. Nothing is reserved."""
         self._follow_catalog()
-        waiter = Waiter(claim, next(self._numbers), self._now())
-        waiter.returning_to = self._worth_returning_to(waiter)
-        ranked, decision = self._decide(waiter)
-        self._explain(waiter, ranked, decision, None)
-        return ranked, decision
+        now = self.now()
+        waiter = Waiter(claim, next(self._numbers), now, mode_to_return_to(claim, now))
+        ranked, pick = self._picker.pick(waiter, now)
+        self._picker.explain(waiter, ranked, pick)
+        return ranked, pick
 
     def stats_of(self, model: Model) -> ModelStats:
         return self._forecaster.model_stats[model.name]
 
-    def why_waiting(self, waiter: Waiter) -> dict[str, str]:
-        ranked, decision = self._decide(waiter)
-        obstacles = (waiter.obstacles or {}).items()
-        unloaded = {target.backend.name: why for target, why in obstacles if target.needs_room}
-        return self._explain(waiter, ranked, decision, None) | unloaded
+    # The beginning and the end of a wait
 
-    # For a cluster
-
-    def wanted_targets(self) -> Iterator[tuple[Target, int]]:
-        """Those where a waiter lacks only a slot, each with a waiter's priority."""
-        for backend, line in self._lines.items() if self._waiting else ():
-            for waiter in line.heads() if backend.state is State.UP and backend.enabled else ():
-                yield from ((t, waiter.claim.priority) for t in self._ready_on(backend, waiter))
-
-    def adopt(
-        self, request: Request, model: Model, target: Target, hashes: tuple[int, ...]
-    ) -> None:
-        """Another replica sent this conversation's last prompt, which had these marks, there."""
-        self._balancer.move_home(request, model, target.backend)
-        self._forecaster.note_prompt(target, hashes, self._now())
-
-    # For the fleet and the host
-
-    def backends_changed(self, backends: Collection[Backend]) -> None:
-        """Their health, settings or memory moved: some waiters may start, and some never will."""
-        self._forecaster.backends_changed(backends)
-        if self._waiting:
-            self._follow_catalog()
-            for waiter in [each for each in self._waiting if each.claim.refused]:
-                if any(map(self._could_be_served_now, waiter.claim.refused)):
-                    self._send_back(waiter)
-                    backends = {*backends, *waiter.backends}
-            if any(map(_may_be_excluded, backends)):
-                self._settle_all(w for w in self.waiting() if not w.backends.isdisjoint(backends))
-            else:
-                self._settle_all(
-                    w for w in self.waiting() if w.turned_down and w.awaited in backends
-                )
-            self._hand_out(backends)
-
-    def demands(self) -> list[Demand]:
-        """Oldest first within a priority. One that can join a load under way needs no other."""
-        demands = []
-        for waiter in self._waiting:
-            if not any(target.needs_room for target in waiter.needs):
-                continue
-            pairs = ((t, self._snapshot(t, need, waiter)) for t, need in waiter.needs.items())
-            usable = [(target, c) for target, c in pairs if why_excluded(c) is None]
-            cold = [t for t, c in sorted(usable, key=lambda p: not p[1].roomy) if c.needs_room]
-            if waiter.turned_down:  # it could be served now, so it needs nothing else started
-                cold = [target for target in cold if target.backend is waiter.awaited]
-            if waiter.returning_to:
-                cold = [target for target in cold if target.backend is waiter.returning_to]
-            if cold and not any(c.state is State.LOADING for _, c in usable):
-                loaded_could_serve = any(not c.needs_room and not c.closed for _, c in usable)
-                model = waiter.claim.model
-                own = frozenset(model.positions) if waiter.returning_to else None
-                spares = (target for each in model.fallbacks for target in each.targets)
-                has_a_fallback = waiter.claim.may_fall_back and any(map(self.is_available, spares))
-                demands.append(Demand(waiter, cold, not loaded_could_serve, own, has_a_fallback))
-        # Or the evicted server's own requests could take the card straight back.
-        return sorted(demands, key=lambda d: (not d.waiter.room_was_made, -d.waiter.claim.priority))
-
-    def note_room_made(self, waiter: Waiter) -> None:
-        waiter.room_was_made = True
-
-    def note_no_room(self, waiter: Waiter, reasons: dict[Target, str]) -> None:
-        if waiter in self._waiting:
-            before = waiter.backends
-            waiter.no_room |= {target.key: Need(reason) for target, reason in reasons.items()}
-            waiter.needs = {t: waiter.no_room.get(t.key, need) for t, need in waiter.needs.items()}
-            for backend in before - waiter.backends:
-                self._lines[backend].remove(waiter)
-            self._settle_all([waiter])
-
-    def note_no_start(self, waiter: Waiter) -> None:
-        """What it holds out for could start only if something else were stopped."""
+    def _submit(self, claim: Claim, only: Backend | None = None) -> Waiter:
+        """The waiter has its outcome at once, or else is in the queue."""
         self._follow_catalog()
-        if waiter in self._holding_out:
-            self._stop_holding_out(waiter)
-        elif waiter.returning_to and waiter in self._waiting:
-            waiter.returning_to = None
-            self._settle_all([waiter])
+        current = claim if claim.catalog is self._catalog else claim.renewed(self._catalog)
+        now = self.now()
+        waiter = Waiter(current or claim, next(self._numbers), now, only)
+        if current is None:
+            waiter.outcome = waiter.refusal(RefusalCause.STALE, {})
+            return waiter
+        ranked, pick = self._picker.pick(waiter, now)
+        if pick.position is not None and not self._is_contested(current, pick.position):
+            waiter.outcome = self._reserve(waiter, ranked, pick)
+        else:
+            self._enqueue(waiter)
+        return waiter
 
-    def _worth_returning_to(self, waiter: Waiter) -> Backend | None:
-        """The first backend that suits it, if a later one has taken its place and is at a pause."""
-        model, now = waiter.claim.model, self._now()
-        if model.settings.strategy != "ordered" or not any(t.needs_room for t in model.targets):
-            return None
-        suitable = [
-            t for t in model.targets if not _need(waiter, t).unsuitable and t.backend.enabled
-        ]
-        first = next((target for target in suitable if _need(waiter, target).roomy), None)
-        if first is None or not first.needs_room or first.backend.start_failure:
-            return None
-        loaded = [target.backend for target in suitable if not target.needs_room]
-        pause = min(max(_SHORTEST_PAUSE, first.backend.load_seconds), _LONGEST_PAUSE)
-        are_pausing = all(
-            (each.settings.command or each.settings.sleep)
-            and not each.in_flight
-            and now - each.last_used >= pause
-            for each in loaded
+    def _is_contested(self, claim: Claim, position: int) -> bool:
+        queue = self._queue
+        backend = claim.model.targets[position].backend
+        return bool(queue.waiters and (queue.holding_out or queue.first_at(backend)))
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        claim = waiter.claim
+        is_new = not (claim.is_retry or claim.wait.queued or claim.wait.starting)
+        claim.wait.enter_queue(self.now)
+        waiter.work_out_all_needs()
+        self._queue.join(waiter)
+        backends = waiter.backends
+        self._try_to_serve(waiter)
+        if waiter.outcome or waiter.turned_down:
+            self._hand_out(backends)
+        if waiter.outcome:
+            return
+        if is_new and self.queued > self._catalog.config.limits.max_queued:
+            self._give_up(waiter, RefusalCause.QUEUE_FULL)
+        elif any(self._queue.first_at(backend) is waiter for backend in waiter.backends):
+            for on_demand in self._on_demand:
+                on_demand()
+
+    async def _until_ended(self, waiter: Waiter) -> Lease | Refusal:
+        ended = self._endings[waiter] = asyncio.Event()
+        self._set_timer(waiter)
+        self._replicas.note_waiting()
+        try:
+            await ended.wait()
+        except BaseException:
+            self._withdraw(waiter)
+            raise
+        assert waiter.outcome is not None
+        return waiter.outcome
+
+    def _withdraw(self, waiter: Waiter) -> None:
+        """Its request has gone, perhaps in the very moment when its lease came."""
+        if isinstance(waiter.outcome, Lease):
+            self.release(waiter.outcome)
+        elif waiter.outcome is None:
+            self._end_wait(waiter, waiter.refusal(RefusalCause.STALE, {}))
+            self._follow_catalog()
+            self._hand_out(waiter.backends)
+
+    def _give_up(self, waiter: Waiter, cause: RefusalCause) -> None:
+        self._end_wait(waiter, waiter.refusal(cause, self.why_waiting(waiter)))
+        self._hand_out(waiter.backends)
+
+    def _end_wait(self, waiter: Waiter, outcome: Lease | Refusal) -> None:
+        waiter.outcome = outcome
+        self._queue.leave(waiter)
+        waiter.claim.wait.leave_queue(was_served=isinstance(outcome, Lease))
+        if timer := self._timers.pop(waiter, None):
+            timer.cancel()
+        if ended := self._endings.pop(waiter, None):
+            ended.set()
+
+    async def _is_confirmed(self, claim: Claim, lease: Lease) -> bool:
+        """If another replica was first, the lease is released, and the claim keeps its place."""
+        is_confirmed = False
+        try:
+            is_confirmed = await self._replicas.confirm(claim, lease)
+        finally:
+            if not is_confirmed:
+                self.release(lease)
+        return is_confirmed
+
+    # Timers
+
+    def _time_left(self, claim: Claim) -> float:
+        return self._catalog.config.timeouts.queue - claim.queued_before - claim.wait.queued
+
+    def _set_timer(self, waiter: Waiter) -> None:
+        if timer := self._timers.get(waiter):
+            timer.cancel()
+        seconds = min(
+            max(self._time_left(waiter.claim), _SHORTEST_NAP),
+            max(waiter.holds_out_until - self.now(), _TICK),
         )
-        return first.backend if loaded and are_pausing else None
+        self._timers[waiter] = asyncio.get_running_loop().call_later(seconds, self._ring, waiter)
 
-    # The queue
+    def _ring(self, waiter: Waiter) -> None:
+        self._follow_catalog()
+        if self.now() >= waiter.holds_out_until:
+            self._reconsider([waiter])
+        is_late = self._time_left(waiter.claim) <= 0
+        if is_late and not waiter.outcome and isinstance(waiter.answer, Blocked):
+            self._rule_out(waiter, waiter.answer)
+        if waiter.outcome:
+            return
+        if is_late:
+            self._give_up(waiter, RefusalCause.TIMED_OUT)
+        else:
+            self._set_timer(waiter)
+
+    # Serving the queue
 
     def _follow_catalog(self) -> None:
         """Waiters keep their places, and go to the targets that their models have now."""
         if (catalog := self._fleet.catalog) is self._catalog:
             return
-        self._catalog, self._lines, self._holding_out = catalog, {}, {}
+        self._catalog = catalog
         self._forecaster.follow()
-        for backend in [backend for backend in self._last_served if backend.removed]:
-            del self._last_served[backend]
-        waiting, self._waiting = self._waiting, {}
-        for waiter in waiting:
-            if claim := waiter.claim.renewed(catalog):
-                waiter.claim, waiter.needs, waiter.turned_down = claim, {}, set()
-                self._weigh(waiter)
+        for waiter in self._queue.take_all():
+            claim = waiter.claim.renewed(catalog)
             if claim and not any(map(self._could_be_served_now, claim.refused)):
-                self._join(waiter)
+                waiter.renew(claim)
+                self._queue.join(waiter)
             else:
-                self._send_back(waiter)
-        self._settle_all(self.waiting())
+                self._end_wait(waiter, waiter.refusal(RefusalCause.STALE, {}))
+        self._reconsider(self.waiting())
 
-    def _could_be_served_now(self, refused: Waiter) -> bool:
-        if claim := refused.claim.renewed(self._catalog):
-            needs = (
-                (t, refused.no_room.get(t.key) or claim.need_on(t)) for t in claim.model.targets
-            )
-            return any(not need.unsuitable and self.is_available(t) for t, need in needs)
-        return True
+    def _could_be_served_now(self, refusal: Refusal) -> bool:
+        """A request that waits for a fallback goes back when its own model returns."""
+        if (claim := refusal.claim.renewed(self._catalog)) is None:
+            return True
+        return any(
+            target.key not in refusal.without_room
+            and not claim.need_on(target).unsuitable
+            and self.is_available(target)
+            for target in claim.model.targets
+        )
 
-    def _weigh(self, waiter: Waiter) -> None:
-        waiter.needs = {target: _need(waiter, target) for target in waiter.claim.model.targets}
+    def _rule_out(self, waiter: Waiter, answer: Blocked | NoRoom) -> None:
+        with self._queue.changing(waiter):
+            waiter.rule_out(answer.obstacles)
+        self._reconsider([waiter])
 
-    def _join(self, waiter: Waiter) -> None:
-        self._waiting[waiter] = None
-        for backend in waiter.backends:
-            if backend not in self._lines:
-                self._lines[backend] = BackendQueue(self._last_served[backend])
-            self._lines[backend].add(waiter)
-            waiter.starting_before.setdefault(backend, backend.seconds_starting)
-
-    def _leave(self, waiter: Waiter) -> None:
-        if waiter in self._waiting:
-            del self._waiting[waiter]
-            self._holding_out.pop(waiter, None)
-            for backend in waiter.backends:
-                self._lines[backend].remove(waiter)
-
-    def _settle_all(self, waiters: Iterable[Waiter]) -> None:
+    def _reconsider(self, waiters: Iterable[Waiter]) -> None:
         affected: set[Backend] = set()
         for waiter in waiters:
-            if not waiter.is_settled:  # by what an earlier one set off
+            if not waiter.outcome:  # An earlier one's turn may have ended its wait.
                 affected |= waiter.backends
-                self._try_to_settle(waiter)
+                self._try_to_serve(waiter)
         self._hand_out(affected)
 
     def _hand_out(self, backends: Iterable[Backend]) -> None:
-        """Each free slot is offered only to the waiter that is next in line for its backend.
+        """Each free slot is offered only to the waiter that is next in its backend's queue.
 
         So a large prompt that is next for a shared pool keeps small ones out until it fits.
         """
         pending = dict.fromkeys(backends)
-        while pending and self._waiting:
-            waiter = self._next_for(pending.popitem()[0])
-            if waiter:
-                before = waiter.backends  # it may have been next at any of them
-                self._try_to_settle(waiter)
-                pending |= dict.fromkeys(before if waiter.is_settled else before - waiter.backends)
+        while pending and self._queue.waiters:
+            if waiter := self._picker.next_for(pending.popitem()[0]):
+                before = waiter.backends  # It may have been next at any of them.
+                self._try_to_serve(waiter)
+                pending |= dict.fromkeys(before if waiter.outcome else before - waiter.backends)
 
-    def _next_for(self, backend: Backend) -> Waiter | None:
-        line = self._lines.get(backend)
-        if line is None or not backend.has_free_slot or backend.state is not State.UP:
-            return None
-        return line.first(partial(self._could_start, backend))
-
-    def _could_start(self, backend: Backend, waiter: Waiter) -> bool:
-        return any(target.has_free_slot for target in self._ready_on(backend, waiter))
-
-    def _ready_on(self, backend: Backend, waiter: Waiter) -> Iterator[Target]:
-        for target, need in () if _is_closed_to(waiter, backend) else waiter.needs.items():
-            is_ready = target.backend is backend and not need.unsuitable and not target.needs_room
-            if is_ready and (not target.min_free_vram or self.is_available(target)):
-                yield target
-
-    # Picking
-
-    def _is_contested(self, ranked: RankedTargets, position: int) -> bool:
-        line = self._lines.get(ranked.forecast.model.targets[position].backend)
-        return bool(self._holding_out or (line and line.first(lambda _: True)))
-
-    def _try_to_settle(self, waiter: Waiter) -> bool:
-        ranked, decision = self._decide(waiter)
-        if decision.pick is not None and (
-            holder := self._shut_out_by(waiter, ranked, decision.pick)
-        ):
-            self._stop_holding_out(holder)
-            return waiter.is_settled or self._try_to_settle(waiter)
-        if decision.pick is not None or not decision.can_wait:
-            self._settle(waiter, ranked, decision)
+    def _try_to_serve(self, waiter: Waiter) -> None:
+        ranked, pick = self._picker.pick(waiter, self.now())
+        if pick.position is None and pick.can_wait:
+            self._keep_waiting(waiter, ranked, pick)
+        elif pick.position is None:
+            reasons = self._picker.explain(waiter, ranked, pick)
+            self._end_wait(waiter, waiter.refusal(RefusalCause.NO_TARGET, reasons))
+        elif senior := self._outranked_by(waiter, ranked, pick.position):
+            self._stop_holding_out(senior)
+            if not waiter.outcome:
+                self._try_to_serve(waiter)
         else:
-            self._keep_waiting(waiter, ranked, decision)
-        return waiter.is_settled
+            self._end_wait(waiter, self._reserve(waiter, ranked, pick))
 
-    def _shut_out_by(self, waiter: Waiter, ranked: RankedTargets, pick: int) -> Waiter | None:
-        """One of higher priority, whose last free slot this would hold past its patience."""
-        backend, priority = waiter.claim.model.targets[pick].backend, waiter.claim.priority
-        for holder in self._holding_out:
-            if holder.claim.priority > priority and backend in holder.turned_down:
-                free = sum((b.slots or math.inf) - b.requests.in_use for b in holder.turned_down)
-                own = ranked.on(pick)
-                if (
-                    free <= 1
-                    and ranked.forecast.now + own.prefill + own.decode > holder.holds_out_until
-                ):
-                    return holder
-        return None
-
-    def _stop_holding_out(self, waiter: Waiter) -> None:
-        del self._holding_out[waiter]
-        before, waiter.turned_down = waiter.backends, set()
-        waiter.holds_out_since, waiter.holds_out_until = -math.inf, math.inf
-        for backend in waiter.backends - before:
-            self._lines[backend].add(waiter)
-        self._settle_all([waiter])
-
-    def _keep_waiting(self, waiter: Waiter, ranked: RankedTargets, decision: Pick) -> None:
-        """While it holds out, it leaves the lines of the free backends to those behind it."""
-        before, now, targets = waiter.backends, ranked.forecast.now, waiter.claim.model.targets
-        if waiter.awaited in before:
-            self._lines[waiter.awaited].expecting.pop(waiter, None)
-        was_awaited, waiter.awaited = waiter.awaited, None
-        if decision.awaited is not None:
-            waiter.awaited = targets[decision.awaited].backend
-        if decision.hold_out:
-            waiter.turned_down |= {t.backend for t in targets if _is_free(t)}
-            waiter.turned_down.discard(waiter.awaited)
-            waiter.holds_out_since = waiter.holds_out_since or now
-            latest = waiter.arrived + self._catalog.config.timeouts.queue / 2
-            waiter.holds_out_until = min(now + decision.hold_out, latest)
-        elif waiter.awaited is not was_awaited or now >= waiter.holds_out_until:
-            waiter.turned_down, waiter.holds_out_until = set(), math.inf
-        self._holding_out.pop(waiter, None)
-        if waiter.turned_down:
-            self._holding_out[waiter] = None
-        after = waiter.backends
-        for backend in before - after:
-            self._lines[backend].remove(waiter)
-        for backend in after - before:
-            self._lines[backend].add(waiter)
-        if decision.awaited is not None and waiter.awaited in after:
-            prediction = ranked.on(decision.awaited)
-            self._lines[waiter.awaited].expecting[waiter] = prediction.prefill + prediction.decode
-        if decision.hold_out and waiter.on_holding_out:
-            waiter.on_holding_out()
-
-    def _send_back(self, waiter: Waiter) -> None:
-        waiter.must_look_afresh = True
-        self._let_go(waiter)
-
-    def _settle(self, waiter: Waiter, ranked: RankedTargets, decision: Pick) -> None:
-        most = None if decision.pick is None else _RUNNERS_UP_EXPLAINED
-        waiter.reasons = self._explain(waiter, ranked, decision, most)
-        if decision.pick is not None:
-            waiter.lease = self._reserve(waiter, ranked, decision.pick)
-        self._let_go(waiter)
-
-    def _let_go(self, waiter: Waiter) -> None:
-        self._leave(waiter)
-        waiter.is_settled = True
-        if waiter.on_settled:
-            waiter.on_settled()
-
-    def _reserve(self, waiter: Waiter, ranked: RankedTargets, pick: int) -> Lease:
-        claim, target = waiter.claim, waiter.claim.model.targets[pick]
-        backend, tokens = target.backend, _need(waiter, target).tokens
-        self._balancer.note_pick(claim, ranked, pick, ranked.forecast.now - waiter.arrived)
-        self._last_served[backend][claim.client] = next(self._numbers)
-        sample = self._forecaster.begin(
-            ranked.forecast, pick, is_trial=pick == ranked.ranking.trial
-        )
+    def _reserve(self, waiter: Waiter, ranked: RankedTargets, pick: Pick) -> Lease:
+        claim = waiter.claim
+        position = pick.position
+        assert position is not None
+        target = claim.model.targets[position]
+        backend = target.backend
+        tokens = waiter.need_on(target).tokens
+        reasons = self._picker.explain(waiter, ranked, pick, _TARGETS_EXPLAINED)
+        self._balancer.note_pick(claim, ranked, position, ranked.forecast.now - waiter.arrived)
+        self._queue.note_served(claim.client, backend)
+        is_trial = position == ranked.ranking.trial
+        sample = self._forecaster.begin(ranked.forecast, position, is_trial=is_trial)
         backend.requests.take()
         target.requests.take()
         backend.pool.take(tokens)
-        return Lease(target, tokens, sample)
+        return Lease(claim.model, target, tokens, sample, reasons)
 
-    def _decide(self, waiter: Waiter) -> tuple[RankedTargets, Pick]:
-        claim, now = waiter.claim, self._now()
-        model, queues = claim.model, {}
-        if (first := waiter.returning_to) and (
-            _may_be_excluded(first) or first not in waiter.backends
-        ):
-            waiter.returning_to = None
-        for backend, line in self._lines.items() if self._waiting else ():
-            if line.expecting and backend in model.positions:
-                queues[model.positions[backend]] = line.queue_for(waiter, backend.slots or 1)
-        forecast = self._forecaster.forecast(model, claim.prefixes, claim.limit, now)
-        unlike = model.unlike_targets
-        some_are_roomy = len(unlike) > 1 and any(_need(waiter, each).roomy for each in unlike)
+    # Holding out
 
-        def suits(position: int) -> bool:
-            need = _need(waiter, target := model.targets[position])
-            has_room = not need.unsuitable and (need.roomy or not some_are_roomy)
-            return has_room and (not target.min_free_vram or self.is_available(target))
+    def _keep_waiting(self, waiter: Waiter, ranked: RankedTargets, pick: Pick) -> None:
+        """While it holds out, it leaves the queues of the free backends to those behind it."""
+        now = ranked.forecast.now
+        targets = waiter.claim.model.targets
+        was_awaited = waiter.awaited
+        if was_awaited in self._queue.by_backend:
+            self._queue.by_backend[was_awaited].expecting.pop(waiter, None)
+        waiter.awaited = None if pick.awaited is None else targets[pick.awaited].backend
+        with self._queue.changing(waiter):
+            if pick.hold_out:
+                latest = waiter.arrived + self._catalog.config.timeouts.queue / 2
+                free = {target.backend for target in targets if _is_free(target)}
+                waiter.hold_out(free, now, until=min(now + pick.hold_out, latest))
+            elif waiter.awaited is not was_awaited or now >= waiter.holds_out_until:
+                waiter.stop_holding_out()
+        if pick.awaited is not None and waiter.awaited in waiter.backends:
+            prediction = ranked.on(pick.awaited)
+            seconds = prediction.prefill + prediction.decode
+            self._queue.by_backend[waiter.awaited].expecting[waiter] = seconds
+        if pick.hold_out and waiter in self._timers:
+            self._set_timer(waiter)
 
-        ranked = self._balancer.ranked(claim, forecast, queues, suits)
-        look_at, held_out = partial(self._candidate, waiter, ranked), self._held_out(waiter, now)
-        return ranked, pick_target(
-            ranked.ranking, look_at, some_are_roomy=some_are_roomy, held_out=held_out
-        )
+    def _outranked_by(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Waiter | None:
+        """A waiter of higher priority that holds out, and counts on this slot as its last resort.
 
-    def _held_out(self, waiter: Waiter, now: float) -> float:
-        """It must not fill the queue, or use up the time that a request may wait."""
-        config = self._catalog.config
-        others = len(self._waiting) - (waiter in self._waiting)
-        if others >= config.limits.max_queued or now >= waiter.arrived + config.timeouts.queue / 2:
-            return math.inf
-        return now - (waiter.holds_out_since or now)
+        It outranks this waiter only if the slot would still be taken when it stops holding out.
+        """
+        backend = waiter.claim.model.targets[position].backend
+        for other in self._queue.holding_out:
+            if other.claim.priority > waiter.claim.priority and backend in other.turned_down:
+                free = sum((b.slots or math.inf) - b.requests.in_use for b in other.turned_down)
+                own = ranked.on(position)
+                ends_at = ranked.forecast.now + own.prefill + own.decode
+                if free <= 1 and ends_at > other.holds_out_until:
+                    return other
+        return None
 
-    def _explain(
-        self, waiter: Waiter, ranked: RankedTargets, decision: Pick, most: int | None
-    ) -> dict[str, str]:
-        """Completes the decision's reasons, and returns them by backend."""
-        targets, reasons = waiter.claim.model.targets, decision.reasons
-        best = decision.awaited if decision.pick is None else decision.pick
-        for position in range(len(targets))[: None if most is None else most + 1]:
-            if position != decision.pick and position not in reasons:
-                target = targets[position]
-                candidate = self._snapshot(target, _need(waiter, target), waiter)
-                reason = why_excluded(candidate) or why_not_yet(candidate)
-                assert best is not None  # else every one was looked at, and has its reason
-                reasons[position] = reason or ranked.ranking.why_after(position, best)
-        return {targets[position].backend.name: reasons[position] for position in sorted(reasons)}
-
-    def _candidate(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Candidate:
-        target = waiter.claim.model.targets[position]
-        candidate = self._snapshot(target, _need(waiter, target), waiter)
-        if cost := ranked.ranking.costs[position]:
-            candidate.cost = 0 if position == ranked.ranking.trial else cost
-            if why_not_yet(candidate):
-                prediction = ranked.on(position)
-                candidate.wait = prediction.wait + prediction.load
-        return candidate
-
-    def _snapshot(self, target: Target, need: Need, waiter: Waiter | None) -> Candidate:
-        backend, state = target.backend, target.backend.state
-        cards, (slots, in_flight) = target.min_free_vram and target.cards, target.occupancy
-        return Candidate(
-            enabled=backend.enabled,
-            state=state,
-            state_reason=backend.state_reason if state is State.DOWN else "",
-            unsuitable=need.unsuitable,
-            roomy=need.roomy,
-            loaded=target.facts.loaded,
-            slots=slots,
-            in_flight=in_flight,
-            tokens_fit=not backend.shares_context
-            or not backend.pool.in_use
-            or backend.pool.has_room(target.window, need.tokens),
-            needs_room=target.needs_room,
-            closed=waiter is not None and _is_closed_to(waiter, backend),
-            has_turn=waiter not in self._waiting or self._next_for(backend) in (waiter, None),
-            free_vram=self._fleet.gpus.free_on_tightest(cards) if cards else None,
-            min_free_vram=target.min_free_vram,
-        )
+    def _stop_holding_out(self, waiter: Waiter) -> None:
+        with self._queue.changing(waiter):
+            waiter.stop_holding_out(for_good=True)
+        self._reconsider([waiter])
 
 
 def _may_be_excluded(backend: Backend) -> bool:
-    return (
-        not backend.enabled or backend.state is State.DOWN or bool(backend.settings.min_free_vram)
-    )
-
-
-def _is_closed_to(waiter: Waiter, backend: Backend) -> bool:
-    return waiter.claim.since > backend.closed_since or waiter.returning_to not in (None, backend)
-
-
-def _need(waiter: Waiter, target: Target) -> Need:
-    if (need := waiter.needs.get(target)) is None:
-        need = waiter.needs[target] = waiter.no_room.get(target.key) or waiter.claim.need_on(target)
-    return need
+    is_away = not backend.enabled or backend.state is State.DOWN
+    return is_away or bool(backend.settings.min_free_vram)
 
 
 def _is_free(target: Target) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar
@@ -12,16 +12,18 @@ from proxy.chat.repairs.table import Quirk
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.schema import Config
+from proxy.config.values import DAY
+from proxy.core.clock import Clock
 from proxy.core.jsonio import well_formed
 from proxy.core.tasks import supervise, wait_at_most
 from proxy.core.threads import on_own_thread
 from proxy.engines.base import ModelFacts, ServerFacts
 from proxy.engines.detection import ENGINES
-from proxy.fleet.backend import Backend, Phase
+from proxy.fleet.backend import Backend
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.lifecycle import Measurements, Phase
 from proxy.modelfiles.names import Named
 from proxy.prediction.forecaster import Forecaster
-from proxy.reload.effective_config import EffectiveConfig
 from proxy.state import learned_format
 from proxy.state.folder import DISK_TIMEOUT, FromALaterRelease, StateFolder
 from proxy.state.folder_lookup import note_setup
@@ -40,7 +42,6 @@ from proxy.state.learned_predictions import (
     saved_target_stats,
 )
 from proxy.state.stamps import stamp_of
-from proxy.usage.quotas import DAY
 
 _LOOK_SECONDS, _SAVE_SECONDS = 0.5, 30.0
 _MOST_ABSENT = 200  # names that the config has no more, and may have again
@@ -48,16 +49,21 @@ T = TypeVar("T")
 
 
 class LearnedState:
+    """Owns `learned.json`. It hands what the file holds to each owner, and saves their figures."""
+
     def __init__(
         self,
         state: StateFolder,
         fleet: Fleet,
         forecaster: Forecaster,
-        effective: EffectiveConfig,
         config_path: Path | None,
+        file: Callable[[], Config],
+        model_names: Callable[[], Mapping[str, Named]],
+        clock: Clock,
     ) -> None:
-        self._effective = effective
-        self._surveyor = effective.surveyor
+        self._file = file
+        self._model_names = model_names
+        self._now = clock
         self._config_path = config_path
         self._state = state
         self._fleet = fleet
@@ -78,8 +84,8 @@ class LearnedState:
             keeping.cancel()
             await wait_at_most(DISK_TIMEOUT, self._save())
 
-    async def open(self) -> None:
-        """Before the folders are first looked at."""
+    async def open(self) -> dict[str, Named]:
+        """Returns the names that the folders' models had, by path."""
         path = self._state.path / FILE
         try:
             if content := await on_own_thread(self._state.read, FILE):
@@ -94,36 +100,34 @@ class LearnedState:
                 f"{path} is from a later release, so it is neither used nor changed. "
                 "Delete it, or set `state` to another folder"
             )
+        for name, stats in self._learned.models.items():
+            recall_model_stats(self._forecaster.model_stats[name], stats)
         unknown = (0, int(time.time()) // DAY)
-        self._surveyor.names = {
+        return {
             path: Named(name, *self._learned.files_seen.get(path, unknown))
             for path, name in self._learned.file_names.items()
         }
-        for name, model_stats in self._learned.models.items():
-            recall_model_stats(self._forecaster.model_stats[name], model_stats)
 
     async def _keep_up(self) -> None:
         """A start or a sleep is saved at once; speeds can wait."""
-        phases, due = dict[Backend, object](), time.monotonic() + _SAVE_SECONDS
+        phases, due = dict[Backend, object](), self._now() + _SAVE_SECONDS
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             if self._fleet.config is not self._config:
                 await self._recall_backends()
             latest: dict[Backend, object] = {
-                backend: (backend.phase, backend.sleep_mark, backend.measured_vram)
+                backend: (backend.phase, backend.lifecycle.measurements)
                 for backend in self._recalled
             }
-            if latest != phases or time.monotonic() >= due:
-                phases, due = latest, time.monotonic() + _SAVE_SECONDS
+            if latest != phases or self._now() >= due:
+                phases, due = latest, self._now() + _SAVE_SECONDS
                 await self._save()
 
     async def _recall_backends(self) -> None:
         config, known = self._fleet.config, self._recalled
         if config.state == "auto":
             with contextlib.suppress(OSError):  # Saving what was learned warns of that.
-                await on_own_thread(
-                    note_setup, self._state, self._effective.file, self._config_path
-                )
+                await on_own_thread(note_setup, self._state, self._file(), self._config_path)
         sections = {backend: backend.settings for backend in self._fleet.backends.values()}
         new = {b: each for b, each in sections.items() if known.get(b) != each.server_digest}
         stamps = await on_own_thread(list[str], map(stamp_of, new.values()))
@@ -132,26 +136,37 @@ class LearnedState:
         by_stamp = {each.stamp: each for each in self._learned.backends.values()}
         for (backend, settings), stamp in zip(new.items(), stamps, strict=True):
             saved = self._learned.backends.get(backend.name)
-            if not backend.stamp and backend.settings.server == settings.server:
-                backend.stamp = stamp
+            if (
+                not backend.lifecycle.measurements.stamp
+                and backend.settings.server == settings.server
+            ):
                 # It may have been renamed.
                 if saved := saved if saved and saved.stamp == stamp else by_stamp.get(stamp):
                     self._recall(backend, saved)
+                else:
+                    backend.lifecycle.recall(Measurements(stamp))
 
     def _recall(self, backend: Backend, saved: SavedBackend) -> None:
         for name, each in saved.profiles.items():
-            profile = self._forecaster.stats(backend, name)
-            if not profile.speeds.is_measured:
-                recall_target_stats(profile, each, self._forecaster.index, time.monotonic())
+            stats = self._forecaster.stats(backend, name)
+            if not stats.speeds.is_measured:
+                recall_target_stats(stats, each, self._forecaster.index, self._now())
         for quirks in saved.quirks:
             known = (Quirk(Repair(n), d) for n, d in quirks.repairs.items() if n in ALL_REPAIRS)
             backend.learn_quirks((quirks.model, quirks.fingerprint), tuple(known))
-        backend.wake_seconds = saved.wake_seconds
-        if saved.run and backend.phase is Phase.STOPPED:
-            _recall_run(backend, saved.run)
-        elif saved.sleep_mark is not None and backend.phase is Phase.RUNNING:
-            backend.sleep_mark, backend.vram_to_wake = saved.sleep_mark, saved.vram_to_wake
-            backend.enter(Phase.ASLEEP)  # until a probe shows otherwise
+        measured = Measurements(
+            saved.stamp,
+            wake_seconds=saved.wake_seconds,
+            sleep_mark=saved.sleep_mark,
+            vram_to_wake=saved.vram_to_wake,
+        )
+        if (run := saved.run) and backend.phase is Phase.STOPPED:
+            _recall_run(backend, run)
+            vram = run.measured_vram if run.configured_vram == backend.settings.vram else 0
+            measured = measured._replace(
+                load_seconds=run.load_seconds, vram=vram, context=run.given_context
+            )
+        backend.lifecycle.recall(measured)
         self._fleet.health_changed(backend)
 
     async def _save(self) -> None:
@@ -163,11 +178,11 @@ class LearnedState:
             for n in self._fleet.catalog.models
             if n in model_stats
         }
-        backends = {b.name: self._saved(b) for b in self._recalled if b.stamp and not b.removed}
+        backends = {b.name: self._saved(b) for b in self._recalled if _is_worth_saving(b)}
         stamps = {each.stamp for each in backends.values()}
         others = {name: each for name, each in before.backends.items() if each.stamp not in stamps}
         now = LearnedFile(models=_over(models, before.models), backends=_over(backends, others))
-        files = {p: each for p, each in self._surveyor.names.items() if p == well_formed(p)}
+        files = {p: each for p, each in self._model_names().items() if p == well_formed(p)}
         now.file_names = {path: each.name for path, each in files.items()}
         now.files_seen = {path: (each.fingerprint, each.last_seen) for path, each in files.items()}
         if now == before or not self._may_write:
@@ -185,13 +200,14 @@ class LearnedState:
     def _saved(self, backend: Backend) -> SavedBackend:
         profiles = self._forecaster.stats_on(backend)
         is_started = backend.settings.command is not None
+        measured = backend.lifecycle.measurements
         return SavedBackend(
-            stamp=backend.stamp,
-            profiles={name: saved_target_stats(profile) for name, profile in profiles.items()},
+            stamp=measured.stamp,
+            profiles={name: saved_target_stats(stats) for name, stats in profiles.items()},
             run=_saved_run(backend) if is_started and backend.facts.models else None,
-            wake_seconds=backend.wake_seconds,
-            sleep_mark=None if is_started else backend.sleep_mark,
-            vram_to_wake=backend.vram_to_wake,
+            wake_seconds=measured.wake_seconds,
+            sleep_mark=None if is_started else measured.sleep_mark,
+            vram_to_wake=measured.vram_to_wake,
             quirks=[
                 SavedQuirks(*model, {quirk.repair: quirk.details for quirk in each})
                 for model, each in backend.quirks.items()
@@ -206,21 +222,26 @@ class LearnedState:
         )
 
 
+def _is_worth_saving(backend: Backend) -> bool:
+    return bool(backend.lifecycle.measurements.stamp) and not backend.removed
+
+
 def _over(present: dict[str, T], earlier: dict[str, T]) -> dict[str, T]:
     absent = [(name, value) for name, value in earlier.items() if name not in present]
     return present | dict(absent[:_MOST_ABSENT])
 
 
 def _saved_run(backend: Backend) -> SavedRun:
+    measured = backend.lifecycle.measurements
     return SavedRun(
         engine=backend.engine.name,
         models={name: _saved_model(facts) for name, facts in backend.facts.models.items()},
         slots=backend.facts.slots,
         shares_context=backend.has_run_out_of_shared_context,
-        load_seconds=backend.load_seconds,
+        load_seconds=measured.load_seconds,
         configured_vram=backend.settings.vram,
-        measured_vram=backend.measured_vram,
-        given_context=backend.given_context,
+        measured_vram=measured.vram,
+        given_context=measured.context,
     )
 
 
@@ -239,8 +260,5 @@ def _recall_run(backend: Backend, run: SavedRun) -> None:
     models = {name: _recalled_model(model) for name, model in run.models.items()}
     engine = ENGINES.get(run.engine) if backend.settings.engine == "auto" else None
     backend.learn(ServerFacts(models, run.slots), engine)
-    backend.load_seconds, backend.given_context = run.load_seconds, run.given_context
-    if run.configured_vram == backend.settings.vram:
-        backend.measured_vram = run.measured_vram
     if run.shares_context:
         backend.ran_out_of_shared_context()

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import Counter as Tally
-from collections.abc import Container, Iterator, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -17,19 +17,17 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from proxy.cluster.exchange import Exchange
 from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.fleet.catalog import Catalog
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
+from proxy.fleet.lifecycle import REASONS_TO_SLEEP, StopReason
 from proxy.relay.record import UNKNOWN_MODEL
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import NO_BACKEND
 from proxy.usage.quotas import Meter, QuotaCounters, limits_of
 from proxy.usage.recorder import UsageRecorder
-
-_REASONS_TO_LEAVE = ("idle", "evicted", "comfyui", "unloaded", "config")
 
 # OpenTelemetry's GenAI buckets, extended for cold loads and long prompts.
 _DURATIONS = (*(0.01 * 2**n for n in range(16)), 600, 1800)
@@ -41,6 +39,12 @@ _LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 _PAIR, _CALLER = ("model", "backend"), ("model", "backend", "client")
 
 M = TypeVar("M", Counter, Histogram)
+
+
+class ClusterStatus(NamedTuple):
+    is_joined: bool
+    replicas: int
+    problem: str
 
 
 class Family(Generic[M]):
@@ -66,18 +70,20 @@ class Family(Generic[M]):
 
 
 class Metrics:
+    """Owns every series. Others count events on its families, and it reads the gauges itself."""
+
     def __init__(
         self,
         fleet: Fleet,
         scheduler: Scheduler,
         quotas: QuotaCounters,
         recorder: UsageRecorder,
-        cluster: Exchange | None,
+        cluster_status: Callable[[], ClusterStatus | None],
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet = fleet
         self._scheduler = scheduler
-        self._quotas, self._recorder, self._cluster = quotas, recorder, cluster
+        self._quotas, self._recorder, self._cluster_status = quotas, recorder, cluster_status
         self._registry = CollectorRegistry()
         self._families: list[Family[Counter] | Family[Histogram]] = []
         self._rendering = asyncio.Lock()
@@ -178,11 +184,11 @@ class Metrics:
             self.evictions.labels(name)
             for result in ("ok", "failed"):
                 self.starts.labels(name, result)
-            for reason in (*_REASONS_TO_LEAVE, "window", "exited", "unresponsive"):
+            for reason in set(StopReason) - {StopReason.SHUTDOWN}:
                 self.stops.labels(name, reason)
         for name in (name for name, each in catalog.config.backends.items() if each.sleep):
             self.evictions.labels(name)
-            for reason in _REASONS_TO_LEAVE:
+            for reason in REASONS_TO_SLEEP:
                 self.sleeps.labels(name, reason)
         timings = (self.duration, self.queue_wait, self.first_token, self.first_answer)
         for name, model in catalog.models.items():
@@ -239,7 +245,7 @@ class Metrics:
         about = "Requests' records that could not be saved."
         yield CounterMetricFamily("turnout_records_dropped", about, self._recorder.dropped)
         yield from self._read_limits()
-        if cluster := self._cluster:
+        if cluster := self._cluster_status():
             about = "1 while this replica shares through Valkey, and 0 while it is alone."
             yield GaugeMetricFamily("turnout_cluster_connected", about, cluster.is_joined)
             about = "The replicas that this one knows of, itself included."

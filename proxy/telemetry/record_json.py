@@ -6,7 +6,8 @@ from itertools import pairwise
 from proxy.chat.stops import Stop
 from proxy.core.errors import CANCELLED, LIMIT_CODE, OVERFLOW_CODE
 from proxy.core.jsonio import Json, as_object
-from proxy.relay.record import Attempt, Record, Wait
+from proxy.relay.record import Attempt, Record
+from proxy.scheduling.wait_time import Wait
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
 _LONGEST_PATH = 100
@@ -63,7 +64,7 @@ def log_fields(record: Record) -> Json:
         if attempt.step.follow_up:
             rescue = "follow_up"  # even if it was never finished
     for name, value in (
-        ("queued", int((record.queued + record.starting) * 100) / 100),
+        ("queued", int(record.waited * 100) / 100),
         ("prompt_tokens", prompt),
         ("cached_tokens", cached),
         ("completion_tokens", output),
@@ -121,13 +122,15 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
 
 
 def _wait_described(wait: Wait, began: float) -> Json:
+    obstacle = wait.obstacle
     return {
         "began": _seconds(wait.began - began),
         "ended": _seconds(wait.ended - began) if wait.ended else None,
         "waiting_seconds": _seconds(wait.queued),
         "loading_seconds": _seconds(wait.starting),
-        "waited_for": wait.obstacle or None,
-        "obstructed_until": _seconds(wait.obstructed_until - began) if wait.obstacle else None,
+        "waited_for": obstacle and obstacle.reason,
+        "awaited": (obstacle and obstacle.awaited) or None,
+        "obstructed_until": obstacle and _seconds(wait.obstructed_until - began),
     }
 
 
@@ -144,9 +147,9 @@ def details(record: Record, outcome: str) -> Json:
         loading += attempt.waking
     for wait in record.waits:
         if not wait.ended or wait.ended - wait.began >= _SHORTEST_WAIT:
-            waits.append(_wait_described(wait := wait.with_its_waiter(), began))
+            waits.append(_wait_described(wait, began))
         queued, loading = queued + wait.queued, loading + wait.starting
-        obstacle = wait.obstacle or obstacle
+        obstacle = wait.obstacle.reason if wait.obstacle else obstacle
     return {
         "began": record.arrived,
         "asked_for": record.model,

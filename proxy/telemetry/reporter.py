@@ -1,4 +1,4 @@
-"""The only reader of Records: each is admitted once, and settled once."""
+"""Turning each request's Record into metrics, a line of the log, usage and a trace."""
 
 import asyncio
 import logging
@@ -13,11 +13,12 @@ from proxy.core.jsonio import Json
 from proxy.core.log import Hints, logger
 from proxy.engines.failures import Cause
 from proxy.fleet.backend import Backend
-from proxy.relay.record import Attempt, Record
+from proxy.relay.record import Record
 from proxy.telemetry.chart_points import ChartPoints
 from proxy.telemetry.metrics import Metrics
-from proxy.telemetry.record_json import log_fields, retries_of
+from proxy.telemetry.record_json import for_the_disk, log_fields, retries_of
 from proxy.telemetry.request_log import RequestLog
+from proxy.telemetry.running_requests import Counted, RunningRequests
 from proxy.usage.recorder import UsageRecorder
 
 _SPEED_SECONDS = 5
@@ -32,8 +33,14 @@ class Tracer(Protocol):
 
 
 class Reporter:
+    """Is told of each request twice, by `begin` and `end`, and reports it once.
+
+    It owns the list of running requests, whose tokens it counts while they stream.
+    """
+
     def __init__(
         self,
+        running: RunningRequests,
         metrics: Metrics,
         recorder: UsageRecorder,
         request_log: RequestLog,
@@ -43,18 +50,16 @@ class Reporter:
     ) -> None:
         self._metrics, self._recorder, self._tracer, self._hints = metrics, recorder, tracer, hints
         self._request_log, self._charts = request_log, charts
-        # For each running request, the output and reasoning of its attempts that is counted.
-        self._running: dict[Record, dict[Attempt, tuple[int, int]]] = {}
-        request_log.running = self._running.keys()
+        self._running = running.counted
         self._seconds: deque[tuple[float, Counter[Backend]]] = deque(maxlen=_SPEED_SECONDS)
         self._seconds.append((time.monotonic(), Counter()))
 
-    def admit(self, record: Record, headers: Mapping[str, str]) -> None:
+    def begin(self, record: Record, headers: Mapping[str, str]) -> None:
         self._running[record] = {}
         if self._tracer:
             self._tracer.begin(record, headers)
 
-    def settle(self, record: Record) -> None:
+    def end(self, record: Record) -> None:
         """In the event loop's next turn, so that the end of the reply goes out first."""
         asyncio.get_running_loop().call_soon(self._report, record)
 
@@ -65,7 +70,7 @@ class Reporter:
         level = logging.WARNING if fields["status"] >= 500 else logging.INFO
         logger.log(level, "request", extra={"fields": fields})
         if record.is_admitted is not None:
-            self._recorder.note(now, record, fields)
+            self._recorder.note(now, record, fields, for_the_disk)
         if self._tracer:
             self._tracer.end(record, fields)
         if record.ending.hint:
@@ -91,7 +96,7 @@ class Reporter:
         seconds = max(time.monotonic() - self._seconds[0][0], 1)
         return round(sum(tokens[backend] for _, tokens in self._seconds) / seconds, 1)
 
-    def _count_output(self, record: Record, counted: dict[Attempt, tuple[int, int]]) -> None:
+    def _count_output(self, record: Record, counted: Counted) -> None:
         for attempt in record.attempts:
             output, reasoning = counted.get(attempt, (0, 0))
             counted[attempt], backend = (attempt.output, attempt.reasoning), attempt.target.backend
@@ -112,8 +117,9 @@ class Reporter:
             metrics.context_actions.labels(model, action).inc()
         if not record.attempts:
             return
-        for repair in fields["repaired"].split(",") if "repaired" in fields else ():
-            metrics.repairs.labels(fields["model"], repair).inc()
+        if "repaired" in fields:
+            for repair in record.repairs():
+                metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
         for attempt in retries_of(record) if len(record.attempts) > 1 else ():
@@ -126,7 +132,7 @@ class Reporter:
             if cached:
                 metrics.cached.labels(*labels).inc(cached)
         metrics.duration.labels(*pair).observe(record.ended - record.began)
-        metrics.queue_wait.labels(*pair).observe(record.queued + record.starting)
+        metrics.queue_wait.labels(*pair).observe(record.waited)
         if record.error:
             return
         output = fields.get("completion_tokens", 0)

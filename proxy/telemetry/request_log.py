@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from proxy.config.schema import Config
@@ -12,6 +12,7 @@ from proxy.relay.capture import Capture
 from proxy.relay.record import Record
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import RUNNING, details, log_fields, outcome_of
+from proxy.telemetry.running_requests import RunningRequests
 from proxy.usage.database import RequestFilter
 from proxy.usage.recorder import UsageRecorder
 
@@ -36,9 +37,13 @@ def _described(ended: float | None, fields: Json, record: Record) -> Json:
 
 
 class RequestLog:
-    def __init__(self, recorder: UsageRecorder, scheduler: Scheduler) -> None:
+    """Owns the latest requests and their captures. It reads the running ones and the usage file."""
+
+    def __init__(
+        self, running: RunningRequests, recorder: UsageRecorder, scheduler: Scheduler
+    ) -> None:
         self._recorder, self._scheduler = recorder, scheduler
-        self.running: Collection[Record] = ()
+        self._running = running
         self._latest = deque[tuple[float, Json, Record]](maxlen=_REMEMBERED)
         self._started = time.time()
         self._captures: dict[tuple[str, float], tuple[Capture, int]] = {}  # with its size
@@ -73,19 +78,20 @@ class RequestLog:
         key = request["id"], request.get("began", 0)
         if kept := self._captures.get(key):
             return kept[0]
-        return next((r.capture for r in self.running if (r.id, r.arrived) == key), None)
+        return next((r.capture for r in self._running if (r.id, r.arrived) == key), None)
 
     def recent(self, most: int) -> list[Json]:
         return [_described(*each) for each in islice(self._latest, most)]
 
     def running_records(self, search: RequestFilter) -> list[Record]:
         """Oldest first."""
-        return [record for record in self.running if not record.ended and _suits(search, record)]
+        return [record for record in self._running if not record.ended and _suits(search, record)]
 
     def describe_running(self, records: Iterable[Record]) -> Iterator[Json]:
+        waiters = {waiter.claim.wait: waiter for waiter in self._scheduler.waiting()}
         for record in records:
             live: Json = {"status": None}
-            if (waiter := record.waits and record.waits[-1].waiter) and not waiter.is_settled:
+            if record.waits and (waiter := waiters.get(record.waits[-1])):
                 live["waiting"] = self._scheduler.why_waiting(waiter)
             yield _described(None, log_fields(record), record) | live
 

@@ -1,6 +1,5 @@
 """One request's story in words, for the page and the command alike. It is made from its JSON."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -54,9 +53,8 @@ def _parts_of(wait: Json, ended: float) -> Iterator[Span]:
     """First comes room on a card, then the load, and then a slot."""
     began, loading = wait["began"], wait["loading_seconds"]
     if obstacle := wait["waited_for"]:
-        text = f"Waiting for room: {obstacle}"
-        if obstacle.startswith("it waits for"):  # what its holders did at the end is no matter
-            text = re.sub(r" \([a-z ]+\)", "", obstacle.replace("it waits", "Waiting", 1))
+        awaited = wait["awaited"]
+        text = f"Waiting for {awaited}" if awaited else f"Waiting for room: {obstacle}"
         yield Span(began, began := min(max(wait["obstructed_until"], began), ended), "room", text)
     loaded = min(began + loading, ended)
     if loading and ended - loaded < _BESIDE_A_LOAD:

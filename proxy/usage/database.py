@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from filelock import FileLock
 
 from proxy.config.quota import Period
+from proxy.config.values import DAY
 from proxy.core import jsonio
 from proxy.state.folder import FromALaterRelease, StateFolder
 from proxy.usage.daily_totals import FIGURES, KEYS, DailyTotals, TotalsRow
@@ -26,7 +27,7 @@ from proxy.usage.database_schema import (
     VERSION,
     has_every_column,
 )
-from proxy.usage.quotas import DAY, TOKENS, Meter, QuotaCount, QuotaCounters
+from proxy.usage.quotas import TOKENS, Meter, QuotaCount, QuotaCounters
 
 T = TypeVar("T")
 FILE = "usage.sqlite"
@@ -340,4 +341,6 @@ def _sums_of(records: list[list[Any]], run: str) -> tuple[list[TotalsRow], list[
 
 def _in_full(details: dict[str, Any]) -> dict[str, Any]:
     record = {**_BARE_RECORD, "asked_for": details.get("model"), **details}
-    return record | {"attempts": [_BARE_ATTEMPT | attempt for attempt in record["attempts"]]}
+    record["waits"] = [{"awaited": None} | wait for wait in record["waits"]]
+    record["attempts"] = [_BARE_ATTEMPT | attempt for attempt in record["attempts"]]
+    return record

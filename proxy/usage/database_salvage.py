@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from proxy.config.quota import Period
+from proxy.config.values import DAY
 from proxy.usage.daily_totals import FIGURES
 from proxy.usage.database_schema import (
     FIGURE_COLUMNS,
@@ -20,7 +21,7 @@ from proxy.usage.database_schema import (
     SCHEMA,
     has_every_column,
 )
-from proxy.usage.quotas import DAY, REQUESTS, TOKENS, ends_of
+from proxy.usage.quotas import REQUESTS, TOKENS, ends_of
 
 _FIRST_KEYS = {"records": "rowid", "totals": "day", "quotas": "ends"}
 _MOST_FAILURES = 5000  # A table whose root is lost fails in every part.

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from proxy.config.quota import Period
 from proxy.config.schema import ClientLimits
+from proxy.config.values import DAY
 
 REQUESTS, TOKENS = "requests", "tokens"
-DAY = 86400
 
 
 class Meter(NamedTuple):
@@ -73,7 +73,6 @@ class QuotaCounters:
         self._others: _Amounts = defaultdict(dict)  # of earlier runs, and of other replicas
         self._presumed: _Amounts = defaultdict(dict)  # of the replicas that cannot be heard
         self._unheard = 0
-        self.runs_beside = 0  # on the same state folder
         self._recalled: list[QuotaCount] = []
         self._unsorted: dict[tuple[str, str, int], int] = defaultdict(int)
         self._feeds: list[set[tuple[Meter, int]]] = []
@@ -84,15 +83,17 @@ class QuotaCounters:
 
     def status(self, meter: Meter, limit: int, second: int) -> QuotaStatus:
         self._sort()
-        sources = (self._own, self._others, self._presumed)
-        live = sorted(each for by in sources for each in by[meter].items() if each[0] > second)
-        left = used = sum(amount for _, amount in live)
+        sources = (self._own[meter], self._others[meter], self._presumed[meter])
+        live = [each for amounts in sources for each in amounts.items() if each[0] > second]
+        left = used = sum([amount for _, amount in live])
         frees_at = 0
-        for ends, amount in live:
-            if left < limit:
-                break
-            left, frees_at = left - amount, ends
-        return QuotaStatus(meter, limit, used, frees_at, live[-1][0] if live else second)
+        if used >= limit:
+            for ends, amount in sorted(live):
+                if left < limit:
+                    break
+                left -= amount
+                frees_at = ends
+        return QuotaStatus(meter, limit, used, frees_at, max(live)[0] if live else second)
 
     def recall(self, counts: list[QuotaCount]) -> None:
         """Valkey may have told of these already."""

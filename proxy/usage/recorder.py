@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
-from proxy.cluster.exchange import Exchange
-from proxy.cluster.totals import SharedTotals
+from proxy.config.values import DAY
 from proxy.core.errors import CANCELLED
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
@@ -16,10 +15,8 @@ from proxy.core.threads import Worker, on_own_thread
 from proxy.fleet.fleet import Fleet
 from proxy.relay.record import Record
 from proxy.state.folder import DISK_TIMEOUT, FromALaterRelease, StateFolder
-from proxy.telemetry.record_json import as_if_killed, for_the_disk
-from proxy.usage.daily_totals import DailyTotals, TotalsRow
+from proxy.usage.daily_totals import DailyTotals
 from proxy.usage.database import (
-    DAYS_OF_TOTALS,
     FAULTS,
     Damaged,
     RequestFilter,
@@ -27,7 +24,8 @@ from proxy.usage.database import (
     despite_damage,
 )
 from proxy.usage.database_salvage import damage_warning
-from proxy.usage.quotas import DAY, QuotaCount, QuotaCounters
+from proxy.usage.quotas import QuotaCount, QuotaCounters
+from proxy.usage.replicas import ReplicaTotals
 from proxy.usage.report import UsageQuery, report
 from proxy.usage.run_locks import RunLocks
 
@@ -49,22 +47,21 @@ class UsageRecorder:
         run: str,
         fleet: Fleet,
         quotas: QuotaCounters,
-        cluster: Exchange | None,
+        replicas: ReplicaTotals,
+        rows_if_killed: Callable[[float], list[tuple[object, ...]]],
     ) -> None:
-        self._fleet, self._quotas, self._cluster = fleet, quotas, cluster
+        self._fleet, self._quotas, self._replicas = fleet, quotas, replicas
+        self._rows_if_killed = rows_if_killed
         self._state = state
         self._run = run
         self._runs = state and RunLocks(state, run)
         self._file = UsageDatabase(state)
-        self._shared = cluster and SharedTotals(cluster.valkey)
         self._totals, self._changed_quotas = DailyTotals(run), quotas.new_feed()
         self._unwritten: list[tuple[object, ...]] = []
-        self._unshared: dict[TotalsRow, TotalsRow] = {}  # by day and keys
-        self._shared_at_join = 0
         self._has_failed = False
         self._snapshot_at: float | None = None  # while the file has running requests of this run
         self._writer = Worker()
-        self.running_records: Callable[[], Iterable[Record]] = tuple
+        self.runs_beside = 0  # So many other runs are using the same state folder.
         self.others_wrote_at = 0.0
         self._fault = self._damage = ""
         self.dropped = 0
@@ -77,7 +74,10 @@ class UsageRecorder:
     def keeps_records(self) -> bool:
         return self._file.path is not None and self._fleet.config.limits.records > 0
 
-    def note(self, now: float, record: Record, fields: Json) -> None:
+    def note(
+        self, now: float, record: Record, fields: Json, describe: Callable[[Record, Json], Json]
+    ) -> None:
+        """`describe` gives what the file keeps of the request, and is called only if it does."""
         status, is_admitted = fields["status"], bool(record.is_admitted)
         keys = (record.client, fields["model"], fields["backend"], record.user)
         has_failed = is_admitted and status not in (200, CANCELLED)
@@ -86,20 +86,15 @@ class UsageRecorder:
         if len(self._unwritten) >= _MOST_UNWRITTEN:
             self.dropped += 1
         elif self.keeps_records:
-            self._unwritten.append((now, record.id, *keys, *figures, for_the_disk(record, fields)))
+            self._unwritten.append((now, record.id, *keys, *figures, describe(record, fields)))
 
     async def report(self, query: UsageQuery) -> Json:
         """Raises ApiError."""
         await self._write()
-        warnings = [self._fault]
-        if self._cluster:
-            query = query.in_whole_days()
-            if not await on_own_thread(self._fetch, query):
-                warnings.append(
-                    "Valkey cannot be reached, so other replicas' latest use is missing"
-                )
-        elif self._file.path is None and not self._fault:
-            warnings.append("with no `state`, this covers only the time since Turnout started")
+        query, gap = await self._replicas.fetch(query, self._file)
+        if not (self._file.path or self._fault or self._replicas.outlasts_a_restart):
+            gap = "with no `state`, this covers only the time since Turnout started"
+        warnings = [self._fault, gap]
         return await self._reading(lambda file: report(file, query, warnings))
 
     async def records(self, search: RequestFilter, most: int) -> list[Json]:
@@ -140,7 +135,7 @@ class UsageRecorder:
         """Of earlier runs, and of any that are using the same folder now."""
         if self._file.path:
             alive, counts, damage = await self._writer.call(despite_damage, self._read_news)
-            self._quotas.runs_beside = alive
+            self.runs_beside = alive
             if counts is not None:
                 self._quotas.recall(counts)
                 self.others_wrote_at = time.time()
@@ -163,9 +158,10 @@ class UsageRecorder:
         chores = [
             supervise("writing usage", self._keep_writing),
             supervise("pruning usage", self._keep_pruning),
+            supervise(
+                "sharing usage", lambda: self._replicas.keep_publishing(self._file, self._writer)
+            ),
         ]
-        if self._cluster:
-            chores.append(supervise("sharing usage", self._keep_sharing))
         try:
             yield
         finally:
@@ -176,7 +172,7 @@ class UsageRecorder:
 
     async def _close(self) -> None:
         await self._write()
-        await self._share()
+        await self._replicas.publish(self._file, self._writer)
         await self._writer.call(self._file.close)
         if self._runs:
             await self._writer.call(self._runs.close)
@@ -186,7 +182,7 @@ class UsageRecorder:
         while True:
             await asyncio.sleep(_AFTER_A_FAILURE if self._has_failed else _BETWEEN_WRITES)
             await self._write()
-            if self._quotas.runs_beside:
+            if self.runs_beside:
                 await self._hear_or_complain()
 
     async def _hear_or_complain(self) -> None:
@@ -202,8 +198,7 @@ class UsageRecorder:
         is_due = is_writing or then is None or now - then >= _BETWEEN_SNAPSHOTS
         if not (is_due and self._runs and self._runs.is_seen):
             return None
-        running = (each for each in self.running_records() if each.is_admitted and not each.ended)
-        rows = [as_if_killed(record, now) for record in running]
+        rows = self._rows_if_killed(now)
         self._snapshot_at = now if rows else None
         return (self._run, rows) if rows or then or self._has_failed else None
 
@@ -214,8 +209,7 @@ class UsageRecorder:
             counts = self._quotas.all_counts()
             self._totals.change_all()
         totals = self._totals.take_changes()
-        if self._cluster:
-            self._unshared |= {row[:6]: row for row in totals}
+        self._replicas.note(totals)
         is_writing = bool(records or totals or counts or self._has_failed)
         running = self._snapshot(is_writing=is_writing)
         if not (is_writing or running):
@@ -246,42 +240,6 @@ class UsageRecorder:
             except (*FAULTS, FromALaterRelease) as error:
                 self._complain(error)
                 self._has_failed = True
-
-    async def _keep_sharing(self) -> None:
-        while True:
-            await asyncio.sleep(_BETWEEN_WRITES)
-            await self._share()
-
-    async def _share(self) -> None:
-        """After each join it tells all that the file has, since Valkey may have lost it."""
-        cluster, shared, rows, self._unshared = self._cluster, self._shared, self._unshared, {}
-        if not (cluster and shared and cluster.is_joined):
-            return
-        joins, told_at, self._shared_at_join = cluster.joins, self._shared_at_join, 0
-        with contextlib.suppress(*cluster.valkey.faults, *FAULTS, FromALaterRelease):
-            if rows:
-                await asyncio.to_thread(shared.publish, rows.values())
-            for day in (
-                sorted(await self._writer.call(self._file.days))[::-1] if joins != told_at else ()
-            ):
-                await asyncio.to_thread(
-                    shared.publish, await self._writer.call(self._file.totals_of, day)
-                )
-            self._shared_at_join = joins
-
-    def _fetch(self, query: UsageQuery) -> bool:
-        """Other replicas' totals go into the file, where they can outlast Valkey."""
-        cluster, shared, today = self._cluster, self._shared, int(time.time()) // DAY
-        if not (cluster and shared and cluster.is_joined):
-            return False
-        first = max(int(query.since) // DAY, today - DAYS_OF_TOTALS)
-        try:
-            for day in range(first, int(min(query.until / DAY, today + 2))):
-                if rows := shared.of_day(day):
-                    self._file.write([], rows, [])
-        except (*cluster.valkey.faults, *FAULTS, FromALaterRelease):
-            return False
-        return True
 
     def _complain(self, error: Exception) -> None:
         if isinstance(error, Damaged):  # The file is in order again, and has a warning of its own.

@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
-from proxy.config.values import did_you_mean, format_moment, parse_duration
+from proxy.config.values import DAY, did_you_mean, format_moment, parse_duration
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.state.folder import FromALaterRelease
 from proxy.usage.daily_totals import FIGURES, KEYS
 from proxy.usage.database import FAULTS, UsageDatabase, despite_damage
 from proxy.usage.database_salvage import damage_warning
-from proxy.usage.quotas import DAY
 
 GROUPS = (*KEYS, "day")
 _MOST_ROWS = 100_000

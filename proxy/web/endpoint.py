@@ -4,10 +4,9 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Protocol
 
 from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
@@ -21,9 +20,9 @@ from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS, MODES, ClientSettings, ReasoningSettings
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
-from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Model, Target
+from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
+from proxy.hosting.keep_alive import KeepAlive
 from proxy.relay.capture import Capture
 from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
 from proxy.relay.loop import Relay
@@ -51,20 +50,6 @@ def request_id(headers: Mapping[str, str]) -> str:
     return given if _USABLE_REQUEST_ID.fullmatch(given) else f"{random.getrandbits(64):016x}"
 
 
-class Loader(Protocol):
-    """For the clients that ask for a model to be loaded or unloaded."""
-
-    async def load_for(
-        self, client: str, model: Model, on: Container[Backend] | None = None
-    ) -> Target: ...
-
-    def note_use(self, client: str, target: Target) -> None: ...
-
-    async def keep_alive(self, client: str, model: Model, on: Target, seconds: float) -> None: ...
-
-    async def unload_for(self, client: str, model: Model) -> None: ...
-
-
 @dataclass(frozen=True)
 class Endpoint:
     """A plain ASGI app for one API: the reply is written straight to the server, as it is made."""
@@ -76,7 +61,7 @@ class Endpoint:
     fleet: Fleet
     relay: Relay
     reporter: Reporter
-    loader: Loader
+    keep_alive: KeepAlive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.admission.take_a_turn()
@@ -91,7 +76,7 @@ class Endpoint:
         if self.fleet.config.capture != "off":
             record.capture = Capture(headers)
             channel.tap = record.capture.answered.add
-        self.reporter.admit(record, headers)
+        self.reporter.begin(record, headers)
         is_news = False
         try:
             record.client, client = self.identify(scope, headers)
@@ -102,10 +87,12 @@ class Endpoint:
                     await self._answer(headers, client, channel, record)
             else:
                 try:
-                    await self.admission.admit(record, client, self.api, channel.headers)
+                    await self.admission.admit(
+                        record, client, self.api.limit_headers, channel.headers
+                    )
                     await self._answer(headers, client, channel, record)
                 finally:
-                    is_news = self.admission.settle(record)
+                    is_news = self.admission.settle(record, client)
         except (Exception, asyncio.CancelledError) as raised:
             record.error = _as_api_error(raised, channel, record)
             record.error.request_id = record.id
@@ -114,7 +101,7 @@ class Endpoint:
         channel.stop_watching()
         record.ended = time.monotonic()
         record.interrupt = record.check_access = None
-        self.reporter.settle(record)
+        self.reporter.end(record)
         # The client's next request may go to another replica.
         if is_news:
             await self.admission.tell_other_replicas()
@@ -171,7 +158,9 @@ class Endpoint:
             channel.put(writer.whole([await self._load_or_unload(request, model)], {}, None))
             return
         if self.admission.limits_tokens(record.client):
-            await self.admission.reserve(record, most_tokens(request, model), api, channel.headers)
+            await self.admission.reserve(
+                record, most_tokens(request, model), api.limit_headers, channel.headers
+            )
         try:
             await self.relay.answer(
                 request, model, _reply(request, channel, writer, record), record
@@ -179,17 +168,17 @@ class Endpoint:
         finally:
             if record.attempts:
                 last, seconds = record.attempts[-1], request.keep_alive
-                self.loader.note_use(record.client, last.target)
+                self.keep_alive.note_use(record.client, last.target)
                 if seconds == 0 or (seconds and last.is_complete):
-                    await self.loader.keep_alive(record.client, model, last.target, seconds)
+                    await self.keep_alive.apply(record.client, model, last.target, seconds)
 
     async def _load_or_unload(self, request: Request, model: Model) -> Finish:
         if request.keep_alive == 0:
-            await self.loader.unload_for(request.client, model)
+            await self.keep_alive.unload_for(request.client, model)
             return Finish(0, "unload")
-        target = await self.loader.load_for(request.client, model)
+        target = await self.keep_alive.load_for(request.client, model)
         if request.keep_alive:
-            await self.loader.keep_alive(request.client, model, target, request.keep_alive)
+            await self.keep_alive.apply(request.client, model, target, request.keep_alive)
         return Finish(0, "load")
 
 

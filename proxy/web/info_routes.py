@@ -18,11 +18,12 @@ from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json, as_object
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
+from proxy.hosting.keep_alive import KeepAlive
 from proxy.relay.capabilities import not_capable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 from proxy.web.access import Gate
 from proxy.web.channel import receive_body
-from proxy.web.endpoint import Loader, request_id
+from proxy.web.endpoint import request_id
 from proxy.web.models import allowed_model, model_entry, model_page, visible_names
 
 _SMALL_BODY = 1 << 20
@@ -49,7 +50,7 @@ class InfoRoutes:
     fleet: Fleet
     gate: Gate
     responses: ResponseStore
-    loader: Loader
+    keep_alive: KeepAlive
 
     def routes(self) -> list[Route]:
         return [
@@ -97,7 +98,7 @@ class InfoRoutes:
             if not query.get("model") or query.get("autoload") == "false" or is_foreign:
                 message = f"model {model.name} is not loaded; /props?model=NAME loads it"
                 raise ApiError(400, "model_not_loaded", message)
-            target = await self.loader.load_for(name, model, [each.backend for each in able])
+            target = await self.keep_alive.load_for(name, model, [each.backend for each in able])
         return json_reply(request, await _props_of(target))
 
     async def _health(self, request: Request) -> Response:

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from proxy.apis.fields import Fields
 from proxy.apis.ollama.writer import timestamp
 from proxy.config.capabilities import Capability
+from proxy.core.clock import Clock
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json
 from proxy.fleet.catalog import Model, Target
@@ -35,7 +36,7 @@ def _tagged(name: str) -> str:
 
 
 def _architecture(model: Model) -> str:
-    files = (target.backend.estimator for target in model.targets)
+    files = (target.backend.command.estimator for target in model.targets)
     otherwise = str(_told_by_ollama(model).get("family") or _UNKNOWN)
     return next((each.model.architecture for each in files if each), otherwise)
 
@@ -45,7 +46,7 @@ def _told_by_ollama(model: Model) -> Json:
 
 
 def _file_size(target: Target) -> int:
-    files = target.backend.estimator
+    files = target.backend.command.estimator
     return files.model.size if files else target.facts.size
 
 
@@ -78,11 +79,11 @@ def _entry(name: str, model: Model) -> Json:
     }
 
 
-def _as_running(model: Model, target: Target) -> Json:
+def _as_running(model: Model, target: Target, now: float) -> Json:
     backend, settings = target.backend, target.backend.settings
-    on_each = target.vram or backend.measured_vram
+    on_each = target.vram or backend.lifecycle.measurements.vram
     vram = target.facts.vram or on_each * max(len(target.cards), 1)
-    idle = 0 if backend.in_flight else time.monotonic() - backend.last_used
+    idle = 0 if backend.in_flight else now - backend.last_used
     left = settings.idle_stop - idle if settings.idle_stop and not settings.pinned else _FOR_EVER
     return _entry(model.name, model) | {
         "size": vram or _file_size(target),
@@ -138,6 +139,7 @@ class _ServerDetectors:
 class OllamaRoutes:
     fleet: Fleet
     gate: Gate
+    clock: Clock
     _detectors: _ServerDetectors = field(default_factory=_ServerDetectors)
 
     def routes(self) -> list[Route]:
@@ -180,7 +182,9 @@ class OllamaRoutes:
     async def _running(self, request: Request) -> Response:
         models = dict.fromkeys(self._visible(request).values())
         loaded = ((m, next((t for t in m.targets if t.is_loaded), None)) for m in models)
-        return json_reply(request, {"models": [_as_running(m, t) for m, t in loaded if t]})
+        return json_reply(
+            request, {"models": [_as_running(m, t, self.clock()) for m, t in loaded if t]}
+        )
 
     async def _named(self, request: Request) -> Model:
         _, client = self.gate.identify(request.scope, request.headers)

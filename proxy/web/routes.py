@@ -22,7 +22,6 @@ from proxy.core.log import logger
 from proxy.web.access import caller_of
 from proxy.web.endpoint import Endpoint, request_id
 from proxy.web.info_routes import InfoRoutes, bytes_reply
-from proxy.web.ollama_routes import OllamaRoutes
 
 _LLAMACPP = {
     **dict.fromkeys(("/completion", "/infill"), llamacpp.GENERATION),
@@ -98,7 +97,7 @@ def _api_for_errors(request: Request) -> Api:
 
 
 def http_app(
-    pages: InfoRoutes, endpoint_for: Callable[[Api], Endpoint], for_operators: list[Route]
+    pages: InfoRoutes, endpoint_for: Callable[[Api], Endpoint], other_routes: list[Route]
 ) -> ASGIApp:
     fleet, responses = pages.fleet, responses_api(pages.responses)
     apis = _APIS | dict.fromkeys(("/v1/responses", "/v1/responses/compact"), responses)
@@ -107,8 +106,7 @@ def http_app(
         [
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
             *pages.routes(),
-            *OllamaRoutes(fleet, pages.gate).routes(),
-            *for_operators,
+            *other_routes,
         ],
         redirect_slashes=False,
     )

@@ -12,10 +12,10 @@ from statistics import median
 
 import uvloop
 
+from proxy.config.values import DAY
 from proxy.state.folder import StateFolder
 from proxy.usage.daily_totals import DailyTotals
 from proxy.usage.database import UsageDatabase
-from proxy.usage.quotas import DAY
 from tests.bench import load, measures, proxies
 from tests.support.client import Client
 from tests.support.isolation import enter_loopback_only

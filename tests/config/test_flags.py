@@ -35,14 +35,14 @@ from proxy.reload.config_warnings import about_starts
 def test_a_command_tells_its_window_and_slots(command, told):
     backend = Backend("a", BackendSettings(command=command), None)
     backend.read_command({})
-    assert backend.told == told
+    assert backend.command.limits == told
 
 
 def test_so_do_its_variables():
     settings = BackendSettings(command="llama-server -m m", env={"LLAMA_ARG_CTX_SIZE": "8192"})
     backend = Backend("a", settings, None)
     backend.read_command({})
-    assert backend.told == (8192, 4)
+    assert backend.command.limits == (8192, 4)
 
 
 def test_a_variable_may_say_the_opposite_of_a_flag_and_the_flag_wins():

@@ -49,7 +49,7 @@ async def test_a_busy_backend_whose_probes_hang_stays_routable(lab):
     async with proxy.open_stream() as running:
         server.replaced_routes["/v1/models"] = raw(HANG)
         for _ in range(4):
-            await Prober(proxy.backend()).probe(patience=0.02)
+            await Prober(proxy.backend()).probe(timeout=0.02)
         server.gate.set()
         assert (await proxy.chat()).status == 200
         await running.aread()

@@ -14,7 +14,7 @@ def sizes(most):
     return st.integers(0, most).map(lambda n: n * GIB)
 
 
-rooms = st.tuples(
+budgets = st.tuples(
     *(
         st.builds(
             CardBudget,
@@ -29,7 +29,7 @@ rooms = st.tuples(
         for key in KEYS
     )
 )
-tenants = st.lists(
+occupants = st.lists(
     st.builds(
         Occupant,
         st.just(""),
@@ -41,43 +41,51 @@ tenants = st.lists(
 )
 
 
-def room_after(room, evict, reclaim):
+def room_after(budget, evict, reclaim):
     gained = (
-        sum(tenant.uses.get(room.key, 0) for tenant in evict) + (room in reclaim) * room.reclaimable
+        sum(occupant.uses.get(budget.key, 0) for occupant in evict)
+        + (budget in reclaim) * budget.reclaimable
     )
-    return room.free - room.reserve - room.promised + gained
+    return budget.free - budget.reserve - budget.promised + gained
 
 
-@given(sizes(24), st.integers(1, 2), rooms, tenants)
-def test_no_card_is_overcommitted_and_nothing_goes_that_could_stay(need, count, rooms, tenants):
+@given(sizes(24), st.integers(1, 2), budgets, occupants)
+def test_no_card_is_overcommitted_and_nothing_goes_that_could_stay(need, count, budgets, occupants):
     def fits(group, evict, reclaim):
-        return all(room_after(room, evict, reclaim) >= need + MARGIN for room in group)
+        return all(room_after(budget, evict, reclaim) >= need + MARGIN for budget in group)
 
     def possible(evict, reclaim):
-        families = [room.family for room in rooms if fits([room], evict, reclaim)]
+        families = [budget.family for budget in budgets if fits([budget], evict, reclaim)]
         return any(families.count(family) >= count for family in families)
 
-    plan = plan_load(need, count, rooms, tenants)
-    assert (plan is not None) == possible(tenants, rooms)
+    plan = plan_load(need, count, budgets, occupants)
+    assert (plan is not None) == possible(occupants, budgets)
     if plan:
-        assert (len(set(plan.rooms)), len({room.family for room in plan.rooms})) == (count, 1)
-        assert fits(plan.rooms, plan.evict, plan.reclaim)
+        assert (len(set(plan.budgets)), len({budget.family for budget in plan.budgets})) == (
+            count,
+            1,
+        )
+        assert fits(plan.budgets, plan.evict, plan.reclaim)
         assert plan.is_ready == possible([], [])
-        assert plan.must_wait != possible([tenant for tenant in tenants if tenant.idle], rooms)
+        assert plan.must_wait != possible(
+            [occupant for occupant in occupants if occupant.idle], budgets
+        )
         for spared in plan.evict:
-            assert not fits(plan.rooms, [t for t in plan.evict if t is not spared], plan.reclaim)
+            assert not fits(plan.budgets, [t for t in plan.evict if t is not spared], plan.reclaim)
         for spared in plan.reclaim:
-            assert not fits(plan.rooms, plan.evict, [r for r in plan.reclaim if r is not spared])
+            assert not fits(plan.budgets, plan.evict, [r for r in plan.reclaim if r is not spared])
 
 
-@given(st.lists(sizes(12), max_size=8), rooms)
-def test_loads_that_begin_together_never_promise_more_than_is_free(needs, rooms):
-    rooms = {room.key: replace(room, reclaimable=0, promised=0) for room in rooms}
+@given(st.lists(sizes(12), max_size=8), budgets)
+def test_loads_that_begin_together_never_promise_more_than_is_free(needs, budgets):
+    budgets = {budget.key: replace(budget, reclaimable=0, promised=0) for budget in budgets}
     for need in needs:
-        if plan := plan_load(need, 1, list(rooms.values()), []):
-            (room,) = plan.rooms
-            rooms[room.key] = replace(room, promised=room.promised + need)
-    assert all(not r.promised or r.promised + r.reserve + MARGIN <= r.free for r in rooms.values())
+        if plan := plan_load(need, 1, list(budgets.values()), []):
+            (budget,) = plan.budgets
+            budgets[budget.key] = replace(budget, promised=budget.promised + need)
+    assert all(
+        not r.promised or r.promised + r.reserve + MARGIN <= r.free for r in budgets.values()
+    )
 
 
 def test_no_eviction_then_no_comfyui_then_the_roomiest_and_unknown_last():
@@ -90,7 +98,7 @@ def test_no_eviction_then_no_comfyui_then_the_roomiest_and_unknown_last():
     ]
     idler = Occupant("idler", {"full": 20 * GIB}, 1, idle=True)
     for n, best in enumerate(choices):
-        assert plan_load(10 * GIB, 1, choices[n:][::-1], [idler]).rooms == (best,)
+        assert plan_load(10 * GIB, 1, choices[n:][::-1], [idler]).budgets == (best,)
 
 
 def test_the_least_recently_used_goes_first():

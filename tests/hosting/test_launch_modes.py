@@ -1,14 +1,9 @@
-"""The file in docs/setups.md, with only ComfyUI's address and patience changed."""
-
 import asyncio
 import re
 
 import pytest
 
 from proxy.config.document import plain_data
-from proxy.gpus.amdgpu import AmdReader
-from proxy.hosting import managed_server
-from proxy.scheduling import scheduler
 from tests.support.client import words
 from tests.support.comfyui import StandInComfyUi
 from tests.support.engines import ROOT
@@ -17,8 +12,7 @@ from tests.support.waiting import until
 
 @pytest.fixture
 async def desk(box, holder, monkeypatch):
-    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
-    monkeypatch.setattr(scheduler, "_LONGEST_PAUSE", 0)
+    """The file in docs/setups.md, with only ComfyUI's `url` and `free_after` changed."""
     monkeypatch.setenv("HOME", str(box.lab.folder))
     box.install_llama_server(monkeypatch)
     box.model("qwen", 14), box.model("coder", 16)
@@ -27,7 +21,7 @@ async def desk(box, holder, monkeypatch):
     comfyui = StandInComfyUi(box, "card3", holder.pid, 10)
     url = await box.lab.serve(comfyui)
     config["gpus"]["xfx"]["comfyui"] |= {"url": url, "free_after": "500ms"}
-    return comfyui, await box.lab.proxy(gpu_readers=lambda: [AmdReader()], **config)
+    return comfyui, await box.proxy_with(**config)
 
 
 async def mode_for(proxy, tokens):
@@ -41,6 +35,8 @@ async def test_each_prompt_gets_the_first_mode_that_holds_it(box, desk):
     listed = await proxy.models()
     assert (sorted(listed), listed["qwen"]["context_length"]) == (["coder", "qwen"], 131072)
     assert (box.starts, await mode_for(proxy, 100_000)) == ([], "qwen-128k")
+    assert await mode_for(proxy, 10) == "qwen-128k"
+    await box.pass_time(2)
     assert await mode_for(proxy, 10) == "qwen-32k"
     assert await mode_for(proxy, 40_000) == "qwen-64k"
     assert [(start["context"], *start["cards"]) for start in box.starts] == [
@@ -80,3 +76,29 @@ async def test_comfyui_and_the_profile_take_the_second_card_back(box, desk):
     assert (await proxy.http.post("/admin/gpus/xfx/disable?for=1h")).status_code == 409
     (warning,) = (await proxy.http.post("/admin/gpus/xfx/enable")).json()["warnings"]
     assert "the profile render sets this" in warning
+
+
+async def ordered_beside_another_model(box):
+    backends = {name: box.backend(name, 20, on=["left"]) for name in ("first", "other")}
+    backends["second"] = box.backend("second", 20, on=["right"])
+    return await box.proxy(
+        backends, models={"sim": {"backends": ["first", "second"], "strategy": "ordered"}}
+    )
+
+
+async def test_ordered_does_not_go_back_at_the_cost_of_another_model(box):
+    proxy = await ordered_beside_another_model(box)
+    await asyncio.gather(proxy.admin("models/other/load"), proxy.admin("models/second/load"))
+    await box.pass_time(2)
+    assert ((await proxy.chat()).backend, len(box.starts)) == ("second", 2)
+
+
+async def test_ordered_does_not_wait_for_another_models_load_to_go_back(box):
+    proxy = await ordered_beside_another_model(box)
+    await proxy.admin("models/second/load")
+    loading, other = box.flag("other.loading"), asyncio.create_task(proxy.chat(model="other"))
+    await until(lambda: len(box.starts) == 2)
+    await box.pass_time(2)
+    assert (await proxy.chat()).backend == "second"
+    loading.unlink()
+    await other

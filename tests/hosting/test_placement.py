@@ -5,8 +5,6 @@ import os
 import pytest
 from starlette.responses import JSONResponse
 
-from proxy.gpus import procfs
-from proxy.hosting import managed_server, vram_ledger
 from proxy.simulator.model import Script
 from tests.support.cards import GIB
 from tests.support.comfyui import with_comfyui
@@ -17,22 +15,22 @@ LEFT = {"on": ["left"]}
 
 
 async def test_the_model_goes_to_the_card_beside_comfyui_and_its_real_size_is_learnt(
-    box, holder, caplog
+    real_box, holder, caplog
 ):
     backends = {
-        "coder": box.backend("coder", 21.6, vram="16.7GB"),
-        "other": box.backend("other", 20),
+        "coder": real_box.backend("coder", 21.6, vram="16.7GB"),
+        "other": real_box.backend("other", 20),
     }
-    comfyui, proxy = await with_comfyui(box, holder, backends)
+    comfyui, proxy = await with_comfyui(real_box, holder, backends)
 
     assert (await proxy.chat(model="coder")).content == "I am coder"
     await until(lambda: "uses 21.6 GiB on right, more than the 16.7 GiB planned" in caplog.text)
 
     # With ComfyUI at 4 GiB the configured size would fit beside it, but the real one does not.
-    box.sysfs.hold("card1", holder.pid, int(-2.7 * GIB))
+    real_box.sysfs.hold("card1", holder.pid, int(-2.7 * GIB))
     for model in ("other", "coder"):
         assert (await proxy.chat(model=model)).content == f"I am {model}"
-    assert box.placements == [("coder", "card3"), ("other", "card3"), ("coder", "card3")]
+    assert real_box.placements == [("coder", "card3"), ("other", "card3"), ("coder", "card3")]
     assert (comfyui.frees, holder.poll()) == ([], None)
 
 
@@ -63,49 +61,6 @@ async def test_gpus_shows_the_same_holders_beside_every_name(box, holder):
     )
 
 
-async def test_an_idle_comfyui_is_asked_to_free_only_when_that_makes_the_difference(box, holder):
-    backends = {
-        name: box.backend(name, gib, **LEFT) for name, gib in (("s", 4), ("m", 17), ("xl", 30))
-    }
-    comfyui, proxy = await with_comfyui(box, holder, backends, free_after="1ms")
-    assert [(await proxy.chat(model=model)).status for model in ("s", "xl")] == [200, 503]
-    assert comfyui.frees == []
-    assert (await proxy.chat(model="m")).content == "I am m"
-    assert comfyui.frees == [{"unload_models": True, "free_memory": True}]
-    assert await proxy.metric("backend_evictions_total") == 0
-
-
-@pytest.mark.parametrize(
-    "process", ["python3 ComfyUI/main.py", "python main.py", "unknown process"]
-)
-async def test_a_comfyui_whose_memory_torch_does_not_see_is_asked_too(
-    box, holder, monkeypatch, process
-):
-    monkeypatch.setattr(procfs, "process_name", lambda pid: process)
-    comfyui, proxy = await with_comfyui(
-        box, holder, {"sim": box.backend("sim", 20, **LEFT)}, free_after="1ms"
-    )
-    comfyui.hidden_by, comfyui.looks = 75, 0
-    await until(lambda: comfyui.looks > 1)
-    assert ((await proxy.chat()).content, len(comfyui.frees)) == ("I am sim", 1)
-
-
-async def test_memory_that_was_not_comfyuis_is_asked_for_once_and_evicts_nothing(
-    box, holder, monkeypatch
-):
-    monkeypatch.setattr(vram_ledger, "_LOCAL_LAG", 0.3)
-    monkeypatch.setattr(procfs, "process_name", lambda pid: "unknown process")
-    backends = {"small": box.backend("small", 4, **LEFT), "big": box.backend("big", 20, **LEFT)}
-    comfyui, proxy = await with_comfyui(box, holder, backends, free_after="1ms")
-    comfyui.held = 0
-    assert [(await proxy.chat(model=name)).status for name in ("small", "big", "big")] == [
-        200,
-        503,
-        503,
-    ]
-    assert (len(comfyui.frees), await proxy.metric("backend_evictions_total")) == (1, 0)
-
-
 async def test_a_reserve_stays_free(box):
     proxy = await box.proxy({"sim": box.backend("sim", 20, **LEFT)}, left={"reserve": "4GiB"})
     assert "24.0 GiB free [4.0 GiB reserved]" in (await proxy.chat()).error["message"]
@@ -127,15 +82,13 @@ async def test_only_the_least_recently_used_unpinned_backend_is_stopped(box):
     assert await proxy.metric("backend_evictions_total") == 1
 
 
-async def test_a_backend_that_is_serving_is_never_stopped(box, monkeypatch):
-    monkeypatch.setattr(managed_server, "SHORTEST_TURN", 0)
-    monkeypatch.setattr(managed_server, "_TURN_PER_LOAD", 0)
+async def test_a_backend_that_is_serving_is_never_stopped(box):
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     paused = box.flag("a.paused")
     first = asyncio.create_task(proxy.chat(model="a", stream=True))
     await until(lambda: proxy.backend("a").in_flight)
     rival = asyncio.create_task(proxy.chat(model="b"))
-    await until(lambda: proxy.backend("a").closed_since < float("inf"))
+    await until(lambda: proxy.backend("a").lifecycle.closed_since < float("inf"))
     late = asyncio.create_task(proxy.chat(model="a"))
     await proxy.until_queued(2)
     assert box.placements == [("a", "card1")]
@@ -144,15 +97,14 @@ async def test_a_backend_that_is_serving_is_never_stopped(box, monkeypatch):
     assert [name for name, _ in box.placements] == ["a", "b", "a"]
 
 
-async def test_two_busy_models_take_turns_in_batches_and_neither_starves(box, monkeypatch):
-    monkeypatch.setattr(managed_server, "SHORTEST_TURN", 1)
-    monkeypatch.setattr(managed_server, "_TURN_PER_LOAD", 0)
+async def test_two_busy_models_take_turns_in_batches_and_neither_starves(box):
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     served = []
 
     async def agent(name):
         while len(box.starts) < 4:
             served.append((await proxy.chat(model=name)).content[-1])
+            await box.pass_time(0.5)
 
     await asyncio.gather(agent("a"), agent("b"))
     batches = [(name, len(list(run))) for name, run in itertools.groupby(served)]
@@ -198,3 +150,50 @@ async def test_of_two_sleeping_servers_that_do_not_both_fit_only_one_is_woken(bo
     assert ((await second).status, servers["b"].asleep) == (503, True)
     servers["a"].gate.set()
     assert (await first).status == 200
+
+
+async def test_a_disabled_card_is_left_and_comes_back_by_itself_across_a_restart(box):
+    outsider = await box.lab.server(models=["other"])
+    backends = {
+        "sim": box.backend("sim", 8, pinned=True),
+        "o": {"url": outsider, "gpus": "04:00.0"},
+    }
+    box.sysfs.hold("card3", os.getpid(), GIB)
+    proxy, paused = await box.proxy(backends), box.flag("sim.paused")
+    running = asyncio.create_task(proxy.chat(stream=True))
+    await until(lambda: proxy.backend("sim").in_flight)
+    answer = await proxy.admin("gpus/left/disable", **{"for": "1h"})
+    assert (answer["enabled"], answer["in_flight"], answer["backends"]) == (False, 1, ["sim"])
+    later = asyncio.create_task(proxy.chat())
+    await proxy.until_queued(1)
+    paused.unlink()
+    assert [(await running).content, (await later).content] == ["I am sim"] * 2
+    assert (box.placements, box.used("card1")) == ([("sim", "card1"), ("sim", "card3")], 0)
+    refusal = f"left is disabled until {answer['disabled_until']}"
+
+    await proxy.stop()
+    proxy = await box.proxy(
+        {"o": {"url": outsider, "gpus": "left"}}, left={"disabled_until": answer["disabled_until"]}
+    )
+    assert refusal in (await proxy.chat(model="other")).error["message"]
+    await proxy.admin("gpus/0000:04:00.0/disable", **{"for": "1ms"})
+
+    async def is_back():
+        return (await proxy.chat(model="other")).status == 200
+
+    await until(is_back)
+    await proxy.admin("gpus/lfet/disable", 404)
+    await proxy.admin("gpus/left/disable", 400, **{"for": "soon"})
+
+
+async def test_waiting_for_a_load_on_the_same_card_is_not_queueing(box):
+    backends = {name: box.backend(name, 20, **LEFT) for name in "ab"}
+    proxy, loading = await box.proxy(backends, timeouts={"queue": "2s"}), box.flag("a.loading")
+    first = asyncio.create_task(proxy.chat(model="a"))
+    await until(lambda: box.starts)
+    second = asyncio.create_task(proxy.chat(model="b"))
+    await until(
+        lambda: any(w.claim.wait.starting > 2.2 and w.number > 1 for w in proxy.scheduler.waiting())
+    )
+    loading.unlink()
+    assert [(await first).content, (await second).content] == ["I am a", "I am b"]

@@ -12,7 +12,7 @@ import pytest
 from proxy.config import commands
 from proxy.config.schema import Config
 from proxy.gpus.cards import Card
-from proxy.hosting import gpu_env, started_server
+from proxy.hosting import gpu_env
 from proxy.reload.config_warnings import about_sizes
 from tests.support.cards import NVIDIA_UUIDS
 from tests.support.lab import config_text
@@ -40,7 +40,7 @@ async def test_requests_join_one_start_which_does_not_count_as_queueing(box):
     )
     assert box.starts == []
     requests = [asyncio.create_task(proxy.chat(stream=True)) for _ in range(5)]
-    await until(lambda: proxy.backend("sim").seconds_starting > 2.2)
+    await until(lambda: proxy.backend("sim").lifecycle.seconds_starting > 2.2)
     loading.unlink()
     assert {reply.content for reply in await asyncio.gather(*requests)} == {"I am sim"}
     assert len(box.starts) == await proxy.metric("backend_starts_total", result="ok") == 1
@@ -48,20 +48,20 @@ async def test_requests_join_one_start_which_does_not_count_as_queueing(box):
 
 
 async def test_cards_are_handed_over_by_uuid_and_contradicting_variables_are_cleared(
-    box, monkeypatch
+    real_box, monkeypatch
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
     note = "{gpus}; $(touch x) {other}"
-    backend = box.backend("sim", 8, "--note", note, gpu_count=2, env={"EXTRA": "{gpus}"})
-    assert (await (await box.proxy({"sim": backend})).chat()).status == 200
+    backend = real_box.backend("sim", 8, "--note", note, gpu_count=2, env={"EXTRA": "{gpus}"})
+    assert (await (await real_box.proxy({"sim": backend})).chat()).status == 200
     both = "GPU-1a2b3c4d5e6f7081,GPU-8accafcdfee6fc4f"
-    assert box.starts[0]["variables"] == {
+    assert real_box.starts[0]["variables"] == {
         "ROCR_VISIBLE_DEVICES": both,
         "HIP_VISIBLE_DEVICES": "0,1",
         "EXTRA": both,
     }
-    assert box.starts[0]["note"] == note.replace("{gpus}", both)
+    assert real_box.starts[0]["note"] == note.replace("{gpus}", both)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,8 @@ async def test_a_vulkan_build_that_would_ignore_its_card_is_warned_of(box, caplo
 
 async def test_with_no_proc_a_wrappers_server_is_ended_by_its_process_group():
     wrapper = ["sh", "-c", "sleep 600 & echo $!; wait"]
-    as_on_macos = f"from proxy.hosting import reaper as k; k._PROC /= 'no'; k.main([], {wrapper})"
+    as_on_macos = "from proxy.hosting import reaper as k; k._PROC /= 'no'"
+    as_on_macos += f"; k._GRACE_SECONDS = 0.5; k.main([], {wrapper})"
     with subprocess.Popen(
         [sys.executable, "-c", as_on_macos], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as keeper:
@@ -149,8 +150,7 @@ async def test_a_start_that_fails_is_tried_on_another_card(box):
     assert box.placements == [("sim", "card1"), ("sim", "card3")]
 
 
-async def test_a_start_that_fails_tells_the_cause_backs_off_and_others_serve(box, monkeypatch):
-    monkeypatch.setattr(started_server, "_FIRST_BACKOFF", 3600)
+async def test_a_start_that_fails_tells_the_cause_backs_off_and_others_serve(box):
     backends = {
         "a": box.backend("a", 8, "--fail-on", "card1", on=["left"]),
         "b": box.backend("b", 8),
@@ -169,8 +169,7 @@ async def test_a_start_that_fails_tells_the_cause_backs_off_and_others_serve(box
     assert (await proxy.chat(model="only-a")).content == "I am a"
 
 
-async def test_a_missing_program_is_named_and_tried_again_after_the_pause(box, monkeypatch):
-    monkeypatch.setattr(started_server, "_FIRST_BACKOFF", 0.1)
+async def test_a_missing_program_is_named_and_tried_again_after_the_pause(box):
     proxy = await box.proxy({"sim": {"command": "no-such-server --port {port}"}})
     for tries in (1, 2):
         await until(lambda: proxy.backend("sim").phase == "stopped")
@@ -186,26 +185,28 @@ async def test_a_start_that_takes_too_long_is_ended(box):
     assert not is_alive(message.split("pid ")[1].split()[0])
 
 
-async def test_a_server_that_dies_is_started_again_for_the_next_request(box):
-    proxy = await box.proxy({"sim": box.backend("sim", 8)})
+async def test_a_server_that_dies_is_started_again_for_the_next_request(real_box):
+    proxy = await real_box.proxy({"sim": real_box.backend("sim", 8)})
     await proxy.chat()
-    os.kill(box.starts[0]["pid"], signal.SIGKILL)
+    os.kill(real_box.starts[0]["pid"], signal.SIGKILL)
     await proxy.until_metric("backend_stops_total", 1, reason="exited")
-    assert ((await proxy.chat()).status, len(box.starts)) == (200, 2)
+    assert ((await proxy.chat()).status, len(real_box.starts)) == (200, 2)
 
 
-async def test_a_reload_keeps_unchanged_servers_and_drains_and_stops_the_rest(box):
-    backends = {name: box.backend(name, 2) for name in ("same", "changed", "disabled", "removed")}
-    proxy = await box.proxy(backends)
-    flags = [box.flag(f"{name}.paused") for name in backends]
+async def test_a_reload_keeps_unchanged_servers_and_drains_and_stops_the_rest(real_box):
+    backends = {
+        name: real_box.backend(name, 2) for name in ("same", "changed", "disabled", "removed")
+    }
+    proxy = await real_box.proxy(backends)
+    flags = [real_box.flag(f"{name}.paused") for name in backends]
     running = [asyncio.create_task(proxy.chat(model=name, stream=True)) for name in backends]
     await proxy.until_metric("completion_tokens_total", 4)
-    pids = {start["name"]: start["pid"] for start in box.starts}
+    pids = {start["name"]: start["pid"] for start in real_box.starts}
 
     await proxy.save(
         backends={
             "same": backends["same"] | {"idle_stop": "1h"},
-            "changed": box.backend("anew", 2),
+            "changed": real_box.backend("anew", 2),
             "disabled": backends["disabled"] | {"enabled": False},
         }
     )
@@ -255,9 +256,9 @@ async def test_a_server_gets_no_callers_key_that_it_does_not_use_and_shows_none(
     assert not re.search("value-|literal-key", message + status.text + caplog.text)
 
 
-async def test_a_running_server_keeps_its_card_and_its_process_through_edits(box):
-    backend = box.backend("sim", 8, on=["left"])
-    proxy = await box.proxy({"old": backend}, models={"sim": "old"})
+async def test_a_running_server_keeps_its_card_and_its_process_through_edits(real_box):
+    backend = real_box.backend("sim", 8, on=["left"])
+    proxy = await real_box.proxy({"old": backend}, models={"sim": "old"})
     await proxy.chat()
     first = (await proxy.http.get("/admin/status")).json()["recent"][0]
     (attempt,), waits = first["attempts"], (first["loading_seconds"], first["waiting_seconds"])
@@ -266,7 +267,7 @@ async def test_a_running_server_keeps_its_card_and_its_process_through_edits(box
     await proxy.save(gpus=gpus, backends={"new": backend}, models={"sim": "new"})
     (shown,) = (await proxy.http.get("/admin/status")).json()["backends"]
     assert (shown["name"], shown["state"], shown["gpus"]) == ("new", "up", ["left"])
-    assert ((await proxy.chat()).backend, len(box.starts)) == ("new", 1)
+    assert ((await proxy.chat()).backend, len(real_box.starts)) == ("new", 1)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,7 @@ import stat
 
 import pytest
 
-from proxy.hosting import managed_server
 from tests.support.waiting import until
-
-
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
 
 
 def saving(box, name, *flags):

@@ -33,10 +33,10 @@ time.sleep(600)
 """
 
 
-async def test_it_gets_a_key_that_nobody_else_can_see(box, caplog):
-    proxy = await box.proxy({"sim": box.backend("sim", 8)}, clients={"ann": "hers"})
+async def test_it_gets_a_key_that_nobody_else_can_see(real_box, caplog):
+    proxy = await real_box.proxy({"sim": real_box.backend("sim", 8)}, clients={"ann": "hers"})
     assert (await proxy.chat(headers=bearer("hers"))).content == "I am sim"
-    (start,), stranger = box.starts, await box.lab.client(proxy.backend("sim").peer.url)
+    (start,), stranger = real_box.starts, await real_box.lab.client(proxy.backend("sim").peer.url)
     assert [(await stranger.chat(headers=h)).status for h in ({}, bearer("hers"))] == [401, 401]
     command_line = Path(f"/proc/{start['pid']}/cmdline").read_text()
     status = (await proxy.http.get("/admin/status")).text

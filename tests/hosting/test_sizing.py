@@ -1,12 +1,11 @@
 """Servers whose size is estimated, measured or unknown."""
 
 import asyncio
+import math
 import os
 
 import pytest
 
-from proxy.hosting import managed_server, supervisor
-from proxy.scheduling import scheduler
 from tests.support.cards import GIB
 from tests.support.client import words
 from tests.support.waiting import until
@@ -14,7 +13,6 @@ from tests.support.waiting import until
 
 @pytest.fixture(autouse=True)
 def quick(box, monkeypatch):
-    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
     box.install_llama_server(monkeypatch)
 
 
@@ -59,7 +57,7 @@ async def test_it_waits_for_a_busy_neighbour_only_once_it_has_run_out_of_memory(
     first = asyncio.create_task(proxy.chat(model="a", stream=True))
     await until(lambda: proxy.backend("a").in_flight)
     second = asyncio.create_task(proxy.chat(model="b"))
-    await until(lambda: second.done() or proxy.backend("b").start_failure)
+    await until(lambda: second.done() or proxy.backend("b").lifecycle.start_failure)
     paused.unlink()
     assert [(await first).content, (await second).content] == ["I am a", "I am b"]
     assert "".join(name for name, _ in box.placements) == starts
@@ -79,7 +77,7 @@ async def test_an_estimate_that_no_card_holds_gets_all_there_is_but_the_reserve(
     backends = {"small": llama(box, "small", 2), "huge": llama(box, "huge", 40)}
     proxy = await box.proxy(backends, left={"reserve": "2GiB", "margin": "512MiB"})
     await answers(proxy, "small", "huge")
-    assert (box.starts[-1]["gib"], proxy.backend("huge").measured_vram) == (21.5, 0)
+    assert (box.starts[-1]["gib"], proxy.backend("huge").lifecycle.measurements.vram) == (21.5, 0)
 
 
 @pytest.mark.parametrize(("margin", "status"), [("1GiB", 503), ("256MiB", 200)])
@@ -95,9 +93,6 @@ async def test_a_server_that_has_let_go_of_its_model_is_not_evicted_for_no_gain(
     box.flag("a.dozes")
     await until(lambda: not proxy.backend("a").facts_of("sim").loaded)
     box.sysfs.hold("card1", os.getpid(), 10 * GIB)
-    # The server's word can arrive before the card's reading does.
-    launcher = proxy.turnout._host._launchers[proxy.backend("a")]
-    await until(lambda: sum(launcher.as_tenant().uses.values()) <= GIB)
     assert (await proxy.chat(model="b")).status == 503
     assert await proxy.metric("backend_evictions_total") == 0
 
@@ -164,11 +159,10 @@ async def test_a_prompt_that_outgrows_the_window_gets_a_longer_one(box, stream):
     assert (await proxy.chat(words(90_000), model="m")).error["code"] == "context_length_exceeded"
 
 
-async def test_a_server_is_not_started_again_for_a_request_that_has_left(box, monkeypatch):
-    monkeypatch.setattr(supervisor, "_TIME_TO_QUEUE_AGAIN", 0.2)
+async def test_a_server_is_not_started_again_for_a_request_that_has_left(box):
     proxy = await box.proxy({"m": llama(box, "m", 12, "-c {context}")})
     await answers(proxy, "m")
-    await until(lambda: proxy.backend("m").measured_vram)
+    await until(lambda: proxy.backend("m").lifecycle.measurements.vram)
     await proxy.http.post("/admin/unload")
     box.sysfs.hold("card1", os.getpid(), 8 * GIB)
     await answers(proxy, "m")
@@ -178,9 +172,9 @@ async def test_a_server_is_not_started_again_for_a_request_that_has_left(box, mo
     running = asyncio.create_task(proxy.chat(model="m", stream=True, max_tokens=50))
     await until(lambda: proxy.backend("m").in_flight)
     longer = asyncio.create_task(proxy.chat(words(40_000), model="m"))
-    await until(lambda: proxy.backend("m").outgrown_by)
+    await until(lambda: proxy.backend("m").lifecycle.closed_since < math.inf)
     longer.cancel()
-    await until(lambda: not proxy.backend("m").outgrown_by)
+    await until(lambda: proxy.backend("m").lifecycle.closed_since == math.inf)
     paused.unlink()
     await running
     await answers(proxy, "m")
@@ -199,7 +193,7 @@ async def test_a_chat_model_and_an_embedding_model_settle_on_one_card(box):
 async def test_a_changed_command_keeps_its_window_for_a_request_that_was_waiting(box):
     box.model("m", 0.1)
     folder = {"path": str(box.lab.folder / "models")}
-    proxy, paused = await box.lab.proxy(folders=folder), box.flag("m.paused")
+    proxy, paused = await box.proxy_with(cards=False, folders=folder), box.flag("m.paused")
     running = asyncio.create_task(proxy.chat(model="m", stream=True))
     await until(lambda: proxy.backend("m").in_flight)
     await proxy.save(folders=folder | {"command": "llama-server --note new"})
@@ -236,12 +230,13 @@ async def test_a_stretched_window_is_not_cut_to_the_trained_one(box):
     assert [each["context_length"] for each in listed.values()] == [32768, 131072]
 
 
-async def test_ordered_does_not_go_back_to_a_backend_that_would_be_squeezed(box, monkeypatch):
-    monkeypatch.setattr(scheduler, "_LONGEST_PAUSE", 0)
+async def test_ordered_does_not_go_back_to_a_backend_that_would_be_squeezed(box):
     box.sysfs.hold("card1", os.getpid(), 20 * GIB)
     backends = {"a": llama(box, "a", 17), "b": llama(box, "b", 17, place_on="right")}
     proxy = await box.proxy(backends, models={"m": {"backends": ["a", "b"], "strategy": "ordered"}})
-    assert [(await proxy.chat(model="m")).backend for _ in range(2)] == ["b", "b"]
+    first = await proxy.chat(model="m")
+    await box.pass_time(2)
+    assert [first.backend, (await proxy.chat(model="m")).backend] == ["b", "b"]
 
 
 async def test_files_come_and_go_and_each_kind_gets_its_flags(box):
@@ -281,7 +276,7 @@ async def test_a_file_that_is_downloaded_again_is_loaded_again_and_keeps_its_nam
 
 async def test_with_no_cards_a_folders_chat_models_take_turns(box):
     box.model("a", 0.1), box.model("b", 0.1)
-    proxy = await box.lab.proxy(folders=str(box.lab.folder / "models"))
+    proxy = await box.proxy_with(cards=False, folders=str(box.lab.folder / "models"))
     await answers(proxy, "a", "b")
     assert (box.placements, proxy.backend("a").phase) == ([("a",), ("b",)], "stopped")
 

@@ -3,7 +3,6 @@ import asyncio
 import pytest
 from starlette.responses import Response
 
-from proxy.hosting import managed_server, vram_ledger
 from proxy.simulator.model import Script
 from proxy.simulator.side_routes import side_answer
 from tests.support.cards import GIB
@@ -11,11 +10,6 @@ from tests.support.waiting import until
 
 LEFT = {"on": ["left"]}
 both_engines = pytest.mark.parametrize("engine", ["vllm", "sglang"])
-
-
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    monkeypatch.setattr(managed_server, "_PAUSE_THAT_ENDS_A_TURN", 0.05)
 
 
 async def outsider(box, engine, gib=22, kept=1.5, **settings):
@@ -106,8 +100,7 @@ async def test_one_without_the_flags_stays_awake_and_the_log_names_them(box, eng
     assert not server.asleep
 
 
-async def test_one_that_gives_nothing_back_can_still_be_woken(box, monkeypatch, caplog):
-    monkeypatch.setattr(vram_ledger, "_LOCAL_LAG", 0.1)
+async def test_one_that_gives_nothing_back_can_still_be_woken(box, caplog):
     _, big = await outsider(box, "vllm", kept=22)
     proxy = await box.proxy({"big": big, "coder": box.backend("coder", 18, **LEFT)})
     assert (await proxy.chat(model="coder")).status == 503
@@ -125,25 +118,26 @@ async def test_it_finishes_its_work_first_even_for_other_callers(box, engine):
     await proxy.until_queued(1)
     server.gate.set()
     assert (await running).content == "Paris."
-    began = proxy.backend("big").phase_began
-    await until(lambda: proxy.backend("big").phase_began > began)  # it was asked, and was busy
+    began = proxy.backend("big").lifecycle.phase_began
+    await until(
+        lambda: proxy.backend("big").lifecycle.phase_began > began
+    )  # it was asked, and was busy
     assert not server.asleep
     server.others_waiting = 0
     assert (await waiting).status == 200
     assert server.misuses == []
 
 
-async def test_one_that_others_keep_busy_is_not_asked_again_at_once(box, monkeypatch):
-    monkeypatch.setattr(managed_server, "_PAUSE_WHILE_BUSY", 600)
+async def test_one_that_others_keep_busy_is_not_asked_again_at_once(box):
     _, big = await outsider(box, "vllm", others_waiting=1)
     proxy = await box.proxy({"big": big, "coder": box.backend("coder", 1, on=["right"])})
-    began = proxy.backend("big").phase_began
+    began = proxy.backend("big").lifecycle.phase_began
     await proxy.http.post("/admin/gpus/left/disable")
-    await until(lambda: proxy.backend("big").phase_began > began)
+    await until(lambda: proxy.backend("big").lifecycle.phase_began > began)
     await until_state(proxy, "big", "up")
-    asked = proxy.backend("big").phase_began
+    asked = proxy.backend("big").lifecycle.phase_began
     await proxy.chat(model="coder")  # which takes many rounds
-    assert proxy.backend("big").phase_began == asked
+    assert proxy.backend("big").lifecycle.phase_began == asked
 
 
 async def test_a_vllm_that_someone_else_put_to_sleep_is_woken_once(box):
@@ -156,22 +150,24 @@ async def test_a_vllm_that_someone_else_put_to_sleep_is_woken_once(box):
 
 @both_engines
 @pytest.mark.parametrize("is_restarted", [False, True])
-async def test_after_a_restart_it_is_woken_only_if_it_still_sleeps(lab, engine, is_restarted):
-    server = await lab.server(engine)
+async def test_after_a_restart_it_is_woken_only_if_it_still_sleeps(box, engine, is_restarted):
+    server = await box.lab.server(engine)
     config = {"backends": {"a": {"url": server, "sleep": True, "idle_stop": "50ms"}}, "state": "s"}
-    proxy = await lab.proxy(**config)
+    proxy = await box.proxy_with(**config)
     await until(lambda: server.asleep)
     await proxy.stop()
     if is_restarted:
         server.asleep, server.seed = False, 2
     del config["backends"]["a"]["idle_stop"]
-    assert (await (await lab.proxy(**config)).chat()).content == "Paris."
+    assert (await (await box.proxy_with(**config)).chat()).content == "Paris."
     assert server.misuses == []
 
 
-async def test_an_sglang_with_a_fixed_seed_that_was_restarted_is_not_woken(lab):
-    server = await lab.server("sglang")
-    proxy = await lab.proxy(backends={"a": {"url": server, "sleep": True, "idle_stop": "50ms"}})
+async def test_an_sglang_with_a_fixed_seed_that_was_restarted_is_not_woken(box):
+    server = await box.lab.server("sglang")
+    proxy = await box.proxy_with(
+        backends={"a": {"url": server, "sleep": True, "idle_stop": "50ms"}}
+    )
     await until_state(proxy, "a", "asleep")
     await proxy.save(backends={"a": {"url": server, "sleep": True}})
     await server.stop()
@@ -183,11 +179,10 @@ async def test_an_sglang_with_a_fixed_seed_that_was_restarted_is_not_woken(lab):
     assert server.misuses == []
 
 
-async def test_a_failed_waking_is_told_and_tried_again(lab, monkeypatch):
-    monkeypatch.setattr(managed_server, "_PAUSE_AFTER_NO_WAKING", 0.2)
-    server = await lab.server("vllm", asleep=True)
+async def test_a_failed_waking_is_told_and_tried_again(box):
+    server = await box.lab.server("vllm", asleep=True)
     server.replaced_routes["/wake_up"] = Response(status_code=500)
-    proxy = await lab.proxy(backends={"a": {"url": server, "sleep": True}})
+    proxy = await box.proxy_with(backends={"a": {"url": server, "sleep": True}})
     assert "could not be woken" in (await proxy.chat()).error["message"]
     server.replaced_routes.clear()
     await until_state(proxy, "a", "asleep")
@@ -205,9 +200,8 @@ async def test_one_that_fills_its_card_is_woken_after_a_restart(box, state):
 
 
 @pytest.mark.parametrize("late", ["/release_memory_occupation", "/resume_memory_occupation"])
-async def test_a_call_that_sglang_answers_too_late_is_not_repeated(lab, monkeypatch, late):
-    monkeypatch.setattr(managed_server, "_PAUSE_AFTER_NO_WAKING", 0.05)
-    server = await lab.server("sglang")
+async def test_a_call_that_sglang_answers_too_late_is_not_repeated(box, late):
+    server = await box.lab.server("sglang")
 
     async def does_it_and_hangs(scope, receive, send):
         side_answer(server, late, {})
@@ -215,7 +209,7 @@ async def test_a_call_that_sglang_answers_too_late_is_not_repeated(lab, monkeypa
 
     server.replaced_routes[late] = does_it_and_hangs
     section = {"url": server, "sleep": True, "timeouts": {"start": "1s"}}
-    proxy = await lab.proxy(backends={"a": section | {"idle_stop": "50ms"}})
+    proxy = await box.proxy_with(backends={"a": section | {"idle_stop": "50ms"}})
     await until(lambda: proxy.backend().phase == "asleep")
     await proxy.save(backends={"a": section})
 
@@ -226,14 +220,14 @@ async def test_a_call_that_sglang_answers_too_late_is_not_repeated(lab, monkeypa
     assert server.misuses == []
 
 
-async def test_whether_it_sleeps_follows_the_server_and_not_its_name(lab):
-    server = await lab.server("sglang")
+async def test_whether_it_sleeps_follows_the_server_and_not_its_name(box):
+    server = await box.lab.server("sglang")
     section = {"url": server, "sleep": True}
-    proxy = await lab.proxy(backends={"a": section | {"idle_stop": "50ms"}}, state="s")
+    proxy = await box.proxy_with(backends={"a": section | {"idle_stop": "50ms"}}, state="s")
     await until(lambda: server.asleep)
     for name in "ba":
         await proxy.stop()
-        proxy = await lab.proxy(backends={name: section}, state="s")
+        proxy = await box.proxy_with(backends={name: section}, state="s")
         assert (await proxy.chat()).content == "Paris."
     assert server.misuses == []
 

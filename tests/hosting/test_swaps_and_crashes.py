@@ -4,28 +4,17 @@ import asyncio
 import contextlib
 import os
 import signal
-import time
 from functools import partial
-from types import SimpleNamespace
 
-import pytest
-
-from proxy.config.schema import GpuSettings
 from proxy.fleet.prober import Prober
-from proxy.gpus.cards import Card
-from proxy.hosting import managed_server, process
-from proxy.hosting.vram_ledger import NamedCard, VramLedger
-from proxy.scheduling.queue import Claim, Need
+from proxy.gpus.procfs import parent_of
+from proxy.hosting import server_process
+from proxy.scheduling.claim import Claim, Need
+from proxy.scheduling.wait_time import Wait
 from tests.support.cards import GIB
 from tests.support.waiting import until
 
 LEFT = {"on": ["left"]}
-
-
-@pytest.fixture
-def short_turns(monkeypatch):
-    monkeypatch.setattr(managed_server, "SHORTEST_TURN", 0.5)
-    monkeypatch.setattr(managed_server, "_TURN_PER_LOAD", 0)
 
 
 @contextlib.asynccontextmanager
@@ -33,20 +22,17 @@ async def always_busy(proxy, models, priority=0):
     """Each of these models has a request running, until the block ends. Repeats overlap."""
     scheduler, ended = proxy.scheduler, False
 
-    def claim_on(model, since, catalog):
-        renewed = partial(claim_on, model, since)
-        return Claim(catalog.models[model], lambda _: Need(), renewed, "agent", priority, since)
+    def claim_on(model, wait, since, catalog):
+        renewed, model = partial(claim_on, model, wait, since), catalog.models[model]
+        return Claim(catalog, model, lambda _: Need(), renewed, wait, since, "agent", priority)
 
     async def agent(position, model):
         await asyncio.sleep(0.2 * position)
         while not ended:
-            claim = claim_on(model, time.monotonic(), proxy.fleet.catalog)
-            waiter, granted = scheduler.submit(claim), asyncio.Event()
-            waiter.on_settled = granted.set
-            if not waiter.is_settled:
-                await granted.wait()
+            now = scheduler.now()
+            lease = await scheduler.acquire(claim_on(model, Wait(now), now, proxy.fleet.catalog))
             await asyncio.sleep(0.2 * len(models))
-            scheduler.release(waiter.lease)
+            scheduler.release(lease)
 
     agents = asyncio.gather(*(agent(*pair) for pair in enumerate(models)))
     await until(lambda: all(proxy.backend(m).in_flight == models.count(m) for m in models))
@@ -55,13 +41,13 @@ async def always_busy(proxy, models, priority=0):
     await agents
 
 
-async def test_a_third_model_gets_a_turn_between_two_busy_cards(box, short_turns):
+async def test_a_third_model_gets_a_turn_between_two_busy_cards(box):
     proxy = await box.proxy({name: box.backend(name, 20) for name in "abc"})
     async with always_busy(proxy, "abab"):
         assert (await proxy.chat(model="c")).content == "I am c"
 
 
-async def test_a_card_that_was_cleared_goes_to_whom_it_was_cleared_for(box, short_turns):
+async def test_a_card_that_was_cleared_goes_to_whom_it_was_cleared_for(box):
     proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
     async with always_busy(proxy, "a", priority=1):
         await proxy.chat(model="b")
@@ -111,12 +97,6 @@ async def test_a_draining_server_is_not_evicted_with_its_namesake(box):
     assert ((await reply).content, (await other).content) == ("I am a", "I am b")
 
 
-async def test_a_preload_that_fails_tries_the_other_card(box):
-    proxy = await box.proxy({"sim": box.backend("sim", 8, "--fail-on", "card1", preload=True)})
-    await proxy.until_metric("backend_up", 1)
-    assert box.placements == [("sim", "card1"), ("sim", "card3")]
-
-
 async def test_giving_a_cards_name_to_another_card_moves_the_server(box):
     proxy = await box.proxy({"sim": box.backend("sim", 8, **LEFT)})
     await proxy.chat()
@@ -125,30 +105,29 @@ async def test_giving_a_cards_name_to_another_card_moves_the_server(box):
     assert box.placements == [("sim", "card1"), ("sim", "card3")]
 
 
-async def test_queued_requests_outlast_a_crash(box):
-    proxy = await box.proxy({"sim": box.backend("sim", 8, slots=1)})
-    paused = box.flag("sim.paused")
+async def test_queued_requests_outlast_a_crash(real_box):
+    proxy = await real_box.proxy({"sim": real_box.backend("sim", 8, slots=1)})
+    paused = real_box.flag("sim.paused")
     first = asyncio.create_task(proxy.chat(stream=True))
     await proxy.until_metric("completion_tokens_total", 1)
     queued = [asyncio.create_task(proxy.chat()) for _ in range(3)]
     await proxy.until_queued(3)
-    os.kill(box.starts[0]["pid"], signal.SIGKILL)
+    os.kill(real_box.starts[0]["pid"], signal.SIGKILL)
     paused.unlink()
     await first
     assert [reply.status for reply in await asyncio.gather(*queued)] == [200, 200, 200]
 
 
-async def test_a_killed_keeper_does_not_wedge_its_backend(box):
-    proxy = await box.proxy({"sim": box.backend("sim", 0, "--detach", on=[])})
+async def test_a_killed_reaper_does_not_wedge_its_backend(real_box):
+    proxy = await real_box.proxy({"sim": real_box.backend("sim", 0, "--detach", on=[])})
     await proxy.chat()
-    (started,) = proxy.turnout._host._launchers.values()
     try:
-        os.kill(started.process._keeper.pid, signal.SIGKILL)
+        os.kill(parent_of(real_box.starts[0]["pid"]), signal.SIGKILL)
         await proxy.until_metric("backend_stops_total", 1, reason="exited")
         assert (await proxy.chat()).status == 200
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(box.starts[0]["detached"], signal.SIGKILL)
+            os.kill(real_box.starts[0]["detached"], signal.SIGKILL)
 
 
 async def test_faults_in_turnout_itself_do_not_end_the_hosting(box, monkeypatch, caplog):
@@ -161,23 +140,9 @@ async def test_faults_in_turnout_itself_do_not_end_the_hosting(box, monkeypatch,
 
         monkeypatch.setattr(owner, name, fail)
 
-    failing_once(process, "_free_port", OSError(24, "Too many open files"))
+    failing_once(server_process, "_free_port", OSError(24, "Too many open files"))
     failing_once(Prober, "_inspect", KeyError("unforeseen"))
     proxy = await box.proxy({"sim": box.backend("sim", 8)})
     assert (await proxy.chat()).status == 200
     assert sum(bool(record.exc_info) for record in caplog.records) == 2
     caplog.clear()
-
-
-async def test_an_exporter_sample_from_mid_load_leaves_the_rest_reserved():
-    def card(free):
-        return Card("nvidia", "GPU-1", free=free * GIB, exporter="http://127.0.0.1:1")
-
-    latest = [card(13)]
-    gpus = SimpleNamespace(refresh=lambda: asyncio.sleep(0), find=lambda _: latest[0])
-    ledger, before = VramLedger(gpus, None), NamedCard("x", GpuSettings(pci="04:00.0"), card(24))
-    waiting = asyncio.create_task(ledger.until_taken("load", [before], 20 * GIB))
-    await until(lambda: ledger.room(before, may_reclaim=False).promised == 9 * GIB)
-    latest[0] = card(4)
-    await waiting
-    assert not ledger.is_loading(before)

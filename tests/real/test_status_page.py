@@ -9,6 +9,8 @@ from playwright.async_api import expect
 from starlette.responses import HTMLResponse
 
 from proxy.gpus.amdgpu import AmdReader
+from proxy.gpus.procfs import process_name
+from proxy.hosting.reaper import descendants
 from proxy.simulator.model import Script
 from proxy.state import admin_key
 from tests.support.browser import browser_page
@@ -269,7 +271,8 @@ async def test_a_real_llama_server_is_killed_in_mid_reply(lab):
         await expect(page.locator(".thinking")).to_have_text(
             re.compile(r"(\w+\W+){3}"), timeout=90_000
         )
-        (pid,) = proxy.turnout._host._launchers[proxy.backend()].process.pids()
+        ours = filter(proxy.backend().lifecycle.owns, descendants(os.getpid()))
+        (pid,) = (each for each in ours if process_name(each).startswith("llama"))
         os.kill(pid, signal.SIGKILL)
         await expect(page.locator("#turns [role=status]")).to_contain_text("backend a failed")
         await expect(row(page, "a")).to_contain_text(re.compile("crashed.*killed by signal 9"))

@@ -25,11 +25,11 @@ def pick(*descriptions, **options):
 )
 def test_the_preferred_one_is_passed_over_with_a_reason(preferred, reason):
     decision = pick(preferred, {})
-    assert (decision.pick, decision.reasons) == (1, {0: reason})
+    assert (decision.position, decision.reasons) == (1, {0: reason})
 
 
 def test_more_room_for_the_reply_is_not_worth_a_load():
-    assert pick({"roomy": False}, {"loaded": False}).pick == 0
+    assert pick({"roomy": False}, {"loaded": False}).position == 0
 
 
 @pytest.mark.parametrize(
@@ -75,4 +75,4 @@ def test_waiting_is_only_for_what_can_change():
 )
 def test_a_wait_may_cost_as_much_as_the_miss_would(held_out, picked, hold_out):
     decision = pick({**BUSY, "cost": 2, "wait": 1}, {"cost": 5}, held_out=held_out)
-    assert (decision.pick, decision.hold_out) == (picked, hold_out)
+    assert (decision.position, decision.hold_out) == (picked, hold_out)

@@ -1,7 +1,6 @@
 """What users would feel, on timed engines and a clock that jumps. No real time passes."""
 
 import asyncio
-import functools
 import itertools
 import random
 import statistics
@@ -12,9 +11,10 @@ import pytest
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.prediction import prefix_cache
 from proxy.prediction.speeds import Rates, Speeds, Work
-from proxy.scheduling.queue import Claim, Need
+from proxy.scheduling.claim import Need
 from tests.support import virtual
 from tests.support.timed_engine import TimedEngine
+from tests.support.virtual import simulated
 from tests.support.workloads import (
     AGENTS,
     CHATS,
@@ -27,16 +27,6 @@ from tests.support.workloads import (
     chats,
     message,
 )
-
-
-def simulated(test):
-    """Runs an async test on the jumping clock."""
-
-    @functools.wraps(test)
-    def run(**arguments):
-        virtual.run(test(**arguments))
-
-    return run
 
 
 def router_over(*engines, **options):
@@ -224,7 +214,7 @@ async def test_without_affinity_no_cache_is_protected():
     model = router.catalog.models["sim"]
     for stats in router.forecaster.forecast(model, Prefixes(), None, router.now()).target_stats:
         assert stats.cache.at_stake(router.now())[1] > 0
-    view, _ = router.scheduler.preview(Claim(model, router.need_on, lambda _: None))
+    view, _ = router.scheduler.preview(router.claim())
     assert [view.on(position).to_others for position in (0, 1)] == [0, 0]
 
 

@@ -1,5 +1,6 @@
 """Arrivals, cancellations, failures and reloads in any order, against the real scheduler."""
 
+import time
 from collections import Counter
 from functools import partial
 
@@ -13,8 +14,10 @@ from proxy.fleet.catalog import resolve
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.forecaster import Forecaster
-from proxy.scheduling.queue import Claim, Need
+from proxy.scheduling.claim import Claim, Lease, Need, RefusalCause
+from proxy.scheduling.replicas import ReplicaSlots
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.wait_time import Wait
 
 POOL = 100
 PRIORITIES = {"p": 0, "q": 0, "r": 0, "boss": 1}
@@ -29,6 +32,19 @@ def backend_settings(name, slots=1, enabled=True):
     )
 
 
+class Watched(Scheduler):
+    """The machine stands in for the fleet, and checks each wait at the moment when it ends."""
+
+    def __init__(self, machine):
+        super().__init__(machine, Forecaster(machine.gpus), ReplicaSlots(), time.monotonic)
+        self.machine = machine
+
+    def _end_wait(self, waiter, outcome):
+        super()._end_wait(waiter, outcome)
+        if waiter in self.machine.waiting:
+            self.machine.settle(waiter)
+
+
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -38,30 +54,41 @@ class Machine(RuleBasedStateMachine):
             backend.health.probe_succeeded()
         self.resolve()
         self.gpus = GpuMonitor(list)
-        self.scheduler = Scheduler(
-            self, Forecaster(self.gpus)
-        )  # the machine stands in for the fleet
+        self.scheduler = Watched(self)
         self.waiting, self.leases = [], []
         self.overtaken = Counter()
+
+    def subscribe(self, listener):
+        pass
 
     def resolve(self):
         sections = {name: backend.settings for name, backend in self.backends.items()}
         self.catalog = resolve(Config(backends=sections, models=MODELS), self.backends)
 
-    def claim(self, model, client, need, catalog):
-        renewed = partial(self.claim, model, client, need)
-        return Claim(catalog.models[model], lambda _: need, renewed, client, PRIORITIES[client])
+    def claim(self, model, client, need, wait, catalog):
+        renewed = partial(self.claim, model, client, need, wait)
+        return Claim(
+            catalog,
+            catalog.models[model],
+            lambda _: need,
+            renewed,
+            wait,
+            0,
+            client,
+            PRIORITIES[client],
+        )
 
     @staticmethod
     def can_use(waiter, backend):
         return backend.name in MODELS[waiter.claim.model.name]
 
     def settle(self, waiter):
-        lease = waiter.lease
+        lease = waiter.outcome
         earlier = self.waiting[: self.waiting.index(waiter)]
         self.waiting.remove(waiter)
         backends = [self.backends[name] for name in MODELS[waiter.claim.model.name]]
-        if lease is None:
+        if not isinstance(lease, Lease):
+            assert lease.cause is RefusalCause.NO_TARGET
             assert not any(b.enabled and b.health.state is State.UP for b in backends)
             return
         self.leases.append(lease)
@@ -95,10 +122,9 @@ class Machine(RuleBasedStateMachine):
     )
     def arrive(self, arrivals):
         for model, client, tokens in arrivals:
-            claim = self.claim(model, client, Need(tokens=tokens), self.catalog)
-            self.waiting.append(waiter := self.scheduler.submit(claim))
-            waiter.on_settled = partial(self.settle, waiter)
-            if waiter.is_settled:
+            claim = self.claim(model, client, Need(tokens=tokens), Wait(0), self.catalog)
+            self.waiting.append(waiter := self.scheduler._submit(claim))
+            if waiter.outcome:
                 self.settle(waiter)
 
     @precondition(lambda self: self.leases)
@@ -109,7 +135,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.waiting)
     @rule(position=positions)
     def cancel(self, position):
-        self.scheduler.withdraw(self.waiting.pop(position % len(self.waiting)))
+        self.scheduler._withdraw(self.waiting.pop(position % len(self.waiting)))
 
     @rule(name=names, up=st.booleans())
     def fail_or_recover(self, name, up):
@@ -125,7 +151,7 @@ class Machine(RuleBasedStateMachine):
         self.scheduler.backends_changed(list(self.backends.values()))
 
     @invariant()
-    def the_books_balance(self):
+    def the_counts_agree(self):
         assert self.scheduler.queued == len(self.waiting)
         for backend in self.backends.values():
             held = [lease for lease in self.leases if lease.target.backend is backend]
@@ -147,7 +173,7 @@ class Machine(RuleBasedStateMachine):
         while self.leases:
             self.finish(0)
         assert not self.waiting
-        self.the_books_balance()
+        self.the_counts_agree()
 
 
 TestScheduler = Machine.TestCase

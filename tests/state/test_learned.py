@@ -46,7 +46,7 @@ async def test_a_stopped_servers_window_and_size_hold_until_its_model_is_replace
     backends = {"a": box.backend("a", 20, "--note", str(model), vram="10GiB")}
     proxy = await box.proxy(backends, state="state")
     await proxy.chat(model="a")
-    await until(lambda: proxy.backend().measured_vram)
+    await until(lambda: proxy.backend().lifecycle.measurements.vram)
     await proxy.stop()
     if is_replaced:
         model.write_text("another")

@@ -166,6 +166,11 @@ class Client:
         body = self.body(prompt, stream=True, **fields)
         return self.http.stream("POST", CHAT, json=body, headers=headers)
 
+    async def admin(self, path, status=200, **query):
+        response = await self.http.post(f"/admin/{path}", params=query)
+        assert response.status_code == status, response.text
+        return response.json()
+
     async def usage(self, headers=None, **query):
         response = await self.http.get("/admin/usage", params=query, headers=headers)
         assert response.status_code == 200, response.text

@@ -7,10 +7,12 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from starlette.responses import JSONResponse
 
+from proxy.core.tasks import wait_at_most
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
 from tests.support.cards import GIB, Sysfs
@@ -40,11 +42,13 @@ def slot_route(options, server, slot, stopping):
     return answer
 
 
-async def main(options):
-    sysfs, size = Sysfs(Path(os.environ["TURNOUT_SYSFS"])), int(options.gib * GIB)
+async def serve(arguments, environment, pid, say, stopping):
+    """Returns its exit status. It runs as a process, or as a task that stands in for one."""
+    options = parser.parse_known_args(arguments)[0]
+    sysfs, size = Sysfs(Path(environment["TURNOUT_SYSFS"])), int(options.gib * GIB)
     cards = [
         sysfs.card_with(uuid)
-        for uuid in os.environ.get("ROCR_VISIBLE_DEVICES", "").split(",")
+        for uuid in environment.get("ROCR_VISIBLE_DEVICES", "").split(",")
         if uuid
     ]
     if options.model:
@@ -55,22 +59,21 @@ async def main(options):
         size //= len(cards) or 1
         for card in cards if not options.layers else ():  # the rest stays on the CPU
             size = min(
-                size, sysfs.free(card) - (int(os.getenv("LLAMA_ARG_FIT_TARGET", 1024)) << 20)
+                size, sysfs.free(card) - (int(environment.get("LLAMA_ARG_FIT_TARGET", 1024)) << 20)
             )
     detached = options.detach and subprocess.Popen(["sleep", "600"], start_new_session=True)
-    record = {"name": options.name, "pid": os.getpid(), "cards": cards, "note": options.note}
-    record["variables"] = {k: v for k, v in os.environ.items() if "VISIBLE" in k or k == "EXTRA"}
-    record |= {"arguments": sys.argv[2:], "context": options.context, "gib": size / GIB}
-    record |= {"detached": detached and detached.pid, "key": os.getenv("LLAMA_API_KEY")}
+    record = {"name": options.name, "pid": pid, "cards": cards, "note": options.note}
+    record["variables"] = {k: v for k, v in environment.items() if "VISIBLE" in k or k == "EXTRA"}
+    record |= {"arguments": arguments[1:], "context": options.context, "gib": size / GIB}
+    record |= {"detached": detached and detached.pid, "key": environment.get("LLAMA_API_KEY")}
     with (sysfs.root / "starts").open("a") as starts:
         print(json.dumps(record), file=starts)
     for card in cards:
         if sysfs.free(card) < size or card == options.fail_on:
-            sys.exit("cudaMalloc failed: out of memory\nerror loading model\nmain: exiting")
-    stopping = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+            say("cudaMalloc failed: out of memory\nerror loading model\nmain: exiting")
+            return 1
     for card in cards:
-        sysfs.hold(card, os.getpid(), size)
+        sysfs.hold(card, pid, size)
     held = size
 
     def follow_the_pause():
@@ -86,7 +89,7 @@ async def main(options):
         change = (GIB if asleep else size) - held
         held += change
         for card in cards:
-            sysfs.hold(card, os.getpid(), change)
+            sysfs.hold(card, pid, change)
 
     server = SimulatedServer(
         options.engine, script=script, port=options.port, slots=2, loading=True, on_sleep=on_sleep
@@ -104,7 +107,7 @@ async def main(options):
         server.replaced_routes = {
             f"/slots/{n}": slot_route(options, server, n, stopping) for n in (0, 1)
         }
-    print(f"{options.name} is loading", flush=True)
+    say(f"{options.name} is loading")
     may_doze = options.engine == "llamacpp"
     async with server.running():
         while not stopping.is_set():  # files steer it
@@ -116,10 +119,18 @@ async def main(options):
                 server.asleep = dozes  # as after --sleep-idle-seconds
                 on_sleep(dozes)
             follow_the_pause()
-            await asyncio.sleep(0.01)
+            await wait_at_most(0.05, stopping.wait())
         for card in cards:
-            sysfs.hold(card, os.getpid(), -held)
-        os._exit(0)
+            sysfs.hold(card, pid, -held)
+        await server.stop()
+    return 0
+
+
+async def main():
+    stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    say = partial(print, flush=True)
+    os._exit(await serve(sys.argv[1:], os.environ, os.getpid(), say, stopping))
 
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -139,4 +150,5 @@ parser.add_argument("-np", dest="slots", type=int)
 parser.add_argument("-ngl", dest="layers")
 for flag in ("-ctk", "-ctv"):
     parser.add_argument(flag)
-asyncio.run(main(parser.parse_known_args()[0]))
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -6,6 +6,7 @@ import json
 
 from proxy.app import Turnout
 from proxy.config.loader import Startup
+from proxy.gpus.monitor import GpuMonitor
 from proxy.simulator.model import Script
 from proxy.simulator.server import SimulatedServer
 from proxy.state import admin_key
@@ -75,7 +76,7 @@ class Lab:
         self._closers.append(client.aclose)
         return client
 
-    async def proxy(self, *servers, model=None, gpu_readers=list, **config):
+    async def proxy(self, *servers, model=None, gpu_readers=list, parts=None, **config):
         """Servers become the backends a, b, c. `model` holds the settings of the model `sim`."""
         config.setdefault("backends", dict(zip("abcdefgh", servers, strict=False)))
         if model is not None:
@@ -87,9 +88,8 @@ class Lab:
         startup = Startup.from_file(path)
         state = state_folder_of(startup) if "state" in config else None
         listener, key = bind("127.0.0.1", 0), admin_key.saved_or_made()
-        turnout = Turnout(
-            startup, listener, state=state, gpu_readers=gpu_readers, own_admin_key=key
-        )
+        parts = parts or {"gpus": GpuMonitor(gpu_readers)}
+        turnout = Turnout(startup, listener, state=state, own_admin_key=key, **parts)
         await self.enter(turnout.running())
         stop = self._closers[-1]
         await turnout.fleet.wait_for_first_probes(15)

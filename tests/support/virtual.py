@@ -1,19 +1,21 @@
 """The real scheduler over timed engines, on a clock that jumps. So each run gives the same."""
 
 import asyncio
+import functools
 import selectors
 import statistics
 
 from proxy.chat.prefixes import prefixes_of
 from proxy.config.schema import Config
-from proxy.core.tasks import wait_at_most
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import resolve
 from proxy.gpus.monitor import GpuMonitor
 from proxy.prediction.forecaster import Forecaster
 from proxy.prediction.target_stats import Outcome
-from proxy.scheduling.queue import Claim, Need
+from proxy.scheduling.claim import Claim, Need
+from proxy.scheduling.replicas import ReplicaSlots
 from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.wait_time import Wait
 
 
 class _Jumping(selectors.DefaultSelector):
@@ -33,6 +35,16 @@ def run(coroutine):
         return runner.run(coroutine)
 
 
+def simulated(test):
+    """Runs an async test on the jumping clock."""
+
+    @functools.wraps(test)
+    def on_that_clock(**arguments):
+        run(test(**arguments))
+
+    return on_that_clock
+
+
 class Router:
     """It stands in for the fleet and the relay."""
 
@@ -49,12 +61,19 @@ class Router:
             backend.health.probe_succeeded()
         self.catalog, self.gpus = resolve(config, self.backends), GpuMonitor(list)
         self.now, self.forecaster = asyncio.get_running_loop().time, Forecaster(self.gpus)
-        self.scheduler = Scheduler(self, self.forecaster, self.now)
+        self.scheduler = Scheduler(self, self.forecaster, ReplicaSlots(), self.now)
         self.streamed, self.seconds, self.picks = streamed, [], []
 
     @property
     def mean(self):
         return statistics.mean(self.seconds)
+
+    def subscribe(self, listener):
+        pass
+
+    def claim(self, *rest):
+        model, now = self.catalog.models["sim"], self.now()
+        return Claim(self.catalog, model, self.need_on, lambda _: None, Wait(now), now, *rest)
 
     def need_on(self, target):
         return Need()
@@ -62,18 +81,8 @@ class Router:
     async def ask(self, messages, output, client="me", priority=0):
         """Returns the backend's name."""
         prefixes, arrived = prefixes_of({"messages": messages}, {}), self.now()
-        model, changed = self.catalog.models["sim"], asyncio.Event()
-        waiter = self.scheduler.submit(
-            Claim(model, self.need_on, lambda _: None, client, priority, arrived, prefixes)
-        )
-        self.scheduler.when_changed(waiter, changed.set)
-        while not waiter.is_settled:
-            changed.clear()
-            if (left := waiter.holds_out_until - self.now()) > 1e-9:
-                await wait_at_most(min(left, 1e6), changed.wait())
-            else:
-                self.scheduler.reconsider(waiter)
-        name, began = waiter.lease.target.backend.name, self.now()
+        lease = await self.scheduler.acquire(self.claim(client, priority, prefixes))
+        name, began = lease.target.backend.name, self.now()
         self.picks.append(name)
         generation = self.engines[name].start(messages, output)
         await generation.begun.wait()
@@ -85,6 +94,6 @@ class Router:
         outcome = Outcome(
             took, True, generation.prompt, cached, output, min(decoding, took) or None
         )
-        self.scheduler.release(waiter.lease, outcome)
+        self.scheduler.release(lease, outcome)
         self.seconds.append(self.now() - arrived)
         return name

@@ -4,10 +4,11 @@ import time
 
 import pytest
 
+from proxy.config.values import DAY
 from proxy.state.folder import StateFolder
 from proxy.usage.daily_totals import DailyTotals
 from proxy.usage.database import RequestFilter, UsageDatabase, despite_damage
-from proxy.usage.quotas import DAY, REQUESTS, QuotaCounters
+from proxy.usage.quotas import REQUESTS, QuotaCounters
 from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer
 from tests.usage.test_recorder import TEAM, requests_by

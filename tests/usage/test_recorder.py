@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from proxy.config.values import DAY
 from proxy.state.folder import StateFolder
 from proxy.usage.daily_totals import DailyTotals
 from proxy.usage.database import UsageDatabase
-from proxy.usage.quotas import DAY
 from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer, user
 from tests.support.processes import serving, turnout

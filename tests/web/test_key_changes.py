@@ -96,6 +96,7 @@ async def test_a_deleted_key_stops_working_though_the_file_is_rejected(lab, faul
     start = f"backends: {{a: '{server.url}'}}\nclients:\n  ann: '{digest('hers')}'\n"
     proxy.path.write_text(start + fault)
     await until_statuses(proxy, hers=200, his=401)
+    await proxy.until_metric("config_valid", 0)  # Keys apply before the rest is looked at.
     problems = (await proxy.http.get("/admin/status")).json()["config"]["problems"]
     assert "a key of client bo is gone from the file" in problems[-1]
     proxy.path.write_text(start + "  bo: his\n" + fault)

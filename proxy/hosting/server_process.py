@@ -1,32 +1,34 @@
 """One run of a backend's command."""
 
 import asyncio
-import contextlib
-import json
 import logging
 import os
 import re
+import shutil
 import signal
 import socket
-import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 
-from proxy.config.flags import INSTALLING_LLAMA_SERVER, is_llama_server
-from proxy.config.schema import DEFAULT_MARGIN, Config
-from proxy.config.secrets import Secrets
+from proxy.config.flags import CONTEXT, INSTALLING_LLAMA_SERVER, is_llama_server
+from proxy.config.schema import DEFAULT_MARGIN
 from proxy.config.values import file_path
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, wait_at_most
-from proxy.gpus.cards import Card
-from proxy.hosting import gpu_env, reaper, server_keys
+from proxy.core.threads import on_own_thread
+from proxy.fleet.fleet import Fleet
+from proxy.hosting import gpu_env, server_keys
+from proxy.hosting.child_process import Child, Spawn
 from proxy.hosting.containers import container_in
-from proxy.hosting.server_log import ServerLog, causes_among, last_among
+from proxy.hosting.server_log import OUT_OF_MEMORY, ServerLog, causes_among, last_among
+from proxy.hosting.snapshot import NamedCard
 
 _STOP_COMMAND_SECONDS = 60.0
 _LONGEST_LINE = 1 << 13
 _LONGEST_QUOTE = 300
-_SIGNALLED = 128  # The keeper, shells and Docker all add the signal's number to this.
+_NOT_RUN = 127
+_SIGNALLED = 128  # The reaper, shells and Docker all add the signal's number to this.
 _SENT_BY_OTHERS = {
     9: "SIGKILL, which the system also sends when main memory runs out",
     15: "SIGTERM",
@@ -42,24 +44,10 @@ def _free_port() -> int:
         return port
 
 
-async def _keep(
-    command: list[str], environment: dict[str, str], stop_command: Sequence[str] = ()
-) -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", reaper.__file__, json.dumps(stop_command), *command),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        env=environment,
-        start_new_session=True,  # so that Ctrl-C reaches only Turnout, which drains first
-    )
-
-
-def environment_of(
-    name: str, config: Config, secrets: Secrets, cards: Sequence[Card]
-) -> dict[str, str]:
-    settings = config.backends[name]
-    inherited = secrets.environment_for(config, name, os.environ)
+def environment_of(name: str, fleet: Fleet, named: Sequence[NamedCard]) -> dict[str, str]:
+    cards = [card.reading for card in named]
+    settings = fleet.config.backends[name]
+    inherited = fleet.secrets.environment_for(fleet.config, name, os.environ)
     own = {
         key: text.replace("{gpus}", gpu_env.handles(cards)) for key, text in settings.env.items()
     }
@@ -69,18 +57,28 @@ def environment_of(
     return handed | own
 
 
-class Process:
+class ServerProcess:
+    """Owns one run of a command: its port, key, variables and output.
+
+    It knows nothing of phases. Its `StartedServer` says when it starts and stops.
+    """
+
     def __init__(
-        self, name: str, config: Config, secrets: Secrets, cards: Sequence[Card], output: ServerLog
+        self, name: str, fleet: Fleet, cards: Sequence[NamedCard], log: ServerLog, context: int
     ) -> None:
         self._name = name
-        self.settings = settings = config.backends[name]
-        self._secrets = secrets
-        self._variables = environment_of(name, config, secrets, cards)
+        self.settings = settings = fleet.config.backends[name]
+        self._secrets = fleet.secrets
+        self._variables = environment_of(name, fleet, cards)
         self._vulkan_warning = gpu_env.vulkan_warning(name, settings)
-        self.fillings = {"{port}": str(_free_port()), "{gpus}": gpu_env.handles(cards)}
-        self._output, self._lines_before = output, output.count
-        self._keeper: asyncio.subprocess.Process | None = None
+        self._fillings = {
+            "{port}": str(_free_port()),
+            "{gpus}": gpu_env.handles([card.reading for card in cards]),
+            CONTEXT: str(context),
+        }
+        self._log = log
+        self._lines_before = log.count
+        self._child: Child | None = None
         self._reading: asyncio.Task[None] | None = None
         self._stop_command: list[str] = []
         self._key_file: IO[bytes] | None = None
@@ -94,12 +92,19 @@ class Process:
 
     @property
     def has_ended(self) -> bool:
-        return self._keeper is not None and self._keeper.returncode is not None
+        return self._child is not None and self._child.status is not None
 
-    def pids(self) -> set[int]:
-        return reaper.descendants(self._keeper.pid) if self._keeper else set()
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return any(map(OUT_OF_MEMORY.search, causes_among(self._log.after(self._lines_before))))
 
-    async def start(self) -> None:
+    def owns(self, pid: int) -> bool:
+        return self._child is not None and self._child.owns(pid)
+
+    async def start(self, spawn_child: Spawn, cache_folder: Path | None) -> None:
+        self._spawn_child = spawn_child
+        if cache_folder:
+            self._fillings["{cache}"] = str(cache_folder)
         command = self._command(self.settings.command)
         self._stop_command = self._command(self.settings.stop_command)
         if container := container_in(command, server_keys.key_variables(self.settings, self.key)):
@@ -108,23 +113,21 @@ class Process:
         elif self.key and server_keys.takes_a_key_file(command):
             self._key_file = await asyncio.to_thread(server_keys.key_file, self.key)
             command += ["--config", self._key_file.name]
-        self._keeper = await _keep(command, self._environment(), self._stop_command)
-        self._reading = spawn("reading a server's output", self._read_output(self._keeper))
+        self._child = await spawn_child(command, self._environment(), self._stop_command)
+        self._reading = spawn("reading a server's output", self._read_output(self._child))
 
     async def stop(self) -> None:
-        if self._keeper is None or self._reading is None:
+        if self._child is None or self._reading is None:
             return
         if self._key_file:
             self._key_file.close()
         if self._stop_command:  # a container outlives the client that started it
-            stopper = await _keep(self._stop_command, self._environment())
+            stopper = await self._spawn_child(self._stop_command, self._environment(), ())
             await wait_at_most(_STOP_COMMAND_SECONDS, self._read_output(stopper))
-            if status := await _end(stopper):
+            if status := await stopper.end():
                 logger.warning("the stop_command of backend %s exited with %d", self._name, status)
-        if self._keeper.stdin and self._keeper.returncode is None:
-            self._keeper.stdin.write(reaper.STOP_COMMAND_HAS_RUN)
-        await _end(self._keeper)
-        # If the keeper itself was killed, a worker may be left that holds the pipe open.
+        await self._child.end()
+        # If the reaper itself was killed, a worker may be left that holds the pipe open.
         await asyncio.wait([self._reading], timeout=1)
         self._reading.cancel()
 
@@ -132,34 +135,33 @@ class Process:
         """How it ended, with the lines of its output that best say why."""
         if self._reading and self.has_ended:
             await asyncio.wait([self._reading], timeout=1)
-        status = self._keeper.returncode if self._keeper else None
+        status = self._child.status if self._child else None
         number = 0 if status is None else max(-status, status - _SIGNALLED)
         if number in _SENT_BY_OTHERS:  # Nothing that it printed is the cause.
             return f"it was killed by signal {number} ({_SENT_BY_OTHERS[number]})"
         ending = "it said" if status is None else f"it exited with status {status}"
         if number in signal.valid_signals():
             ending = f"it was ended by signal {number} ({signal.strsignal(number)})"
-        output = self._output.after(self._lines_before)
+        output = self._log.after(self._lines_before)
         lines = causes_among(output)
         if output and not lines:
             lines = last_among(output)
             if status is not None:
                 ending += " and named no cause; its last lines were"
         words = f"{ending}: {' | '.join(map(self._quoted, lines)) or 'nothing'}"
-        program = (self.settings.command or ("",))[0]
-        is_missing = f"cannot run {program}: No such file" in words
-        return (
-            f"{words}. {INSTALLING_LLAMA_SERVER}"
-            if is_missing and is_llama_server(program)
-            else words
-        )
+        program = self._command(self.settings.command)[0]
+        if status == _NOT_RUN and is_llama_server(program):
+            path = self._variables.get("PATH")
+            if not await on_own_thread(shutil.which, program, os.X_OK, path):
+                return f"{words}. {INSTALLING_LLAMA_SERVER}"
+        return words
 
     def _quoted(self, line: str) -> str:
         """Cut only after the keys are hidden, or half of one could stay."""
         return self._secrets.hide(line)[:_LONGEST_QUOTE]
 
     def _filled(self, text: str) -> str:
-        for placeholder, value in self.fillings.items():
+        for placeholder, value in self._fillings.items():
             text = text.replace(placeholder, value)
         return text
 
@@ -172,10 +174,9 @@ class Process:
         own = {name: self._filled(self._variables[name]) for name in self.settings.env}
         return self._variables | server_keys.key_variables(self.settings, self.key) | own
 
-    async def _read_output(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdout is not None
+    async def _read_output(self, child: Child) -> None:
         rest = b""
-        while data := await process.stdout.read(1 << 16):
+        while data := await child.output.read(1 << 16):
             *lines, rest = re.split(rb"[\r\n]", rest[:_LONGEST_LINE] + data)
             self._remember(lines)
         self._remember([rest])
@@ -183,20 +184,9 @@ class Process:
     def _remember(self, lines: list[bytes]) -> None:
         for line in filter(None, map(bytes.strip, lines)):
             text = line[:_LONGEST_LINE].decode(errors="replace")
-            self._output.add(text)
+            self._log.add(text)
             if self._vulkan_warning and gpu_env.SECOND_VULKAN_DEVICE.search(text):
                 logger.warning("%s", self._vulkan_warning)
                 self._vulkan_warning = None
             if logger.isEnabledFor(logging.DEBUG):
                 logger.debug("%s: %s", self._name, self._quoted(text))
-
-
-async def _end(process: asyncio.subprocess.Process) -> int:
-    assert process.stdin is not None
-    process.stdin.close()
-    while process.returncode is None:  # `wait` would also wait for whoever holds the pipe
-        await asyncio.sleep(0.02)
-    if process.returncode < 0:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-    return process.returncode

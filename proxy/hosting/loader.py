@@ -1,0 +1,69 @@
+"""Loading a model with no request for it, as an operator or a client may ask."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import partial
+
+from proxy.core.errors import ApiError
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Catalog, Model, Target
+from proxy.fleet.fleet import Fleet
+from proxy.relay.refusals import no_backend, raise_if_too_busy
+from proxy.scheduling.claim import Claim, Need, Refusal
+from proxy.scheduling.scheduler import Scheduler
+from proxy.scheduling.wait_time import Wait
+from proxy.upstream.peer import PEER_ERRORS
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    fleet: Fleet
+    scheduler: Scheduler
+
+    async def load(self, client: str, model: Model, on: Container[Backend] | None = None) -> Target:
+        """It takes its place in the queue, so that it evicts only what a request would."""
+        since = self.scheduler.now()
+        wait = Wait(time.monotonic())
+
+        def need_on(target: Target) -> Need:
+            return Need(None if on is None or target.backend in on else "it was not asked for")
+
+        def claim(catalog: Catalog) -> Claim:
+            latest = catalog.latest(model)
+            return Claim(catalog, latest, need_on, claim, wait, since, client, may_fall_back=False)
+
+        for target in model.targets:
+            if target.is_loaded and not need_on(target).unsuitable:
+                self.scheduler.note_use(target.backend)
+                return target
+        outcome = await self.scheduler.acquire(claim(self.fleet.catalog))
+        if isinstance(outcome, Refusal):
+            raise_if_too_busy(outcome)
+            asked = {t.backend.name for t in outcome.needs if not need_on(t).unsuitable}
+            reasons = {name: why for name, why in outcome.reasons.items() if name in asked}
+            raise no_backend(model, [reasons or outcome.reasons])
+        try:
+            await self._have_it_load(outcome.target)
+        finally:
+            self.scheduler.release(outcome)
+        return outcome.target
+
+    async def _have_it_load(self, target: Target) -> None:
+        """A server that loads by itself does so for any request, even one that it then refuses."""
+        backend, name = target.backend, target.upstream_name
+        chat = {"model": name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        for ask in (
+            partial(backend.prepare, name),
+            partial(backend.peer.post, "/v1/chat/completions", chat),
+            partial(backend.peer.post, "/v1/embeddings", {"model": name, "input": "Hi"}),
+        ):
+            if not backend.facts_of(name).loaded:
+                with contextlib.suppress(TimeoutError, *PEER_ERRORS):
+                    async with asyncio.timeout(target.timeouts.start):
+                        await ask()
+                await self.fleet.probe_afresh(backend)
+        if not backend.facts_of(name).loaded:
+            raise ApiError(502, "backend_failed", f"backend {backend.name} did not load {name}")

@@ -1,0 +1,141 @@
+"""How a waiter sees its targets at one moment, and which of them it would take."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Target
+from proxy.fleet.health import State
+from proxy.gpus.monitor import GpuMonitor
+from proxy.prediction.forecaster import Forecaster
+from proxy.scheduling.balancer import Balancer, RankedTargets
+from proxy.scheduling.claim import Need
+from proxy.scheduling.pick import Candidate, Pick, pick_target, why_excluded, why_not_yet
+from proxy.scheduling.queue import Queue
+from proxy.scheduling.waiter import Waiter
+
+
+class Picker:
+    """Reads the backends, the forecasts and the queue, and hands them to the pure `pick_target`.
+
+    It reserves nothing and moves nobody. The scheduler acts on what it finds.
+    """
+
+    def __init__(
+        self, queue: Queue, forecaster: Forecaster, balancer: Balancer, gpus: GpuMonitor
+    ) -> None:
+        self._queue = queue
+        self._forecaster = forecaster
+        self._balancer = balancer
+        self._gpus = gpus
+
+    def pick(self, waiter: Waiter, now: float) -> tuple[RankedTargets, Pick]:
+        claim = waiter.claim
+        model = claim.model
+        queues = {}
+        if self._queue.waiters:
+            for backend, queue in self._queue.by_backend.items():
+                if queue.expecting and backend in model.positions:
+                    queues[model.positions[backend]] = queue.estimate_for(
+                        waiter, backend.slots or 1
+                    )
+        forecast = self._forecaster.forecast(model, claim.prefixes, claim.output_limit, now)
+        unlike = model.unlike_targets
+        some_are_roomy = len(unlike) > 1 and any(waiter.need_on(each).roomy for each in unlike)
+
+        def suits(position: int) -> bool:
+            need = waiter.need_on(target := model.targets[position])
+            has_room = not need.unsuitable and (need.roomy or not some_are_roomy)
+            return has_room and (not target.min_free_vram or self.is_available(target))
+
+        ranked = self._balancer.rank(claim, forecast, queues, suits)
+        return ranked, pick_target(
+            ranked.ranking,
+            partial(self._with_its_cost, waiter, ranked),
+            some_are_roomy=some_are_roomy,
+            held_out=self._held_out(waiter, now),
+        )
+
+    def explain(
+        self, waiter: Waiter, ranked: RankedTargets, pick: Pick, most: int | None = None
+    ) -> dict[str, str]:
+        """Completes the pick's reasons for the first `most` targets, and gives them by backend."""
+        targets = waiter.claim.model.targets
+        reasons = pick.reasons
+        best = pick.awaited if pick.position is None else pick.position
+        for position, target in enumerate(targets[:most]):
+            if position != pick.position and position not in reasons:
+                candidate = self.candidate(target, waiter)
+                reason = why_excluded(candidate) or why_not_yet(candidate)
+                assert best is not None  # Otherwise every one was looked at, and has its reason.
+                reasons[position] = reason or ranked.ranking.why_after(position, best)
+        return {targets[position].backend.name: reasons[position] for position in sorted(reasons)}
+
+    def is_available(self, target: Target) -> bool:
+        """Whether it can serve at all, now or after a wait."""
+        return why_excluded(self.candidate(target, None)) is None
+
+    def next_for(self, backend: Backend) -> Waiter | None:
+        """The waiter to whom a free slot of this backend is offered."""
+        queue = self._queue.by_backend.get(backend)
+        if queue is None or not backend.has_free_slot or backend.state is not State.UP:
+            return None
+        return queue.first(lambda waiter: any(t.has_free_slot for t in self.ready(backend, waiter)))
+
+    def ready(self, backend: Backend, waiter: Waiter) -> Iterator[Target]:
+        """The targets on this backend where the waiter lacks only a slot."""
+        if waiter.is_too_late_for(backend):
+            return
+        for target, need in waiter.needs.items():
+            suits = target.backend is backend and not need.unsuitable
+            is_loaded = suits and not waiter.needs_a_load(target)
+            if is_loaded and (not target.min_free_vram or self.is_available(target)):
+                yield target
+
+    def candidate(self, target: Target, waiter: Waiter | None) -> Candidate:
+        backend = target.backend
+        state = backend.state
+        need = waiter.need_on(target) if waiter else Need()
+        slots, in_flight = target.occupancy
+        candidate = Candidate(
+            enabled=backend.enabled,
+            state=state,
+            unsuitable=need.unsuitable,
+            roomy=need.roomy,
+            loaded=target.facts.loaded,
+            slots=slots,
+            in_flight=in_flight,
+            needs_room=target.needs_room,
+        )
+        if state is State.DOWN:
+            candidate.state_reason = backend.state_reason
+        if backend.shares_context and backend.pool.in_use:
+            candidate.tokens_fit = backend.pool.has_room(target.window, need.tokens)
+        if target.min_free_vram and (cards := target.cards):
+            candidate.min_free_vram = target.min_free_vram
+            candidate.free_vram = self._gpus.free_on_tightest(cards)
+        if waiter:
+            candidate.is_outgrown = waiter.has_outgrown(target)
+            candidate.closed = waiter.is_too_late_for(backend)
+            if waiter.number in self._queue.waiters:
+                candidate.has_turn = self.next_for(backend) in (waiter, None)
+        return candidate
+
+    def _with_its_cost(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Candidate:
+        candidate = self.candidate(waiter.claim.model.targets[position], waiter)
+        if cost := ranked.ranking.costs[position]:
+            candidate.cost = 0 if position == ranked.ranking.trial else cost
+            if why_not_yet(candidate):
+                prediction = ranked.on(position)
+                candidate.wait = prediction.wait + prediction.load
+        return candidate
+
+    def _held_out(self, waiter: Waiter, now: float) -> float:
+        """Holding out must not fill the queue, or use up the time that a request may wait."""
+        config = waiter.claim.catalog.config
+        waiters = self._queue.waiters
+        others = len(waiters) - (waiter.number in waiters)
+        if others >= config.limits.max_queued or now >= waiter.arrived + config.timeouts.queue / 2:
+            return math.inf
+        return now - (waiter.holds_out_since or now)
