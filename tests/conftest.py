@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 from types import SimpleNamespace
 
@@ -18,6 +19,12 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     choices = ("replay", "real", "record")
     parser.addoption("--thinker", choices=choices, default="replay", help="for tests/thinker")
+
+
+def pytest_collection_finish():
+    """The SDKs' types are most of the heap, and every full collection would walk them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,29 +1,41 @@
 """The `turnout` command."""
 
+import gc
+from importlib import import_module
+
 import click
 
-from proxy.cli.check import check
-from proxy.cli.demo import demo
-from proxy.cli.explain import explain
-from proxy.cli.fit import fit
-from proxy.cli.gpus import gpus
-from proxy.cli.init import init, schema
-from proxy.cli.keys import key
-from proxy.cli.model_controls import load, logs, unload
-from proxy.cli.requests import requests
-from proxy.cli.serve import serve
-from proxy.cli.status import status
-from proxy.cli.toggles import disable, enable, profile, reload
-from proxy.cli.usage import usage
+_MODULE_OF = {
+    **{name: name for name in ("serve", "demo", "init", "check", "gpus", "fit", "status")},
+    **{name: name for name in ("explain", "usage", "requests")},
+    **dict.fromkeys(("reload", "enable", "disable", "profile"), "toggles"),
+    **dict.fromkeys(("load", "unload", "logs"), "model_controls"),
+    "schema": "init",
+    "key": "keys",
+}
 
 
-@click.group(
-    commands=[
-        *(serve, demo, init, check, schema, gpus, fit, status, explain),
-        *(reload, enable, disable, profile, load, unload, logs, key, usage, requests),
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+class _Commands(click.Group):
+    """A command is imported only when it is run, so that `status` does not load the server."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULE_OF:
+            for name in _MODULE_OF:  # Click suggests a spelling from those that were added.
+                self.add_command(click.Command(name))
+            return None
+        # What imports make lives as long as the process, so collecting among it only costs time.
+        gc.disable()
+        module = import_module(f"proxy.cli.{_MODULE_OF[cmd_name]}")
+        gc.freeze()
+        gc.enable()
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="turnout", prog_name="turnout")
 def main() -> None:
     """One OpenAI-compatible URL in front of the model servers on your GPUs."""

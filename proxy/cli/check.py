@@ -5,17 +5,8 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import (
-    DEFAULT_CONFIG,
-    Refusal,
-    check_needs,
-    counted,
-    probed,
-    read_gpus,
-    read_startup,
-    run,
-)
-from proxy.cli.probe import probe_models
+from proxy.cli.common import DEFAULT_CONFIG, Refusal, check_needs, counted, read_startup, run
+from proxy.cli.inspection import probed, read_gpus
 from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options
 from proxy.cluster.valkey import Valkey
 from proxy.config.schema import Config
@@ -114,6 +105,18 @@ def _running_without_a_file(url: str | None) -> tuple[RunningProxy, Json]:
         raise Refusal(f"{error.message}. {fix}") from None
 
 
+def _probe(
+    config: Config | None,
+    proxy: RunningProxy,
+    status: Json | None,
+    model: str | None,
+    as_json: bool,
+) -> None:
+    from proxy.cli.probe import probe_models  # It brings in the whole server.
+
+    run(probe_models(config, proxy, status, model, as_json))
+
+
 @click.command()
 @click.argument("model", required=False)
 @proxy_options
@@ -127,7 +130,7 @@ def check(
         problem = "--json needs --probe" if as_json else "MODEL needs --probe; a file goes after -c"
         raise click.UsageError(problem)
     if probe and path is None and not DEFAULT_CONFIG.exists():
-        run(probe_models(None, *_running_without_a_file(url), model, as_json))
+        _probe(None, *_running_without_a_file(url), model, as_json)
         return
     if url and path is None and not DEFAULT_CONFIG.exists():
         raise Refusal("there is no routes.yaml here. Name one with -c FILE, or add --probe")
@@ -149,4 +152,4 @@ def check(
     counts += [counted(len(config.profiles), "profile")] * bool(config.profiles)
     click.echo(f"{startup.path} is valid: {', '.join(counts)}", err=as_json)
     if probe:
-        run(probe_models(config, proxy, status, model, as_json))
+        _probe(config, proxy, status, model, as_json)

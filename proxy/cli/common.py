@@ -1,32 +1,27 @@
 """What the commands share: options, reading the config, and tables."""
 
 import asyncio
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import IO, Any, TypeVar
+from urllib.parse import quote
 
 import click
 
 from proxy.cluster import valkey
 from proxy.config.loader import Startup
 from proxy.config.problems import ConfigError
-from proxy.config.schema import BackendSettings, Config
+from proxy.config.schema import Config
 from proxy.config.tls import tls_context
 from proxy.config.values import Address, file_path, parse_address
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
-from proxy.fleet.backend import Backend
-from proxy.fleet.prober import Prober
 from proxy.gpus.listing import list_cards, names_an_index
-from proxy.gpus.monitor import GpuMonitor
-from proxy.upstream.client import Pool
 
 DEFAULT_CONFIG = Path("routes.yaml")
-_GPU_PATIENCE = 6.0
 
 T = TypeVar("T")
 
@@ -87,6 +82,8 @@ def read_startup(path: Path | None) -> Startup:
     except ConfigError as error:
         lines = error.lines
         if names_an_index(error):
+            from proxy.cli.inspection import read_gpus  # Most commands need none of its imports.
+
             lines += list_cards([card for _, card in read_gpus(Config()).cards()])
         raise Refusal("\n".join(lines)) from None
 
@@ -102,26 +99,6 @@ def check_needs(startup: Startup) -> None:
 
 def optional_config(path: Path | None) -> Config:
     return read_startup(path).config if path or DEFAULT_CONFIG.exists() else Config()
-
-
-def read_gpus(config: Config) -> GpuMonitor:
-    """One reading. It stays fresh for as long as a command runs."""
-    monitor = GpuMonitor()
-    monitor.configure(config.cards(), interval=3600)
-    monitor.wait_for_first_readings(_GPU_PATIENCE)
-    return monitor
-
-
-async def probed(
-    sections: dict[str, BackendSettings], only: Callable[[Backend], bool] = bool
-) -> list[Backend]:
-    """One look at each, and a short one, since a person is waiting."""
-    with contextlib.closing(Pool()) as http:
-        backends = [Backend(name, settings, http) for name, settings in sections.items()]
-        await asyncio.gather(
-            *(Prober(backend).probe(timeout=3) for backend in filter(only, backends))
-        )
-    return backends
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -160,3 +137,8 @@ def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Non
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def page_link(url: str, key: str | None) -> str:
+    """A browser does not send a link's fragment, so no server or proxy logs the key."""
+    return f"{url}/ui#key={quote(key, safe='')}" if key else f"{url}/ui"

@@ -14,8 +14,7 @@ import click
 import httpx
 
 from proxy.app import Turnout
-from proxy.cli.common import listen_option, run
-from proxy.cli.remote import page_link
+from proxy.cli.common import listen_option, page_link, run
 from proxy.cli.serve import configure_log, listen_on, stop_on_signals
 from proxy.config.loader import Startup
 from proxy.config.schema import Config

@@ -14,9 +14,9 @@ from proxy.cli.common import (
     optional_config,
     print_json,
     print_table,
-    read_gpus,
     run,
 )
+from proxy.cli.inspection import read_gpus
 from proxy.config.flags import CONTEXT, LlamaFlags, llama_flags, read_llama_flags
 from proxy.config.schema import Config, GpuSettings
 from proxy.config.values import did_you_mean, format_size, parse_tokens

@@ -12,8 +12,8 @@ from proxy.cli.common import (
     optional_config,
     print_json,
     print_table,
-    read_gpus,
 )
+from proxy.cli.inspection import read_gpus
 from proxy.config.schema import Config
 from proxy.config.values import format_size
 from proxy.core.jsonio import Json

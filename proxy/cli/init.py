@@ -16,10 +16,9 @@ from proxy.cli.common import (
     counted,
     folder_option,
     print_json,
-    probed,
-    read_gpus,
     run,
 )
+from proxy.cli.inspection import probed, read_gpus
 from proxy.cli.llama_swap.files import convert, lines_of
 from proxy.config.json_schema import json_schema
 from proxy.config.loader import Startup, config_for

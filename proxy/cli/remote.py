@@ -13,7 +13,7 @@ import click
 import httpx
 from pydantic import ValidationError
 
-from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config
+from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config, page_link
 from proxy.config.document import read_document
 from proxy.config.keys import is_hashed
 from proxy.config.loader import read_file
@@ -21,10 +21,9 @@ from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import file_path, parse_url
 from proxy.core import jsonio
-from proxy.core.addresses import is_loopback
+from proxy.core.addresses import base_url, is_loopback
 from proxy.core.jsonio import Json, as_object
 from proxy.state import admin_key
-from proxy.web.server import base_url
 
 _url_option = click.option(
     "--url", metavar="URL", help="The running proxy.  [default: `listen` in the config]"
@@ -52,11 +51,6 @@ def route(*steps: str) -> str:
     """Dots are escaped too, or a name such as `..` would be taken for a step back."""
     quoted = (quote(step, safe="", errors="replace").replace(".", "%2E") for step in steps)
     return "/admin/" + "/".join(quoted)
-
-
-def page_link(url: str, key: str | None) -> str:
-    """A browser does not send a link's fragment, so no server or proxy logs the key."""
-    return f"{url}/ui#key={quote(key, safe='')}" if key else f"{url}/ui"
 
 
 def _trusting_only(cert: str) -> ssl.SSLContext:

@@ -8,9 +8,9 @@ import click
 
 from proxy.cli.common import Refusal, json_option, print_json, print_table
 from proxy.cli.remote import RunningProxy, proxy_options, route
+from proxy.core.errors import UNKNOWN_MODEL
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
-from proxy.relay.record import UNKNOWN_MODEL
 
 _MARKS = {"empty_reply": "only reasoning", "repaired": "repaired", "retried": "retried"}
 

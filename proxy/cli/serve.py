@@ -19,10 +19,10 @@ from proxy.cli.common import (
     config_option,
     folder_option,
     listen_option,
+    page_link,
     read_startup,
     run,
 )
-from proxy.cli.remote import page_link
 from proxy.config.loader import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config

@@ -5,7 +5,8 @@ from typing import Final
 
 OVERFLOW_CODE: Final = "context_length_exceeded"
 LIMIT_CODE: Final = "rate_limit_exceeded"
-CANCELLED: Final = 499  # as a status
+UNKNOWN_MODEL: Final = "unknown"  # A request that names no model of ours is counted under this.
+CANCELLED: Final = 499  # This is a status, as in nginx.
 CANCELLED_CODE: Final = "cancelled_by_operator"
 
 # Agents look for these anywhere in an error, and answer by compacting the conversation.

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
-
-import httpx
 
 from proxy.config.card_ids import canonical_pci, canonical_uuid
 from proxy.core import promtext
@@ -96,9 +95,11 @@ class ExporterReader:
         self.name = f"the exporter at {parts.netloc.rpartition('@')[2]}"
         self._url = url
         self._page_url = url if parts.path else f"{url}/metrics"
-        self._http: httpx.Client | None = None
+        self._http: Any = None
 
     def read(self, *, urgent: bool = False) -> list[Card]:
+        import httpx  # It is slow to import, and most set-ups have no exporter.
+
         if self._http is None:
             no_idle_sockets = httpx.Limits(max_keepalive_connections=0)
             self._http = httpx.Client(trust_env=False, timeout=_TIMEOUT, limits=no_idle_sockets)

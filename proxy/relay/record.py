@@ -13,7 +13,7 @@ from proxy.chat.stops import Stop
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ANONYMOUS
-from proxy.core.errors import ApiError
+from proxy.core.errors import UNKNOWN_MODEL, ApiError
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause, Failure
@@ -24,7 +24,6 @@ from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.capture import Capture
 from proxy.scheduling.wait_time import Wait
 
-UNKNOWN_MODEL = "unknown"
 # Templates' errors come with any status.
 _REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)
 

@@ -19,11 +19,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
 from proxy.core import log
+from proxy.core.errors import UNKNOWN_MODEL
 from proxy.fleet.catalog import Catalog
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import REASONS_TO_SLEEP, StopReason
-from proxy.relay.record import UNKNOWN_MODEL
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import NO_BACKEND
 from proxy.usage.quotas import Meter, QuotaCounters, limits_of

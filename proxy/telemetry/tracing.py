@@ -12,9 +12,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
+from proxy.core.errors import UNKNOWN_MODEL
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
-from proxy.relay.record import UNKNOWN_MODEL, Attempt, Record
+from proxy.relay.record import Attempt, Record
 
 _OPERATIONS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/messages", "/v1/responses", "/api/chat"), "chat"),

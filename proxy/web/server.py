@@ -12,6 +12,7 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp
 
+from proxy.core.addresses import base_url
 from proxy.web.connection import ClientConnection, ClientTimeouts
 
 # Longer than clients keep idle sockets, so that they never reuse one as it closes.
@@ -24,12 +25,6 @@ def bind(host: str, port: int) -> socket.socket:
     listener = socket.create_server((host, port), family=family, backlog=2048)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def base_url(host: str, port: int, scheme: str = "http") -> str:
-    """Where a caller on this machine reaches a server that listens on this address."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class HttpServer(uvicorn.Server):

@@ -12,7 +12,7 @@ RECORDING = ROOT / "tests/data/thinker.jsonl.gz"
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.name == "test_unrecorded.py" and config.getoption("thinker") != "real":
+    if collection_path.name == "test_live.py" and config.getoption("thinker") != "real":
         return True
     return None
 

@@ -79,7 +79,7 @@ def test_minutes_and_hours_slide_and_days_and_months_follow_the_calendar():
     quotas.add("ann", "requests", 2, then + 20)
 
     def wait(period, limit, after=20):
-        frees_at = quotas.standing(Meter("ann", "requests", period), limit, then + after).frees_at
+        frees_at = quotas.status(Meter("ann", "requests", period), limit, then + after).frees_at
         return frees_at and frees_at - then
 
     assert [wait(Period.MINUTE, limit) for limit in (6, 5, 2)] == [0, 60, 80]

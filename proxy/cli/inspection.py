@@ -1,0 +1,33 @@
+"""One look at the cards and the servers, for the commands that need no running Turnout."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from proxy.config.schema import BackendSettings, Config
+from proxy.fleet.backend import Backend
+from proxy.fleet.prober import Prober
+from proxy.gpus.monitor import GpuMonitor
+from proxy.upstream.client import Pool
+
+_GPU_TIMEOUT = 6.0
+
+
+def read_gpus(config: Config) -> GpuMonitor:
+    """One reading. It stays fresh for as long as a command runs."""
+    monitor = GpuMonitor()
+    monitor.configure(config.cards(), interval=3600)
+    monitor.wait_for_first_readings(_GPU_TIMEOUT)
+    return monitor
+
+
+async def probed(
+    sections: dict[str, BackendSettings], only: Callable[[Backend], bool] = bool
+) -> list[Backend]:
+    """One look at each, and a short one, since a person is waiting."""
+    with contextlib.closing(Pool()) as http:
+        backends = [Backend(name, settings, http) for name, settings in sections.items()]
+        await asyncio.gather(
+            *(Prober(backend).probe(timeout=3) for backend in filter(only, backends))
+        )
+    return backends
