@@ -11,8 +11,7 @@ demo: .venv/.installed
 	$(BIN)/turnout demo
 
 test: .venv/.dev
-	$(BIN)/python -m compileall -q proxy tests/support  # for the many processes that tests start
-	$(BIN)/pytest -q -n 4
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import uvicorn.server
 from hypothesis import settings
 
 from proxy.core.tasks import wait_at_most
+from proxy.scheduling import ranking
 from tests.support.box import box, holder, real_box  # noqa: F401
 from tests.support.lab import Lab
 
@@ -46,6 +47,12 @@ def test_is_over(monkeypatch):
         uvicorn.server, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": nap})
     )
     return is_over
+
+
+@pytest.fixture
+def equal_speeds(monkeypatch):
+    """For the rules that decide between equals, which a pause of this machine would overrule."""
+    monkeypatch.setattr(ranking, "_TIE_SECONDS", 600)
 
 
 @pytest.fixture

@@ -109,18 +109,18 @@ async def converse(proxy, openings, turns=3, headers=lambda opening: None):
 
 
 @pytest.mark.parametrize("by_header", [False, True])
-async def test_conversations_return_home_and_new_ones_spread(lab, by_header):
+async def test_conversations_return_home_and_new_ones_spread(lab, equal_speeds, by_header):
     proxy = await lab.proxy(await lab.server(), await lab.server())
     headers = (lambda opening: {"x-session-id": opening}) if by_header else (lambda opening: None)
     assert await converse(proxy, "pqr", headers=headers) == [{"a"}, {"b"}, {"a"}]
 
 
-async def test_without_affinity_they_rotate(lab):
+async def test_without_affinity_they_rotate(lab, equal_speeds):
     proxy = await lab.proxy(await lab.server(), await lab.server(), model={"affinity": False})
     assert await converse(proxy, "pqr") == [{"a", "b"}] * 3
 
 
-async def test_affinity_forgets_the_oldest_conversations(lab, monkeypatch):
+async def test_affinity_forgets_the_oldest_conversations(lab, equal_speeds, monkeypatch):
     monkeypatch.setattr(balancer, "_REMEMBERED_CONVERSATIONS", 2)
     proxy = await lab.proxy(await lab.server(), await lab.server())
     assert await converse(proxy, "pqr") == [{"a", "b"}] * 3
@@ -128,7 +128,7 @@ async def test_affinity_forgets_the_oldest_conversations(lab, monkeypatch):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize("load", [{"others_waiting": 3}, {"kv_used": 0.9}])
-async def test_load_from_other_callers_counts(lab, engine, load):
+async def test_load_from_other_callers_counts(lab, equal_speeds, engine, load):
     proxy = await lab.proxy(await lab.server(engine, **load), await lab.server(engine))
     assert Counter([(await proxy.chat()).backend for _ in range(4)]) == {"b": 4}
 
@@ -179,7 +179,7 @@ async def test_many_backends_all_fill_before_anyone_waits(lab, strategy):
     assert {reply.backend for reply in await asyncio.gather(*requests)} == backends.keys()
 
 
-async def test_among_many_backends_the_usual_preferences_hold(lab):
+async def test_among_many_backends_the_usual_preferences_hold(lab, equal_speeds):
     short, long = await lab.server(window=1000), await lab.server()
     backends = {f"b{n}": long if n == 9 else short for n in range(12)}
     proxy = await lab.proxy(backends=backends, model={}, poll="1h")
@@ -187,3 +187,21 @@ async def test_among_many_backends_the_usual_preferences_hold(lab):
     assert (await proxy.chat(max_tokens=4000)).backend == "b9"
     homes = [(await proxy.chat(headers={"session-id": s}, max_tokens=9)).backend for s in "xyxyx"]
     assert homes[0] == homes[2] == homes[4] != homes[1] == homes[3]
+
+
+async def test_a_request_goes_to_the_faster_backend_and_waits_for_it_only_for_a_while(lab):
+    slow = await lab.server(script=Script(answer=words(10), seconds_per_token=0.1), slots=1)
+    fast = await lab.server(script=Script(answer=words(10), pause_at=0), slots=1)
+    proxy = await lab.proxy(backends={"slow": slow, "fast": fast})
+    fast.gate.set()
+    await asyncio.gather(proxy.chat("one"), proxy.chat("two"))
+    assert [(await proxy.chat(f"chat {n}")).backend for n in range(6)][2:] == ["fast"] * 4
+    fast.gate.clear()
+    stuck = asyncio.create_task(proxy.chat("stuck"))
+    await until(lambda: fast.active)
+    waiting = asyncio.create_task(proxy.chat("next"))
+    await proxy.until_queued(1)
+    assert not slow.active
+    assert (await waiting).backend == "slow"
+    fast.gate.set()
+    await stuck

@@ -25,7 +25,7 @@ async def predictions(proxy):
     return [row["prediction"] for row in answer.json()["candidates"]]
 
 
-async def test_speeds_and_what_is_cached_outlive_a_restart_and_no_text_is_stored(lab):
+async def test_speeds_and_what_is_cached_outlive_a_restart_and_no_text_is_stored(lab, equal_speeds):
     servers = [await lab.server(), await lab.server()]
     proxy = await lab.proxy(*servers, state="state")
     openings = [[user(f"{name} {words(300)}")] for name in ("secret", "private")]

@@ -3,9 +3,7 @@
 import json
 from dataclasses import dataclass
 
-import anthropic
 import httpx
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.state import admin_key
@@ -139,15 +137,18 @@ class Client:
             await sdk.close()
 
     def sdk(self):
-        self._sdks.append(
-            openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
-        )
-        return self._sdks[-1]
+        import openai  # Each SDK takes seconds to import, and some tests run in a fresh process.
+
+        return self._open(openai, openai.AsyncOpenAI, f"{self.url}/v1")
 
     def anthropic(self):
-        self._sdks.append(
-            anthropic.AsyncAnthropic(base_url=self.url, api_key="unused", max_retries=0)
-        )
+        import anthropic
+
+        return self._open(anthropic, anthropic.AsyncAnthropic, self.url)
+
+    def _open(self, library, kind, url):
+        http = library.DefaultAsyncHttpxClient(verify=False)  # Loading certificates is slow.
+        self._sdks.append(kind(base_url=url, api_key="unused", max_retries=0, http_client=http))
         return self._sdks[-1]
 
     def body(self, prompt="Hello", **fields):
@@ -176,14 +177,15 @@ class Client:
         assert response.status_code == 200, response.text
         return response.json()
 
-    async def samples(self):
-        page = (await self.http.get("/metrics")).text
+    async def samples(self, name=""):
+        lines = (await self.http.get("/metrics")).text.splitlines(keepends=True)
+        page = "".join(line for line in lines if line.startswith(name))  # Parsing is slow.
         return [s for family in text_string_to_metric_families(page) for s in family.samples]
 
     async def metric(self, name, **labels):
         return sum(
             sample.value
-            for sample in await self.samples()
+            for sample in await self.samples(f"turnout_{name}")
             if sample.name == f"turnout_{name}" and labels.items() <= sample.labels.items()
         )
 

@@ -18,7 +18,7 @@ from tests.support.waiting import until
 
 def config_text(config):
     """JSON is YAML. A server stands for its URL."""
-    return json.dumps({"poll": "50ms", **config}, default=lambda server: server.url, indent=1)
+    return json.dumps({"poll": "100ms", **config}, default=lambda server: server.url, indent=1)
 
 
 class Proxy(Client):

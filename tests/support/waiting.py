@@ -5,7 +5,7 @@ import time
 
 async def until(condition, timeout=15):
     """Wait for a condition, which may be async, and return its value."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.005
     while True:
         value = condition()
         if inspect.isawaitable(value):
@@ -13,4 +13,4 @@ async def until(condition, timeout=15):
         if value:
             return value
         assert time.monotonic() < deadline, f"still false: {inspect.getsource(condition).strip()}"
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(pause := min(pause * 1.3, 0.04))
