@@ -56,6 +56,7 @@ from proxy.web.access import Gate, refuse_the_shut_out
 from proxy.web.endpoint import Endpoint, Identify
 from proxy.web.info_routes import InfoRoutes
 from proxy.web.ollama_routes import OllamaRoutes
+from proxy.web.pacer import Pacer
 from proxy.web.routes import http_app
 from proxy.web.server import HttpServer
 
@@ -135,8 +136,12 @@ class Turnout:
         if startup.path:
             self.reloader = Reloader(startup, fleet, metrics, effective, self._apply_keys)
 
+        pacer = Pacer()
+
         def endpoint(api: Api, identify: Identify = gate.identify) -> Endpoint:
-            return Endpoint(api, gate, identify, admission, fleet, relay, reporter, keep_alive)
+            return Endpoint(
+                api, pacer, gate, identify, admission, fleet, relay, reporter, keep_alive
+            )
 
         toggles = Toggles(fleet, effective, self.reloader)
         status = Status(

@@ -36,13 +36,25 @@ class ReplyOptions:
     may_be_blank: bool = False  # it continues a message, which may have been complete
     stops_loops: bool = False
     repairs: frozenset[Repair] = ALL_REPAIRS
-    repaired: list[Repair] = field(default_factory=list)  # for the reply to collect
+
+
+class RepairLog:
+    """The repairs that may be made to a choice, and those made since the reply last asked."""
+
+    def __init__(self, allowed: frozenset[Repair]) -> None:
+        self._allowed = allowed
+        self._made: list[Repair] = []
 
     def use(self, repair: Repair) -> bool:
         """Whether it is allowed, in which case it is noted as made."""
-        if repair in self.repairs:
-            self.repaired.append(repair)
-        return repair in self.repairs
+        if repair in self._allowed:
+            self._made.append(repair)
+        return repair in self._allowed
+
+    def take(self) -> list[Repair]:
+        made = self._made
+        self._made = []
+        return made
 
 
 class GrowingText(bytearray):
@@ -77,6 +89,7 @@ class Choice:
         self._budget = budget
         self.index = index
         self._options = reply_options
+        self.repairs = RepairLog(reply_options.repairs)
         self._raw = reply_options.mode == "raw"
         self._splitter = Splitter(() if self._raw else reply_options.markers, opened=opened)
         self._calls_in_thought = self._calls_in_answer = None
@@ -127,7 +140,7 @@ class Choice:
     @property
     def is_answering(self) -> bool:
         """Whether the model has begun its answer, which may still be held back."""
-        return self.has_answer or (self._check is not None and self._check.is_holding)
+        return bool(self._answer or self.has_calls or (self._check and self._check.is_holding))
 
     @property
     def answer_so_far(self) -> str:
@@ -186,7 +199,7 @@ class Choice:
             self.has_calls = True
         ready = [(position, fragment)]
         if not self._raw and self._options.repairs:
-            self._calls = self._calls or CallNormalizer(self._options.tools, self._options.use)
+            self._calls = self._calls or CallNormalizer(self._options.tools, self.repairs.use)
             ready = self._calls.add(position, fragment)
         out += [ToolCall(self.index, *each) for each in ready]
         arguments = as_object(fragment.get("function")).get("arguments")
@@ -218,7 +231,7 @@ class Choice:
             rest, calls = self._calls_in_answer.end(self.answer)
             self._show_answer(rest, out)
             if calls:
-                self._options.repaired.append(Repair.CALL_IN_TEXT)
+                self.repairs.use(Repair.CALL_IN_TEXT)
         elif not self._answer and self._calls_in_thought:
             rest, calls = self._calls_in_thought.end()
             self._show_reasoning(rest, out)
@@ -236,7 +249,7 @@ class Choice:
         out += [ToolCall(self.index, *each) for each in ready]
         self._calls = None
         reason = true_finish(self.finish_reason, has_calls=self.has_calls, is_cut=is_cut)
-        if reason != self.finish_reason and self._options.use(Repair.FINISH_REASON):
+        if reason != self.finish_reason and self.repairs.use(Repair.FINISH_REASON):
             self._finish_with(reason)
 
     def _finish_with(self, reason: str | None) -> None:
@@ -315,14 +328,14 @@ class Choice:
             if piece.is_reasoning:
                 self._think(piece.text, out)
                 continue
-            if not (self._check or self._answer or self.has_calls):
+            if self._reasoning and not (self._check or self._answer or self.has_calls):
                 self._check = self._check_after_the_thought()
             if text := self._check.feed(piece.text) if self._check else piece.text:
                 self._say(text, out)
 
     def _check_after_the_thought(self) -> AnswerCheck | None:
         """An engine does not say that a budget has cut the thought, so the signs must do."""
-        if not self._reasoning or self._raw or self._mode == "content":
+        if self._raw or self._mode == "content":
             return None
         ends_its_line = "\n" in self._space
         is_spent = self._budget and len(self._reasoning) >= _FEWEST_BYTES_A_TOKEN * self._budget

@@ -1,6 +1,6 @@
 """Earlier assistant turns, put into the form that an engine reads."""
 
-from proxy.chat.splitter import may_begin_with_marker, split
+from proxy.chat.splitter import first_characters, split
 from proxy.config.marker_families import THINK
 from proxy.config.schema import ReasoningSettings
 from proxy.core.jsonio import Json, as_object, objects_in
@@ -73,19 +73,22 @@ def rewrite_history(
 ) -> list[Json]:
     """Only assistant messages change, and not a final one, which is there to be continued."""
     rewritten = messages.copy()
+    openers = first_characters(settings.markers)
     for position, message in enumerate(messages[:-1]):
-        if message["role"] == "assistant" and _may_hold_reasoning(message, settings):
+        if message["role"] == "assistant" and _may_hold_reasoning(message, openers):
             rewritten[position] = _rewrite(message, settings, field)
     return rewritten
 
 
-def _may_hold_reasoning(message: Json, settings: ReasoningSettings) -> bool:
+def _may_hold_reasoning(message: Json, openers: frozenset[str]) -> bool:
+    """This is a quick test that nearly every ordinary answer fails."""
     if "reasoning_content" in message or "reasoning" in message:
         return True
     content = message.get("content")
     if not isinstance(content, str):
         return content is not None
-    return content.startswith("<") or may_begin_with_marker(content, settings.markers)
+    first = content[:1]
+    return first == "<" or first in openers or first.isspace()
 
 
 def _leading_text(content: object) -> str | None:

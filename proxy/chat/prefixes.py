@@ -98,7 +98,11 @@ def _pieces(body: Json) -> Iterator[tuple[object, bytes]]:
     if tools := body.get("tools"):
         yield "system", jsonio.dumps(tools)
     for message in (messages := objects_in(body.get("messages"))):
-        yield (role := message.get("role")), _written(role, message)
+        role = message.get("role")
+        if len(message) == 2 and type(content := message.get("content")) is str:  # the usual kind
+            yield role, f"{role}\n{content}".encode("utf-8", "replace")
+        else:
+            yield role, _written(role, message)
     if not tools and not messages:
         yield "user", b"".join(_inputs(body))
 
@@ -110,8 +114,6 @@ def _bytes(text: str) -> bytes:
 def _written(role: object, message: Json) -> bytes:
     """Not the whole message: clients move their cache marks from turn to turn."""
     content = message.get("content")
-    if type(content) is str and len(message) == 2:  # the usual kind
-        return f"{role}\n{content}".encode("utf-8", "replace")
     media = (part.get(str(part.get("type"))) for part in objects_in(content) if "text" not in part)
     stand_ins = (str(crc32(jsonio.dumps(each))).ljust(_MEDIA_BYTES) for each in media)
     return _bytes("".join([f"{role}\n", *texts_of(message), *stand_ins]))

@@ -42,13 +42,8 @@ def _leading_markers(families: tuple[Markers, ...], first_text: bool) -> _Leadin
 
 
 @lru_cache(maxsize=256)
-def _first_characters(families: tuple[Markers, ...]) -> frozenset[str]:
+def first_characters(families: tuple[Markers, ...]) -> frozenset[str]:
     return frozenset(marker[0] for marker in _leading_markers(families, first_text=True))
-
-
-def may_begin_with_marker(text: str, families: tuple[Markers, ...]) -> bool:
-    """A quick test that nearly every ordinary answer fails."""
-    return text[:1].isspace() or text[:1] in _first_characters(families)
 
 
 def possible_marker_start(text: str, markers: Iterable[str]) -> int:
@@ -91,11 +86,12 @@ class Splitter:
         if self.passes_all:
             return [Piece(False, text)]
         is_first = self._place is _Place.BEFORE_ANSWER and not self._held and not self._opened
+        first = text[:1].strip()
         if (
-            text
-            and is_first
+            is_first
+            and first
             and not self._closes
-            and not may_begin_with_marker(text, self._families)
+            and first not in first_characters(self._families)
         ):
             self._place, self.passes_all = _Place.IN_ANSWER, True
             return [Piece(False, text)]
@@ -194,7 +190,7 @@ def split(text: str, families: tuple[Markers, ...]) -> tuple[str, str] | None:
 
 def stray_closer(text: str, families: tuple[Markers, ...]) -> str | None:
     """A closing marker with no opening one."""
-    if any(map(text.__contains__, _first_characters(families))):
+    if any(map(text.__contains__, first_characters(families))):
         for family in families:
             if family.closes[0] in text and family.opens[0] not in text:
                 return family.closes[0]

@@ -9,7 +9,6 @@ import re
 import select
 import threading
 import time
-from collections.abc import Iterator
 from datetime import UTC, datetime
 
 logger = logging.getLogger("turnout")
@@ -29,17 +28,19 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _pairs(fields: dict[str, object]) -> Iterator[str]:
+def _pairs(fields: dict[str, object]) -> str:
+    pairs = ""
     for name, value in fields.items():
         needs_quotes = isinstance(value, str) and (not value or _NEEDS_QUOTES(value))
-        yield f" {name}={json.dumps(value, ensure_ascii=False) if needs_quotes else value}"
+        pairs += f" {name}={json.dumps(value, ensure_ascii=False) if needs_quotes else value}"
+    return pairs
 
 
 class _AsText(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
         pairs = _pairs(getattr(record, "fields", {}))
-        line = printable(f"{moment} {record.levelname:<7} {record.getMessage()}{''.join(pairs)}")
+        line = printable(f"{moment} {record.levelname:<7} {record.getMessage()}{pairs}")
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
 

@@ -90,9 +90,17 @@ class Target:
         """Under the same config, with what its backend has reported since."""
         return Target(*self._made_from)
 
+    @property
+    def awaits_examination(self) -> bool:
+        """Whether `examined` could give more than this target knows already."""
+        if self.template.is_examined or not self.engine.renders_prompts:
+            return False
+        templates = self.backend.templates
+        return templates.is_due(self.model_key) or templates.of(self.model_key).is_examined
+
     async def examined(self) -> "Target":
         """With the facts of its template, if they can be had. This may wake its model."""
-        if self.template.is_examined or not self.engine.renders_prompts:
+        if not self.awaits_examination:
             return self
         backend = self.backend
         swaps_models = self.engine.window_needs_loading or backend.facts.has_slots_by_model

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -102,18 +103,23 @@ class Templates:
 
     def __init__(self, on_discovery: Callable[[], None]) -> None:
         self._on_discovery = on_discovery
-        self._entries: dict[ModelKey, _Entry] = {}
+        self._entries: dict[ModelKey, _Entry] = defaultdict(_Entry)
 
     def of(self, model: ModelKey) -> Template:
         entry = self._entries.get(model)
         return entry.template if entry else UNKNOWN_TEMPLATE
 
     def replies_of(self, model: ModelKey) -> Replies:
-        return self._entries.setdefault(model, _Entry()).replies
+        return self._entries[model].replies
+
+    def is_due(self, model: ModelKey) -> bool:
+        """Whether `examine` would start an examination, or wait for one."""
+        entry = self._entries[model]
+        return entry.examination is not None or entry.due <= time.monotonic()
 
     async def examine(self, model: ModelKey, renderer: EngineRenderer) -> None:
         """Waits for a first examination. After a failure, the next ones run in the background."""
-        entry = self._entries.setdefault(model, _Entry())
+        entry = self._entries[model]
         if entry.examination is None and entry.due <= time.monotonic():
             purpose = f"examining the template of {renderer.model}"
             entry.examination = spawn(purpose, self._run(entry, renderer))
@@ -138,7 +144,8 @@ class Templates:
             entry.examination = None
 
     def forget(self) -> None:
-        entries, self._entries = self._entries, {}
+        entries = self._entries
+        self._entries = defaultdict(_Entry)
         for entry in entries.values():
             if entry.examination:
                 entry.examination.cancel()

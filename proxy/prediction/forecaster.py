@@ -196,9 +196,8 @@ class Forecaster:
         workload, entry = self.workloads[backend], sample.entry
         workload.advance(now)
         later_prompts, others = workload.end(sample, bool(outcome and outcome.is_complete))
-        workload.reckon_backlog(
-            _rates(sample.stats, sample.model_stats).per_prompt_token, later_prompts
-        )
+        rates = _rates(sample.stats, sample.model_stats)
+        workload.reckon_backlog(rates.per_prompt_token, later_prompts)
         read_meanwhile = later_prompts - workload.backlog
         entry.last_used, entry.returning = now, sample.model_stats.returning.value
         entry.wanted_until = now + sample.model_stats.longest_gap
@@ -210,9 +209,8 @@ class Forecaster:
         else:
             others += backend.others_load.running + backend.others_load.waiting
             sample.stats.learn(sample, outcome, read_meanwhile, others)
-        workload.reckon_backlog(
-            _rates(sample.stats, sample.model_stats).per_prompt_token, later_prompts
-        )
+        if (learned := _rates(sample.stats, sample.model_stats)) is not rates:
+            workload.reckon_backlog(learned.per_prompt_token, later_prompts)
         sample.matched = ()
 
     def note_prompt(self, target: Target, hashes: tuple[int, ...], now: float) -> None:

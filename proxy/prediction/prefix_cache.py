@@ -129,7 +129,8 @@ class PrefixIndex:
         self._weight += len(entry.hashes) + _HASHES_PER_PROMPT
         for prefix_hash in entry.hashes:
             self._holders.setdefault(prefix_hash, {})[cache] = entry
-        self.keep_latest(cache, len(_RANGE_OF))
+        if len(cache.entries) > len(_RANGE_OF):
+            self.remove(cache.entries[-1])
         while self._weight > MOST_HASHES:
             self.remove(next(iter(self._entries)))
 

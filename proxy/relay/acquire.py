@@ -1,6 +1,5 @@
 """Getting a request a lease on a target that can hold it, or the reason why there is none."""
 
-import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -84,15 +83,14 @@ class LeaseAcquirer:
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """One for the model and each fallback, cut as far as its earlier attempts were."""
         latest = self.fleet.catalog.latest
-        if (
-            not record.attempts and not (model := latest(model)).fallbacks
-        ):  # This is the usual case.
+        model = latest(model)
+        if not (record.attempts or model.fallbacks):
             return [Draft(request, model, step)]
         cut = {attempt.model.name: attempt.dropped for attempt in record.attempts}
         if step.action is Action.RESUME:  # Another model cannot go on with this one's reply.
             models = [record.attempts[-1].model]
         else:
-            models = [model] if request.backend else [model, *latest(model).fallbacks]
+            models = [model] if request.backend else [model, *model.fallbacks]
         return [Draft(request, latest(each), step, cut.get(each.name, 0)) for each in models]
 
     async def _acquire(self, drafts: list[Draft], record: Record) -> tuple[Draft, Lease] | None:
@@ -102,8 +100,6 @@ class LeaseAcquirer:
         while True:
             refusals: tuple[Refusal, ...] = ()
             for draft in drafts:
-                for target in draft.slow_to_mend(draft.model.unlike_targets):
-                    await asyncio.to_thread(draft.fit_on, target)
                 await draft.count_for_targets(self.counter, best=is_exact)
                 claim = _claim(draft, drafts[0].model, catalog, record, refusals)
                 outcome = await self.scheduler.acquire(claim)

@@ -3,7 +3,7 @@
 What a target has refused is read from the request's earlier attempts.
 """
 
-from collections.abc import Sequence
+import asyncio
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
@@ -58,6 +58,7 @@ _MORE_THAN_ANY_POOL = 1 << 40
 _SMALLEST_REAL_LIMIT = 16
 WRITING = (Kind.CHAT, Kind.COMPLETION)
 _COMPLETION = (Capability.COMPLETION,)
+_OF_MEDIA = frozenset((Capability.VISION, Capability.AUDIO))
 
 
 class PromptFit(NamedTuple):
@@ -70,7 +71,8 @@ class PromptFit(NamedTuple):
 class Draft:
     """Owns the bodies and token counts of one request for one model, made when first needed.
 
-    It does no I/O of its own, and changes neither the request nor its record.
+    It reaches a backend only through the counter that it is given, and it changes
+    neither the request nor its record.
     """
 
     may_lose_media = False  # of earlier turns, since no target that takes them can serve
@@ -83,6 +85,7 @@ class Draft:
         self.body = _with_parameters(request.body, model.settings)
         self.reasoning = request.reasoning_on(model.settings)
         self.thinking = wanted_thinking(self.body, self.reasoning)
+        self._requested_limit = requested_limit(self.body)
         self.messages: list[Json] = []
         if request.kind is Kind.CHAT:
             self.messages = without_empty_tail(self.body)
@@ -103,6 +106,7 @@ class Draft:
             return Draft(self.request, model, self.step, self.dropped)
         twin = copy(self)  # which keeps the counts
         twin.model = model
+        twin._needs = None
         return twin
 
     def without(self, dropped: int) -> "Draft":
@@ -118,9 +122,10 @@ class Draft:
     def lack_on(self, target: Target) -> Capability | None:
         """Something that the request needs, and that the target is known to lack."""
         if self._needs is None:
-            find = media.needed_for_the_newest_turn if self.may_lose_media else media.needed_for
-            writes = _COMPLETION * (self.request.kind in WRITING)
-            self._needs = (*self.request.needs, *writes, *find(self.messages))
+            self._needs = self.request.needs + _COMPLETION * (self.request.kind in WRITING)
+            if not _OF_MEDIA.isdisjoint(self.model.ever_lacking):
+                find = media.needed_for_the_newest_turn if self.may_lose_media else media.needed_for
+                self._needs += tuple(find(self.messages))
         for each in self._needs:
             if each in self.model.ever_lacking and self.model.lacks(target, each):
                 return each
@@ -132,7 +137,7 @@ class Draft:
 
     @property
     def highest_limit(self) -> int | None:
-        return lower_limit(requested_limit(self.body), self.model.settings.context.max_output)
+        return lower_limit(self._requested_limit, self.model.settings.context.max_output)
 
     def reply_options(self) -> ReplyOptions:
         settings, body = self.reasoning, self.body
@@ -149,7 +154,7 @@ class Draft:
 
     @property
     def may_follow_up(self) -> bool:
-        limit = requested_limit(self.body)
+        limit = self._requested_limit
         return (
             self.reasoning.on_empty == "auto"
             and self.reasoning.mode != "raw"
@@ -220,7 +225,7 @@ class Draft:
             body.pop("response_fields", None)  # It could hide the counts, so the reply applies it.
             return body
         body["messages"] = rewrite_history(self.messages, self.reasoning, engine.history_field)
-        if "tools" in engine.ignored_fields:
+        if "tools" in body and "tools" in engine.ignored_fields:
             hosted_tools.replace_by_a_note(body)
         thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking
         if thinking is not AS_IT_LIKES:
@@ -253,35 +258,33 @@ class Draft:
             fit = self._fits[target.shape] = PromptFit(prompt, requested, budget, is_ample)
         return fit
 
-    def slow_to_mend(self, targets: Sequence[Target]) -> list[Target]:
-        """Those for which `sizing_on` must first be called on a thread."""
-        return [
-            target
-            for target in targets
-            if target.shape not in self._fits and self._can_go_to(target)
-            if self._has_many_parts or self._has_images_for(target)
-        ]
-
-    @property
-    def _has_many_parts(self) -> bool:
+    def is_slow_to_fit(self, target: Target) -> bool:
+        """Whether `fit_on` must first be called on a thread."""
+        if target.shape in self._fits or not self._can_go_to(target):
+            return False
         batch = self.messages or self.body.get("prompt")
-        return isinstance(batch, list) and len(batch) > _MESSAGES_MENDED_AT_ONCE
-
-    def _has_images_for(self, target: Target) -> bool:
-        converts = any(quirk.repair is Repair.IMAGE_FORMAT for quirk in self.quirks_on(target))
-        return converts and Capability.VISION in media.needed_for(self.messages)
+        if isinstance(batch, list) and len(batch) > _MESSAGES_MENDED_AT_ONCE:
+            return True
+        for quirk in self.quirks_on(target):
+            if quirk.repair is Repair.IMAGE_FORMAT:
+                return Capability.VISION in media.needed_for(self.messages)
+        return False
 
     async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
         """Count as far as it takes to tell which targets hold it, or else as well as can be."""
-        if any(map(self._needs_counting, self.model.unlike_targets)):
-            # Those that can count go first, so that the others can share the result.
-            failed = {attempt.target.key for attempt in self.step.ruled_out}
-            targets = (
-                t for t in self.model.targets if t.key not in failed and self._needs_counting(t)
-            )
-            for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
-                prompt, _, budget, _ = self._fits[target.shape]
-                await counter.count(prompt, target, None if best else budget)
+        needs_counting = False
+        for target in self.model.unlike_targets:
+            if self.is_slow_to_fit(target):
+                await asyncio.to_thread(self.fit_on, target)
+            needs_counting |= self._needs_counting(target)
+        if not needs_counting:
+            return
+        failed = {attempt.target.key for attempt in self.step.ruled_out}
+        targets = (t for t in self.model.targets if t.key not in failed and self._needs_counting(t))
+        # Those that can count go first, so that the others can share the result.
+        for target in sorted(targets, key=lambda t: not (t.backend.enabled and t.facts.loaded)):
+            prompt, _, budget, _ = self._fits[target.shape]
+            await counter.count(prompt, target, None if best else budget)
 
     def _needs_counting(self, target: Target) -> bool:
         fit = self.fit_on(target) if self._can_go_to(target) else None
@@ -301,7 +304,8 @@ class Draft:
         if self.model.ever_lacking and (lack := self.lack_on(target)):
             return Need(why_unsuitable(lack), lack=lack)
         ignored = target.engine.ignored_fields
-        if self.request.kind in WRITING and (field := first_ignored(self.body, ignored)):
+        may_ignore = self.request.kind in WRITING and not ignored.isdisjoint(self.body)
+        if may_ignore and (field := first_ignored(self.body, ignored)):
             return Need(f"its engine would ignore `{field}`", ignored=field)
         if (fit := self.fit_on(target)) is None:
             return Need()

@@ -88,7 +88,7 @@ class Relay:
         if _is_awake(target) and target.engine.counts_tokens:
             target = await target.examined()
         draft = Draft(request, model, BEGIN)
-        if draft.slow_to_mend([target]):
+        if draft.is_slow_to_fit(target):
             await asyncio.to_thread(draft.fit_on, target)
         fit = draft.fit_on(target)
         assert fit is not None

@@ -117,7 +117,7 @@ class Receiver:
                 saw_done = self._take(parser, data)
                 del data  # or every waiting stream would hold on to its last read
                 await self._reply.outlet.flush()
-                if self._is_stopped():
+                if self._attempt.stopped and self._reply.is_complete:
                     return  # Leaving the rest unread closes the connection, which frees the slot.
                 if saw_done:
                     self._end_stream()
@@ -136,15 +136,13 @@ class Receiver:
             has_output |= self._reply.read_frame(
                 self._translated(frame) if self._translate else frame
             )
-            if (saw_done := frame.data == DONE) or self._is_stopped():
+            saw_done = frame.data == DONE
+            if saw_done or (self._attempt.stopped and self._reply.is_complete):
                 break
         if len(parser.pending) > self._limits.event:
             raise broken(f"it sent an event of over {format_size(self._limits.event)}")
         self._note_read(len(data), has_output=has_output)
         return saw_done
-
-    def _is_stopped(self) -> bool:
-        return self._attempt.stopped is not None and self._reply.is_complete
 
     def _end_stream(self) -> None:
         if not self._reply.may_end:

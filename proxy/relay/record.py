@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import pairwise
 from time import monotonic, time
 from typing import NamedTuple
 
@@ -190,6 +189,7 @@ class Used(NamedTuple):
 
 
 _NOTHING = Used()
+_NO_ENDING = Ending()
 
 
 @dataclass(eq=False, slots=True)
@@ -212,7 +212,7 @@ class Record:
     leased_at: int = 0  # how many attempts came before the latest lease
     passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
     attempts: list[Attempt] = field(default_factory=list)
-    ending: Ending = field(default_factory=Ending)
+    ending: Ending = _NO_ENDING
     error: ApiError | None = None
     waits: list[Wait] = field(default_factory=list)
     interrupt: Callable[[ApiError], None] | None = None  # while it runs
@@ -232,7 +232,11 @@ class Record:
     @property
     def waited(self) -> float:
         """Those seconds, and the ones that it has waited for servers to start."""
-        return sum([wait.queued + wait.starting for wait in self.waits])
+        seconds = 0.0
+        for wait in self.waits:
+            if wait.was_queued:
+                seconds += wait.queued + wait.starting
+        return seconds
 
     def refuse_unless_begun(self, why: ApiError) -> None:
         """A request that a backend has been given is allowed to finish."""
@@ -280,10 +284,11 @@ class Record:
 
     def leased_attempt(self) -> Attempt:
         """The one that the latest lease was taken for, after any refusals that were mended."""
-        for attempt, following in pairwise(self.attempts[self.leased_at :]):
-            if not following.step.is_mended:
-                return attempt
-        return self.attempts[-1]
+        last = len(self.attempts) - 1
+        position = min(self.leased_at, last)
+        while position < last and self.attempts[position + 1].step.is_mended:
+            position += 1
+        return self.attempts[position]
 
     def repairs(self) -> list[Repair]:
         """Not those of a body that was refused all the same."""

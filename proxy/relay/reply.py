@@ -92,7 +92,9 @@ class Reply(ABC):
         headers[_REPAIRED] = ", ".join(dict.fromkeys([*told, *repairs]))
 
     def _note_outputs(self, choices: list[Json]) -> None:
-        for choice in choices if len(choices) > 1 else ():
+        if len(choices) < 2:
+            return
+        for choice in choices:
             if choice.get("finish_reason") == "length" and self._attempt.limit:
                 self.outputs.append(Input("", self._attempt.limit))
             else:
@@ -214,10 +216,12 @@ class ChatReply(Reply):
 
     def _share_of_thinking(self) -> float:
         """By the length of the text. A follow-up's thinking is dropped."""
-        reasoning = answers = 0
-        for choice in self.choices.values() if not self._attempt.step.follow_up else ():
-            reasoning, answers = reasoning + len(choice.reasoning), answers + len(choice.answer)
-        return reasoning and reasoning / (reasoning + answers)
+        reasoning = 0
+        for choice in self.choices.values():
+            reasoning += len(choice.reasoning)
+        if not reasoning or self._attempt.step.follow_up:
+            return 0
+        return reasoning / (reasoning + sum(len(each.answer) for each in self.choices.values()))
 
     def _add(self, events: list[Event], out: list[Event]) -> list[Choice]:
         """Append to `out` what the client should get. Returns the choices that got output."""
@@ -241,7 +245,7 @@ class ChatReply(Reply):
             elif type(event) is ToolCall:
                 if choice.has_calls or not event.says_nothing:
                     choice.add_call(event.position, event.fragment, out)
-                    self._collect_repairs()
+                    self._collect_repairs(choice)
                 if event.says_nothing:
                     continue
             elif type(event) is Finish:
@@ -253,10 +257,9 @@ class ChatReply(Reply):
                 self._attempt.stopped = choice.stopped
         return advanced
 
-    def _collect_repairs(self) -> None:
-        if repaired := self._options.repaired:
-            self.note_repairs(repaired)
-            repaired.clear()
+    def _collect_repairs(self, choice: Choice) -> None:
+        if made := choice.repairs.take():
+            self.note_repairs(made)
 
     @property
     def may_end(self) -> bool:
@@ -276,7 +279,7 @@ class ChatReply(Reply):
                 if not attempt.step.follow_up or attempt.step.follow_up.choice == choice.index:
                     choice.end_attempt(out, at_limit=at_limit)
                     attempt.stopped = attempt.stopped or choice.stopped
-            self._collect_repairs()
+                self._collect_repairs(choice)
             self._send(out)
             if attempt.step.action is Action.BEGIN and not attempt.target.template.is_examined:
                 first = next(iter(self.choices.values()), None)

@@ -128,10 +128,10 @@ class Sender:
         attempt = attempts[-1]
         if attempt.target.engine.window_needs_loading and draft.request.kind in WRITING:
             await self._wake(attempt)
-        if draft.request.kind is Kind.CHAT and not attempt.target.template.is_examined:
+        if draft.request.kind is Kind.CHAT and attempt.target.awaits_examination:
             await _examine(attempt)
         target = attempt.target
-        if draft.slow_to_mend([target]):
+        if draft.is_slow_to_fit(target):
             await asyncio.to_thread(draft.fit_on, target)
         if draft.step.action is Action.RESUME and not draft.step.follow_up:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)

@@ -56,8 +56,10 @@ class Balancer:
         queues: Mapping[int, QueueEstimate],
         suits: Callable[[int], bool],
     ) -> RankedTargets:
-        strategy, count = claim.model.settings.strategy, len(forecast.snapshots)
-        tie_breaks, costs = [snapshot.tie_break for snapshot in forecast.snapshots], [0.0] * count
+        strategy = claim.model.settings.strategy
+        count = len(forecast.snapshots)
+        tie_breaks = [snapshot.tie_break for snapshot in forecast.snapshots]
+        costs = [0.0] * count
         ranked = RankedTargets(forecast, Ranking(strategy, tie_breaks, costs), queues)
         if strategy != "balanced" or count < 2:
             return ranked

@@ -116,7 +116,7 @@ class Picker:
             candidate.min_free_vram = target.min_free_vram
             candidate.free_vram = self._gpus.free_on_tightest(cards)
         if waiter:
-            candidate.is_outgrown = waiter.has_outgrown(target)
+            candidate.is_outgrown = target.can_grow and waiter.has_outgrown(target)
             candidate.closed = waiter.is_too_late_for(backend)
             if waiter.number in self._queue.waiters:
                 candidate.has_turn = self.next_for(backend) in (waiter, None)

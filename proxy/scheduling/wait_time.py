@@ -22,6 +22,7 @@ class Wait:
 
     # Most requests never enter a queue, and keep these values.
     ended = 0.0
+    was_queued = False
     obstacle: Obstacle | None = None  # This is the latest, even if it has since gone.
     _clock: Clock | None = None  # It is set only while the request is in a queue.
     _queued = _starting = _obstructed_until = 0.0
@@ -31,6 +32,7 @@ class Wait:
         self.began = began
 
     def enter_queue(self, clock: Clock) -> None:
+        self.was_queued = True
         self._clock = clock
         self._entered = clock()
         # These hold how long each backend had spent on starting, when the request came to it.

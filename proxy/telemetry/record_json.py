@@ -2,6 +2,7 @@
 
 import time
 from itertools import pairwise
+from operator import attrgetter
 
 from proxy.chat.stops import Stop
 from proxy.core.errors import CANCELLED, LIMIT_CODE, OVERFLOW_CODE
@@ -10,6 +11,7 @@ from proxy.relay.record import Attempt, Record
 from proxy.scheduling.wait_time import Wait
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
+_PROMPT = attrgetter("prompt")
 _LONGEST_PATH = 100
 _SHORTEST_WAIT = 0.01
 _OUTGROWN = "it is being given a longer window"
@@ -102,7 +104,9 @@ def _trouble(record: Record) -> list[tuple[str, str | None]]:
 
 
 def _described(attempt: Attempt, outcome: str, began: float) -> Json:
-    first, answer, timings = attempt.first_token, attempt.first_answer, attempt.timings
+    first = attempt.first_token
+    answer = attempt.first_answer
+    setback = attempt.setback
     return {
         "step": attempt.step.action.name.lower(),
         "model": attempt.model.name,
@@ -112,13 +116,17 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
         "first_answer": _seconds(answer - began) if answer else None,
         "ended": _seconds(attempt.ended - began) if attempt.ended else None,
         "loading_seconds": _seconds(attempt.waking),
-        "outcome": attempt.setback.value if attempt.setback else outcome,
-        "has_failed": attempt.setback is not None,
+        "outcome": setback.value if setback else outcome,
+        "has_failed": setback is not None,
         "stopped": attempt.stopped,
         "repairs": attempt.repairs,
         "completion_tokens": attempt.output,
-        "timings": {k: v for k, v in as_object(timings).items() if type(v) in (int, float)},
+        "timings": _numbers_in(attempt.timings) if attempt.timings else {},
     }
+
+
+def _numbers_in(timings: object) -> Json:
+    return {name: each for name, each in as_object(timings).items() if type(each) in (int, float)}
 
 
 def _wait_described(wait: Wait, began: float) -> Json:
@@ -140,16 +148,22 @@ def _seconds(seconds: float) -> float:
 
 def details(record: Record, outcome: str) -> Json:
     """What is told of a request beyond its line in the log. Times are seconds from its arrival."""
-    attempts, began, described = record.attempts, record.began, []
-    waits, queued, loading, obstacle = [], 0.0, 0.0, ""
+    attempts = record.attempts
+    began = record.began
+    described = []
+    waits = []
+    queued = loading = 0.0
+    obstacle = ""
     for attempt in attempts:
         described.append(_described(attempt, outcome if attempt is attempts[-1] else "ok", began))
         loading += attempt.waking
     for wait in record.waits:
         if not wait.ended or wait.ended - wait.began >= _SHORTEST_WAIT:
             waits.append(_wait_described(wait, began))
-        queued, loading = queued + wait.queued, loading + wait.starting
-        obstacle = wait.obstacle.reason if wait.obstacle else obstacle
+        if wait.was_queued:
+            queued += wait.queued
+            loading += wait.starting
+            obstacle = wait.obstacle.reason if wait.obstacle else obstacle
     return {
         "began": record.arrived,
         "asked_for": record.model,
@@ -161,7 +175,7 @@ def details(record: Record, outcome: str) -> Json:
         "loading_seconds": _seconds(loading),
         "predicted_seconds": _seconds(record.predicted) or None,
         "finish_reason": record.ending.finish_reason,
-        "prompt_is_estimated": not any(attempt.prompt for attempt in attempts),
+        "prompt_is_estimated": not any(map(_PROMPT, attempts)),
         "waits": waits,
         "attempts": described,
     }

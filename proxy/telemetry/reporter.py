@@ -113,8 +113,10 @@ class Reporter:
         metrics.requests.labels(*pair, record.client, fields["outcome"]).inc()
         for action in record.ending.rescues:
             metrics.empty_replies.labels(fields["model"], action).inc()
-        for action, model in _context_actions(record).items():
-            metrics.context_actions.labels(model, action).inc()
+        was_fitted = "clamped_to" in fields or "dropped_messages" in fields
+        if was_fitted or record.error or len(record.attempts) > 1:
+            for action, model in _context_actions(record).items():
+                metrics.context_actions.labels(model, action).inc()
         if not record.attempts:
             return
         if "repaired" in fields:
@@ -122,8 +124,9 @@ class Reporter:
                 metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
-        for attempt in retries_of(record) if len(record.attempts) > 1 else ():
-            metrics.retries.labels(attempt.target.backend.name, str(attempt.setback)).inc()
+        if len(record.attempts) > 1:
+            for attempt in retries_of(record):
+                metrics.retries.labels(attempt.target.backend.name, str(attempt.setback)).inc()
         counted_on, prompt, cached = record.counted_prompt()
         if counted_on:
             labels = (counted_on.model.name, counted_on.target.backend.name, record.client)

@@ -23,7 +23,6 @@ from proxy.usage.token_reservations import Reservation, TokenReservations
 
 # An SDK would sleep through any Retry-After, with no word to its user.
 _LONGEST_QUIET_WAIT = 120
-_STARTS_IN_A_TURN = 32  # of the event loop
 _BETWEEN_LOOKS = 1.0  # A limit for a minute frees up with no request ending.
 _ITS_OWN = "its client's other requests, which may use up the limit on tokens"
 _BEHIND_ITS_OWN = Obstacle(f"it waits for {_ITS_OWN}", _ITS_OWN)
@@ -44,7 +43,6 @@ class Admission:
         self._counting: dict[tuple[str, int], asyncio.Semaphore] = {}
         self._reservations: dict[str, TokenReservations] = defaultdict(TokenReservations)
         self._config = Config()
-        self._starts = asyncio.Semaphore(_STARTS_IN_A_TURN)
 
     def configure(self, config: Config) -> None:
         self._config = config
@@ -52,11 +50,6 @@ class Admission:
         self._replicas.set_limited([meter for each in self._limits.values() for meter, _ in each])
         for name in self._reservations:
             self._move_up(name)
-
-    async def take_a_turn(self) -> None:
-        """A burst of requests begins a few at a time, so that running streams go on between."""
-        await self._starts.acquire()
-        asyncio.get_running_loop().call_soon(self._starts.release)
 
     def turn_to_count(self, name: str, client: ClientSettings) -> asyncio.Semaphore:
         """Agents count dozens of prompts at once, so those wait their turn and are not refused."""
@@ -94,7 +87,8 @@ class Admission:
             raise ApiError(429, "too_many_requests", message, retry_after=1)
 
     def limits_tokens(self, name: str) -> bool:
-        return any(meter.kind == TOKENS for meter, _ in self._limits.get(name, ()))
+        limits = self._limits.get(name)
+        return limits is not None and any(meter.kind == TOKENS for meter, _ in limits)
 
     async def reserve(
         self, record: Record, tokens: int, spell: LimitHeaders, headers: dict[str, str]

@@ -1,14 +1,15 @@
 """usage.sqlite: requests' records, totals by day, and quotas. Every call blocks.
 
-Rows go in and out as one JSON value. Python gives up its lock at each row of a statement, and
-would wait for the event loop to hand it back every time.
+Many rows go in or out with one step of a statement, most of them as one JSON value. Python gives
+up its lock at each step, and would wait for the event loop to hand it back every time.
 """
 
 import contextlib
 import errno
 import sqlite3
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
@@ -30,9 +31,11 @@ from proxy.usage.database_schema import (
 from proxy.usage.quotas import TOKENS, Meter, QuotaCount, QuotaCounters
 
 T = TypeVar("T")
+RecordRow = tuple[float | str, ...]
 FILE = "usage.sqlite"
 DAYS_OF_TOTALS = 400
 FAULTS = (sqlite3.Error, OSError)
+_ADDED_AT_ONCE = 64
 _DELETED_AT_ONCE = 2000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SIGNS_OF_NONSENSE = ("malformed JSON", "JSON cannot hold", "no such table", "unsupported file")
@@ -55,7 +58,7 @@ def _rows(width: int) -> str:
 
 
 _WIDTH = 2 + len(KEYS) + len(FIGURES)
-_ADD_RECORDS = f"INSERT INTO records {_rows(_WIDTH + 1)}"
+_ONE_RECORD = f"({', '.join('?' * (_WIDTH + 1))})"
 _MERGE_TOTALS = f"""
     INSERT INTO totals {_rows(_WIDTH)} ON CONFLICT (day, run, {KEY_COLUMNS}) DO UPDATE
     SET {", ".join(f"{name} = max({name}, excluded.{name})" for name in FIGURES)}"""
@@ -86,6 +89,15 @@ class _Nonsense(sqlite3.DatabaseError):
     sqlite_errorcode = sqlite3.SQLITE_CORRUPT
 
 
+def record_row(
+    ended: float, request_id: str, keys: Sequence[str], figures: Iterable[int], details: object
+) -> RecordRow:
+    """A request as the file keeps it. SQLite takes no text with a lone surrogate."""
+    if not "".join(keys).isascii():
+        keys = [jsonio.well_formed(each) for each in keys]
+    return (ended, request_id, *keys, *figures, _text(details))
+
+
 def despite_damage(call: Callable[..., T], *arguments: object) -> T:
     try:
         return call(*arguments)
@@ -112,7 +124,7 @@ class UsageDatabase:
 
     def write(
         self,
-        records: Sequence[object],
+        records: Sequence[RecordRow],
         totals: list[TotalsRow],
         counts: list[QuotaCount],
         running: tuple[str, Sequence[object]] | None = None,
@@ -141,7 +153,8 @@ class UsageDatabase:
                 if run in runs:
                     records = jsonio.loads(text)
                     totals, counts = _sums_of(records, f"{run}-killed")
-                    _add(connection, records if keeps_records else (), totals, counts)
+                    rows = [(*each[:-1], _text(each[-1])) for each in records]
+                    _add(connection, rows if keeps_records else (), totals, counts)
                     connection.execute("DELETE FROM running WHERE run = ?", [run])
             self._data_version = 0
 
@@ -309,22 +322,23 @@ def _shows_damage(error: Exception) -> bool:
     return code in _DAMAGE or is_nonsense or isinstance(error, UnicodeDecodeError)
 
 
-def _text(rows: Sequence[object]) -> str:
-    return jsonio.dumps(rows, mend_text=True).decode()
+def _text(value: object) -> str:
+    return jsonio.dumps(value, mend_text=True).decode()
 
 
 def _add(
     connection: sqlite3.Connection,
-    records: Sequence[object],
+    records: Sequence[RecordRow],
     totals: list[TotalsRow],
     counts: list[QuotaCount],
 ) -> None:
+    # Records are bound as values, since SQLite takes five times as long to read them from JSON.
+    for start in range(0, len(records), _ADDED_AT_ONCE):
+        batch = records[start : start + _ADDED_AT_ONCE]
+        values = ", ".join([_ONE_RECORD] * len(batch))
+        connection.execute(f"INSERT INTO records VALUES {values}", [*chain.from_iterable(batch)])
     quotas = [(count.ends, count.run, *count.meter, count.amount) for count in counts]
-    for statement, rows in (
-        (_ADD_RECORDS, records),
-        (_MERGE_TOTALS, totals),
-        (_MERGE_QUOTAS, quotas),
-    ):
+    for statement, rows in ((_MERGE_TOTALS, totals), (_MERGE_QUOTAS, quotas)):
         if rows:
             connection.execute(statement, [_text(rows)])
 

@@ -19,9 +19,11 @@ from proxy.usage.daily_totals import DailyTotals
 from proxy.usage.database import (
     FAULTS,
     Damaged,
+    RecordRow,
     RequestFilter,
     UsageDatabase,
     despite_damage,
+    record_row,
 )
 from proxy.usage.database_salvage import damage_warning
 from proxy.usage.quotas import QuotaCount, QuotaCounters
@@ -57,7 +59,7 @@ class UsageRecorder:
         self._runs = state and RunLocks(state, run)
         self._file = UsageDatabase(state)
         self._totals, self._changed_quotas = DailyTotals(run), quotas.new_feed()
-        self._unwritten: list[tuple[object, ...]] = []
+        self._unwritten: list[RecordRow] = []
         self._has_failed = False
         self._snapshot_at: float | None = None  # while the file has running requests of this run
         self._writer = Worker()
@@ -86,7 +88,8 @@ class UsageRecorder:
         if len(self._unwritten) >= _MOST_UNWRITTEN:
             self.dropped += 1
         elif self.keeps_records:
-            self._unwritten.append((now, record.id, *keys, *figures, describe(record, fields)))
+            details = describe(record, fields)
+            self._unwritten.append(record_row(now, record.id, keys, figures, details))
 
     async def report(self, query: UsageQuery) -> Json:
         """Raises ApiError."""

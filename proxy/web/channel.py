@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
 from urllib.parse import quote
 
 from starlette.types import Message, Receive, Send
@@ -35,20 +34,25 @@ async def receive_body(
 ) -> bytes:
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "unsupported_encoding", "send the body without Content-Encoding")
-    declared, size, parts = int(headers.get("content-length", 0)), 0, []
-    try:
-        async with nullcontext() if timeout is None else asyncio.timeout(timeout):
-            while max(declared, size) <= limit:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise client_left()
-                parts.append(message.get("body", b""))
-                size += len(parts[-1])
-                if not message.get("more_body") and size <= limit:
-                    return b"".join(parts)
-    except TimeoutError:
-        problem = f"the body did not arrive within {timeout:g} s (timeouts.upload)"
-        raise ApiError(408, "request_timeout", problem) from None
+    if timeout is not None:
+        try:
+            async with asyncio.timeout(timeout):
+                return await receive_body(receive, headers, limit, None)
+        except TimeoutError:
+            problem = f"the body did not arrive within {timeout:g} s (timeouts.upload)"
+            raise ApiError(408, "request_timeout", problem) from None
+    parts = []
+    size = 0
+    is_too_large = int(headers.get("content-length", 0)) > limit
+    while not is_too_large:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise client_left()
+        parts.append(message.get("body", b""))
+        size += len(parts[-1])
+        is_too_large = size > limit
+        if not (is_too_large or message.get("more_body")):
+            return b"".join(parts)
     problem = f"the body is over {format_size(limit)} (limits.body)"
     raise ApiError(413, "request_too_large", problem)
 

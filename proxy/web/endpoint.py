@@ -37,6 +37,7 @@ from proxy.web.channel import Channel
 from proxy.web.connection import BODY_IS_IN
 from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
+from proxy.web.pacer import Pacer
 
 _LARGE_BODY = 1 << 20  # reading one could hold up other requests
 _WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)
@@ -55,6 +56,7 @@ class Endpoint:
     """A plain ASGI app for one API: the reply is written straight to the server, as it is made."""
 
     api: Api
+    pacer: Pacer
     gate: Gate
     identify: Identify
     admission: Admission
@@ -64,7 +66,7 @@ class Endpoint:
     keep_alive: KeepAlive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.admission.take_a_turn()
+        await self.pacer.take_a_turn()
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
             del headers["x-request-id"]  # which would go into the log
@@ -138,10 +140,13 @@ class Endpoint:
         record.model = model.name
         if not model.is_open_to(client):
             raise not_allowed(model)
-        prefixes, scope = Prefixes(), self.gate.cache_scope(record.client, client)
-        if request.kind not in _WITHOUT_A_PROMPT:
-            marking = partial(prefixes_of, request.body, headers, scope)
-            prefixes = await asyncio.to_thread(marking) if is_large else marking()
+        scope = self.gate.cache_scope(record.client, client)
+        if request.kind in _WITHOUT_A_PROMPT:
+            prefixes = Prefixes()
+        elif is_large:
+            prefixes = await asyncio.to_thread(prefixes_of, request.body, headers, scope)
+        else:
+            prefixes = prefixes_of(request.body, headers, scope)
         request = _as_sent_by(request, model, record.client, client, headers, prefixes, scope)
         record.rough_prompt = prefixes.rough_tokens
         if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:

@@ -15,7 +15,7 @@ import uvloop
 from proxy.config.values import DAY
 from proxy.state.folder import StateFolder
 from proxy.usage.daily_totals import DailyTotals
-from proxy.usage.database import UsageDatabase
+from proxy.usage.database import UsageDatabase, record_row
 from tests.bench import load, measures, proxies
 from tests.support.client import Client
 from tests.support.isolation import enter_loopback_only
@@ -105,7 +105,7 @@ def fill(state):
                 keys = [f"name-{chance.randrange(count)}" for count in (20, 5, 4, 5)]
                 figures = (1, 0, 0, chance.randrange(9000), 0, chance.randrange(900))
                 totals.add((int(ended // DAY), *keys), figures)
-                records.append((ended, f"{number:016x}", *keys, *figures, "x" * 400))
+                records.append(record_row(ended, f"{number:016x}", keys, figures, "x" * 400))
             file.write(records, totals.take_changes(), [])
 
 

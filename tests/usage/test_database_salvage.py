@@ -7,7 +7,7 @@ import pytest
 from proxy.config.values import DAY
 from proxy.state.folder import StateFolder
 from proxy.usage.daily_totals import DailyTotals
-from proxy.usage.database import RequestFilter, UsageDatabase, despite_damage
+from proxy.usage.database import RequestFilter, UsageDatabase, despite_damage, record_row
 from proxy.usage.quotas import REQUESTS, QuotaCounters
 from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer
@@ -29,7 +29,7 @@ def whole(tmp_path_factory):
         moment, keys = time.time() // DAY * DAY + number / 1000, (f"c{number % 3}", "m", "b", "")
         totals.add((int(moment // DAY), *keys), figures)
         quotas.add(keys[0], REQUESTS, 1, int(moment))
-        records.append((moment, f"id{number}", *keys, *figures, {"error": "x" * 200}))
+        records.append(record_row(moment, f"id{number}", keys, figures, {"error": "x" * 200}))
     with contextlib.closing(UsageDatabase(StateFolder(tmp_path_factory.mktemp("whole")))) as file:
         file.write(records, totals.take_changes(), quotas.all_counts())
     return file.path.read_bytes()
@@ -42,7 +42,7 @@ def what_is_left(folder, content):
         counts = despite_damage(file.counts, int(time.time()))
         records = despite_damage(file.records, RequestFilter(), COUNT)
         answer = report(file, UsageQuery.of("today", None, []))
-        despite_damage(file.write, [(time.time(), "id", *"abcd", *[1] * 6, {})], [], counts)
+        despite_damage(file.write, [record_row(time.time(), "id", "abcd", [1] * 6, {})], [], counts)
     used = sum(c.amount for c in counts if c.meter[1:] == (REQUESTS, "day"))
     return sum(requests_by(answer).values()), used, len(records), answer["warnings"]
 

@@ -11,7 +11,7 @@ import pytest
 from proxy.config.values import DAY
 from proxy.state.folder import StateFolder
 from proxy.usage.daily_totals import DailyTotals
-from proxy.usage.database import UsageDatabase
+from proxy.usage.database import RequestFilter, UsageDatabase, record_row
 from proxy.usage.report import UsageQuery, report
 from tests.support.client import bearer, user
 from tests.support.processes import serving, turnout
@@ -164,13 +164,26 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
         assert counts["ann", "requests", "month"] == 2
 
 
+@pytest.mark.parametrize("count", [1, 63, 64, 65, 200])
+def test_every_record_of_a_write_is_kept_whatever_its_names_hold(tmp_path, count):
+    keys = ("zoë", "half-\ud800", "b", "")
+    records = [
+        record_row(1 + n, f"id{n}", keys, (1, 0, 0, n, 0, 5), {"id": f"id{n}", "model": keys[1]})
+        for n in range(count)
+    ]
+    with contextlib.closing(UsageDatabase(StateFolder(tmp_path))) as file:
+        file.write(records, [], [])
+        found = file.records(RequestFilter(client="zoë", model="half-\ufffd"), 1000)
+    assert [each["id"] for each in found] == [f"id{n}" for n in reversed(range(count))]
+
+
 def test_old_records_go_by_age_and_by_size_and_their_totals_stay(tmp_path):
     now, keys, figures = time.time(), ("ann", "m", "b", ""), (1, 0, 0, 10, 0, 5)
     moments, totals = [now - 10 * DAY + n * 80 for n in range(10_000)], DailyTotals("run")
     for moment in moments:
         totals.add((int(moment // DAY), *keys), figures)
     with contextlib.closing(UsageDatabase(StateFolder(tmp_path / "state"))) as file:
-        records = [(moment, "id", *keys, *figures, "x" * 500) for moment in moments]
+        records = [record_row(moment, "id", keys, figures, "x" * 500) for moment in moments]
         file.write(records, totals.take_changes(), [])
         while file.prune(now, 5 * DAY, 1 << 30):
             pass
