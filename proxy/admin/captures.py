@@ -46,7 +46,8 @@ def shown(
         return text
 
     headers = {name: clean(value) for name, value in capture.headers.items()}
-    asked, is_whole = clean(_text(capture.asked)), capture.asked.size == capture.asked.kept
+    asked = clean(_text(capture.asked))
+    is_whole = capture.asked.size == capture.asked.kept
     return {
         "headers": headers,
         "request": asked,

@@ -21,7 +21,8 @@ def _need(model: Model, tokens: int, target: Target) -> Need:
 
 def _prediction(ranked: RankedTargets, position: int) -> Json | None:
     """None if nothing is known yet of any backend of the model, or if it cannot be waited for."""
-    prediction, stats = ranked.on(position), ranked.forecast.target_stats[position]
+    prediction = ranked.on(position)
+    stats = ranked.forecast.target_stats[position]
     if ranked.forecast.model_stats.rates is None or sum(prediction) == math.inf:
         return None
     parts = {f"{name}_seconds": round(part, 3) for name, part in prediction._asdict().items()}
@@ -31,7 +32,8 @@ def _prediction(ranked: RankedTargets, position: int) -> Json | None:
 def explain(scheduler: Scheduler, catalog: Catalog, asked: Model, tokens: int) -> Json:
     rows = []
     now = scheduler.now()
-    verdict, picked = "refuse", None
+    verdict = "refuse"
+    picked = None
     for model in (asked, *asked.fallbacks):
         prefixes = Prefixes(round(tokens / scheduler.stats_of(model).tokens_per_byte.value))
         need_on = partial(_need, model, tokens)
@@ -55,7 +57,8 @@ def explain(scheduler: Scheduler, catalog: Catalog, asked: Model, tokens: int) -
                 }
             )
         if verdict == "refuse" and pick.position is not None:
-            verdict, picked = "send", model.targets[pick.position].backend.name
+            verdict = "send"
+            picked = model.targets[pick.position].backend.name
         elif verdict == "refuse" and pick.can_wait:
             verdict = "wait"
     return {

@@ -28,7 +28,8 @@ class ModelControls:
 
     def _meant_by(self, name: str, *, is_a_backend: bool = False) -> tuple[Model, Backend | None]:
         """A model's name, or else that of one backend, such as one launch mode of a model."""
-        catalog, backend = self.fleet.catalog, self.fleet.backends.get(name)
+        catalog = self.fleet.catalog
+        backend = self.fleet.backends.get(name)
         if backend and (is_a_backend or name not in catalog.names):
             for model in catalog.models.values():
                 if backend in model.positions:
@@ -37,10 +38,12 @@ class ModelControls:
 
     async def load(self, name: str, on_backend: str | None) -> Json:
         model, only = self._meant_by(name, is_a_backend=name == on_backend)
-        wanted, began = on_backend or (only and only.name), time.monotonic()
+        wanted = on_backend or (only and only.name)
+        began = time.monotonic()
         on = [each for each in model.positions if each.name == wanted] if wanted else None
         backend = (await self.loader.load(_OPERATOR, model, on)).backend
-        cards, seconds = backend.card_names, time.monotonic() - began
+        cards = backend.card_names
+        seconds = time.monotonic() - began
         answer = {"model": model.name, "backend": backend.name, "gpus": cards}
         return answer | {"seconds": round(seconds, 2)}
 
@@ -58,7 +61,8 @@ class ModelControls:
             message = f"Turnout does not start backend {backend.name}, so it has no log of it"
             raise ApiError(409, "not_hosted", message)
         # A count from before a restart may be ahead of this one.
-        count, lines = output.count, output.after(after if after <= output.count else 0)
+        count = output.count
+        lines = output.after(after if after <= output.count else 0)
         hidden = await asyncio.to_thread(list, map(self.fleet.secrets.hide, lines))
         return {"backend": backend.name, "lines": hidden, "next": count}
 

@@ -6,7 +6,8 @@ from proxy.fleet.catalog import Model, Target
 
 
 def _template(model: Model, target: Target) -> Json | None:
-    template, allowed = target.template, model.settings.repair
+    template = target.template
+    allowed = model.settings.repair
     if not template.is_examined:
         return None
     cures = {

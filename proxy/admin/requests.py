@@ -21,7 +21,9 @@ from proxy.telemetry.timeline import story_of
 from proxy.usage.database import RequestFilter
 from proxy.web.access import Gate, Role
 
-_USUAL_COUNT, _MOST, _MOST_RUNNING = 50, 1000, 100
+_USUAL_COUNT = 50
+_MOST = 1000
+_MOST_RUNNING = 100
 
 
 def name_in(request: Request) -> str:
@@ -38,7 +40,8 @@ def _number(request: Request, name: str, default: float) -> float:
 
 
 def _outcomes(request: Request) -> tuple[str, ...]:
-    known, word = (*OUTCOMES, "failed"), request.query_params.get("outcome", "").lower()
+    known = (*OUTCOMES, "failed")
+    word = request.query_params.get("outcome", "").lower()
     if word and word not in known:
         raise bad_request(f"there is no outcome `{word}`; {did_you_mean(word, known)}", "outcome")
     if word == "failed" or request.query_params.get("failed") in ("true", "1"):
@@ -57,7 +60,9 @@ class Requests:
     gate: Gate
 
     async def listed(self, request: Request) -> Json:
-        query, now, request_log = request.query_params, time.time(), self.request_log
+        query = request.query_params
+        now = time.time()
+        request_log = self.request_log
         search = RequestFilter(
             client=query.get("client", ""),
             model=query.get("model", ""),
@@ -73,12 +78,14 @@ class Requests:
         return {"requests": running[::-1] + past[:most], **counts}
 
     async def one(self, request: Request) -> Json:
-        request_log, search = self.request_log, _named_by(request)
+        request_log = self.request_log
+        search = _named_by(request)
         running = list(request_log.describe_running(request_log.running_records(search)[-1:]))
         await asyncio.sleep(0)  # one that has just ended is reported in the next turn
         if not (found := running or await request_log.past(search, 1)):
             raise ApiError(404, "request_not_found", self._why_missing(search.id))
-        answer, bodies = found[0] | story_of(found[0]), None
+        answer = found[0] | story_of(found[0])
+        bodies = None
         if request.state.role is Role.ADMIN and (capture := request_log.capture_of(answer)):
             base = request.query_params.get("base") or str(request.base_url)
             path = answer["path"].replace("/admin/playground", chat.PATH)

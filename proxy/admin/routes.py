@@ -49,7 +49,8 @@ _PAGE_HEADERS = {
 
 
 def _page_file(file: Traversable) -> Route:
-    content, kind = file.read_bytes(), _MEDIA_TYPES[file.name.rpartition(".")[2]]
+    content = file.read_bytes()
+    kind = _MEDIA_TYPES[file.name.rpartition(".")[2]]
 
     async def endpoint(request: Request) -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=kind)
@@ -153,7 +154,8 @@ class Admin:
         return await self.recorder.report(query)
 
     async def _load(self, request: Request) -> Json:
-        name, backend = name_in(request), request.query_params.get("backend")
+        name = name_in(request)
+        backend = request.query_params.get("backend")
         return await self.controls.load(name, backend)
 
     async def _unload(self, request: Request) -> Json:

@@ -24,7 +24,8 @@ from proxy.telemetry.request_log import RequestLog
 from proxy.usage.recorder import UsageRecorder
 from proxy.web.access import Gate, Role
 
-_MOST_WAITERS_SHOWN, _RECENT = 100, 50
+_MOST_WAITERS_SHOWN = 100
+_RECENT = 50
 
 
 def _state(backend: Backend) -> str:
@@ -80,8 +81,11 @@ class Status:
     gate: Gate
 
     def as_json(self, role: Role) -> Json:
-        fleet, reloader, config = self.fleet, self.toggles.reloader, self.fleet.config
-        cluster, waiting = self.membership.status(), self.scheduler.waiting()
+        fleet = self.fleet
+        reloader = self.toggles.reloader
+        config = self.fleet.config
+        cluster = self.membership.status()
+        waiting = self.scheduler.waiting()
         return {
             "config": {
                 "path": reloader and str(reloader.path),
@@ -104,7 +108,8 @@ class Status:
         }
 
     def _warnings(self) -> Iterator[str]:
-        fleet, reloader = self.fleet, self.toggles.reloader
+        fleet = self.fleet
+        reloader = self.toggles.reloader
         yield from fleet.gpus.warnings(patient=True)
         for backend in fleet.backends.values():
             yield from unknown_limits(backend)

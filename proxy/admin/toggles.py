@@ -81,7 +81,8 @@ class Toggles:
         return {"changes": changes, "warnings": self._file.warnings}
 
     async def toggle_backend(self, name: str, switch: Switchable) -> Json:
-        served, entries = self.fleet.backends.get(name), self.effective.file.backends
+        served = self.fleet.backends.get(name)
+        entries = self.effective.file.backends
         if served and entry_of(served) not in entries:
             message = f"{name} comes from a folder, so it has no entry to change"
             fix = "Stop it for now with `turnout unload`, or name it in the folder's `exclude`"
@@ -104,7 +105,8 @@ class Toggles:
 
     async def _toggle(self, change: Change, what: str) -> Json:
         before = self.fleet.config.profiles
-        changes, config = await self._file.edit(change, what), self.fleet.config
+        changes = await self._file.edit(change, what)
+        config = self.fleet.config
         warning = f"the profile {config.profile} sets this, so the change was made in that profile"
         return {"changes": changes, "warnings": [warning] * (config.profiles != before)}
 
@@ -125,7 +127,8 @@ class Toggles:
         """The name that the config has for it, or else the address by which it is known."""
         if asked in self.fleet.config.gpus or not _is_an_address(asked):
             return asked
-        address, cards = GpuSettings.model_validate(asked), self.fleet.gpus.cards()
+        address = GpuSettings.model_validate(asked)
+        cards = self.fleet.gpus.cards()
         for name, card in cards:
             if card.is_named_by(address):
                 return name or card.pci or asked
@@ -137,7 +140,8 @@ class Toggles:
 
     def backends_on(self, name: str) -> list[Backend]:
         """Those that have a process of Turnout's or a request there."""
-        config, find = self.fleet.config, self.fleet.gpus.find
+        config = self.fleet.config
+        find = self.fleet.gpus.find
         settings = config.card(name)
         card = find(settings)
 

@@ -14,7 +14,8 @@ from proxy.upstream.sse import EVENT_STREAM
 from proxy.usage.quotas import QuotaStatus
 
 _USUAL_MESSAGES = Limits().messages
-_CONTAINERS_A_MESSAGE, _VALUES_A_MESSAGE = 10, 50
+_CONTAINERS_A_MESSAGE = 10
+_VALUES_A_MESSAGE = 50
 _KINDS: dict[type, str] = {
     str: "a string",
     bool: "true or false",
@@ -33,7 +34,8 @@ class Upload(NamedTuple):
 
     def json(self) -> Json:
         messages = max(self.limits.messages, _USUAL_MESSAGES)
-        containers, values = messages * _CONTAINERS_A_MESSAGE, messages * _VALUES_A_MESSAGE
+        containers = messages * _CONTAINERS_A_MESSAGE
+        values = messages * _VALUES_A_MESSAGE
         if jsonio.has_more_than(self.content, containers, values):
             raise bad_request(
                 f"the body has more than {containers} objects and arrays, or {values} values; "
@@ -71,7 +73,8 @@ def _is_whole_float(value: object, kind: type) -> bool:
 def check_types(holder: Json, kinds: Mapping[str, type], where: str = "") -> None:
     """Each of these fields may be absent or null."""
     for name in holder.keys() & kinds.keys():
-        value, kind = holder[name], kinds[name]
+        value = holder[name]
+        kind = kinds[name]
         if type(value) is not kind and value is not None and not _is_whole_float(value, kind):
             raise bad_request(f"`{where}{name}` must be {_KINDS[kind]}", where + name)
 

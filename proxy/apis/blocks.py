@@ -95,7 +95,8 @@ class BlockWriter(ABC):
         self._frames.append(Frame(jsonio.dumps({"type": kind, **fields}), kind.encode()).encode())
 
     def _flushed(self) -> bytes:
-        data, self._frames = b"".join(self._frames), []
+        data = b"".join(self._frames)
+        self._frames = []
         return data
 
     def _begin_once(self) -> None:
@@ -128,7 +129,8 @@ class BlockWriter(ABC):
                 self._space += text if kind == "text" else ""
                 return
             self._blocks.append(Block(kind))
-            text, self._space = self._space + text if kind == "text" else text, ""
+            text = self._space + text if kind == "text" else text
+            self._space = ""
         if text:
             self._blocks[-1].pieces.append(text)
 

@@ -126,7 +126,8 @@ class ChatRequest:
         """Its images follow in a user message, the only place where templates take them."""
         images: list[Part] = [part for part in parts if isinstance(part, Image)]
         texts: list[Part] = [part if isinstance(part, str) else IMAGE_FOLLOWS for part in parts]
-        turns, at = self._turns, len(self._turns)
+        turns = self._turns
+        at = len(self._turns)
         if at > 1 and turns[-1].role == "user" and (turns[-2].calls or turns[-2].role == "tool"):
             at -= 1
         turns.insert(at, _Turn("tool", texts, answers_call=identity))
@@ -156,7 +157,8 @@ class ChatRequest:
 
     def messages(self) -> list[Json]:
         """Call it once the tools are known, since the model is told which it does not have."""
-        system, turns = self._system, self._turns
+        system = self._system
+        turns = self._turns
         if self._lacking:
             system = _Turn("system", [*system.parts, hosted_tools.note_about(self._lacking)])
         if turns and turns[-1].role == "assistant" and not (self._may_continue or turns[-1].calls):

@@ -16,7 +16,8 @@ def as_openai(status: QuotaStatus, second: int) -> dict[str, str]:
 
 
 def as_anthropic(status: QuotaStatus, second: int) -> dict[str, str]:
-    name, reset = f"anthropic-ratelimit-{status.meter.kind}", status.resets_at
+    name = f"anthropic-ratelimit-{status.meter.kind}"
+    reset = status.resets_at
     return as_openai(status, second) | {
         f"{name}-limit": str(status.limit),
         f"{name}-remaining": str(status.left),

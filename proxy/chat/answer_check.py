@@ -76,7 +76,9 @@ class _MarkFilter:
         self._is_in_code = False
 
     def feed(self, text: str, *, final: bool = False) -> str:
-        text, start, kept = self._previous + self._unsure + text, 1, []
+        text = self._previous + self._unsure + text
+        start = 1
+        kept = []
         for mark in _mark_or_fence(self._families).finditer(text, start):
             if self._closers:
                 self._closers = () if mark[0] in self._closers else self._closers
@@ -157,7 +159,8 @@ class AnswerCheck:
         return not any(role.startswith(word) for role in _ROLES)
 
     def _judged(self, *, final: bool, was_cut: bool) -> str:
-        written, self._held = self.held, []
+        written = self.held
+        self._held = []
         if self.is_derailed or not written:
             return ""
         # A first reply is changed only where it shows a sign of derailing.
@@ -168,7 +171,8 @@ class AnswerCheck:
             self.is_derailed = True
             return ""
         if is_doubtful and not final:
-            self._held, self._most_held = [written], sys.maxsize
+            self._held = [written]
+            self._most_held = sys.maxsize
             return ""
         if is_doubtful:
             text = self._after_a_thought(text)
@@ -191,7 +195,8 @@ class AnswerCheck:
         return text
 
     def _is_doubtful(self, text: str) -> bool:
-        suspicion, opening = self._suspicion, _HELD[self._suspicion]
+        suspicion = self._suspicion
+        opening = _HELD[self._suspicion]
         if _ROLE_LINE.match(text):
             return True
         if suspicion is Suspicion.MAY_BE_CUT:

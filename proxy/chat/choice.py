@@ -282,7 +282,8 @@ class Choice:
         may_sign_off = was_thanked or not self.has_reasoning
         self._check = self._check_for(suspicion, last_chance, may_sign_off)
         self._splitter = Splitter(reply_options.markers, opened=opened, after_reasoning=True)
-        self.written_content, self._blank_answer = GrowingText(), ""
+        self.written_content = GrowingText()
+        self._blank_answer = ""
         if self._calls_in_thought:  # which may hold the last words of a follow-up that broke off
             self._calls_in_thought.give_up()
 

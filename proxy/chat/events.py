@@ -145,7 +145,8 @@ class _CallNumbering:
         self._calls: list[tuple[dict[str, object], ObjectScan]] = []
 
     def event(self, choice: int, fragment: Json) -> ToolCall:
-        index, function = str(fragment.get("index")), as_object(fragment.get("function"))
+        index = str(fragment.get("index"))
+        function = as_object(fragment.get("function"))
         position = self._positions.get(index)
         if position is None or self._begins_another(position, fragment.get("id"), function):
             position = self._positions[index] = len(self._calls)
@@ -204,10 +205,13 @@ class ChatReader:
         message = as_object(choice.pop("message" if whole else "delta", None))
         choice.pop("delta" if whole else "message", None)
         reason = choice.pop("finish_reason", None) or None
-        content, reasoning, calls = message.pop("content", None), "", None
+        content = message.pop("content", None)
+        reasoning = ""
+        calls = None
         if message:
             message.pop("role", None)
-            calls, reasoning = message.pop("tool_calls", None), reasoning_in(message)
+            calls = message.pop("tool_calls", None)
+            reasoning = reasoning_in(message)
             for name in () if self._raw else REASONING_FIELDS:
                 message.pop(name, None)
         if (whole and not content) or type(content) is list:

@@ -105,13 +105,15 @@ def _with_leading_text(content: object, text: str) -> object:
 
 
 def _rewrite(message: Json, settings: ReasoningSettings, field: str | None) -> Json:
-    reasoning, text = reasoning_in(message), _leading_text(message.get("content"))
+    reasoning = reasoning_in(message)
+    text = _leading_text(message.get("content"))
     markers = (THINK, *settings.markers) if settings.mode == "inline" else settings.markers
     parts = split(text, markers) if text and settings.mode != "raw" else None
     if not parts and not reasoning:
         return message
     if parts:
-        reasoning, text = reasoning or parts[0], parts[1]
+        reasoning = reasoning or parts[0]
+        text = parts[1]
     if settings.history == "drop" or reasoning == text:  # equal after a promotion
         reasoning = ""
     rewritten = {key: value for key, value in message.items() if key not in REASONING_FIELDS}

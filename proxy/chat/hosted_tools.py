@@ -7,7 +7,8 @@ from proxy.chat.repairs.messages import after_the_system_prompt
 from proxy.core.errors import ApiError
 from proxy.core.jsonio import Json, objects_in
 
-_MOST_NAMED, _LONGEST_NAME = 20, 60
+_MOST_NAMED = 20
+_LONGEST_NAME = 60
 
 
 def _listed(kinds: Iterable[str]) -> str:

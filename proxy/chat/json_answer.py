@@ -30,7 +30,8 @@ def json_within(text: str) -> str | None:
         except json.JSONDecodeError as error:
             if error.pos >= len(text.rstrip()) or "Unterminated" in error.msg:
                 return None  # cut short: its inner values are not the answer
-            at, false_starts = max(error.pos, start.end()), false_starts + 1
+            at = max(error.pos, start.end())
+            false_starts = false_starts + 1
         except (ValueError, RecursionError):
             return None
     return max(reversed(found), key=len, default=None)
@@ -53,7 +54,8 @@ class ObjectScan:
         """Returns the part that belongs to the object."""
         if self.is_closed or not text:
             return ""
-        start, self._escape_open = int(self._escape_open), False
+        start = int(self._escape_open)
+        self._escape_open = False
         for mark in _STRUCTURE.finditer(text, start):
             if mark[0] == "\\":
                 self._escape_open = True
@@ -86,5 +88,6 @@ class JsonFilter:
 
     def end(self) -> str:
         """An answer with no JSON in it is passed on, so that the client can see what went wrong."""
-        text, self._held = "".join(self._held), []
+        text = "".join(self._held)
+        self._held = []
         return only_json(text) or json_within(text) or text

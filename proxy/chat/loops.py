@@ -4,9 +4,11 @@ import re
 from collections import deque
 
 _LEAST_REPEATS = 4
-_LOOK_BYTES, _LOOK_PIECES = 512, 128  # it looks again after either
+_LOOK_BYTES = 512
+_LOOK_PIECES = 128  # it looks again after either
 # The tail that must repeat: of words, about 3,000 tokens; of anything at all, four times as much.
-_LOOKS_FOR_WORDS, _LOOKS_FOR_ANYTHING = 22, 88
+_LOOKS_FOR_WORDS = 22
+_LOOKS_FOR_ANYTHING = 88
 _LOOKS_BETWEEN_LONG_ONES = 8
 # Zeros, empty cells, padding and lists of short labels repeat for a long time in honest data.
 _DATA = re.compile(
@@ -53,7 +55,8 @@ class LoopWatch:
         matched = self._stretches = self._stretches or deque(maxlen=_LOOKS_FOR_ANYTHING)
         matched.append(bytes(self._fresh[:_LOOK_BYTES]))
         del self._fresh[:_LOOK_BYTES]
-        self._pieces, self._looks = 0, self._looks + 1
+        self._pieces = 0
+        self._looks = self._looks + 1
         if self._looks < _LOOKS_FOR_WORDS:
             return False
         unit = repeated_unit(b"".join(list(matched)[-_LOOKS_FOR_WORDS:]))

@@ -67,7 +67,9 @@ class Prefixes(NamedTuple):
 
 def prefixes_of(body: Json, headers: Mapping[str, str], scope: str = "") -> Prefixes:
     """Prompts of two scopes never match, or the choice of a backend would tell on a client."""
-    hashes, turns, opening = [], [], None
+    hashes = []
+    turns = []
+    opening = None
     size = 0
     checksum = seed = crc32(_bytes(scope))
     step = next(steps := iter(_STEPS))
@@ -76,14 +78,18 @@ def prefixes_of(body: Json, headers: Mapping[str, str], scope: str = "") -> Pref
             opening = size << 32 | checksum
         if role == "assistant":  # an earlier request of this conversation ended just before it
             turns.append(size << 32 | checksum)
-        start, end = size, size + len(piece)
+        start = size
+        end = size + len(piece)
         while step < end:
-            checksum, size = crc32(piece[size - start : step - start], checksum), step
+            checksum = crc32(piece[size - start : step - start], checksum)
+            size = step
             hashes.append(size << 32 | checksum)
             step = next(steps, sys.maxsize)
-        checksum, size = crc32(piece[size - start :], checksum), end
+        checksum = crc32(piece[size - start :], checksum)
+        size = end
     whole = size << 32 | checksum
-    opening, first_turn = whole if opening is None else opening, turns[0] if turns else whole
+    opening = whole if opening is None else opening
+    first_turn = turns[0] if turns else whole
     hashes = sorted({opening, first_turn, *turns[-_TURNS_HASHED:], *hashes, whole})
     kept = tuple(hashes[bisect_left(hashes, _SHORTEST_HASHED << 32) :])
     session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)

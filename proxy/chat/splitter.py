@@ -93,7 +93,8 @@ class Splitter:
             and not self._closes
             and first not in first_characters(self._families)
         ):
-            self._place, self.passes_all = _Place.IN_ANSWER, True
+            self._place = _Place.IN_ANSWER
+            self.passes_all = True
             return [Piece(False, text)]
         self._held += text
         return self._drain(final=False)
@@ -130,7 +131,8 @@ class Splitter:
         if self._opened:
             self._open_block(self._families)
         else:
-            self._place, self.passes_all = _Place.IN_ANSWER, not self._closes
+            self._place = _Place.IN_ANSWER
+            self.passes_all = not self._closes
             self._held = text if self._after_reasoning else self._held
         return True
 
@@ -150,7 +152,8 @@ class Splitter:
         self._interrupts = tuple(marker for family in families for marker in family.interrupts)
 
     def _read_block(self, pieces: list[Piece], final: bool) -> bool:
-        text, markers = self._held, self._closes + self._interrupts
+        text = self._held
+        markers = self._closes + self._interrupts
         found = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
         if not found:
             cut = len(text) if final else possible_marker_start(text, markers)
@@ -160,7 +163,8 @@ class Splitter:
         at, marker = min(found)
         pieces.append(Piece(True, text[:at]))
         self._held = text[at:] if marker in self._interrupts else text[at + len(marker) :]
-        self._place, self._closes = _Place.BEFORE_ANSWER, ()
+        self._place = _Place.BEFORE_ANSWER
+        self._closes = ()
         return True
 
     def _read_answer(self, pieces: list[Piece], final: bool) -> None:

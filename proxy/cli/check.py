@@ -86,7 +86,8 @@ def _cluster_warnings(config: Config) -> list[str]:
 def _status_of(proxy: RunningProxy, resolved: ResolvedConfig) -> Json | None:
     """None unless a proxy runs there that has some of this file's servers."""
     with contextlib.suppress(Refusal):
-        status, sections = proxy.call("GET", "/admin/status", timeout=3), resolved.config.backends
+        status = proxy.call("GET", "/admin/status", timeout=3)
+        sections = resolved.config.backends
         digests = {each.server_digest for each in sections.values()}
         backends = status.get("backends", ())  # Another program may answer there.
         if any(each["name"] in sections or each["server"] in digests for each in backends):

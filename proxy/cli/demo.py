@@ -147,7 +147,8 @@ async def _demo(listener: socket.socket) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="turnout-demo-")))
         urls = {"exporter": exporter.url, "left": left.url, "right": right.url}
         paths = {"state": json.dumps(str(folder / "state")), "python": json.dumps(sys.executable)}
-        listen, path = "{}:{}".format(*listener.getsockname()[:2]), folder / "routes.yaml"
+        listen = "{}:{}".format(*listener.getsockname()[:2])
+        path = folder / "routes.yaml"
         path.write_text(_CONFIG.format(listen=listen, cards=_UUIDS, **urls, **paths, **KEYS))
         state = state_folder_of(startup := Startup.from_file(path))
         key = admin_key.saved_or_made()

@@ -98,7 +98,8 @@ def _verdict(card: Json) -> str:
 
 
 def _print(answer: Json) -> None:
-    kind, source = answer["kind"], answer["source"]
+    kind = answer["kind"]
+    source = answer["source"]
     click.echo(printable(f"{answer['name']} ({answer['architecture']}, {kind})"))
     click.echo(f"With a context of {answer['context']:,} tokens, going by {source}, it needs:")
     for label, key in (

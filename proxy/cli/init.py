@@ -94,7 +94,8 @@ def _card_lines(cards: list[Card]) -> Iterator[str]:
 
 
 def _backend_lines(name: str, backend: Backend, cards: list[Card]) -> Iterator[str]:
-    url, up = backend.settings.url, backend.state is State.UP
+    url = backend.settings.url
+    up = backend.state is State.UP
     yield f"  {name}:  # {_summary(backend)}"
     yield f"    url: {url if re.fullmatch(r'[a-z0-9:/.-]+', url) else json.dumps(url)}"
     yield "    enabled: true"
@@ -157,7 +158,8 @@ def _surveyed(folders: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
 def _from_what_is_here(
     path: Path, urls: Sequence[str], folders: Sequence[str], cards: list[Card]
 ) -> str:
-    is_a_search, backends = not urls and not folders, []
+    is_a_search = not urls and not folders
+    backends = []
     if urls or is_a_search:
         backends = run(probed(config_for(urls or _USUAL_URLS, source="init").backends))
         backends = [backend for backend in backends if urls or _is_model_server(backend)]

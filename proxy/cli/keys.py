@@ -82,7 +82,8 @@ def add(name: str, url: str | None, path: Path | None, as_json: bool) -> None:
     """Make a key for a client, print it once, and put its hash in the file."""
     if not name or name != name.strip() or not name.isprintable() or "${" in name:
         raise Refusal("a client's name must be printable text, with no space at either end")
-    path, secret = path or DEFAULT_CONFIG, keys.new_key()
+    path = path or DEFAULT_CONFIG
+    secret = keys.new_key()
     hashed = keys.digest(secret)
     before = _change(
         path,

@@ -24,7 +24,8 @@ def _with_progress(call: Callable[[], Json], describe: Callable[[], str]) -> Jso
     from rich.console import Console
     from rich.text import Text
 
-    done, began = threading.Event(), time.monotonic()
+    done = threading.Event()
+    began = time.monotonic()
 
     def keep_up() -> None:
         while not done.is_set():
@@ -116,13 +117,15 @@ def unload(
 @proxy_options
 def logs(backend: str, follow: bool, url: str | None, path: Path | None) -> None:
     """Print what a server that Turnout started has written, even after it has exited."""
-    proxy, after = RunningProxy(url, path), 0
+    proxy = RunningProxy(url, path)
+    after = 0
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             answer = proxy.call("GET", route("backends", backend, "log"), after=str(after))
             for line in answer["lines"]:
                 click.echo(printable(line.expandtabs()))
-            backend, after = answer["backend"], answer["next"]
+            backend = answer["backend"]
+            after = answer["next"]
             if not follow:
                 if not after:
                     click.echo(printable(f"{backend} has written nothing yet."), err=True)

@@ -70,7 +70,9 @@ async def probe_models(
     as_json: bool,
 ) -> None:
     """`status` is the running Turnout's, if there is one. With no `config`, all of it is tried."""
-    printer, cards, names = _Printer(as_json), list[ReportCard](), list[str]()
+    printer = _Printer(as_json)
+    cards = list[ReportCard]()
+    names = list[str]()
 
     def is_wanted(entry: Json) -> bool:
         own = [entry["name"], entry["name"].removesuffix(":latest"), *entry["aliases"]]

@@ -21,7 +21,8 @@ def _began(request: Json) -> str:
 
 
 def _model(request: Json) -> str:
-    served, asked = request["model"], request.get("asked_for", request["model"])
+    served = request["model"]
+    asked = request.get("asked_for", request["model"])
     return str(served) if asked == served else f"{asked} -> {served}"
 
 

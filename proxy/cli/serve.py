@@ -59,7 +59,8 @@ def configure_log(config: Config) -> None:
 
 def stop_on_signals(turnout: Turnout) -> asyncio.Event:
     """SIGHUP reloads. SIGTERM and SIGINT set the event; a second one cuts the drain short."""
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
 
     def stop() -> None:
         if stopping.is_set():
@@ -144,7 +145,8 @@ def _tell_of_the_admin_key(url: str, key: str) -> None:
 
 
 async def _serve(startup: Startup, address: Address, passed: socket.socket | None) -> None:
-    listener, state = passed or listen_on(address), state_folder_of(startup)
+    listener = passed or listen_on(address)
+    state = state_folder_of(startup)
     if state:
         is_new = not os.path.exists(state.path)  # noqa: PTH110
         news = ", which is new, so usage and limits begin at zero" if is_new else ""

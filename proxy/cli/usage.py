@@ -49,7 +49,8 @@ def _print_csv(answer: Json) -> None:
 
 
 def _print_table(answer: Json) -> None:
-    by, rows = answer["by"], answer["rows"]
+    by = answer["by"]
+    rows = answer["rows"]
     click.echo(f"From {answer['since']} to {answer['until']}\n")
     if not rows:
         click.echo("There were no requests.")

@@ -65,7 +65,8 @@ class Exchange:
     """
 
     def __init__(self, valkey: Valkey, run: str, quotas: QuotaCounters) -> None:
-        self.valkey, self.run = valkey, run
+        self.valkey = valkey
+        self.run = run
         self.is_joined = False
         self.joins = 0  # it grows whenever Valkey may have lost or missed something
         self.problem = ""
@@ -76,7 +77,8 @@ class Exchange:
         self._wants: Wants = dict
         self._on_view: list[Callable[[], None]] = []
         self._script = valkey.script("exchange", blocks=False)
-        self._quotas, self._changes = quotas, quotas.new_feed()
+        self._quotas = quotas
+        self._changes = quotas.new_feed()
         self._limited: dict[str, Meter] = {}
         self._must_tell_all = True
         self._held = Counter[str]()
@@ -109,7 +111,8 @@ class Exchange:
     def set_limited(self, meters: list[Meter]) -> None:
         """Those that the config sets limits on."""
         if (named := {_name_of(meter): meter for meter in meters}) != self._limited:
-            self._limited, self._must_tell_all = named, True
+            self._limited = named
+            self._must_tell_all = True
 
     async def take(self, hold: Hold) -> HoldResult:
         if self.is_joined:
@@ -168,7 +171,10 @@ class Exchange:
 
     async def _exchange(self, lease: int) -> None:
         self._has_news.clear()
-        asks, listeners, self._asks, self._listeners = self._asks, self._listeners, [], []
+        asks = self._asks
+        listeners = self._listeners
+        self._asks = []
+        self._listeners = []
         answer: Json = {}
         try:
             async with timeout_unless_busy(TIMEOUT):
@@ -177,8 +183,10 @@ class Exchange:
                 answer = await self._tell(jsonio.dumps(self._message(asks, lease), mend_text=True))
         except self.valkey.faults as error:
             self._lose(str(error).rstrip(".") or f"it did not answer within {TIMEOUT:g} s")
-            asks, listeners = asks + self._asks, listeners + self._listeners
-            self._asks, self._listeners = [], []
+            asks = asks + self._asks
+            listeners = listeners + self._listeners
+            self._asks = []
+            self._listeners = []
         else:
             self._hear(answer)
         finally:
@@ -204,13 +212,18 @@ class Exchange:
         return heard
 
     def _message(self, asks: list[Hold], lease: int) -> Json:
-        counts, second = self._quotas.take_changes(self._changes), int(time.time())
+        counts = self._quotas.take_changes(self._changes)
+        second = int(time.time())
         if self._must_tell_all:
-            counts, self._must_tell_all, self._read_at = self._quotas.all_counts(), False, 0
+            counts = self._quotas.all_counts()
+            self._must_tell_all = False
+            self._read_at = 0
         meters = []
         if time.monotonic() - self._read_at > _BETWEEN_READINGS:
-            meters, self._read_at = list(self._limited), time.monotonic()
-        notes, self._wanted_notes = list(self._wanted_notes), set()
+            meters = list(self._limited)
+            self._read_at = time.monotonic()
+        notes = list(self._wanted_notes)
+        self._wanted_notes = set()
         return {
             "run": self.run,
             "lease": lease * 1000,
@@ -248,7 +261,9 @@ class Exchange:
         if not self.is_joined or not answer["was_known"]:
             self.joins += 1
             self._has_news.set()
-        self.is_joined, self.problem, self._heard_at = True, "", time.monotonic()
+        self.is_joined = True
+        self.problem = ""
+        self._heard_at = time.monotonic()
         for name, amounts in answer["meters"].items():
             if meter := self._limited.get(name):
                 self._quotas.learn(meter, ((int(ends), n) for ends, n in amounts.items()))
@@ -257,7 +272,8 @@ class Exchange:
         was_told = bool(self.problem)
         if self.is_joined:
             self._quotas.presume(self.last_known_replicas - 1)
-        self.is_joined, self._must_tell_all = False, True
+        self.is_joined = False
+        self._must_tell_all = True
         self.problem = (
             f"Valkey at {self.valkey.address} cannot be used ({reason}). This replica goes on "
             "alone, with its share of each client's limits, and rejoins by itself"

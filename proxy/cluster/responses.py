@@ -34,7 +34,8 @@ class ClusterResponses(ResponseStore):
 
     def __init__(self, exchange: Exchange, hints: Hints) -> None:
         super().__init__()
-        self._exchange, self._hints = exchange, hints
+        self._exchange = exchange
+        self._hints = hints
         self._script = exchange.valkey.script("responses", blocks=True)
         self._writes: dict[asyncio.Task[object], asyncio.Task[None]] = {}  # by the request's task
         self._untold_deletions = deque[tuple[str, str]](maxlen=_MOST_UNTOLD_DELETIONS)

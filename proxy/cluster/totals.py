@@ -46,7 +46,8 @@ class ClusterTotals(ReplicaTotals):
 
     async def publish(self, database: UsageDatabase, writer: Worker) -> None:
         """After each join it tells all that the database has, since Valkey may have lost it."""
-        rows, self._unpublished = self._unpublished, {}
+        rows = self._unpublished
+        self._unpublished = {}
         if not self._exchange.is_joined:
             return
         joins = self._exchange.joins

@@ -124,7 +124,8 @@ def outside_profiles(path: KeyPath) -> KeyPath:
 
 
 def _is_a_command(path: KeyPath) -> bool:
-    section, key = outside_profiles(path)[:1], path[-1:]
+    section = outside_profiles(path)[:1]
+    key = path[-1:]
     return section in (("backends",), ("folders",)) and key in (("command",), ("stop_command",))
 
 

@@ -34,7 +34,8 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
         return self.get_flattened_anyof([self.generate_inner(schema["schema"]), {"type": "null"}])
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        section, result = schema["cls"], super().model_schema(schema)
+        section = schema["cls"]
+        result = super().model_schema(schema)
         result["type"] = ["object", "null"]
         if section is Config:
             return result | {"title": "routes.yaml", "patternProperties": {"^x-": {}}}

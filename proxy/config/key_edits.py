@@ -100,9 +100,12 @@ def _as_item(text: str, key: Node, value: Node) -> str:
 
 
 def _adding(name: str, hashed: str, text: str, root: Node) -> list[Edit]:
-    new, line_end, clients = as_yaml(hashed, '"'), line_end_in(text), entry_in(root, "clients")
+    new = as_yaml(hashed, '"')
+    line_end = line_end_in(text)
+    clients = entry_in(root, "clients")
     if found := _keys_of(root, name):
-        (start, end), node = span_of(text, *found), found[1]
+        (start, end) = span_of(text, *found)
+        node = found[1]
         if not isinstance(node, SequenceNode):
             return [(start, end, f"[{_as_item(text, *found)}, {new}]")]
         if not node.value:
@@ -129,7 +132,8 @@ def _adding(name: str, hashed: str, text: str, root: Node) -> list[Edit]:
 def _keeping(name: str, kept: slice, text: str, root: Node) -> list[Edit]:
     if (found := _keys_of(root, name)) is None:
         return [edit_for(text, root, ("clients", name, "api_key"), [])]
-    (key, node), (start, end) = found, span_of(text, *found)
+    (key, node) = found
+    (start, end) = span_of(text, *found)
     items = node.value if isinstance(node, SequenceNode) else [node]
     written = f"[{', '.join(_as_item(text, key, item) for item in items[kept])}]"
     if _is_a_block(node) and text[start] != "*":

@@ -51,7 +51,8 @@ class Startup:
 
     @classmethod
     def from_file(cls, path: Path) -> "Startup":
-        content, sources = read_file(path), Sources()
+        content = read_file(path)
+        sources = Sources()
         return cls(parse_config(content, str(path), sources), path, sources.files | {path: content})
 
 
@@ -116,7 +117,8 @@ def config_for(
 def _explain(errors: list[ErrorDetails], lines: dict[KeyPath, int]) -> Iterator[Problem]:
     misspelt_in = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     for error in errors:
-        key, kind = error["loc"], error["type"]
+        key = error["loc"]
+        kind = error["type"]
         if kind == "extra_forbidden":
             # Anything but words may be a secret that lost its colon, so only its line is named.
             shown = key if re.fullmatch(r"[^\W\d]+([- ][^\W\d]{1,8})*", str(key[-1])) else key[:-1]

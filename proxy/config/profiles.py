@@ -38,7 +38,8 @@ def _over(kind: Any, base: Any, change: Any) -> Any:
     if kind == Config.model_fields["folders"].annotation:
         return _folders(_listed(base), _listed(change))
     if is_section(kind):
-        base, change = _in_full(kind, base), _in_full(kind, change)
+        base = _in_full(kind, base)
+        change = _in_full(kind, change)
     elif get_origin(kind) is not dict:
         return change
     if not isinstance(base, dict) or not isinstance(change, dict):

@@ -48,7 +48,8 @@ class Section(BaseModel):
             return base
         changes: dict[str, Any] = {}
         for key in self.model_fields_set:
-            mine, theirs = getattr(self, key), getattr(base, key)
+            mine = getattr(self, key)
+            theirs = getattr(base, key)
             if isinstance(mine, Section):
                 mine = mine.over(theirs)
             changes[key] = merged(theirs, mine) if isinstance(mine, dict) else mine

@@ -32,7 +32,8 @@ def with_edits(content: bytes, plan: Callable[[str, Node], list[Edit]]) -> bytes
     """`plan` is given the text and its root, and its edits must not overlap."""
     encoding = encoding_of(content)
     text = content.decode(encoding)
-    mark, text = BOM * text.startswith(BOM), text.removeprefix(BOM)
+    mark = BOM * text.startswith(BOM)
+    text = text.removeprefix(BOM)
     for start, end, new in sorted(plan(text, YAML(typ="safe", pure=True).compose(text)))[::-1]:
         text = text[:start] + new + text[end:]
     return (mark + text).encode(encoding)
@@ -78,7 +79,9 @@ def as_yaml(value: object, quote: str) -> str:
 
 def edit_for(text: str, root: Node, keys: KeyNames, value: object) -> Edit:
     """Follows the keys as far as the file has them, and writes the rest there."""
-    entry, section, depth = (root, root), root, 0
+    entry = (root, root)
+    section = root
+    depth = 0
     while depth < len(keys) and (deeper := entry_in(entry[1], keys[depth])):
         entry, section, depth = deeper, entry[1], depth + 1
         if text[span_of(text, *entry)[0] :].startswith("*"):

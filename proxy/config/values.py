@@ -108,7 +108,8 @@ def format_moment(moment: datetime) -> str:
 
 def format_seconds(seconds: int) -> str:
     """As in 1h5m0s."""
-    hours, minutes = seconds // 3600, seconds // 60 % 60
+    hours = seconds // 3600
+    minutes = seconds // 60 % 60
     return f"{hours}h" * (hours > 0) + f"{minutes}m" * (seconds >= 60) + f"{seconds % 60}s"
 
 

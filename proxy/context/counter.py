@@ -114,7 +114,8 @@ class TokenCounter:
     def _known_prefix(self, prompt: Prompt, target: Target) -> tuple[int, int]:
         """How many opening messages have been counted before, and their tokens."""
         prompt.was_looked_up = True
-        vocabulary, hashes = target.vocabulary, prompt.prefix_hashes
+        vocabulary = target.vocabulary
+        hashes = prompt.prefix_hashes
         for length in range(len(hashes), 0, -1):
             if tokens := self._known.get((vocabulary, hashes[length - 1])):
                 return length, tokens
@@ -168,7 +169,8 @@ class TokenCounter:
     async def _ask_engine(
         self, prompt: Prompt, target: Target, budget: Budget | None, start: int, known: int
     ) -> TokenCount:
-        engine, peer = target.engine, target.backend.peer
+        engine = target.engine
+        peer = target.backend.peer
         timeout = _COUNT_TIMEOUT + prompt.bounds.high * _COUNT_TIMEOUT_PER_BYTE
         async with asyncio.timeout(timeout if target.facts.loaded else target.timeouts.first_token):
             if start and budget:
@@ -192,9 +194,11 @@ class TokenCounter:
             start = known = 0
         text_tokens = await self.tokenizers.count(prompt.settings.tokenizer, prompt.text(start))
         if text_tokens is None:
-            rest, margin = self.estimate(prompt, target, start), _ESTIMATE_MARGIN
+            rest = self.estimate(prompt, target, start)
+            margin = _ESTIMATE_MARGIN
         else:
-            rest, margin = text_tokens + _beyond_text(prompt, start), _TOKENIZER_MARGIN
+            rest = text_tokens + _beyond_text(prompt, start)
+            margin = _TOKENIZER_MARGIN
         low = known + int(rest * _BENEFIT_OF_THE_DOUBT) if doubt else known + rest
         return low, known + rest, known + int(rest * (1 + margin))
 

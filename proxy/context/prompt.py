@@ -180,7 +180,8 @@ class Prompt:
 
     def upper_bound(self, start: int = 0) -> int:
         """The most that the messages from `start` on can cost."""
-        bound, has_parts = 0, bool(self.given_tokens)
+        bound = 0
+        has_parts = bool(self.given_tokens)
         for message in self.messages[start:]:
             content = message.get("content")
             if type(content) is str and len(message) == 2 and content.isascii():  # the usual kind

@@ -35,7 +35,9 @@ def cuts(messages: list[Json], cap: int, settings: ContextSettings) -> list[int]
     Cuts lie about a quarter of the window apart, measured from the start of the conversation.
     They do not move as it grows, so later turns get the same prefix and find the cache warm.
     """
-    found, dropped, since_cut = [], 0, 0.0
+    found = []
+    dropped = 0
+    since_cut = 0.0
     for positions in _droppable_units(messages):
         dropped += len(positions)
         prompt = Prompt({"messages": [messages[n] for n in positions]}, settings, is_chat=True)

@@ -10,7 +10,8 @@ Json = dict[str, Any]
 JSON = "application/json"
 
 MAX_DEPTH = 250  # a little under what orjson can write
-_DIGITS, _BEFORE_A_NUMBER = b"0123456789", b":,[- \t\r\n"
+_DIGITS = b"0123456789"
+_BEFORE_A_NUMBER = b":,[- \t\r\n"
 _NUMBER_SHAPES = bytes(
     ord("0" if byte in _DIGITS else " " if byte in _BEFORE_A_NUMBER else "x") for byte in range(256)
 )

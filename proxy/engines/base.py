@@ -90,7 +90,8 @@ def is_listed_as_loaded(entry: Json) -> bool:
 
 def listed_capabilities(entry: Json) -> Capabilities:
     """As another Turnout or llama.cpp's router lists them."""
-    names, inputs = entry.get("capabilities"), as_object(entry.get("architecture"))
+    names = entry.get("capabilities")
+    inputs = as_object(entry.get("architecture"))
     told = {each: True for each in PUBLISHED if isinstance(names, list) and each in names}
     if isinstance(kinds := inputs.get("input_modalities"), list):
         told |= known(vision="image" in kinds, audio="audio" in kinds)

@@ -176,9 +176,11 @@ def _classify(status: int, message: str, error: Json) -> Failure:
     elif status == 503 and "loading" in message.lower():
         cause = Cause.LOADING
     elif status == 501 and message.startswith(_NOT_FOR_THIS_MODEL):
-        cause, status = Cause.DECLINED, 400
+        cause = Cause.DECLINED
+        status = 400
     elif status == 500 and _MISTAKE.search(message):
-        cause, status = Cause.MISTAKE, 400
+        cause = Cause.MISTAKE
+        status = 400
     elif status >= 500 and _LOST_GPU.match(message):
         cause = Cause.LOST_GPU
     elif status in (401, 403, 404, 405, 408, 429, 501, 503):

@@ -42,7 +42,8 @@ async def _tokens(peer: Peer, model: str, text: object) -> object:
 
 
 def _facts(entry: Json, props: Json) -> ModelFacts:
-    meta, template = as_object(entry.get("meta")), str(props.get("chat_template", ""))
+    meta = as_object(entry.get("meta"))
+    template = str(props.get("chat_template", ""))
     slot_window = positive_int(as_object(props.get("default_generation_settings")).get("n_ctx"))
     checksum = crc32(template.encode(errors="replace"))
     return ModelFacts(
@@ -57,7 +58,8 @@ def _facts(entry: Json, props: Json) -> ModelFacts:
 
 
 def _capabilities(props: Json, template: str) -> Capabilities:
-    media, tried = as_object(props.get("modalities")), as_object(props.get("chat_template_caps"))
+    media = as_object(props.get("modalities"))
+    tried = as_object(props.get("chat_template_caps"))
     return shown_by_template(template) | known(
         vision=media.get("vision"), audio=media.get("audio"), tools=tried.get("supports_tools")
     )
@@ -80,7 +82,8 @@ def as_completion(payload: Json) -> Json:
     """A reply or a chunk of its own routes, in the shape of /v1/completions."""
     if "choices" in payload:
         return payload
-    timings, is_last = as_object(payload.get("timings")), payload.get("stop") is not False
+    timings = as_object(payload.get("timings"))
+    is_last = payload.get("stop") is not False
     reason = "length" if payload.get("stop_type") == "limit" else "stop"
     choice = {"index": payload.get("index", 0), "text": payload.get("content")}
     completion: Json = {"object": "text_completion", "model": payload.get("model")}
@@ -207,7 +210,8 @@ class LlamaCpp(Engine):
         }
 
     async def describe_slots(self, peer: Peer) -> tuple[str, str]:
-        props, listing = await peer.get("/props"), await peer.get("/v1/models")
+        props = await peer.get("/props")
+        listing = await peer.get("/v1/models")
         shapes = [entry.get("meta") for entry in objects_in(listing.get("data"))]
         told = [props.get(key) for key in ("model_path", "build_info", "total_slots")]
         window = as_object(props.get("default_generation_settings")).get("n_ctx")

@@ -18,7 +18,8 @@ from proxy.engines import ollama_native
 from proxy.engines.base import Detour, Engine, ModelFacts, ServerFacts, spell_as, text_from
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
-_TIME_FOR_DESCRIBING, _TIMEOUT_PER_MODEL = 0.5, 2.0
+_TIME_FOR_DESCRIBING = 0.5
+_TIMEOUT_PER_MODEL = 2.0
 _SAMPLING = re.compile(r"^(temperature|top_p) +(\d+(?:\.\d+)?)$", re.MULTILINE)
 _CAPABILITIES = {
     **{name: Capability(name) for name in ("completion", "tools", "vision", "thinking")},
@@ -48,7 +49,8 @@ class Ollama(Engine):
         running = await self._running(peer)
         models = {}
         for entry in listing:
-            name, version = entry["id"], str(entry.get("created"))
+            name = entry["id"]
+            version = str(entry.get("created"))
             before = previous.models.get(name)
             if before is None or before.fingerprint != version:
                 before = ModelFacts(fingerprint=version)
@@ -150,12 +152,14 @@ def _trial_of(body: Json) -> tuple[str, Json]:
 
 async def _described(peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
     shown = await _if_passed_on(peer.post("/api/show", {"model": model}))
-    names, told = as_object(shown).get("capabilities"), dict[Capability, bool]()
+    names = as_object(shown).get("capabilities")
+    told = dict[Capability, bool]()
     if isinstance(names, list) and names:
         told = {each: name in names for name, each in _CAPABILITIES.items()}
         told |= known(embedding="embedding" in names or None)  # some embed with any model
     can_think = None if shown is None else told.get(Capability.THINKING, False)
-    parameters, details = str(as_object(shown).get("parameters")), as_object(shown).get("details")
+    parameters = str(as_object(shown).get("parameters"))
+    details = as_object(shown).get("details")
     sampling = {name: float(value) for name, value in _SAMPLING.findall(parameters)}
     facts = replace(facts, details=as_object(details), sampling=sampling)
     return replace(facts, can_think=can_think, capabilities=told, described=True)

@@ -17,7 +17,8 @@ def messages_of(body: Json) -> list[Json]:
 
 def _messages(message: Json) -> list[Json]:
     """As Ollama converts them itself: one message for each part."""
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     natives: list[Json] = []
     for part in objects_in(content):
         image = part.get("image_url")
@@ -52,7 +53,9 @@ def can_carry(body: Json) -> bool:
 
 def detour_for(body: Json) -> Detour:
     """A prompt with no suffix is taken as it is, as a completion's is on any other engine."""
-    stop, effort, is_streamed = body.get("stop"), body.get("reasoning_effort"), body.get("stream")
+    stop = body.get("stop")
+    effort = body.get("reasoning_effort")
+    is_streamed = body.get("stream")
     options = {name: body[name] for name in _OPTIONS if name in body}
     options |= {
         "num_predict": body.get("max_tokens"),
@@ -77,7 +80,8 @@ def detour_for(body: Json) -> Detour:
 
 
 def _as_in_v1(holder: str, line: Json) -> Json:
-    message, choice = as_object(line.get("message")), Json(index=0)
+    message = as_object(line.get("message"))
+    choice = Json(index=0)
     if "response" in line:
         choice["text"] = line["response"]
     else:

@@ -40,7 +40,8 @@ class Sglang(VllmDialect):
         models = (await super().inspect(peer, listing, previous)).models
         if models == {n: replace(each, capabilities={}) for n, each in previous.models.items()}:
             return previous
-        server, model = await _info(peer), await _info(peer, "model")
+        server = await _info(peer)
+        model = await _info(peer, "model")
         capabilities = known(
             vision=model.get("has_image_understanding"),
             audio=model.get("has_audio_understanding"),

@@ -185,7 +185,8 @@ class Model:
 
     def lacks(self, target: Target, capability: Capability) -> bool:
         """The config's list wins, but does not hide a difference between the backends."""
-        is_denied, given = target.capabilities.get(capability) is False, self.settings.capabilities
+        is_denied = target.capabilities.get(capability) is False
+        given = self.settings.capabilities
         if given is None or capability in target.surely_lacks:
             return is_denied
         if capability in given:
@@ -304,7 +305,8 @@ def _unused_listings(
     config: Config, backends: Mapping[str, Backend], named: dict[str, Model]
 ) -> dict[str, list[ModelBackend]]:
     """Each model that a backend lists and no entry uses or names, with the backends that do."""
-    taken, found = set(named), defaultdict(list)
+    taken = set(named)
+    found = defaultdict(list)
     for target in (target for model in named.values() for target in model.targets):
         name = target.upstream_name
         taken.add(target.engine.listed_name(name, target.backend.facts) or name)

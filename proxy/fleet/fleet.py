@@ -60,7 +60,8 @@ class Fleet:
         """
         self.secrets.add_those_of(config)
         previous = [*self.backends.values(), *self._departed]
-        kept, self.backends = _same_servers(config.backends, previous), {}
+        kept = _same_servers(config.backends, previous)
+        self.backends = {}
         for name, settings in config.backends.items():
             backend = kept.get(name) or Backend(name, settings, self._http, self.forget_catalog)
             if backend.settings != settings:
@@ -82,7 +83,8 @@ class Fleet:
                 self._announced.pop(backend, None)
         self._departed = [backend for backend in gone if backend.in_flight]
         self.gpus.configure(config.cards(), config.poll)
-        self.config, self._catalog = config, None
+        self.config = config
+        self._catalog = None
         if not self.backends:  # as with an empty folder
             self._all_probed.set()
         return previous
@@ -179,7 +181,8 @@ def _same_servers(
         ),
     )
     for identity, candidates in rounds:
-        taken, free = set(found.values()), dict[object, list[Backend]]()
+        taken = set(found.values())
+        free = dict[object, list[Backend]]()
         for backend in (backend for backend in candidates if backend not in taken):
             free.setdefault(identity(backend.name, backend.settings), []).append(backend)
         for name, settings in sections.items():

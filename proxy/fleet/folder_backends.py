@@ -97,7 +97,8 @@ def _cards_needed(estimator: VramEstimator | None, rooms: list[list[int]]) -> in
 
 def _command(folder: FolderSettings, model: FolderModel, header: Header) -> list[str]:
     own = LlamaFlags(read_llama_flags(folder.command, folder.env))
-    context, added = CONTEXT, {"--model": model.path}
+    context = CONTEXT
+    added = {"--model": model.path}
     if model.projector and not own.is_on("--no-mmproj"):
         added["--mmproj"] = model.projector
     if model.kind is ModelKind.CHAT:

@@ -56,7 +56,9 @@ class Health:
         self._slow_probes = self._failed_probes = 0
         self.wants_a_key = False
         if self.state is not State.UP:
-            self.state, self.reason, self._strikes = State.UP, "", 0
+            self.state = State.UP
+            self.reason = ""
+            self._strikes = 0
 
     def probe_was_slow(self, *, busy: bool) -> None:
         self._slow_probes = 0 if busy else self._slow_probes + 1
@@ -64,11 +66,14 @@ class Health:
             self.unreachable("it does not answer probes")
 
     def loading(self) -> None:
-        self.state, self.reason = State.LOADING, "it is loading its model"
+        self.state = State.LOADING
+        self.reason = "it is loading its model"
         self._failed_probes = 0
 
     def unreachable(self, reason: str) -> None:
-        self.state, self.reason, self.has_served = State.DOWN, reason, False
+        self.state = State.DOWN
+        self.reason = reason
+        self.has_served = False
         self._failed_probes += 1
 
     def request_was_refused(self, reason: str) -> None:
@@ -97,7 +102,9 @@ class Health:
         if self.state is not State.DOWN:
             return poll
         if self._failed_probes:
-            doublings, longest = self._failed_probes - 1, _LONGEST_PAUSE_WHEN_UNREACHABLE
+            doublings = self._failed_probes - 1
+            longest = _LONGEST_PAUSE_WHEN_UNREACHABLE
         else:
-            doublings, longest = self._ejections, _LONGEST_PAUSE_WHEN_FAILING
+            doublings = self._ejections
+            longest = _LONGEST_PAUSE_WHEN_FAILING
         return max(poll, min(poll * 2.0 ** min(doublings, 16), longest))

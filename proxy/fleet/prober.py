@@ -50,7 +50,8 @@ class Prober:
             self._backend.health.unreachable("its answer to a probe could not be read")
 
     async def _probe(self, timeout: float) -> None:
-        backend, health = self._backend, self._backend.health
+        backend = self._backend
+        health = self._backend.health
         signs_before = health.signs_of_life
         try:
             async with asyncio.timeout(timeout):
@@ -71,7 +72,8 @@ class Prober:
             health.probe_succeeded()
             await self._read_load()
         if health.state is not State.UP:  # it may come back as another program
-            self._detected_from, self._has_metrics = None, True
+            self._detected_from = None
+            self._has_metrics = True
 
     def _note_bad_answer(self, error: Exception) -> None:
         health = self._backend.health
@@ -107,7 +109,8 @@ class Prober:
         self._detected_from = owners(listing) if is_detected else None
 
     async def _read_load(self) -> None:
-        backend, engine = self._backend, self._backend.engine
+        backend = self._backend
+        engine = self._backend.engine
         ours = backend.requests.in_use
         load = EngineLoad()
         if engine.load_metrics and self._has_metrics and (ours or not engine.metrics_keep_it_awake):

@@ -23,7 +23,8 @@ ModelKey = tuple[str, str]  # its name upstream, and its fingerprint
 
 _RENDER_TIMEOUT = 2.0
 _LONGEST_WAIT = 15.0  # of a request, for a whole examination that keeps making progress
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
+_FIRST_PAUSE = 2.0
+_LONGEST_PAUSE = 600.0
 _NO_SUCH_ROUTE = (200, 404, 405, 501)  # With 200, the answer held no prompt.
 _AS_SENT = ReasoningSettings()
 

@@ -53,7 +53,8 @@ def _drm_clients(process: Path) -> Iterator[tuple[str, str, int]]:
         info = text_of(process / "fdinfo" / descriptor.name)
         fields = dict(re.findall(r"^drm-([\w-]+):\s*(.*)$", info, re.MULTILINE))
         size = fields.get("resident-vram") or fields.get("memory-vram", "")
-        match, pci = re.fullmatch(r"(\d+) ?(|KiB|MiB)", size), canonical_pci(fields.get("pdev", ""))
+        match = re.fullmatch(r"(\d+) ?(|KiB|MiB)", size)
+        pci = canonical_pci(fields.get("pdev", ""))
         if match and pci:
             yield pci, fields.get("client-id", str(descriptor)), int(match[1]) * _UNITS[match[2]]
 

@@ -12,7 +12,8 @@ from proxy.upstream.client import Pool, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 
 _TIMEOUT = 3.0
-_TIDYING_SECONDS, _PAUSE_BETWEEN_JOBS = 2.0, 60.0
+_TIDYING_SECONDS = 2.0
+_PAUSE_BETWEEN_JOBS = 60.0
 _ITS_SCRIPT = re.compile(r"python\S* (?:\S*/)?main\.py", re.IGNORECASE)
 _MAY_BE_ITS_PROCESS = re.compile(r"python|unknown process")
 
@@ -73,7 +74,9 @@ class ComfyUi:
         except (TimeoutError, *PEER_ERRORS) as error:
             if self.working and isinstance(error, TimeoutError):  # a heavy job can stall it
                 return
-            self.working, self.idle_since, self._in_torch = False, None, None
+            self.working = False
+            self.idle_since = None
+            self._in_torch = None
             return
         self._in_torch = (positive_int(devices[0].get("torch_vram_total")) or 0) if devices else 0
         self.working = queue.get("queue_remaining") != 0

@@ -56,7 +56,8 @@ class NvmlReader:
             indexes = range(pynvml.nvmlDeviceGetCount())
             cards = [card for n in indexes if (card := asleep.get(n) or _read_card(pynvml, n))]
             if cards and all(map(_could_suspend, cards)):
-                self._is_open, self._rests_until = False, time.monotonic() + _REST_SECONDS
+                self._is_open = False
+                self._rests_until = time.monotonic() + _REST_SECONDS
                 pynvml.nvmlShutdown()
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:

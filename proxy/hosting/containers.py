@@ -32,7 +32,8 @@ def container_in(command: Sequence[str], variables: Iterable[str]) -> Container 
     program = next((n for n, word in enumerate(command) if PurePath(word).name in _PROGRAMS), None)
     if program is None or (at := _place_of_run(command, program)) is None:
         return None
-    opening, rest = command[:at], command[at + 1 :]
+    opening = command[:at]
+    rest = command[at + 1 :]
     flags = [word for name in variables for word in ("--env", name)]
     words = [part for word in rest for part in word.split("=", 1)]
     name = next((value for flag, value in pairwise(words) if flag == "--name"), None)

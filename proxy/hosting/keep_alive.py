@@ -14,7 +14,8 @@ from proxy.hosting.supervisor import Supervisor
 from proxy.upstream.peer import PEER_ERRORS
 
 _IN_USE_SECONDS = 300  # For this long after a request, Ollama too keeps a model.
-_TIMEOUT, _LONGEST_DELAY_OF_A_REPLY = 5.0, 0.2
+_TIMEOUT = 5.0
+_LONGEST_DELAY_OF_A_REPLY = 0.2
 
 
 def _loaded_as(target: Target) -> tuple[str, str]:
@@ -85,7 +86,8 @@ class KeepAlive:
         return spawn("passing on a keep_alive", self._pass_on(model, target, seconds))
 
     async def _pass_on(self, model: Model, target: Target, seconds: float) -> None:
-        backend, embeds = target.backend, model.lacks(target, Capability.COMPLETION)
+        backend = target.backend
+        embeds = model.lacks(target, Capability.COMPLETION)
         if backend.settings.pinned:
             return
         try:

@@ -53,7 +53,8 @@ class ModelLoader:
 
     async def _have_it_load(self, target: Target) -> None:
         """A server that loads by itself does so for any request, even one that it then refuses."""
-        backend, name = target.backend, target.upstream_name
+        backend = target.backend
+        name = target.upstream_name
         chat = {"model": name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         for ask in (
             partial(backend.prepare, name),

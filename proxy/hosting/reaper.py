@@ -17,9 +17,11 @@ import time
 from pathlib import Path
 
 _PROC = Path("/proc")
-_GRACE_SECONDS, _STOP_COMMAND_SECONDS = 10.0, 60.0
+_GRACE_SECONDS = 10.0
+_STOP_COMMAND_SECONDS = 60.0
 STOP_COMMAND_HAS_RUN = b"."
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def descendants(ancestor: int) -> set[int]:

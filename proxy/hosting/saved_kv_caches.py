@@ -18,7 +18,8 @@ from proxy.state.stamps import stamp_of_files
 from proxy.upstream.client import UpstreamError
 from proxy.upstream.peer import BadAnswer
 
-_FOLDER, _FILES = "caches", "slot-*.bin"
+_FOLDER = "caches"
+_FILES = "slot-*.bin"
 _TIMEOUT = 60.0
 
 
@@ -63,10 +64,12 @@ class SavedKvCaches:
 
     async def restore(self, backend: Backend, files: SlotFiles) -> bool:
         """False if the server may have been harmed. The files are gone then, so it is only once."""
-        engine, peer = backend.engine, backend.peer
+        engine = backend.engine
+        peer = backend.peer
         if not (files.is_kept and engine.saves_slots and backend.facts.slots):
             return True
-        tokens, is_in_doubt = 0, False
+        tokens = 0
+        is_in_doubt = False
         async with self._guarded(backend, "restored"):
             settings, model = await engine.describe_slots(peer)
             model_stamp = await on_own_thread(stamp_of_files, model)
@@ -85,7 +88,8 @@ class SavedKvCaches:
         return not is_in_doubt
 
     async def save(self, backend: Backend, files: SlotFiles) -> None:
-        limit, tokens = self._fleet.config.limits.cache_disk, 0
+        limit = self._fleet.config.limits.cache_disk
+        tokens = 0
         # Saving would wake one that has put itself to sleep, which has lost its cache anyway.
         is_loaded = all(model.loaded for model in backend.facts.models.values())
         if (
@@ -95,7 +99,8 @@ class SavedKvCaches:
             return
         async with self._guarded(backend, "saved"):
             for slot in range(backend.facts.slots or 0):
-                file, held = files.file(slot), 0
+                file = files.file(slot)
+                held = 0
                 try:
                     held = await backend.engine.save_slot(backend.peer, slot, file.name)
                 finally:

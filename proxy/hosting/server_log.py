@@ -4,8 +4,10 @@ import re
 from collections import deque
 from itertools import islice
 
-_REMEMBERED_LINES, _REMEMBERED_CHARACTERS = 2000, 256 << 10
-_SEARCHED_LINES, _QUOTED_LINES = 300, 3
+_REMEMBERED_LINES = 2000
+_REMEMBERED_CHARACTERS = 256 << 10
+_SEARCHED_LINES = 300
+_QUOTED_LINES = 3
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # llama.cpp's time and level, vLLM's process and level, and the function that logged the line.
 _PREFIX = re.compile(

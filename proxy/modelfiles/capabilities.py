@@ -15,7 +15,8 @@ def expected_capabilities(flags: LlamaFlags, files: VramEstimator | None) -> Cap
     told = known(embedding=embeds if flags.program else embeds or None)
     if files is None:
         return told
-    model, projector = files.model, files.projector
+    model = files.model
+    projector = files.projector
     # Its name alone may give its kind, and then it still chats unless a flag agrees.
     is_sure = model.is_encoder or flags.is_on("--embeddings") or flags.is_on("--reranking")
     if is_sure and model.kind(stem_of(flags.values["--model"])) is not ModelKind.CHAT:

@@ -30,7 +30,8 @@ class FolderModel:
 
 def usual_folders() -> list[Path]:
     """Where people, Hugging Face's tools, LM Studio and llama.cpp keep models."""
-    home, cache = Path.home(), Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    home = Path.home()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     hub = Path(os.environ.get("HF_HOME") or cache / "huggingface") / "hub"
     folders = [home / "models", home / "Models", Path(os.environ.get("HF_HUB_CACHE") or hub)]
     folders += _folders_of_lm_studio(home)
@@ -63,7 +64,8 @@ def gguf_files(folder: str) -> tuple[list[str], list[str]]:
         return [str(root)], []
     files: dict[str, None] = {}
     warnings: list[str] = []
-    visited, entries = set[str](), 0
+    visited = set[str]()
+    entries = 0
 
     def unreadable(error: OSError) -> None:
         warnings.append(f"the folder {error.filename} cannot be read: {error.strerror}")
@@ -116,7 +118,8 @@ def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderMod
     usable = {path: header for path, header in headers.items() if isinstance(header, Header)}
     projectors = {p: h for p, h in usable.items() if h.is_projector or "mmproj" in _words(p)}
     models = {p: h for p, h in usable.items() if h.is_servable and not is_companion(p)}
-    in_folder, widths = defaultdict(list), defaultdict[tuple[str, ...], dict[str, int]](dict)
+    in_folder = defaultdict(list)
+    widths = defaultdict[tuple[str, ...], dict[str, int]](dict)
     for path in projectors:
         in_folder[place_of(path)[:-1]].append(path)
     for path, header in models.items() if projectors else ():
@@ -168,5 +171,6 @@ def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[
 
 
 def _nearness(model: str, projector: str) -> tuple[int, ...]:
-    words, is_beside = _words(projector), place_of(model)[:-1] == place_of(projector)[:-1]
+    words = _words(projector)
+    is_beside = place_of(model)[:-1] == place_of(projector)[:-1]
     return is_beside, len(_family(projector)), "f16" in words, "bf16" in words

@@ -20,10 +20,14 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 
 _LONGEST_KEPT = 1024  # of a list, or of a text
-_LONGEST_LIST, _LARGEST_REMEMBERED = 4_000_000, 16 << 20
+_LONGEST_LIST = 4_000_000
+_LARGEST_REMEMBERED = 16 << 20
 _WANTED_TEXTS = ("general.architecture", "general.type")
-_TEMPLATE, _LONGEST_TEMPLATE = "tokenizer.chat_template", 64 << 10
-_GAP, _SAMPLES, _MOST_HOLES = 64 << 10, 64, 16
+_TEMPLATE = "tokenizer.chat_template"
+_LONGEST_TEMPLATE = 64 << 10
+_GAP = 64 << 10
+_SAMPLES = 64
+_MOST_HOLES = 16
 _TABLE = re.compile(r"embd|^output\.")
 _DENSE_FEED_FORWARD = re.compile(r"\.ffn_(?:up|down|gate)\.")
 _length_at = struct.Struct("<Q").unpack_from
@@ -47,7 +51,9 @@ class _HeaderReader(GGUFReader):
     def _size_of_list(self, start: int, kind: GGUFValueType, count: int) -> int:
         if kind != GGUFValueType.STRING:
             return count * int(np.dtype(self.gguf_scalar_to_np[kind]).itemsize)
-        data, end, known = self.data.data, start, _vocabularies.get(count)
+        data = self.data.data
+        end = start
+        known = _vocabularies.get(count)
         if known and bytes(data[start : start + len(known)]) == known:  # as in a family of models
             return len(known)
         if count > _LONGEST_LIST:
@@ -62,14 +68,16 @@ class _HeaderReader(GGUFReader):
         """By their offsets, which also works for kinds of tensor that the library lacks."""
         self.sizes: dict[str, int] = {}
         self.starts: dict[str, int] = {}  # in the file, from the last to the first
-        self.end, following = 0, None
+        self.end = 0
+        following = None
         for field in sorted(fields, key=lambda field: -int(field.parts[-1][0])):
             shape, kind, offset = (part.tolist() for part in field.parts[-3:])
             if following is None:
                 values, size = GGML_QUANT_SIZES.get(kind[0], (1, 0))
                 following = offset[0] + math.prod(shape) * size // values
                 self.end = int(start_offs) + following
-            self.sizes[field.name], following = following - offset[0], offset[0]
+            self.sizes[field.name] = following - offset[0]
+            following = offset[0]
             self.starts[field.name] = int(start_offs) + offset[0]
 
 
@@ -83,7 +91,8 @@ def _holes(file: BinaryIO, start: int) -> Iterator[int]:
 
 def _has_a_gap(file: BinaryIO, reader: _HeaderReader) -> bool:
     """Downloaders give a file its whole size at once, and fill it in later and in any order."""
-    names, starts = list(reader.starts)[::-1], list(reader.starts.values())[::-1]
+    names = list(reader.starts)[::-1]
+    starts = list(reader.starts.values())[::-1]
 
     def is_zero(start: int, size: int = _GAP) -> bool:
         file.seek(start)
@@ -92,7 +101,9 @@ def _has_a_gap(file: BinaryIO, reader: _HeaderReader) -> bool:
     def is_meant(position: int) -> bool:
         """A table's spare rows, an unused expert and a layer that a merge has silenced are zero."""
         at = bisect_right(starts, position) - 1
-        name, start, size = names[at], starts[at], reader.sizes[names[at]]
+        name = names[at]
+        start = starts[at]
+        size = reader.sizes[names[at]]
         if start + size < reader.end and is_zero(start + size - 512, 1024):
             return False  # The zeros run on into the next tensor.
         if _TABLE.search(name):

@@ -16,8 +16,10 @@ from proxy.config.values import file_path
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _WORKER = Path(__file__).with_name("header_worker.py")
-_TIMEOUT, _TIMEOUT_PER_FILE = 60.0, 2.0
-_MOST_LAYERS, _LARGEST_NUMBER = 1024, 1 << 31
+_TIMEOUT = 60.0
+_TIMEOUT_PER_FILE = 2.0
+_MOST_LAYERS = 1024
+_LARGEST_NUMBER = 1 << 31
 _RANK_POOLING = 4
 _NOT_MODELS = (
     "adapter",
@@ -164,7 +166,8 @@ class HeaderCache:
                 replace(header, written=files[part][1]) if isinstance(header, Header) else header
             )
             known[part] = files[part], dated
-        self._known, self._changing = known, {part: files[part] for part in stale}
+        self._known = known
+        self._changing = {part: files[part] for part in stale}
 
         def found(part: str) -> Header | Unusable:
             version = versions[part]

@@ -35,12 +35,14 @@ _FULL_LAYER_EVERY = {
 _FIXED_SLIDING_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 _FIXED_ATTENTION_INTERVALS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4}
 _GEMMA3N_LAYERS_WITH_CACHE = 20
-_BATCH, _MICRO_BATCH = 2048, 512
+_BATCH = 2048
+_MICRO_BATCH = 512
 _FLOAT = 4
 _PROJECTOR_BUFFERS = 512 << 20  # a guess: they depend on the size of its images
 _UNKNOWN_TRAINED_WINDOW = 4096
 DRIVERS_SHARE = 512 << 20  # a guess at what a process takes on a card beyond its own buffers
-SHORTEST_WINDOW, _LONGEST_WINDOW = 4096, 1 << 24
+SHORTEST_WINDOW = 4096
+_LONGEST_WINDOW = 1 << 24
 
 
 class Footprint(NamedTuple):
@@ -142,7 +144,8 @@ def _kv(header: Header, flags: LlamaFlags) -> int:
 
 def _buffers(header: Header, flags: LlamaFlags) -> int:
     """One buffer serves every step in turn, so it is as large as the largest of them."""
-    cells, width = _cells(header, flags), header.number("embedding_length")
+    cells = _cells(header, flags)
+    width = header.number("embedding_length")
     output = 0 if header.is_encoder else header.vocabulary + 2 * width
     attention = 1.5 * cells  # the mask, in two precisions
     if flags.is_off("--flash-attn"):
@@ -162,10 +165,13 @@ def _own_draft(header: Header, flags: LlamaFlags) -> Footprint:
 
 def from_header(header: Header, flags: LlamaFlags, *, on_cards: bool) -> Footprint:
     """What goes to the cards, or else all of it."""
-    weights, kv, buffers = header.size, _kv(header, flags), _buffers(header, flags)
+    weights = header.size
+    kv = _kv(header, flags)
+    buffers = _buffers(header, flags)
     if not on_cards:
         return Footprint(weights, kv, buffers)
-    layers, offloaded = max(header.layers, 1), flags.number("--n-gpu-layers")
+    layers = max(header.layers, 1)
+    offloaded = flags.number("--n-gpu-layers")
     in_main_memory = layers if flags.is_on("--cpu-moe") else flags.number("--n-cpu-moe") or 0
     weights -= header.experts * min(in_main_memory, layers) // layers
     weights -= header.feed_forward * min(flags.number("--n-cpu-ffn") or 0, layers) // layers

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from proxy.core.jsonio import well_formed
 from proxy.modelfiles.folders import place_of, stem_of
 
-_DAYS_KEPT, _MOST_KEPT = 30, 2000  # of the files that are away
+_DAYS_KEPT = 30
+_MOST_KEPT = 2000  # of the files that are away
 
 
 class Named(NamedTuple):
@@ -51,7 +52,8 @@ def _same_model(path: str, fingerprint: int, away: Mapping[str, Named]) -> str |
 
 
 def _choices(path: str, rival: str | None) -> Iterable[str]:
-    folders, stem = place_of(path)[1:-1], stem_of(path)
+    folders = place_of(path)[1:-1]
+    stem = stem_of(path)
     shared = place_of(rival) if rival else ()
     telling = (f"{each}/{stem}" for each in reversed(folders) if each not in shared)
     longer = ("/".join((*folders[n:], stem)) for n in reversed(range(len(folders))))

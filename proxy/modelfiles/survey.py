@@ -30,7 +30,8 @@ class Surveyor:
         self.names = dict(names or {})  # They are kept by path.
 
     def survey(self, config: Config) -> Survey:
-        in_folders, warnings = dict[str, list[str]](), list[str]()
+        in_folders = dict[str, list[str]]()
+        warnings = list[str]()
         for folder in config.folders:
             paths, unread = gguf_files(folder.path)
             patterns = [name_pattern(each.lower().removesuffix(".gguf")) for each in folder.exclude]

@@ -49,13 +49,17 @@ class Forecast:
     matches: dict[PrefixCache, tuple[PrefixMatch, ...]]
 
     def totals(self) -> list[float]:
-        size, now, matches = self.prefixes.size, self.now, self._heeded_matches()
-        ratio, output = self.tokens_per_byte, self.output
+        size = self.prefixes.size
+        now = self.now
+        matches = self._heeded_matches()
+        ratio = self.tokens_per_byte
+        output = self.output
         unmatched: Literal[0] | None = 0 if self.model.settings.affinity else None
         totals = totals_on(self.snapshots, size, unmatched, ratio, output, now)
         for position, stats in enumerate(self.target_stats) if matches else ():
             if matched := matches.get(stats.cache):
-                cached, snapshot = stats.cache.expected_bytes(matched), self.snapshots[position]
+                cached = stats.cache.expected_bytes(matched)
+                snapshot = self.snapshots[position]
                 totals[position] = sum(snapshot.predict(size, cached, ratio, output, now))
         return totals
 
@@ -64,7 +68,8 @@ class Forecast:
             cached = None
         elif cached is None:
             cached = self.cached_bytes(position)
-        snapshot, size = self.snapshots[position], self.prefixes.size
+        snapshot = self.snapshots[position]
+        size = self.prefixes.size
         return Prediction(
             *snapshot.predict(size, cached, self.tokens_per_byte, self.output, self.now)
         )
@@ -127,15 +132,14 @@ class Forecaster:
                     self.index.keep_latest(stats.cache, int(min(saved, len(stats.cache.entries))))
 
     def stats(self, backend: Backend, upstream_name: str) -> TargetStats:
-        target_stats, key = (
-            self.workloads[backend].target_stats,
-            (backend.settings.server_digest, upstream_name),
-        )
+        target_stats = self.workloads[backend].target_stats
+        key = (backend.settings.server_digest, upstream_name)
         return target_stats.get(key) or target_stats.setdefault(key, TargetStats())
 
     def stats_on(self, backend: Backend) -> dict[str, TargetStats]:
         """By upstream name."""
-        target_stats, digest = self.workloads[backend].target_stats, backend.settings.server_digest
+        target_stats = self.workloads[backend].target_stats
+        digest = backend.settings.server_digest
         return {name: stats for (server, name), stats in target_stats.items() if server == digest}
 
     def forecast(self, model: Model, prefixes: Prefixes, limit: int | None, now: float) -> Forecast:
@@ -143,7 +147,8 @@ class Forecaster:
             self._readings = readings
             for workload in self.workloads.values():
                 workload.changed()
-        model_stats, target_stats = self.model_stats[model.name], self._target_stats.get(model)
+        model_stats = self.model_stats[model.name]
+        target_stats = self._target_stats.get(model)
         if target_stats is None:
             target_stats = [self.stats(t.backend, t.upstream_name) for t in model.targets]
             self._target_stats[model] = target_stats
@@ -154,15 +159,19 @@ class Forecaster:
             stats.snapshot or self._snapshot_of(model.targets[position], stats, model_stats, now)
             for position, stats in enumerate(target_stats)
         ]
-        matches, limit = self.index.find(prefixes), limit and min(limit, MOST_TOKENS)
+        matches = self.index.find(prefixes)
+        limit = limit and min(limit, MOST_TOKENS)
         likely = model_stats.tokens_per_byte.value, model_stats.likely_output(limit)
         return Forecast(
             model, model_stats, prefixes, limit, *likely, now, target_stats, snapshots, matches
         )
 
     def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Sample:
-        target, stats = forecast.model.targets[position], forecast.target_stats[position]
-        model_stats, prefixes, now = forecast.model_stats, forecast.prefixes, forecast.now
+        target = forecast.model.targets[position]
+        stats = forecast.target_stats[position]
+        model_stats = forecast.model_stats
+        prefixes = forecast.prefixes
+        now = forecast.now
         workload = self.workloads[target.backend]
         matched = forecast.matches.get(stats.cache, ())
         cached = stats.cache.expected_bytes(matched)
@@ -193,13 +202,15 @@ class Forecaster:
         return sample
 
     def end(self, backend: Backend, sample: Sample, outcome: Outcome | None, now: float) -> None:
-        workload, entry = self.workloads[backend], sample.entry
+        workload = self.workloads[backend]
+        entry = sample.entry
         workload.advance(now)
         later_prompts, others = workload.end(sample, bool(outcome and outcome.is_complete))
         rates = _rates(sample.stats, sample.model_stats)
         workload.reckon_backlog(rates.per_prompt_token, later_prompts)
         read_meanwhile = later_prompts - workload.backlog
-        entry.last_used, entry.returning = now, sample.model_stats.returning.value
+        entry.last_used = now
+        entry.returning = sample.model_stats.returning.value
         entry.wanted_until = now + sample.model_stats.longest_gap
         if outcome is None:
             self.index.remove(entry)
@@ -226,7 +237,9 @@ class Forecaster:
 
     def _note_return(self, forecast: Forecast, picked: PrefixCache) -> None:
         """A conversation's earlier prompt is replaced where it goes on, and unwanted elsewhere."""
-        model_stats, prefixes, earlier = forecast.model_stats, forecast.prefixes, None
+        model_stats = forecast.model_stats
+        prefixes = forecast.prefixes
+        earlier = None
         for cache, (*_, match) in forecast.matches.items():
             if 2 * match.end >= match.entry.size:
                 earlier = max(earlier or 0, match.entry.last_used)
@@ -241,9 +254,13 @@ class Forecaster:
     def _snapshot_of(
         self, target: Target, stats: TargetStats, model_stats: ModelStats, now: float
     ) -> LoadSnapshot:
-        backend, rates = target.backend, _rates(stats, model_stats)
-        workload, foreign, slots = self.workloads[backend], backend.others_load, backend.slots
-        is_full, cards = not target.has_free_slot, target.cards
+        backend = target.backend
+        rates = _rates(stats, model_stats)
+        workload = self.workloads[backend]
+        foreign = backend.others_load
+        slots = backend.slots
+        is_full = not target.has_free_slot
+        cards = target.cards
         requests = backend.requests.in_use + foreign.running + foreign.waiting
         others = _others_on(backend)
         free = self._gpus.free_on_tightest(cards) if cards else None

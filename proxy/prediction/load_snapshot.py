@@ -50,7 +50,9 @@ class LoadSnapshot:
 
         `cached` is None where caches are to be ignored.
         """
-        uncached, wait, load = tokens_per_byte * (size - (cached or 0)), 0.0, self.load
+        uncached = tokens_per_byte * (size - (cached or 0))
+        wait = 0.0
+        load = self.load
         prefill = self.per_request + self.per_prompt_token * uncached
         to_others = self.others_per_prompt_token * uncached + self.others_per_output_token * output
         if self.frees_at:

@@ -31,7 +31,8 @@ class ModelStats:
     def note_reply(self, size: int, prompt: int, limit: int | None, output: int) -> None:
         if prompt and size >= _SHORTEST_SAMPLE:
             self.tokens_per_byte.add(prompt / size)
-        magnitude, share = (limit or 0).bit_length(), output / (limit or 1)
+        magnitude = (limit or 0).bit_length()
+        share = output / (limit or 1)
         if magnitude not in self.outputs:
             self.outputs[magnitude] = Average(share)
         self.outputs[magnitude].add(share)

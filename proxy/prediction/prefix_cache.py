@@ -61,9 +61,11 @@ class PrefixCache:
         return self.chances[_RANGE_OF[depth]].value
 
     def expected_bytes(self, matched: tuple[PrefixMatch, ...]) -> float:
-        expected, start = 0.0, 0
+        expected = 0.0
+        start = 0
         for end, _, depth in matched:
-            expected, start = expected + (end - start) * self.chances[_RANGE_OF[depth]].value, end
+            expected = expected + (end - start) * self.chances[_RANGE_OF[depth]].value
+            start = end
         return expected
 
     def learn(self, depth: int, share_kept: float) -> None:
@@ -84,13 +86,15 @@ class PrefixCache:
                     break
                 if (entry := self.entries[depth]).wanted_until > now:
                     loss = (here.value - beyond.value) * entry.returning
-                    count, size = count + loss, size + loss * entry.size
+                    count = count + loss
+                    size = size + loss * entry.size
         return count, size
 
 
 def continues(prefixes: Prefixes, match: PrefixMatch) -> bool:
     """Whether the prompt is that entry's next turn, and does not only open as it does."""
-    size, is_own_text = match.entry.size, match.end > size_at(prefixes.opening)
+    size = match.entry.size
+    is_own_text = match.end > size_at(prefixes.opening)
     return match.end == size or (is_own_text and match.end >= _MOST_OF_IT * size)
 
 
@@ -109,9 +113,11 @@ class PrefixIndex:
     def find(self, prefixes: Prefixes) -> dict[PrefixCache, tuple[PrefixMatch, ...]]:
         """The longest match in each cache, after the opening if a later entry has that."""
         found: dict[PrefixCache, tuple[PrefixMatch, ...]] = {}
-        openers, opening = self._holders.get(prefixes.opening, {}), size_at(prefixes.opening)
+        openers = self._holders.get(prefixes.opening, {})
+        opening = size_at(prefixes.opening)
         for prefix_hash in filter(self._holders.__contains__, reversed(prefixes.hashes)):
-            holders, end = self._holders[prefix_hash], size_at(prefix_hash)
+            holders = self._holders[prefix_hash]
+            end = size_at(prefix_hash)
             if len(holders) <= len(found):
                 continue
             for cache, entry in holders.items():

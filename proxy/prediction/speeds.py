@@ -45,16 +45,21 @@ def _terms(work: Work) -> tuple[tuple[float, ...], tuple[float, ...]]:
     )
 
 
-_NOISE, _JITTER = 0.15, 0.005  # as a share of a time, and in seconds
+_NOISE = 0.15
+_JITTER = 0.005  # as a share of a time, and in seconds
 _BRIEF = 0.1  # seconds, of which a hiccup could be most
-_REPLIES_PER_FIT, _KEPT_PER_FIT = 8, 0.93
+_REPLIES_PER_FIT = 8
+_KEPT_PER_FIT = 0.93
 _KEPT_IN_DOUBT = 0.02
-_SURPRISE_KEPT, _TOO_SURPRISING = 0.75, 0.3
+_SURPRISE_KEPT = 0.75
+_TOO_SURPRISING = 0.3
 _MOST_READ_PER_WRITTEN = 500
 _LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
-_LEAST_RATE, _MOST_RATE = 1e-6, 1000.0
+_LEAST_RATE = 1e-6
+_MOST_RATE = 1000.0
 # Fitting is dear, so a backend that ends very many replies is judged by a sample of them.
-_SECONDS_PER_SAMPLE, _SAMPLES_AT_ONCE = 0.05, 64
+_SECONDS_PER_SAMPLE = 0.05
+_SAMPLES_AT_ONCE = 64
 
 
 def plausible(rates: Sequence[float]) -> Rates:
@@ -81,12 +86,14 @@ class Speeds:
     def doubt(self) -> None:
         """What comes next counts for more than all before it."""
         self._equations = self._equations.times(_KEPT_IN_DOUBT / max(self._replies, 1) ** 0.5)
-        self._replies, self._surprise = 0, 0.0
+        self._replies = 0
+        self._surprise = 0.0
         self.guess = self.rates
 
     def learn(self, work: Work, seconds: float, decoding: float | None) -> None:
         """`decoding` is the part of `seconds` that went on the output, if that is known."""
-        (prefill, decode), expected = _terms(work), self.rates.seconds(work)
+        (prefill, decode) = _terms(work)
+        expected = self.rates.seconds(work)
         if self.is_settled:
             error = (seconds - sum(expected)) / (seconds + sum(expected) + _BRIEF)
             self._surprise = _SURPRISE_KEPT * self._surprise + (1 - _SURPRISE_KEPT) * error

@@ -11,11 +11,14 @@ from proxy.prediction.model_stats import ModelStats
 from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache, PrefixMatch
 from proxy.prediction.speeds import Rates, Speeds, Work
 
-_GUESSED_LOAD, _SHORTEST_LOAD = 5.0, 0.25
+_GUESSED_LOAD = 5.0
+_SHORTEST_LOAD = 0.25
 _SMALLEST_SAMPLE = 64  # tokens; engines cache by the block, and templates differ at their ends
 # A hit is told from a miss by time only if they are this far apart, as a factor and in seconds.
-_CLEAR_FACTOR, _CLEAR_SECONDS = 1.3, 0.03
-FIRST_RETRIAL, _LAST_RETRIAL = 8, 48
+_CLEAR_FACTOR = 1.3
+_CLEAR_SECONDS = 0.03
+FIRST_RETRIAL = 8
+_LAST_RETRIAL = 48
 
 
 class Outcome(NamedTuple):
@@ -68,7 +71,8 @@ class TargetStats:
     snapshot: LoadSnapshot | None = None  # until something changes
 
     def learn(self, sample: Sample, outcome: Outcome, later_prompts: float, others: float) -> None:
-        model_stats, size = sample.model_stats, sample.prefixes.size
+        model_stats = sample.model_stats
+        size = sample.prefixes.size
         if not outcome.is_complete:
             if outcome.seconds < 2 * sample.predicted or not outcome.output:
                 return  # else it has shown that it is at least this slow
@@ -126,7 +130,8 @@ class TargetStats:
 
         if not self.speeds.is_measured:
             return None
-        miss, hit = seconds_with(0), seconds_with(amounts[-1])
+        miss = seconds_with(0)
+        hit = seconds_with(amounts[-1])
         # What other requests cost it is only an estimate, which must not decide the matter.
         foreign = work.backlog + (0 if outcome.decoding else work.later_prompts)
         unsure = self.speeds.rates.per_foreign_token * foreign / 2

@@ -31,7 +31,8 @@ class Workload:
         read = self._read_by_then + _READING * (self.as_of - self._known_at) / per_prompt_token
         self.backlog = min(max(self._given - read, 0), at_most if self.samples else 0)
         if self.backlog != self._given - read:
-            self._known_at, self._read_by_then = self.as_of, self._given - self.backlog
+            self._known_at = self.as_of
+            self._read_by_then = self._given - self.backlog
 
     def begin(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -43,7 +44,8 @@ class Workload:
         """The prompt tokens that came after it, and how many requests ran beside it on average."""
         del self.samples[older := self.samples.index(sample)]
         self._overtaken = max(older * is_complete, _OVERTAKEN_KEPT * self._overtaken)
-        (given, occupancy), seconds = sample.totals_before, self.as_of - sample.began
+        (given, occupancy) = sample.totals_before
+        seconds = self.as_of - sample.began
         others = (self._occupancy - occupancy) / seconds - 1 if seconds else 0
         return self._given - given, max(others, 0)
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 _HEADERS = ("content-type", "anthropic-version", "user-agent", "x-turnout-reasoning")
-_START, _END = 960 << 10, 64 << 10  # of one body; its end says how it finished
+_START = 960 << 10
+_END = 64 << 10  # of one body; its end says how it finished
 _MOST_EXCHANGES = 4
 
 
@@ -11,7 +12,9 @@ class Body:
     __slots__ = ("end", "size", "start")
 
     def __init__(self) -> None:
-        self.start, self.end, self.size = bytearray(), bytearray(), 0
+        self.start = bytearray()
+        self.end = bytearray()
+        self.size = 0
 
     def add(self, data: bytes) -> None:
         room = _START - len(self.start)
@@ -32,13 +35,17 @@ class CapturedAttempt:
     __slots__ = ("attempt", "path", "received", "sent")
 
     def __init__(self, attempt: int, path: str) -> None:
-        self.attempt, self.path, self.sent, self.received = attempt, path, Body(), Body()
+        self.attempt = attempt
+        self.path = path
+        self.sent = Body()
+        self.received = Body()
 
 
 class Capture:
     def __init__(self, headers: Mapping[str, str]) -> None:
         self.headers = {name: headers[name][:200] for name in _HEADERS if name in headers}
-        self.asked, self.answered = Body(), Body()
+        self.asked = Body()
+        self.answered = Body()
         self.exchanges: list[CapturedAttempt] = []
 
     def begin_exchange(self, attempt: int, path: str, content: bytes) -> None:

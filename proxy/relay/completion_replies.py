@@ -55,7 +55,8 @@ class CompletionReply(PlainReply):
     def read_frame(self, frame: Frame) -> bool:
         if frame.data == DONE:
             return False
-        chunk, attempt = payload_of(frame.data, frame.event), self._attempt
+        chunk = payload_of(frame.data, frame.event)
+        attempt = self._attempt
         if self._watches is not None and chunk.get("choices"):
             chunk["choices"] = list(self._until_they_loop(chunk["choices"], self._watches))
         choices = self._note_finishes(chunk)

@@ -116,7 +116,8 @@ class Draft:
 
     def losing_media(self) -> "Draft":
         twin = copy(self)
-        twin.may_lose_media, twin._needs = True, None
+        twin.may_lose_media = True
+        twin._needs = None
         return twin
 
     def lack_on(self, target: Target) -> Capability | None:
@@ -140,7 +141,8 @@ class Draft:
         return lower_limit(self._requested_limit, self.model.settings.context.max_output)
 
     def reply_options(self) -> ReplyOptions:
-        settings, body = self.reasoning, self.body
+        settings = self.reasoning
+        body = self.body
         return ReplyOptions(
             mode=settings.mode,
             markers=settings.markers,
@@ -200,7 +202,8 @@ class Draft:
         return self.step.quirks or target.quirks
 
     def body_for(self, target: Target) -> Json:
-        body, quirks = self.unmended_body_for(target), self.quirks_on(target)
+        body = self.unmended_body_for(target)
+        quirks = self.quirks_on(target)
         if quirks and self.request.kind is Kind.CHAT:
             body, self.repairs[target.dialect] = mended(body, quirks, self.model.settings.repair)
         if (partial := self.step.partial) is None:
@@ -211,7 +214,9 @@ class Draft:
         return target.engine.continuation(body, partial)
 
     def unmended_body_for(self, target: Target) -> Json:
-        engine, step, kind = target.engine, self.step, self.request.kind
+        engine = target.engine
+        step = self.step
+        kind = self.request.kind
         body = {**self.body, "model": target.upstream_name}
         if self.request.streamed:  # usage is always asked for, and passed on only if wanted
             body["stream_options"] = as_object(body.get("stream_options")) | engine.stream_options
@@ -245,7 +250,8 @@ class Draft:
         """None if this kind of request has no prompt to fit."""
         fit = self._fits.get(target.shape)
         if fit is None and self.request.kind in WRITING:
-            context, is_chat = self.model.settings.context, self.request.kind is Kind.CHAT
+            context = self.model.settings.context
+            is_chat = self.request.kind is Kind.CHAT
             prompt = self._prompts.get(target.dialect)
             if prompt is None:
                 prompt = Prompt(self.body_for(target), context, is_chat=is_chat)
@@ -323,9 +329,11 @@ class Draft:
         """The target's own overflow error, unless the output limit may be all that it refused."""
         if not (overflows := self._overflows(target, attempts)):
             return None
-        failure, had_a_limit = overflows[-1].failure, overflows[0].limit is not None
+        failure = overflows[-1].failure
+        had_a_limit = overflows[0].limit is not None
         if len(overflows) == 1 and had_a_limit and target.engine.refuses_long_output:
-            budget, tokens = self.budget_as_told(target, failure), failure and failure.prompt_tokens
+            budget = self.budget_as_told(target, failure)
+            tokens = failure and failure.prompt_tokens
             if not tokens or not budget or budget.may_fit(TokenCount.exactly(tokens)):
                 return None
         return failure
@@ -348,8 +356,10 @@ class Draft:
         if len(attempts) > 1 and (overflows := self._overflows(target, attempts)):
             # The real room is less than the limit that it refused, so a chat needs none. But
             # a completion with no limit gets only 16 tokens.
-            failure, refused = overflows[0].failure, overflows[0].limit or 0
-            told, tokens = self.budget_as_told(target, failure), failure and failure.prompt_tokens
+            failure = overflows[0].failure
+            refused = overflows[0].limit or 0
+            told = self.budget_as_told(target, failure)
+            tokens = failure and failure.prompt_tokens
             room = told.cap - tokens if told and tokens else refused // 2
             return None if prompt.is_chat else max(min(room, refused), 1)
         if is_ample:
@@ -377,7 +387,8 @@ def need_with(target: Target, budget: Budget, count: TokenCount) -> Need:
 
 def _with_parameters(body: Json, settings: ModelSettings) -> Json:
     """Apply `defaults` and `overrides`. The spellings of the output limit are one parameter."""
-    defaults, overrides = settings.defaults, settings.overrides
+    defaults = settings.defaults
+    overrides = settings.overrides
     if (names := "".join(body)) != names.casefold():
         checked = _CHECKED_FIELDS.union(overrides)
         body = {k: v for k, v in body.items() if k in checked or k.casefold() not in checked}

@@ -30,13 +30,16 @@ async def _cut(body: Json, target: Target, room: int) -> tuple[Json, int]:
         tokens = (await target.backend.peer.post("/tokenize", request)).get("tokens")
         return tokens if isinstance(tokens, list) else []
 
-    before, after, reach = body.get("input_prefix"), body.get("input_suffix"), _CHARACTERS_A_TOKEN
+    before = body.get("input_prefix")
+    after = body.get("input_suffix")
+    reach = _CHARACTERS_A_TOKEN
     reach *= room + 1
     prefix = await tokens_of(before[-reach:] if isinstance(before, str) else before)
     suffix = await tokens_of(after[:reach] if isinstance(after, str) else after)
     suffix = suffix[: max(room // 4, room - len(prefix))]
     prefix = prefix[max(len(prefix) + len(suffix) - room, 0) :]
-    left, chunks = room - len(prefix) - len(suffix), list[Json]()
+    left = room - len(prefix) - len(suffix)
+    chunks = list[Json]()
     for chunk in reversed(objects_in(body.get("input_extra"))):
         size = len(await tokens_of(text_of_chunk(chunk)[:reach]))
         if size > left or len(text_of_chunk(chunk)) > reach:

@@ -55,7 +55,8 @@ class Relay:
                 if not (acquired := await self.acquirer.acquire(request, model, step, record)):
                     break
                 draft, lease = acquired
-                target, record.leased_at = lease.target, len(record.attempts)
+                target = lease.target
+                record.leased_at = len(record.attempts)
                 record.predicted = 0 if lease.sample.was_guessed else lease.sample.predicted
                 guess = record.guess_output = partial(
                     _guess_unseen_output, draft, record, lease.sample
@@ -69,7 +70,8 @@ class Relay:
                             step = next_step(draft, reply, record.attempts)
                         if not step.keeps_lease:
                             break
-                        draft, target = draft.at(step), record.attempts[-1].target
+                        draft = draft.at(step)
+                        target = record.attempts[-1].target
                 finally:
                     record.guess_output = None
                     guess()

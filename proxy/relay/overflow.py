@@ -19,13 +19,16 @@ async def truncated(
     budget = draft.budget_as_told(target, draft.refusal_by(target, attempts))
     if budget is None or not draft.messages:
         return None
-    whole, settings = without_empty_tail(draft.body), draft.model.settings.context
+    whole = without_empty_tail(draft.body)
+    settings = draft.model.settings.context
     every_cut = await asyncio.to_thread(cuts, whole, budget.cap, settings)
     if not (untried := [cut for cut in every_cut if cut > draft.dropped]):
         return None
     roomy = Budget(budget.cap, budget.likely_output, budget.likely_output, budget.shared)
     # From the severe end and in growing strides, so that little more than a window is counted.
-    first, last, stride = 0, len(untried) - 1, 2
+    first = 0
+    last = len(untried) - 1
+    stride = 2
     while first < last:
         middle = max((first + last) // 2, last - stride)
         fit = await asyncio.to_thread(_sizing_without, untried[middle], draft, target)
@@ -42,10 +45,12 @@ def _sizing_without(dropped: int, draft: Draft, target: Target) -> PromptFit | N
 
 def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenCounter) -> ApiError:
     """With the numbers of the largest window. Where none is known, none is made up."""
-    numbers, told = [], ""
+    numbers = []
+    told = ""
     for draft in drafts:
         for target in (each for each in draft.model.targets if not draft.lack_on(each)):
-            refusal, fit = draft.refusal_by(target, attempts), draft.fit_on(target)
+            refusal = draft.refusal_by(target, attempts)
+            fit = draft.fit_on(target)
             budget = draft.budget_as_told(target, refusal)
             tokens = refusal.prompt_tokens if refusal else None
             if fit and budget:

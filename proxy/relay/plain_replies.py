@@ -47,7 +47,8 @@ class EmbeddingsReply(PlainReply):
     """Some engines ignore `dimensions`, and some `encoding_format`."""
 
     def read_whole(self, data: bytes) -> None:
-        payload, asked = payload_of(data), self._draft.body
+        payload = payload_of(data)
+        asked = self._draft.body
         dimensions = positive_int(asked.get("dimensions"))
         is_base64 = asked.get("encoding_format") == "base64"
         # vLLM has other widths for its base64, and does all that is asked.

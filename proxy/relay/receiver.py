@@ -47,7 +47,8 @@ class Receiver:
         self._attempt = attempt
         self._limits = limits
         timeouts = attempt.target.timeouts
-        self._idle, self._longest_without_output = timeouts.idle, timeouts.first_token
+        self._idle = timeouts.idle
+        self._longest_without_output = timeouts.first_token
         if draft.body.get("tools") and draft.body.get("tool_choice") != "none":
             # Ollama, and some parsers of the others, send nothing until a call is complete.
             self._idle = max(_IDLES_FOR_A_CALL * timeouts.idle, timeouts.first_token)
@@ -84,7 +85,9 @@ class Receiver:
         return failure_from(error, "the connection broke before the reply was finished")
 
     async def _read(self, answer: Connection) -> None:
-        reply, status, is_media = self._reply, answer.status, self._request.kind is Kind.MEDIA
+        reply = self._reply
+        status = answer.status
+        is_media = self._request.kind is Kind.MEDIA
         kind = answer.headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
         is_stream = kind == EVENT_STREAM.encode()
         if 300 <= status < 400:
@@ -156,15 +159,18 @@ class Receiver:
         self._signs_seen = self._health.reply_flowed()
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         if has_output:
-            self._last_output, self._awaited = self._now(), "further output"
+            self._last_output = self._now()
+            self._awaited = "further output"
             self._timeout = self._wait_for(self._idle)
         elif self._last_output:  # pings and empty deltas come while it works, but not for ever
-            idle, longest = self._idle, self._longest_without_output
+            idle = self._idle
+            longest = self._longest_without_output
             left = self._last_output + longest - self._now()
             self._timeout = idle if self._wait_for(min(idle, left)) == idle else longest
 
     def _wait_for(self, seconds: float) -> float:
-        due, slack = self._now() + seconds, seconds * _SLACK
+        due = self._now() + seconds
+        slack = seconds * _SLACK
         if not due <= self._due <= due + slack:
             self._due = due + slack
             self._timer.reschedule(self._due)

@@ -151,7 +151,8 @@ class Attempt:
             usage = Usage.read(reported)
             if self.usage and self.target.engine.usage_per_choice:
                 usage = self.usage.plus_output(usage.completion, usage.reasoning)
-            self.usage, self.output = usage, max(self.output, usage.completion)
+            self.usage = usage
+            self.output = max(self.output, usage.completion)
             thinking = usage.reasoning or round(usage.completion * share_of_thinking)
             self.reasoning = max(self.reasoning, thinking)
 
@@ -159,8 +160,10 @@ class Attempt:
         """What it showed of its backend's speed and cache. None if that never began the work."""
         if (self.setback and not self.has_output) or not self.runs_the_model:
             return None
-        timings, seconds = as_object(self.timings), self.ended - self.began - self.examining
-        prompt, output = min(self.prompt, MOST_TOKENS), min(self.output, MOST_TOKENS)
+        timings = as_object(self.timings)
+        seconds = self.ended - self.began - self.examining
+        prompt = min(self.prompt, MOST_TOKENS)
+        output = min(self.output, MOST_TOKENS)
         cached = min(self.cached or positive_int(timings.get("cache_n")) or 0, MOST_TOKENS)
         decoding = 0.0
         if isinstance(stated := timings.get("predicted_ms"), (int, float)) and stated > 0:
@@ -269,7 +272,8 @@ class Record:
         """As the client is told: the prompt once, and the output of every attempt that it got."""
         total = None
         for attempt in self.attempts:
-            step, own = attempt.step, attempt.usage
+            step = attempt.step
+            own = attempt.usage
             if step.action is Action.BEGIN:
                 total = None
             elif step.action is Action.RESUME and not step.follow_up:

@@ -13,7 +13,8 @@ _RETRY_AFTER = 5
 
 
 def error_for(attempt: Attempt) -> ApiError:
-    backend, failure = attempt.target.backend.name, attempt.failure
+    backend = attempt.target.backend.name
+    failure = attempt.failure
     if failure is None:
         message = f"backend {backend} is being given a longer window. Try again shortly"
         return ApiError(503, "no_backend", message, retry_after=_RETRY_AFTER)

@@ -77,7 +77,8 @@ class Reply(ABC):
         self.outputs: list[Input] = []
 
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
-        self._draft, self._attempt = draft, attempt
+        self._draft = draft
+        self._attempt = attempt
         self.outputs = []
         self.outlet.headers["x-turnout-backend"] = attempt.target.backend.name
         if draft.step.action is Action.BEGIN:
@@ -154,12 +155,14 @@ class ChatReply(Reply):
             self._was_opened = False
         elif step.action is Action.FOLLOW_UP and step.follow_up:
             self._start_follow_up(step.follow_up)
-        is_raw, tools = self._options.mode == "raw", self._options.tools
+        is_raw = self._options.mode == "raw"
+        tools = self._options.tools
         as_choice = step.follow_up.choice if step.follow_up else None
         self._reader = ChatReader(raw=is_raw, tools=tools, as_choice=as_choice)
 
     def _start_follow_up(self, follow_up: FollowUp) -> None:
-        target, markers = self._attempt.target, self._options.markers
+        target = self._attempt.target
+        markers = self._options.markers
         may_open = self._was_opened and not (follow_up.thinks or target.replies.splits_reasoning)
         suspicion = Suspicion.CONTINUED if follow_up.thinks else Suspicion.AFRESH
         if may_open and not target.template.is_examined:
@@ -173,7 +176,8 @@ class ChatReply(Reply):
 
     def _new_choice(self, index: int) -> Choice:
         """Not before the first output, when the target's template has been examined."""
-        draft, target = self._draft, self._attempt.target
+        draft = self._draft
+        target = self._attempt.target
         self._was_opened = draft.is_opened_on(target)
         budget = draft.thinking.budget if target.engine.has_budget else None
         return Choice(index, self._options, opened=self._was_opened, budget=budget)
@@ -184,7 +188,8 @@ class ChatReply(Reply):
     def read_frame(self, frame: Frame) -> bool:
         if frame.data == DONE:
             return False
-        chunk, attempt = payload_of(frame.data, frame.event), self._attempt
+        chunk = payload_of(frame.data, frame.event)
+        attempt = self._attempt
         choices = objects_in(chunk.pop("choices", None))
         if choices and "message" in choices[0] and "delta" not in choices[0]:
             raise broken("it sent a whole reply in place of a stream")
@@ -203,7 +208,8 @@ class ChatReply(Reply):
         return bool(advanced)
 
     def read_whole(self, data: bytes) -> None:
-        reply, attempt = payload_of(data), self._attempt
+        reply = payload_of(data)
+        attempt = self._attempt
         choices = objects_in(reply.pop("choices", None))
         if not choices:
             raise broken("its reply has no choices")
@@ -310,7 +316,8 @@ class ChatReply(Reply):
         )
 
     def _hint(self, choice: Choice) -> str | None:
-        draft, target = self._draft, self._attempt.target
+        draft = self._draft
+        target = self._attempt.target
         if draft.thinking.budget and not target.engine.has_budget:
             return (
                 f"backend {target.backend.name} ({target.engine.name}) has no thinking budget, "

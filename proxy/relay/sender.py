@@ -85,7 +85,8 @@ class Sender:
 
     async def _exchange(self, draft: Draft, body: Json, reply: Reply, record: Record) -> None:
         attempt = record.attempts[-1]
-        request, target = draft.request, attempt.target
+        request = draft.request
+        target = attempt.target
         detour = None
         if request.kind in WRITING and Capability.LLAMACPP_ROUTES not in request.needs:
             detour = target.engine.detour(body, target.facts, is_from_ollama=request.is_from_ollama)
@@ -111,7 +112,8 @@ class Sender:
         self, draft: Draft, attempt: Attempt, usage: Usage, outputs: list[Input]
     ) -> None:
         """llama.cpp reports one prompt of a batch, and in a whole reply only the first choice."""
-        fit, target = draft.fit_on(attempt.target), attempt.target
+        fit = draft.fit_on(attempt.target)
+        target = attempt.target
         prompts = fit.prompt.inputs if fit and len(fit.prompt.inputs) > 1 else []
         if not (prompts or outputs):
             return
@@ -136,7 +138,8 @@ class Sender:
         if draft.step.action is Action.RESUME and not draft.step.follow_up:
             attempt.prompt, attempt.resumed_after = await self._count_before_break(draft, target)
             draft = draft.at(draft.step._replace(spent=attempt.spent_before))
-        fit, scope = draft.fit_on(target), draft.request.cache_scope
+        fit = draft.fit_on(target)
+        scope = draft.request.cache_scope
         if scope and not (fit and target.engine.takes_cache_salt):
             attempt.own_cached = self.own_prompts.tokens_of(scope, fit.prompt, target) if fit else 0
         if fit is None:
@@ -159,7 +162,8 @@ class Sender:
 
     async def _without_a_prompt(self, draft: Draft, attempts: list[Attempt]) -> Json:
         target = attempts[-1].target
-        body, settings = draft.body_for(target), draft.model.settings.context
+        body = draft.body_for(target)
+        settings = draft.model.settings.context
         if draft.request.kind is not Kind.PLAIN:
             return body
         batch_size = batch_size_in(attempts[-2].failure) if len(attempts) > 1 else None
@@ -184,7 +188,8 @@ class Sender:
         with failures_of_side_call("load the model"):
             async with asyncio.timeout(target.timeouts.first_token):
                 await target.backend.prepare(target.upstream_name)
-        attempt.target, attempt.waking = target.as_it_is_now(), time.monotonic() - attempt.began
+        attempt.target = target.as_it_is_now()
+        attempt.waking = time.monotonic() - attempt.began
 
     async def _count_before_break(self, draft: Draft, target: Target) -> tuple[int, int]:
         """A broken stream reports no usage, but its prompt and its text can still be counted."""
@@ -197,9 +202,12 @@ class Sender:
         return opening.tokens, continued.tokens - opening.tokens if continued.is_exact else 0
 
     def _note_prompt(self, draft: Draft, attempt: Attempt) -> None:
-        usage, failure, fit = attempt.usage, attempt.failure, draft.fit_on(attempt.target)
+        usage = attempt.usage
+        failure = attempt.failure
+        fit = draft.fit_on(attempt.target)
         if usage and not attempt.prompt:
-            attempt.prompt, attempt.cached = usage.prompt, attempt.cached or usage.cached
+            attempt.prompt = usage.prompt
+            attempt.cached = attempt.cached or usage.cached
         if usage and fit and attempt.own_cached is not None and len(fit.prompt.inputs) <= 1:
             scope = draft.request.cache_scope
             self.own_prompts.note(scope, fit.prompt, attempt.target, usage.prompt)
@@ -210,7 +218,8 @@ class Sender:
             self._guess_prompt(draft, attempt)
 
     def _guess_prompt(self, draft: Draft, attempt: Attempt) -> None:
-        target, fit = attempt.target, draft.fit_on(attempt.target)
+        target = attempt.target
+        fit = draft.fit_on(attempt.target)
         if attempt.guessed_prompt or not attempt.runs_the_model:
             return
         is_plain = fit and len(fit.prompt.inputs) <= 1 and draft.request.path != "/infill"
@@ -227,7 +236,8 @@ class Sender:
         last.target.backend.health.request_succeeded()
         # If a twin took the same request, its errors elsewhere were not the client's doing.
         for following, attempt in pairwise(reversed(attempts)):
-            failure, target = attempt.failure, attempt.target
+            failure = attempt.failure
+            target = attempt.target
             if failure is None:
                 break
             is_twin = target.vocabulary == last.target.vocabulary and not following.step.is_mended
@@ -237,7 +247,8 @@ class Sender:
 
     def _remember_quirks(self, attempt: Attempt, is_answered: bool) -> None:
         """Only once the target has taken a body that was mended for them."""
-        target, backend = attempt.target, attempt.target.backend
+        target = attempt.target
+        backend = attempt.target.backend
         if not (attempt.has_output or attempt.overflowed or is_answered):
             return
         if news := backend.learn_quirks(target.model_key, proven(attempt.step.quirks)):
@@ -247,7 +258,8 @@ class Sender:
             )
 
     async def _note_failure(self, draft: Draft, attempt: Attempt, failure: Failure) -> None:
-        target, backend = attempt.target, attempt.target.backend
+        target = attempt.target
+        backend = attempt.target.backend
         self.fleet.request_failed(backend, failure)
         if attempt.step.partial and (quirks := refused_prefill(failure.message)):
             backend.learn_quirks(target.model_key, quirks)
@@ -270,7 +282,8 @@ def _note_thinking(attempt: Attempt) -> None:
 
 
 async def _examine(attempt: Attempt) -> None:
-    began, was_loaded = time.monotonic(), attempt.target.facts.loaded
+    began = time.monotonic()
+    was_loaded = attempt.target.facts.loaded
     attempt.target = await attempt.target.examined()
     if was_loaded:  # Otherwise most of this time went on loading, which predictions should learn.
         attempt.examining = time.monotonic() - began
@@ -278,7 +291,8 @@ async def _examine(attempt: Attempt) -> None:
 
 async def _within_the_cap(fit: PromptFit, attempt: Attempt, headers: dict[str, str]) -> Json:
     """An editor sends all that it has, and counts on the server to keep what fits."""
-    target, whole = attempt.target, fit.prompt.body
+    target = attempt.target
+    whole = fit.prompt.body
     count = fit.prompt.best_count(target.vocabulary)
     own = min(count.high, fit.prompt.inputs[0].upper_bound)
     room = fit.budget.cap - own

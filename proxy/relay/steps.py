@@ -22,7 +22,9 @@ MAX_FAILURES = 6
 _MOST_REMEDIES = 16
 _TRIES_TO_PARSE = 3
 
-BEGIN, _FINISH, _FAIL = Step(Action.BEGIN), Step(Action.FINISH), Step(Action.FAIL)
+BEGIN = Step(Action.BEGIN)
+_FINISH = Step(Action.FINISH)
+_FAIL = Step(Action.FAIL)
 
 
 def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
@@ -80,7 +82,8 @@ def _remedy(draft: Draft, attempts: list[Attempt]) -> Quirks | None:
         or _another_may_take_it(draft, last)
     ):
         return None
-    body, quirks = draft.unmended_body_for(last.target), draft.quirks_on(last.target)
+    body = draft.unmended_body_for(last.target)
+    quirks = draft.quirks_on(last.target)
     return remedy(last.failure.message, body, quirks, draft.model.settings.repair)
 
 
@@ -107,7 +110,8 @@ def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
     for choice in reply.choices.values():
         if not choice.is_empty or not _deserves_follow_up(choice, draft):
             continue
-        afresh, tried = FollowUp(choice.index, thinks=False), last.step.follow_up
+        afresh = FollowUp(choice.index, thinks=False)
+        tried = last.step.follow_up
         if not choice.following_up:
             if (thought := thought_to_continue(choice, draft, last.target)) is None:
                 return _on_the_same_lease(last, afresh)
@@ -121,7 +125,8 @@ def _next_follow_up(draft: Draft, reply: Reply, last: Attempt) -> Step:
 
 
 def _on_the_same_lease(last: Attempt, follow_up: FollowUp, partial: Partial | None = None) -> Step:
-    quirks, ruled_out = last.step.quirks, last.step.ruled_out
+    quirks = last.step.quirks
+    ruled_out = last.step.ruled_out
     return Step(
         Action.FOLLOW_UP, follow_up, partial, keeps_lease=True, quirks=quirks, ruled_out=ruled_out
     )
@@ -148,7 +153,8 @@ def thought_to_continue(choice: Choice, draft: Draft, target: Target) -> str | N
     has_block = choice.has_reasoning and bool(choice.written_reasoning)
     if not (has_block and target.can_continue(thinking=True) and _is_free_text(draft)):
         return None
-    has_looped, template = choice.stopped is Stop.LOOP, target.template
+    has_looped = choice.stopped is Stop.LOOP
+    template = target.template
     was_cut = choice.finish_reason == "length" and not has_looped
     # Otherwise asking again is better, unless it would not work or would lose the cached prompt.
     if not was_cut and template.has_switch and not template.switch_changes_start:
@@ -161,7 +167,9 @@ def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
     if len(reply.choices) != 1 or draft.choices_asked != 1 or not _is_free_text(draft):
         return _FAIL
     (choice,) = reply.choices.values()
-    step, limit, spent = last.step, draft.highest_limit, last.spent_before + last.output
+    step = last.step
+    limit = draft.highest_limit
+    spent = last.spent_before + last.output
     is_inside_markers = choice.uses_markers and not choice.is_answering
     if choice.has_calls or is_inside_markers or (limit is not None and spent >= limit):
         return _FAIL

@@ -28,7 +28,8 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
     if old == new:
         return
     if isinstance(old, Section | dict) and isinstance(new, Section | dict):
-        before, after = _keys_of(old), _keys_of(new)
+        before = _keys_of(old)
+        after = _keys_of(new)
         for name in before | after:
             path = f"{key}.{name}"
             if name not in before or name not in after:

@@ -20,10 +20,14 @@ from proxy.modelfiles.names import Named
 from proxy.modelfiles.survey import Survey, Surveyor
 from proxy.reload.config_warnings import about_keys, about_starts, about_the_cluster
 
-_CARDS_TIMEOUT, _DNS_TIMEOUT = 3.0, 2.0
-_REST_AFTER_A_SCAN, _LONGEST_REST = 20, 30.0  # times its length; and seconds
+_CARDS_TIMEOUT = 3.0
+_DNS_TIMEOUT = 2.0
+_REST_AFTER_A_SCAN = 20
+_LONGEST_REST = 30.0  # times its length; and seconds
 # How long a config waits for the disk: at the start, if it names other files, and if it does not.
-_FIRST_SURVEY, _NEW_SURVEY, _SAME_SURVEY = 15.0, 5.0, 0.5
+_FIRST_SURVEY = 15.0
+_NEW_SURVEY = 5.0
+_SAME_SURVEY = 0.5
 _STALLED_SECONDS = 15.0
 _STALLED = (
     "the models' files are slow to answer, or do not answer at all, so Turnout goes by what it "
@@ -109,7 +113,8 @@ class EffectiveConfig:
             self._take(resolved)
 
     async def _survey_for_a_new(self, file: Config) -> None:
-        scan, timeout = self._scan, _FIRST_SURVEY
+        scan = self._scan
+        timeout = _FIRST_SURVEY
         if scan and scan.files != _files_named_by(file):
             timeout = _NEW_SURVEY
         elif scan and not scan.task.done() and time.monotonic() - scan.began > _SAME_SURVEY:
@@ -144,7 +149,8 @@ class EffectiveConfig:
     async def _look_for_changes(self) -> None:
         if lookups := self._look_up(names := followed_names(self.file)):
             await asyncio.wait(lookups, timeout=_DNS_TIMEOUT)
-        scan, has_files = self._scan, bool(self.file.folders or self._survey.headers)
+        scan = self._scan
+        has_files = bool(self.file.folders or self._survey.headers)
         is_due = scan and scan.task.done() and time.monotonic() - scan.began >= self._rest
         if has_files and is_due and not self._turn.locked():
             await asyncio.wait([self._begin_scan(self.file)], timeout=_SAME_SURVEY)
@@ -194,7 +200,8 @@ class EffectiveConfig:
             del self._lookups[name]
 
     def _take(self, resolved: ResolvedConfig) -> None:
-        before, self.latest = self.latest, resolved
+        before = self.latest
+        self.latest = resolved
         self._apply(resolved.config, resolved.survey.headers)
         for folder, models in resolved.survey.models.items():
             known = before.survey.models.get(folder, {})

@@ -56,7 +56,8 @@ class Reloader:
         self._started_with = self._accepted = startup.config
         self._latest = startup.config  # as accepted, less any keys that a rejected file has lost
         self._last_read = startup.files
-        self._reading, self._applying = asyncio.Lock(), asyncio.Lock()
+        self._reading = asyncio.Lock()
+        self._applying = asyncio.Lock()
         metrics.config_valid.set_function(lambda: not self.problems)
 
     async def watch(self) -> None:
@@ -65,7 +66,8 @@ class Reloader:
                 spawn("reloading", self.reload_if_possible())
 
     def awaiting_restart(self) -> list[str]:
-        now, then = self._fleet.config, self._started_with
+        now = self._fleet.config
+        then = self._started_with
         changed = (key for key in NEEDS_RESTART if getattr(now, key) != getattr(then, key))
         return [f"`{key}` has changed in the file, which needs a restart" for key in changed]
 
@@ -77,14 +79,16 @@ class Reloader:
         """Returns what changed. A rejected file can only take keys away, and fills `problems`."""
         rejection: ConfigError | None = None
         async with self._reading:
-            content, sources = None, Sources()
+            content = None
+            sources = Sources()
             try:
                 content = await on_own_thread(read_file, self.path)
                 config = await on_own_thread(self._parsed, content, sources)
             except ConfigError as error:
                 _refuse_if_short_of_descriptors(error)
                 left = await asyncio.to_thread(without_deleted_keys, self._accepted, content or b"")
-                rejection, config = error, left or self._latest
+                rejection = error
+                config = left or self._latest
             else:
                 self._accepted = config
             self._take(sources.files | {self.path: content}, config)
@@ -111,7 +115,8 @@ class Reloader:
         return await self._put_in_force(config)
 
     def _take(self, files: Contents, config: Config) -> None:
-        self._last_read, self._latest = files, config
+        self._last_read = files
+        self._latest = config
         self._apply_keys(config)
 
     def _parsed(self, content: bytes, sources: Sources) -> Config:
@@ -128,7 +133,8 @@ class Reloader:
         return config
 
     def _edited(self, change: Change) -> tuple[Contents, Config]:
-        sources, config = Sources(), self._accepted
+        sources = Sources()
+        config = self._accepted
 
         def edit(content: bytes) -> bytes:
             nonlocal config
@@ -140,7 +146,8 @@ class Reloader:
 
     async def _put_in_force(self, config: Config) -> list[str]:
         async with self._applying:
-            before, served = self._effective.file, list(self._fleet.catalog.names)
+            before = self._effective.file
+            served = list(self._fleet.catalog.names)
             changes = await asyncio.to_thread(describe_changes, before, config)
             await self._effective.put_in_force(config)
             self._record([])
@@ -149,7 +156,8 @@ class Reloader:
         return changes
 
     async def _warn_of_vanished(self, served: list[str]) -> None:
-        fleet, self.warnings = self._fleet, []
+        fleet = self._fleet
+        self.warnings = []
         if not all(map(fleet.catalog.find, served)):
             await fleet.wait_for_first_probes(_NEW_BACKENDS_TIMEOUT)  # which may list them
             vanished = [name for name in served if not fleet.catalog.find(name)]

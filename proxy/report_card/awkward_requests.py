@@ -3,7 +3,8 @@
 from proxy.chat.repairs.messages import said_by
 from proxy.core.jsonio import Json
 
-_RULES, _QUESTION = said_by("system", "Be brief."), said_by("user", "What time is it?")
+_RULES = said_by("system", "Be brief.")
+_QUESTION = said_by("user", "What time is it?")
 _ANSWER = said_by("assistant", "It is noon.")
 _ZONE = {"type": "object", "properties": {"zone": {"type": "string", "pattern": "[A-Z]+"}}}
 _CLOCK = {"name": "clock", "description": "Tells the time.", "parameters": _ZONE}

@@ -35,7 +35,8 @@ _SCHEMA = {
     "required": ["seat_of_government", "stars"],
     "additionalProperties": False,
 }
-_LIMIT_WITH_THOUGHT, _LIMIT = 512, 160
+_LIMIT_WITH_THOUGHT = 512
+_LIMIT = 160
 _FILLER = "The river runs past the mill, under the bridge and down to the sea. " * 20
 _STRAY_MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>|<(?:start|end)_of_turn>|\[/?INST\]")
 _LONGEST_QUOTE = 80
@@ -86,8 +87,10 @@ class Examiner:
         await self._subject.ask(_QUESTION, "raw, on", 1)
         facts = self._facts = await self._subject.facts()
         card = self._card
-        card.engine, card.template = facts["engine"], facts["template"]
-        card.window, card.cap = facts["window"], facts["cap"]
+        card.engine = facts["engine"]
+        card.template = facts["template"]
+        card.window = facts["window"]
+        card.cap = facts["cap"]
         card.reports_slots = facts["reports_slots"]
 
     @property
@@ -261,7 +264,8 @@ class Examiner:
         first = await self._subject.ask(opening, "raw, off", 1)
         longer = [*opening, said_by("assistant", "Yes."), said_by("user", "Again.")]
         second = await self._subject.ask(longer, "raw, off", 1)
-        known, usage = Usage.read(first.usage).prompt, Usage.read(second.usage)
+        known = Usage.read(first.usage).prompt
+        usage = Usage.read(second.usage)
         if "cached_tokens" not in as_object(second.usage.get("prompt_tokens_details")):
             found = (
                 "The server does not say what it had cached. "
@@ -274,7 +278,9 @@ class Examiner:
         return Finding(Verdict.FAILS, found, advice=advice.cache(self._card.engine))
 
     async def _reads_histories(self) -> Finding:
-        repairs, mended, refusals = set[str](), [], []
+        repairs = set[str]()
+        mended = []
+        refusals = []
         for name, fields in AWKWARD.items():
             others = {key: value for key, value in fields.items() if key != "messages"}
             try:

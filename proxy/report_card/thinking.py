@@ -23,7 +23,8 @@ def style_of(sample: Sample, *, is_opened: bool = False) -> Style:
         return Style(text, f"in the field `{sample.reasoning_field}`")
     for name in ("auto", *_NEED_NAMING):
         for family in FAMILIES[name]:
-            opened, closer = not text.startswith(family.opens), family.closes[0]
+            opened = not text.startswith(family.opens)
+            closer = family.closes[0]
             if opened and (family.prose or closer not in text):
                 continue
             splitter = Splitter((family,), opened=opened)

@@ -7,7 +7,8 @@ from proxy.core.jsonio import Json
 from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
 
 _HERMES_WINDOW = 64_000
-_LABEL, _VERDICT = 18, 10  # the widths of their columns
+_LABEL = 18
+_VERDICT = 10  # the widths of their columns
 
 TITLES = {
     Check.ANSWERS: "Answers",

@@ -81,7 +81,8 @@ class Balancer:
     def note_pick(self, claim: Claim, ranked: RankedTargets, pick: int, waited: float) -> None:
         if claim.prefixes.conversation is None or len(claim.model.targets) < 2:
             return
-        backend, home = claim.model.targets[pick].backend, self._home_of(claim)
+        backend = claim.model.targets[pick].backend
+        home = self._home_of(claim)
         if home is None or home.backend is not backend:
             self._homes.put(_key(claim), _Home(backend))
         elif ranked.rival is not None and ranked.ranking.costs[pick] < math.inf:
@@ -106,7 +107,8 @@ def _key(claim: Claim) -> tuple[str, str, int | None]:
 
 
 def _cached_if_it_lived_there(ranked: RankedTargets, position: int) -> float:
-    matches, cache = ranked.forecast.matches.values(), ranked.forecast.target_stats[position].cache
+    matches = ranked.forecast.matches.values()
+    cache = ranked.forecast.target_stats[position].cache
     return max((matched[-1].end for matched in matches), default=0) * cache.chance_at(0)
 
 
@@ -132,10 +134,12 @@ def _longest_idle(forecast: Forecast, suits: Callable[[int], bool]) -> int | Non
 
 def _due_for_a_trial(ranked: RankedTargets, suits: Callable[[int], bool]) -> int | None:
     """The idle backend that was picked longest ago, if too little is known of it."""
-    costs, forecast = ranked.ranking.costs, ranked.forecast
+    costs = ranked.ranking.costs
+    forecast = ranked.forecast
     if (position := _longest_idle(forecast, suits)) is None:
         return None
-    stats, best = forecast.target_stats[position], min(costs)
+    stats = forecast.target_stats[position]
+    best = min(costs)
     loss = costs[position] - best
     if stats.speeds.is_settled or not stats.trials_left:
         if is_a_tie(best, costs[position]):

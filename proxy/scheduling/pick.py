@@ -51,7 +51,8 @@ def why_excluded(candidate: Candidate) -> str | None:
         return "disabled"
     if candidate.state is State.DOWN:
         return f"down ({candidate.state_reason})"
-    free, floor = candidate.free_vram, candidate.min_free_vram
+    free = candidate.free_vram
+    floor = candidate.min_free_vram
     if floor and free is not None and free < floor:
         return (
             f"{format_size(free)} of VRAM is free, under its min_free_vram of {format_size(floor)}"
@@ -100,13 +101,15 @@ def pick_target(
         if reason := why_excluded(candidate):
             pick.reasons[position] = reason
         elif reason := why_not_yet(candidate):
-            pick.reasons[position], pick.can_wait = reason, True
+            pick.reasons[position] = reason
+            pick.can_wait = True
             if not (candidate.closed or candidate.is_outgrown) and candidate.cost < math.inf:
                 busy.append((position, candidate))
         elif free is None or (candidate.roomy and candidate.loaded >= free.loaded):
             if pick.position is not None:
                 pick.reasons[pick.position] = "it leaves less room for the reply"
-            pick.position, free = position, candidate
+            pick.position = position
+            free = candidate
             if free.roomy or not some_are_roomy:
                 break
     for position, best in busy:
@@ -120,6 +123,8 @@ def pick_target(
         ):
             # A prediction can be wrong, so the wait may cost no more than it would save.
             if (hold_out := free.cost - (best.cost - best.wait) - held_out) > _NO_TIME:
-                pick.position, pick.awaited, pick.hold_out = None, position, hold_out
+                pick.position = None
+                pick.awaited = position
+                pick.hold_out = hold_out
             break
     return pick

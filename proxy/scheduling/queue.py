@@ -57,7 +57,9 @@ class BackendQueue:
 
     def estimate_for(self, waiter: Waiter, slots: int) -> QueueEstimate:
         """It goes by the first few, so that it takes no longer for a long queue."""
-        rank, ahead, behind = self._rank(waiter), 0.0, 0
+        rank = self._rank(waiter)
+        ahead = 0.0
+        behind = 0
         for other, seconds in islice(self.expecting.items(), _SAMPLED):
             if self._rank(other) < rank:
                 ahead += seconds
@@ -74,7 +76,9 @@ class BackendQueue:
         return list(islice((lane[0] for lane in lanes if lane), _SAMPLED))
 
     def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
-        heap, passed_over, found = self._heap, [], None
+        heap = self._heap
+        passed_over = []
+        found = None
         while heap and not found:
             rank, lane = heap[0]
             if (head := next(iter(self._lanes[lane]), None)) is None:

@@ -8,7 +8,8 @@ from operator import ne
 from proxy.config.schema import Strategy
 from proxy.prediction.load_snapshot import TieBreak
 
-_TIE_SECONDS, _TIE_SHARE = 0.02, 0.05
+_TIE_SECONDS = 0.02
+_TIE_SHARE = 0.05
 
 _FIRST = ("it is full", "its model is not loaded")
 _CRITERIA: dict[Strategy, tuple[str, ...]] = {
@@ -39,11 +40,14 @@ class Ranking:
     def __iter__(self) -> Iterator[int]:
         if self.trial is not None:
             yield self.trial
-        cost_of, keys = self.costs.__getitem__, self._keys()
-        by_cost, start = sorted(range(len(self.costs)), key=cost_of), 0
+        cost_of = self.costs.__getitem__
+        keys = self._keys()
+        by_cost = sorted(range(len(self.costs)), key=cost_of)
+        start = 0
         while start < len(by_cost):
             end = bisect_right(by_cost, _as_good_as(cost_of(by_cost[start])), start, key=cost_of)
-            equals, start = sorted(sorted(by_cost[start:end]), key=keys.__getitem__), end
+            equals = sorted(sorted(by_cost[start:end]), key=keys.__getitem__)
+            start = end
             if self.home in equals and self._draws_it_home(equals[0]):
                 equals.insert(0, equals.pop(equals.index(self.home)))
             if self.trial in equals:
@@ -76,5 +80,6 @@ class Ranking:
     def _draws_it_home(self, rival: int) -> bool:
         """A server with no slot limit is never full, so its cache must not attract without end."""
         assert self.home is not None
-        home, other = self.tie_breaks[self.home], self.tie_breaks[rival]
+        home = self.tie_breaks[self.home]
+        other = self.tie_breaks[rival]
         return home.is_unloaded <= other.is_unloaded and home.load - other.load <= 1

@@ -42,7 +42,8 @@ class Wait:
     def leave_queue(self, *, was_served: bool) -> None:
         if not was_served:
             self._obstructed_until = self.obstructed_until
-        self._queued, self._starting = self.queued, self.starting
+        self._queued = self.queued
+        self._starting = self.starting
         self._clock = None
         self._is_obstructed = False
 

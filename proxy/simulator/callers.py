@@ -15,7 +15,8 @@ _TURNS_OF_A_TASK = 12
 
 class Callers:
     def __init__(self, http: httpx.AsyncClient, url: str) -> None:
-        self._http, self._url = http, f"{url}/v1/chat/completions"
+        self._http = http
+        self._url = f"{url}/v1/chat/completions"
 
     async def run(self) -> None:
         await asyncio.gather(

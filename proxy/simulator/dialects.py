@@ -15,7 +15,8 @@ def _call(position: int, name: str, arguments: str) -> Json:
 def _name_apart(delta: Json) -> list[Json]:
     """The fragment of a call in `delta`, as two if it has both the name and some arguments."""
     (call,) = delta["tool_calls"]
-    name, arguments = call["function"].get("name"), call["function"]["arguments"]
+    name = call["function"].get("name")
+    arguments = call["function"]["arguments"]
     rest = {"index": call["index"], "function": {"arguments": arguments}}
     return [call | {"function": {"name": name}}, rest] if name else [rest]
 

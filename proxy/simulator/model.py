@@ -70,7 +70,8 @@ class Generation:
 
 def generate(script: Script, *, thinks: bool, prefill: Json, limit: int | None) -> Generation:
     """`prefill` is a final assistant message to go on from, or is empty."""
-    reasoning, answer = script.reasoning if thinks else "", script.answer
+    reasoning = script.reasoning if thinks else ""
+    answer = script.answer
     if not thinks and script.pressed_answer is not None:
         answer = script.pressed_answer
     reasoning = reasoning.removeprefix(prefill.get("reasoning_content") or "")

@@ -64,9 +64,11 @@ class SimulatedReply:
         return {**self.dialect.envelope(kind, self.model), "choices": choices}
 
     async def stream(self) -> AsyncIterator[bytes]:
-        dialect, options = self.dialect, as_object(self.body.get("stream_options"))
+        dialect = self.dialect
+        options = as_object(self.body.get("stream_options"))
         running = dialect.reports_running_usage and options.get("continuous_usage_stats")
-        finish, length = self.generation.finish, len(self.generation.tokens)
+        finish = self.generation.finish
+        length = len(self.generation.tokens)
         ends_at = length if dialect.finishes_with_last_token and finish == "length" else 0
         if self._is_chat and (first := dialect.first_delta()):
             at_once = running and dialect.reports_usage_at_once

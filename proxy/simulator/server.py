@@ -185,7 +185,8 @@ class SimulatedServer:
         if self.asleep and self.engine in ("vllm", "sglang"):
             self.misuses.append("it was given work while it slept")
             return _json(500, self.dialect.error(500, "asleep", "server_error"))
-        body, self.asleep = received.body, False
+        body = received.body
+        self.asleep = False
         takes_any = self.dialect.serves_any_name and not self.is_router
         model = self.models[0] if takes_any else body.get("model")
         if body and model not in self.models and f"{model}:latest" not in self.models:
@@ -211,7 +212,8 @@ class SimulatedServer:
     async def _complete(
         self, body: Json, model: str, scope: Scope, held: contextlib.ExitStack
     ) -> Response:
-        dialect, prompt = self.dialect, len(tokenize(self.template(body)))
+        dialect = self.dialect
+        prompt = len(tokenize(self.template(body)))
         limits = (body.get(name) for name in dialect.limit_fields)
         limit = next((n for n in limits if n is not None and n >= 0), None)
         is_over = dialect.needs(prompt, limit) > self.window
@@ -256,7 +258,8 @@ class SimulatedServer:
     def _cached(self, body: Json) -> int:
         if not self.keeps_last_prompt:
             return 0
-        earlier, self._last_prompt = self._last_prompt, tokenize(self.template(body))
+        earlier = self._last_prompt
+        self._last_prompt = tokenize(self.template(body))
         return sum(takewhile(bool, map(eq, earlier, self._last_prompt[:-1])))
 
     def _use_pool(self, tokens: int) -> None:

@@ -57,7 +57,8 @@ def _saved_setup(folder: Path) -> _Setup:
 
 
 def _usual_folder(startup: Startup) -> Path:
-    root, own = usual_root(), _setup_of(startup.config, startup.path)
+    root = usual_root()
+    own = _setup_of(startup.config, startup.path)
     by_flags = root / digest(_places(startup.config))
     by_name = root / f"{startup.path.stem}-{digest(*own.files)}" if startup.path else by_flags
     with contextlib.suppress(OSError):
@@ -84,7 +85,8 @@ def state_folder_of(startup: Startup) -> StateFolder | None:
 
 def note_setup(state: StateFolder, config: Config, file: Path | None) -> None:
     """It blocks, and raises OSError."""
-    before, now = _saved_setup(state.path), _setup_of(config, file)
+    before = _saved_setup(state.path)
+    now = _setup_of(config, file)
     now.files = sorted({*before.files, *now.files})
     if now != before:
         state.write(_FILE, jsonio.dumps(asdict(now)))

@@ -43,7 +43,8 @@ from proxy.state.learned_predictions import (
 )
 from proxy.state.stamps import stamp_of
 
-_LOOK_SECONDS, _SAVE_SECONDS = 0.5, 30.0
+_LOOK_SECONDS = 0.5
+_SAVE_SECONDS = 30.0
 _MOST_ABSENT = 200  # names that the config has no more, and may have again
 T = TypeVar("T")
 
@@ -110,7 +111,8 @@ class LearnedState:
 
     async def _keep_up(self) -> None:
         """A start or a sleep is saved at once; speeds can wait."""
-        phases, due = dict[Backend, object](), self._now() + _SAVE_SECONDS
+        phases = dict[Backend, object]()
+        due = self._now() + _SAVE_SECONDS
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             if self._fleet.config is not self._config:
@@ -120,11 +122,13 @@ class LearnedState:
                 for backend in self._recalled
             }
             if latest != phases or self._now() >= due:
-                phases, due = latest, self._now() + _SAVE_SECONDS
+                phases = latest
+                due = self._now() + _SAVE_SECONDS
                 await self._save()
 
     async def _recall_backends(self) -> None:
-        config, known = self._fleet.config, self._recalled
+        config = self._fleet.config
+        known = self._recalled
         if config.state == "auto":
             with contextlib.suppress(OSError):  # Saving what was learned warns of that.
                 await on_own_thread(note_setup, self._state, self._file(), self._config_path)
@@ -172,7 +176,8 @@ class LearnedState:
     async def _save(self) -> None:
         if self._writing:  # its caller was cancelled, and it must not land after this one
             await asyncio.wait([self._writing])
-        before, model_stats = self._learned, self._forecaster.model_stats
+        before = self._learned
+        model_stats = self._forecaster.model_stats
         models = {
             n: saved_model_stats(model_stats[n])
             for n in self._fleet.catalog.models

@@ -8,7 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter
 from proxy.core import jsonio
 from proxy.state.folder import FromALaterRelease
 
-FILE, VERSION = "learned.json", 1
+FILE = "learned.json"
+VERSION = 1
 
 _Amount = Annotated[float, Field(ge=0, le=1e9)]
 _Positive = Annotated[float, Field(ge=1e-30, le=1e9)]

@@ -34,10 +34,8 @@ def recall_model_stats(model_stats: ModelStats, saved: SavedModelStats) -> None:
     _resume(model_stats.returning, saved.returning)
     _resume(model_stats.gap, saved.gap)
     model_stats.outputs = {n: Average(value, count=count) for n, (value, count) in saved.outputs}
-    model_stats.any_output, model_stats.rates = (
-        saved.any_output,
-        saved.rates and plausible(saved.rates),
-    )
+    model_stats.any_output = saved.any_output
+    model_stats.rates = saved.rates and plausible(saved.rates)
 
 
 def saved_target_stats(stats: TargetStats) -> SavedTargetStats:
@@ -54,7 +52,8 @@ def recall_target_stats(
     stats: TargetStats, saved: SavedTargetStats, index: PrefixIndex, now: float
 ) -> None:
     stats.speeds = Speeds(saved.rates and Rates(*saved.rates))
-    stats.reports_cache, stats.snapshot = saved.reports_cache, None
+    stats.reports_cache = saved.reports_cache
+    stats.snapshot = None
     _resume(stats.load, saved.load)
     for chance, mean in zip(stats.cache.chances, saved.chances, strict=False):
         _resume(chance, mean)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from proxy.core.jsonio import Json
 
-_SAMPLES_A_POINT, _POINTS = 5, 720
+_SAMPLES_A_POINT = 5
+_POINTS = 720
 
 
 @dataclass(slots=True)
@@ -39,7 +40,8 @@ class ChartPoints:
     def sample(self, output: int) -> None:
         """Once a second, with the tokens that were written in it."""
         point = self._now
-        point.samples, point.output = point.samples + 1, point.output + output
+        point.samples = point.samples + 1
+        point.output = point.output + output
         point.queued = max(point.queued, self._queued())
         if point.samples == _SAMPLES_A_POINT:
             self._now = _Point()

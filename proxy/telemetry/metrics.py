@@ -36,7 +36,8 @@ _WAITS = (*_SHORT, 20, 40, 80, 160, 320, 600)
 _PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 _RATIOS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 1)
 _LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
-_PAIR, _CALLER = ("model", "backend"), ("model", "backend", "client")
+_PAIR = ("model", "backend")
+_CALLER = ("model", "backend", "client")
 
 M = TypeVar("M", Counter, Histogram)
 
@@ -83,13 +84,16 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet = fleet
         self._scheduler = scheduler
-        self._quotas, self._recorder, self._cluster_status = quotas, recorder, cluster_status
+        self._quotas = quotas
+        self._recorder = recorder
+        self._cluster_status = cluster_status
         self._registry = CollectorRegistry()
         self._families: list[Family[Counter] | Family[Histogram]] = []
         self._rendering = asyncio.Lock()
         self._live: list[Metric] = []
         self.clients_seen: set[str] = set()
-        counter, histogram = self._counter, self._histogram
+        counter = self._counter
+        histogram = self._histogram
         self.requests = counter("requests", "Requests that have ended.", *_CALLER, "outcome")
         self.prompt = counter("prompt_tokens", "Prompt tokens, cached ones included.", *_CALLER)
         self.cached = counter("cached_tokens", "Prompt tokens that were cached.", *_CALLER)
@@ -220,7 +224,8 @@ class Metrics:
                     tokens.labels(model.name, target.entry.backend, name)
 
     def _read_live_state(self) -> Iterator[Metric]:
-        fleet, waiting = self._fleet, self._scheduler.waiting()
+        fleet = self._fleet
+        waiting = self._scheduler.waiting()
         backends = fleet.backends.items()
         cards = {name or card.identity: card for name, card in fleet.gpus.cards()}.items()
         depths = dict.fromkeys(fleet.catalog.models, 0) | Tally(w.claim.model.name for w in waiting)

@@ -42,7 +42,8 @@ def retries_of(record: Record) -> list[Attempt]:
 
 
 def log_fields(record: Record) -> Json:
-    attempts, error = record.attempts, record.error
+    attempts = record.attempts
+    error = record.error
     fields: Json = {
         "outcome": outcome_of(record),
         "status": error.status if error else 200,
@@ -57,7 +58,8 @@ def log_fields(record: Record) -> Json:
     clamped_to = rescue = None
     looped = was_repaired = False
     for attempt in attempts:
-        output, reasoning = output + attempt.output, reasoning + attempt.reasoning
+        output = output + attempt.output
+        reasoning = reasoning + attempt.reasoning
         dropped = attempt.dropped or dropped
         looped = looped or attempt.stopped is Stop.LOOP
         was_repaired = was_repaired or bool(attempt.repairs)
@@ -183,7 +185,8 @@ def details(record: Record, outcome: str) -> Json:
 
 def as_if_killed(record: Record, now: float) -> tuple[object, ...]:
     """The row that a running request leaves if Turnout dies. It is made often, so it is short."""
-    last, used = record.attempts[-1] if record.attempts else None, record.tokens_so_far()
+    last = record.attempts[-1] if record.attempts else None
+    used = record.tokens_so_far()
     model = last.model.name if last else record.model
     backend = last.target.backend.name if last else NO_BACKEND
     kept = {

@@ -48,8 +48,12 @@ class Reporter:
         tracer: Tracer | None,
         hints: Hints,
     ) -> None:
-        self._metrics, self._recorder, self._tracer, self._hints = metrics, recorder, tracer, hints
-        self._request_log, self._charts = request_log, charts
+        self._metrics = metrics
+        self._recorder = recorder
+        self._tracer = tracer
+        self._hints = hints
+        self._request_log = request_log
+        self._charts = charts
         self._running = running.counted
         self._seconds: deque[tuple[float, Counter[Backend]]] = deque(maxlen=_SPEED_SECONDS)
         self._seconds.append((time.monotonic(), Counter()))
@@ -65,7 +69,8 @@ class Reporter:
 
     def _report(self, record: Record) -> None:
         self._count_output(record, self._running.pop(record))
-        fields, now = log_fields(record), time.time()
+        fields = log_fields(record)
+        now = time.time()
         self._count(record, fields)
         level = logging.WARNING if fields["status"] >= 500 else logging.INFO
         logger.log(level, "request", extra={"fields": fields})
@@ -99,7 +104,8 @@ class Reporter:
     def _count_output(self, record: Record, counted: Counted) -> None:
         for attempt in record.attempts:
             output, reasoning = counted.get(attempt, (0, 0))
-            counted[attempt], backend = (attempt.output, attempt.reasoning), attempt.target.backend
+            counted[attempt] = (attempt.output, attempt.reasoning)
+            backend = attempt.target.backend
             labels = (attempt.model.name, backend.name, record.client)
             if more := attempt.output - output:
                 self._metrics.output.labels(*labels).inc(more)
@@ -108,7 +114,8 @@ class Reporter:
                 self._metrics.reasoning.labels(*labels).inc(more)
 
     def _count(self, record: Record, fields: Json) -> None:
-        metrics, pair = self._metrics, (fields["model"], fields["backend"])
+        metrics = self._metrics
+        pair = (fields["model"], fields["backend"])
         metrics.clients_seen.add(record.client)
         metrics.requests.labels(*pair, record.client, fields["outcome"]).inc()
         for action in record.ending.rescues:
@@ -146,7 +153,8 @@ class Reporter:
             error = abs(took - record.predicted) / max(took, record.predicted)
             metrics.prediction_error.labels(*pair).observe(error)
         if streams := [attempt for attempt in record.attempts if attempt.first_token]:
-            first, last = streams[0].first_token, streams[-1].last_token
+            first = streams[0].first_token
+            last = streams[-1].last_token
             answer = next((each.first_answer for each in streams if each.first_answer), last)
             metrics.first_token.labels(*pair).observe(first - record.began)
             self._charts.add_first_token(first - record.began)

@@ -42,7 +42,8 @@ class RequestLog:
     def __init__(
         self, running: RunningRequests, recorder: UsageRecorder, scheduler: Scheduler
     ) -> None:
-        self._recorder, self._scheduler = recorder, scheduler
+        self._recorder = recorder
+        self._scheduler = scheduler
         self._running = running
         self._latest = deque[tuple[float, Json, Record]](maxlen=_REMEMBERED)
         self._started = time.time()

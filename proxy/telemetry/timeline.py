@@ -42,7 +42,8 @@ class Span(NamedTuple):
 
 
 def _waits(request: Json) -> Iterator[Span]:
-    waits, now = request["waits"], request["seconds"]
+    waits = request["waits"]
+    now = request["seconds"]
     first = min((each["began"] for each in (*waits, *request["attempts"])), default=now)
     yield Span(0, first, "arrival", "Receiving and admitting the request")
     for wait in waits:
@@ -51,7 +52,8 @@ def _waits(request: Json) -> Iterator[Span]:
 
 def _parts_of(wait: Json, ended: float) -> Iterator[Span]:
     """First comes room on a card, then the load, and then a slot."""
-    began, loading = wait["began"], wait["loading_seconds"]
+    began = wait["began"]
+    loading = wait["loading_seconds"]
     if obstacle := wait["waited_for"]:
         awaited = wait["awaited"]
         text = f"Waiting for {awaited}" if awaited else f"Waiting for room: {obstacle}"
@@ -71,10 +73,12 @@ def _speed(tokens: float, seconds: float) -> str:
 
 def _work(attempt: Json, now: float) -> Iterator[Span]:
     who = _STEPS.get(attempt["step"], "") + attempt["backend"]
-    began, ended = attempt["began"], now if attempt["ended"] is None else attempt["ended"]
+    began = attempt["began"]
+    ended = now if attempt["ended"] is None else attempt["ended"]
     if loading := attempt["loading_seconds"]:
         yield Span(began, began := began + loading, "load", f"{who} loads the model")
-    first, answer = attempt["first_token"], attempt["first_answer"]
+    first = attempt["first_token"]
+    answer = attempt["first_answer"]
     if failure := attempt["has_failed"] and attempt["outcome"]:
         after = f" after {attempt['completion_tokens']:,} tokens" if first is not None else ""
         yield Span(
@@ -108,7 +112,8 @@ def _where_the_time_went(spans: list[Span], seconds: float) -> Iterator[str]:
 
 
 def _why_there(request: Json) -> Iterator[str]:
-    backend, asked = request["backend"], request["asked_for"]
+    backend = request["backend"]
+    asked = request["asked_for"]
     if asked != request["model"]:
         yield f"It asked for {asked}, which could not serve, and fell back to {request['model']}."
     if request["candidates"] == 1:

@@ -31,7 +31,8 @@ _PASSED_ON = ("traceparent", "tracestate")  # not baggage, which can hold anythi
 def _exporters() -> list[SpanExporter]:
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
     protocol = protocol or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-    installed, found = entry_points(group="opentelemetry_traces_exporter"), []
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    found = []
     for name in map(str.strip, (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(",")):
         if name == "otlp":
             name = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
@@ -79,7 +80,8 @@ class Tracing:
         attempts: dict[Attempt, Span] = {}
 
         def begin_attempt(attempt: Attempt) -> str:
-            within, start = trace.set_span_in_context(request), _as_nanoseconds(attempt.began)
+            within = trace.set_span_in_context(request)
+            start = _as_nanoseconds(attempt.began)
             attempts[attempt] = self._tracer.start_span(
                 "attempt", within, SpanKind.CLIENT, start_time=start
             )
@@ -87,17 +89,17 @@ class Tracing:
             propagate.inject(carrier, trace.set_span_in_context(attempts[attempt]))
             return "".join(f"{name}: {carrier[name]}\r\n" for name in _PASSED_ON if name in carrier)
 
-        self._open[record], record.trace = (request, attempts), begin_attempt
+        self._open[record] = (request, attempts)
+        record.trace = begin_attempt
 
     def end(self, record: Record, fields: Json) -> None:
-        (request, attempts), begin_attempt, record.trace = (
-            self._open.pop(record),
-            record.trace,
-            None,
-        )
+        (request, attempts) = self._open.pop(record)
+        begin_attempt = record.trace
+        record.trace = None
         if not (request.is_recording() and begin_attempt):
             return
-        within, operation = trace.set_span_in_context(request), _OPERATIONS.get(record.path)
+        within = trace.set_span_in_context(request)
+        operation = _OPERATIONS.get(record.path)
         for wait in record.waits:
             start = _as_nanoseconds(wait.began)
             _end(self._tracer.start_span("wait", within, start_time=start), wait.ended, None)
@@ -109,7 +111,8 @@ class Tracing:
 
 
 def _end_attempt(span: Span, attempt: Attempt, operation: str | None) -> None:
-    target, usage = attempt.target, attempt.usage
+    target = attempt.target
+    usage = attempt.usage
     address = urlsplit(target.backend.peer.url)
     span.update_name(f"{operation or 'POST'} {target.upstream_name}")
     attributes = {

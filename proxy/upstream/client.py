@@ -88,7 +88,9 @@ class Connection(asyncio.Protocol):
 
     async def ask(self, head: bytes, content: bytes) -> "Connection":
         """Returns once the reply's status and headers are in."""
-        self.status, self.headers, self._since_body = 0, {}, 0
+        self.status = 0
+        self.headers = {}
+        self._since_body = 0
         self._ended = self._has_begun = self._has_more = False
         try:
             if self.socket.is_closing():
@@ -128,7 +130,8 @@ class Connection(asyncio.Protocol):
                 await self._news()
 
     async def read_all(self, limit: int) -> bytes:
-        parts, size = [], 0
+        parts = []
+        size = 0
         while piece := await self.read():
             parts.append(piece)
             if (size := size + len(piece)) > limit:
@@ -264,7 +267,8 @@ class Pool:
 
 
 async def _connect(origin: Origin, idle: list[Connection], timeout: float) -> Connection:
-    loop, (host, port, uses_tls, address) = asyncio.get_running_loop(), origin
+    loop = asyncio.get_running_loop()
+    (host, port, uses_tls, address) = origin
     try:
         async with timeout_unless_busy(timeout):
             addresses = await loop.getaddrinfo(address or host, port, type=SOCK_STREAM)

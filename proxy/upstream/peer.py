@@ -30,7 +30,8 @@ class Peer:
     """Callers set their own deadlines."""
 
     def __init__(self, http: Pool, url: str, api_key: str | None, at: str | None = None) -> None:
-        self._http, self._at = http, at
+        self._http = http
+        self._at = at
         self._parts = parts = urlsplit(url)
         self._address = parts.netloc.rpartition("@")[2]
         self.url = parts._replace(netloc=self._address).geturl()
@@ -44,7 +45,8 @@ class Peer:
     @cached_property
     def _origin(self) -> Origin:
         """Not before it is needed: until a server is started, its port is a placeholder."""
-        parts, uses_tls = self._parts, self._parts.scheme == "https"
+        parts = self._parts
+        uses_tls = self._parts.scheme == "https"
         return Origin(
             parts.hostname or "", parts.port or (443 if uses_tls else 80), uses_tls, self._at
         )

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-EVENT_STREAM, LINES_OF_JSON = "text/event-stream", "application/x-ndjson"
+EVENT_STREAM = "text/event-stream"
+LINES_OF_JSON = "application/x-ndjson"
 DONE = b"[DONE]"
 _UNICODE_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 _ONE_WHOLE_FRAME = re.compile(rb"data: (\{.*+)\n\n").fullmatch  # as nearly every read is
@@ -65,12 +66,14 @@ class FrameParser:
 
     def _frame(self, block: bytes) -> Frame | None:
         if self._at_start:
-            block, self._at_start = block.removeprefix(b"\xef\xbb\xbf"), False
+            block = block.removeprefix(b"\xef\xbb\xbf")
+            self._at_start = False
         if block.startswith(b"data: {") and b"\n" not in block:
             return Frame(block[6:])
         if block.lstrip().startswith(b"{"):  # an error, from a server that forgot the framing
             return Frame(block.strip())
-        lines, event = [], b""
+        lines = []
+        event = b""
         for line in block.split(b"\n"):
             name, _, value = line.partition(b":")
             if name in (b"data", b"error"):

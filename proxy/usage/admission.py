@@ -37,7 +37,9 @@ class Admission:
     def __init__(
         self, quotas: QuotaCounters, replicas: ReplicaLimits, recorder: UsageRecorder
     ) -> None:
-        self._quotas, self._replicas, self._recorder = quotas, replicas, recorder
+        self._quotas = quotas
+        self._replicas = replicas
+        self._recorder = recorder
         self._limits: dict[str, list[tuple[Meter, int]]] = {}
         self._running: dict[str, Slots] = defaultdict(Slots)
         self._counting: dict[tuple[str, int], asyncio.Semaphore] = {}
@@ -63,8 +65,10 @@ class Admission:
 
         It adds to the reply's headers. The record must be settled even if this raises.
         """
-        name, second = record.client, int(time.time())
-        limits, slots = self._limits.get(name), self._running[name]
+        name = record.client
+        second = int(time.time())
+        limits = self._limits.get(name)
+        slots = self._running[name]
         record.is_admitted = False
         concurrency = client.max_concurrent
         has_room = not concurrency or slots.has_room(self._replicas.own_share(concurrency))
@@ -94,10 +98,12 @@ class Admission:
         self, record: Record, tokens: int, spell: LimitHeaders, headers: dict[str, str]
     ) -> None:
         """Returns once the client's earlier requests can no longer use up its tokens."""
-        name, refusal = record.client, partial(self._refusal, record, spell, headers)
+        name = record.client
+        refusal = partial(self._refusal, record, spell, headers)
         if (share := self._share_of_tokens_left(name)) <= 0:
             raise refusal()
-        line, ticket = self._reservations[name], Reservation(tokens, asyncio.Event(), refusal)
+        line = self._reservations[name]
+        ticket = Reservation(tokens, asyncio.Event(), refusal)
         line.join(record, ticket)
         line.let_in(share)
         if ticket.is_let_in.is_set():
@@ -134,7 +140,8 @@ class Admission:
             self._reservations[name].refuse_all()
 
     def _refusal(self, record: Record, spell: LimitHeaders, headers: dict[str, str]) -> ApiError:
-        name, second = record.client, int(time.time())
+        name = record.client
+        second = int(time.time())
         record.is_admitted = False
         self._tell(name, second, spell, headers)
         return _over_a_limit(self._exceeded(name, second), name, second, headers)
@@ -172,9 +179,11 @@ class Admission:
 def _over_a_limit(
     status: QuotaStatus | None, name: str, second: int, headers: dict[str, str]
 ) -> ApiError:
-    wait, which = 1, "a rate limit"
+    wait = 1
+    which = "a rate limit"
     if status:
-        wait, (_, kind, period) = status.frees_at - second, status.meter
+        wait = status.frees_at - second
+        (_, kind, period) = status.meter
         which = f"its rate limit of {status.limit:,} {kind} per {period}"
     if wait > _LONGEST_QUIET_WAIT:
         headers["x-should-retry"] = "false"

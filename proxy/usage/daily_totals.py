@@ -32,7 +32,8 @@ class DailyTotals:
         self._changed.add(key)
 
     def take_changes(self) -> list[TotalsRow]:
-        changed, self._changed = self._changed, set()
+        changed = self._changed
+        self._changed = set()
         return [(key[0], self._run, *key[1:], *self._sums[key]) for key in changed]
 
     def change_all(self) -> None:

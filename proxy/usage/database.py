@@ -205,7 +205,8 @@ class UsageDatabase:
 
     def sums(self, since: float, until: float, by: Sequence[str], most: int) -> list[list[Any]]:
         """`by` holds `day` or KEYS. Whole days come from the totals, and the rest from records."""
-        first, last = -int(-since // DAY), int(until // DAY)
+        first = -int(-since // DAY)
+        last = int(until // DAY)
         parts = [(since, first * DAY), (last * DAY, until)] if first <= last else [(since, until)]
         of_records = f"""
             SELECT CAST(ended / {DAY} AS INTEGER), {KEY_COLUMNS}, {FIGURE_COLUMNS} FROM records
@@ -214,7 +215,8 @@ class UsageDatabase:
             f"SELECT day, {KEY_COLUMNS}, {FIGURE_COLUMNS} FROM totals WHERE day >= ? AND day < ?"
         )
         rows = " UNION ALL ".join([of_totals, *[of_records] * len(parts)])
-        groups, sums = ", ".join(by), ", ".join(f"sum({name}) AS {name}" for name in FIGURES)
+        groups = ", ".join(by)
+        sums = ", ".join(f"sum({name}) AS {name}" for name in FIGURES)
         summed = f"(SELECT {groups}, {sums} FROM ({rows}) GROUP BY {groups} LIMIT {most})"
         bounds = (moment for part in parts for moment in part)
         return self._select(f"{groups}, {FIGURE_COLUMNS}", summed, first, last, *bounds)
@@ -288,7 +290,8 @@ class UsageDatabase:
             self._state.folder()
             if not self.path.exists():  # opening it for nothing would drop SQLite's locks
                 self.path.touch(0o600)
-            self._inode, self._data_version = self.path.stat().st_ino, 0
+            self._inode = self.path.stat().st_ino
+            self._data_version = 0
         connection = sqlite3.connect(
             self.path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -345,7 +348,8 @@ def _add(
 
 def _sums_of(records: list[list[Any]], run: str) -> tuple[list[TotalsRow], list[QuotaCount]]:
     """Of the quotas, only the tokens are missing. A request is counted when it is admitted."""
-    totals, quotas = DailyTotals(run), QuotaCounters(run)
+    totals = DailyTotals(run)
+    quotas = QuotaCounters(run)
     for ended, _, client, model, backend, user, *figures, _ in records:
         totals.add((int(ended) // DAY, client, model, backend, user), tuple(figures))
         prompt, _, completion = figures[-3:]

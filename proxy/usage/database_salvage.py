@@ -25,7 +25,8 @@ from proxy.usage.quotas import REQUESTS, TOKENS, ends_of
 
 _FIRST_KEYS = {"records": "rowid", "totals": "day", "quotas": "ends"}
 _MOST_FAILURES = 5000  # A table whose root is lost fails in every part.
-_PAST_EVERY_KEY, _PAGE = 1 << 40, 4096
+_PAST_EVERY_KEY = 1 << 40
+_PAGE = 4096
 _UNREADABLE = (sqlite3.DatabaseError, UnicodeDecodeError)  # An error may quote damaged bytes.
 
 
@@ -96,7 +97,9 @@ def _with_first_page_of(empty: Path, damaged: Path) -> Iterator[sqlite3.Connecti
 
 def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
     """A range of keys that cannot be read is halved until the damage is found."""
-    key, failures, is_whole = _FIRST_KEYS[table], 0, True
+    key = _FIRST_KEYS[table]
+    failures = 0
+    is_whole = True
     ranges = [(0, _PAST_EVERY_KEY)]
 
     def copies(first: int, last: int, order: str) -> bool:
@@ -124,7 +127,8 @@ def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
         if _can_read(old, table, first, last):
             copies(first, last, "ASC")
             continue
-        failures, is_whole = failures + 1, False
+        failures = failures + 1
+        is_whole = False
         if first < last:
             middle = (first + last) // 2
             ranges += [(middle + 1, last), (first, middle)]

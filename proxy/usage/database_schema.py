@@ -8,7 +8,8 @@ from proxy.usage.daily_totals import FIGURES, KEYS
 from proxy.usage.quotas import REQUESTS, TOKENS
 
 VERSION = 1
-KEY_COLUMNS, FIGURE_COLUMNS = ", ".join(KEYS), ", ".join(FIGURES)
+KEY_COLUMNS = ", ".join(KEYS)
+FIGURE_COLUMNS = ", ".join(FIGURES)
 _COLUMNS = ", ".join([*(f"{key} TEXT" for key in KEYS), *(f"{name} INTEGER" for name in FIGURES)])
 # `running` holds, for each run, the records that its requests would leave if it were killed now.
 SCHEMA = f"""

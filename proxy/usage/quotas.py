@@ -15,7 +15,8 @@ from proxy.config.quota import Period
 from proxy.config.schema import ClientLimits
 from proxy.config.values import DAY
 
-REQUESTS, TOKENS = "requests", "tokens"
+REQUESTS = "requests"
+TOKENS = "tokens"
 
 
 class Meter(NamedTuple):
@@ -46,7 +47,8 @@ class QuotaStatus(NamedTuple):
 @lru_cache(maxsize=4)
 def ends_of(second: int) -> dict[Period, int]:
     """A minute and an hour slide. A day and a month are the calendar's, in UTC."""
-    date, midnight = time.gmtime(second), second - second % DAY
+    date = time.gmtime(second)
+    midnight = second - second % DAY
     days_left = calendar.monthrange(date.tm_year, date.tm_mon)[1] - date.tm_mday + 1
     return {
         Period.MINUTE: second + 60,
@@ -97,10 +99,8 @@ class QuotaCounters:
 
     def recall(self, counts: list[QuotaCount]) -> None:
         """Valkey may have told of these already."""
-        self._recalled, sums = (
-            [count for count in counts if count.run != self._run],
-            Counter[tuple[Meter, int]](),
-        )
+        self._recalled = [count for count in counts if count.run != self._run]
+        sums = Counter[tuple[Meter, int]]()
         for _, meter, ends, amount in self._recalled:
             sums[meter, ends] += amount
         for (meter, ends), amount in sums.items():

@@ -31,7 +31,9 @@ from proxy.usage.replicas import ReplicaTotals
 from proxy.usage.report import UsageQuery, report
 from proxy.usage.run_locks import RunLocks
 
-_BETWEEN_WRITES, _AFTER_A_FAILURE, _BETWEEN_PRUNINGS = 0.25, 2.0, 2.0
+_BETWEEN_WRITES = 0.25
+_AFTER_A_FAILURE = 2.0
+_BETWEEN_PRUNINGS = 2.0
 _BETWEEN_SNAPSHOTS = 0.6  # of the running requests, while nothing else is written
 _MOST_UNWRITTEN = 10_000
 T = TypeVar("T")
@@ -52,13 +54,16 @@ class UsageRecorder:
         replicas: ReplicaTotals,
         rows_if_killed: Callable[[float], list[tuple[object, ...]]],
     ) -> None:
-        self._fleet, self._quotas, self._replicas = fleet, quotas, replicas
+        self._fleet = fleet
+        self._quotas = quotas
+        self._replicas = replicas
         self._rows_if_killed = rows_if_killed
         self._state = state
         self._run = run
         self._runs = state and RunLocks(state, run)
         self._file = UsageDatabase(state)
-        self._totals, self._changed_quotas = DailyTotals(run), quotas.new_feed()
+        self._totals = DailyTotals(run)
+        self._changed_quotas = quotas.new_feed()
         self._unwritten: list[RecordRow] = []
         self._has_failed = False
         self._snapshot_at: float | None = None  # while the file has running requests of this run
@@ -80,7 +85,8 @@ class UsageRecorder:
         self, now: float, record: Record, fields: Json, describe: Callable[[Record, Json], Json]
     ) -> None:
         """`describe` gives what the file keeps of the request, and is called only if it does."""
-        status, is_admitted = fields["status"], bool(record.is_admitted)
+        status = fields["status"]
+        is_admitted = bool(record.is_admitted)
         keys = (record.client, fields["model"], fields["backend"], record.user)
         has_failed = is_admitted and status not in (200, CANCELLED)
         figures = (+is_admitted, 1 - is_admitted, +has_failed, *record.used)
@@ -147,7 +153,8 @@ class UsageRecorder:
             self._damage = damage or ""
 
     def _read_news(self) -> tuple[int, list[QuotaCount] | None, str | None]:
-        file, runs = self._file, self._runs
+        file = self._file
+        runs = self._runs
         assert file.path and runs
         busy = set(file.busy_runs())  # First, or a run that starts meanwhile would seem dead.
         alive = runs.others()
@@ -197,7 +204,8 @@ class UsageRecorder:
 
     def _snapshot(self, *, is_writing: bool) -> tuple[str, list[tuple[object, ...]]] | None:
         """It goes with every write, or a request could be there as both running and ended."""
-        now, then = time.time(), self._snapshot_at
+        now = time.time()
+        then = self._snapshot_at
         is_due = is_writing or then is None or now - then >= _BETWEEN_SNAPSHOTS
         if not (is_due and self._runs and self._runs.is_seen):
             return None
@@ -206,7 +214,8 @@ class UsageRecorder:
         return (self._run, rows) if rows or then or self._has_failed else None
 
     async def _write(self) -> None:
-        records, self._unwritten = self._unwritten, []
+        records = self._unwritten
+        self._unwritten = []
         counts = self._quotas.take_changes(self._changed_quotas)
         if self._has_failed:  # nobody knows what the file has now
             counts = self._quotas.all_counts()
@@ -221,7 +230,8 @@ class UsageRecorder:
             await self._writer.call(self._file.write, records, totals, counts, running)
         except (*FAULTS, FromALaterRelease) as error:
             self._complain(error)
-            waiting, self._has_failed = records + self._unwritten, True
+            waiting = records + self._unwritten
+            self._has_failed = True
             self._unwritten = waiting[:_MOST_UNWRITTEN]
             self.dropped += len(waiting) - len(self._unwritten)
         else:

@@ -18,7 +18,9 @@ _BATCHES = ("prompt", "input", "documents", "texts")
 
 def most_tokens(request: Request, model: Model) -> int:
     """What it could use. Until its prompt is counted, every byte may be a token."""
-    body, output, cap = request.body, 0, model.cap or sys.maxsize
+    body = request.body
+    output = 0
+    cap = model.cap or sys.maxsize
     if request.kind in WRITING:
         limit = lower_limit(requested_limit(body), model.settings.context.max_output)
         output = min(_LONG_REPLY if limit is None else limit, cap) * choices_in(body)

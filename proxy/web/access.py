@@ -64,7 +64,8 @@ class Gate:
         self.is_open = True  # to a caller with no key
 
     def configure(self, config: Config) -> None:
-        was_open, warning = self.is_open, self.warning
+        was_open = self.is_open
+        warning = self.warning
         self._config = config
         self._has_had_keys |= config.has_keys
         self.is_open = config.is_open_to_anyone and (was_open or bool(config.clients))
@@ -185,7 +186,8 @@ def _host_in(authority: str) -> str:
 
 def _is_local(scope: Scope, headers: _HttpHeaders) -> bool:
     """A web page in the operator's browser also calls from loopback, but cannot hide its origin."""
-    host, caller = headers.get("host", ""), (scope.get("client") or ("",))[0]
+    host = headers.get("host", "")
+    caller = (scope.get("client") or ("",))[0]
     origin = headers["origin"].partition("//")[2] if "origin" in headers else host
     forwarded = any(name in headers for name in _FORWARDING_HEADERS)
     return is_loopback(caller) and is_loopback(_host_in(host)) and origin == host and not forwarded

@@ -99,7 +99,8 @@ class Channel:
 
     def fill_with_spaces(self, heartbeat: float) -> None:
         """For a whole reply. The first comes a beat late, so more failures keep their status."""
-        self._heartbeat, self._last_sent = lambda: b" ", time.monotonic() + heartbeat
+        self._heartbeat = lambda: b" "
+        self._last_sent = time.monotonic() + heartbeat
         self._is_padded = True
 
     def put(self, data: bytes) -> None:
@@ -115,7 +116,8 @@ class Channel:
         if not self._started:
             self._started = True
             await self._send(self._head(complete=last))
-        body, self._parts = b"".join(self._parts), []
+        body = b"".join(self._parts)
+        self._parts = []
         if self.tap:
             self.tap(body)
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
@@ -124,7 +126,8 @@ class Channel:
 
     async def end(self, error: ApiError | None, error_body: _ErrorWriter) -> None:
         if error and not self._started:
-            self._status, self._parts = error.status, [error_body(error)]
+            self._status = error.status
+            self._parts = [error_body(error)]
             self.headers["content-type"] = JSON
             self.headers.pop("content-disposition", None)
             if error.retry_after:

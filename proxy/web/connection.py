@@ -42,7 +42,8 @@ class _Outlet:
                 self.held = data
                 return
         if self.held:
-            data, self.held = self.held + data, b""
+            data = self.held + data
+            self.held = b""
         self._socket.write(data)
 
     def close(self) -> None:
@@ -64,7 +65,8 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._socket, self._outlet = transport, _Outlet(transport, self._close_later)
+        self._socket = transport
+        self._outlet = _Outlet(transport, self._close_later)
         self.transport = cast(asyncio.Transport, self._outlet)
         self._close_later()
 

@@ -121,15 +121,19 @@ class Endpoint:
     async def _answer(
         self, headers: dict[str, str], client: ClientSettings, channel: Channel, record: Record
     ) -> None:
-        config, api = self.fleet.config, self.api
-        content, read, is_slow = await channel.body(headers, config), api.read, api.is_slow_to_read
+        config = self.fleet.config
+        api = self.api
+        content = await channel.body(headers, config)
+        read = api.read
+        is_slow = api.is_slow_to_read
         if record.capture:
             record.capture.asked.add(content)
         upload = Upload(record.path, headers, content, config.limits, record.client)
         is_large = len(content) > _LARGE_BODY or (is_slow is not None and is_slow(content))
         request, make_writer = await asyncio.to_thread(read, upload) if is_large else read(upload)
         del upload, content  # or every open stream would hold its body twice
-        record.body, record.omitted = request.body, request.omitted
+        record.body = request.body
+        record.omitted = request.omitted
         record.user = record.user or user_in_body(request)
         if request.omitted:
             channel.headers["x-turnout-omitted"] = request.omitted
@@ -158,7 +162,8 @@ class Endpoint:
         writer = None
         if make_writer:
             writer = make_writer(request.model, request.reasoning_on(model.settings).field)
-            channel.error_frame, channel.stream_type = writer.fail, api.stream_type
+            channel.error_frame = writer.fail
+            channel.stream_type = api.stream_type
         if writer and request.kind is Kind.LOAD:
             channel.put(writer.whole([await self._load_or_unload(request, model)], {}, None))
             return
@@ -172,7 +177,8 @@ class Endpoint:
             )
         finally:
             if record.attempts:
-                last, seconds = record.attempts[-1], request.keep_alive
+                last = record.attempts[-1]
+                seconds = request.keep_alive
                 self.keep_alive.note_use(record.client, last.target)
                 if seconds == 0 or (seconds and last.is_complete):
                     await self.keep_alive.apply(record.client, model, last.target, seconds)

@@ -111,7 +111,8 @@ class InfoRoutes:
 
 
 async def _props_of(target: Target) -> Json:
-    backend, name = target.backend, quote(target.upstream_name, safe="", errors="replace")
+    backend = target.backend
+    name = quote(target.upstream_name, safe="", errors="replace")
     try:
         async with asyncio.timeout(_PROPS_TIMEOUT):
             props = await backend.peer.get(f"/props?model={name}")

@@ -26,7 +26,8 @@ from proxy.web.models import STARTED, allowed_model, visible_names
 _VERSION = "0.24.0"
 _FOR_EVER = 100 * 365 * 86400
 _UNKNOWN = "unknown"
-_MOST_DETECTORS, _SECONDS_BETWEEN_TRIES = 100, 2.0
+_MOST_DETECTORS = 100
+_SECONDS_BETWEEN_TRIES = 2.0
 _SPELLINGS = {Capability.INFILL: "insert"}
 
 
@@ -51,7 +52,8 @@ def _file_size(target: Target) -> int:
 
 
 def _details(model: Model) -> Json:
-    family, told = _architecture(model), _told_by_ollama(model)
+    family = _architecture(model)
+    told = _told_by_ollama(model)
     return {
         "parent_model": "",
         "format": "gguf",
@@ -80,7 +82,8 @@ def _entry(name: str, model: Model) -> Json:
 
 
 def _as_running(model: Model, target: Target, now: float) -> Json:
-    backend, settings = target.backend, target.backend.settings
+    backend = target.backend
+    settings = target.backend.settings
     on_each = target.vram or backend.lifecycle.measurements.vram
     vram = target.facts.vram or on_each * max(len(target.cards), 1)
     idle = 0 if backend.in_flight else now - backend.last_used
@@ -94,7 +97,8 @@ def _as_running(model: Model, target: Target, now: float) -> Json:
 
 
 def _shown(model: Model) -> Json:
-    family, cap = _architecture(model), model.cap
+    family = _architecture(model)
+    cap = model.cap
     capabilities = _capabilities(model)
     info = {"general.architecture": family, "general.basename": model.name}
     return {

@@ -99,7 +99,8 @@ def _api_for_errors(request: Request) -> Api:
 def http_app(
     pages: InfoRoutes, endpoint_for: Callable[[Api], Endpoint], other_routes: list[Route]
 ) -> ASGIApp:
-    fleet, responses = pages.fleet, responses_api(pages.responses)
+    fleet = pages.fleet
+    responses = responses_api(pages.responses)
     apis = _APIS | dict.fromkeys(("/v1/responses", "/v1/responses/compact"), responses)
     endpoints = {path: endpoint_for(api) for path, api in apis.items()}
     router = Router(
@@ -140,7 +141,8 @@ def http_app(
         )
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        origins, path = fleet.config.cors_origins, scope["path"]
+        origins = fleet.config.cors_origins
+        path = scope["path"]
         if path not in endpoints:
             if meant := _CLIENT_PATH.fullmatch(path):
                 path = scope["path"] = f"/v1/{meant[1]}"

@@ -37,11 +37,14 @@ _BASH_PARAMETERS = {
 
 class _Reader:
     def __init__(self, upload: Upload) -> None:
-        self._request, self._chat = Fields(upload.json()), ChatRequest()
+        self._request = Fields(upload.json())
+        self._chat = ChatRequest()
         self._limits = upload.limits
 
     def read(self) -> Reading:
-        request, chat, limits = self._request, self._chat, self._limits
+        request = self._request
+        chat = self._chat
+        limits = self._limits
         required_objects(request.values, "messages", limits.messages)
         request.optional("max_tokens", int)
         self._refuse_the_unsupported()
@@ -99,7 +102,8 @@ class _Reader:
         return True
 
     def _read_message(self, message: Fields) -> None:
-        chat, role = self._chat, message.one_of("role", "user", "assistant", "system")
+        chat = self._chat
+        role = message.one_of("role", "user", "assistant", "system")
         if role == "system":
             self._read_system(message, "content")
             return
@@ -176,9 +180,11 @@ class _Reader:
                 self._chat.lacks_tool(name)
 
     def _declare(self, tool: Fields) -> None:
-        chat, kind = self._chat, tool.optional("type", str) or "custom"
+        chat = self._chat
+        kind = tool.optional("type", str) or "custom"
         if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
-            about, schema = tool.optional("description", str), tool.required("input_schema", dict)
+            about = tool.optional("description", str)
+            schema = tool.required("input_schema", dict)
             if examples := tool.optional("input_examples", list):
                 listed = f"Examples of its input: {jsonio.dumps(examples).decode()}"
                 about = f"{about}\n\n{listed}" if about else listed
@@ -189,7 +195,8 @@ class _Reader:
             chat.lacks_tool(kind)
 
     def _tool_fields(self) -> Json:
-        chat, choice = self._chat, self._request.section("tool_choice")
+        chat = self._chat
+        choice = self._request.section("tool_choice")
         kind = choice.one_of("type", *_TOOL_CHOICES) if choice.values else "auto"
         only = [choice.required("name", str)] if kind == "tool" else None
         parallel = not choice.optional("disable_parallel_tool_use", bool)

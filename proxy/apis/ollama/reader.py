@@ -126,7 +126,8 @@ class _History:
         self._by_name: dict[str, deque[str]] = {}
 
     def add(self, message: Fields) -> None:
-        chat, role = self.chat, message.required("role", str).lower()
+        chat = self.chat
+        role = message.required("role", str).lower()
         text = message.optional("content", str)
         parts: list[Part] = [*_images(message), *([text] if text else [])]
         if role == "system":
@@ -137,7 +138,8 @@ class _History:
             chat.add_reasoning(message.optional("thinking", str) or "")
             chat.add(role, parts)
             if message.values.get("tool_calls"):
-                self._open, self._by_name = OrderedDict(), {}
+                self._open = OrderedDict()
+                self._by_name = {}
             for call in message.each("tool_calls"):
                 self._add_call(call)
         else:
@@ -149,10 +151,12 @@ class _History:
         return f"call{self._count:05}"
 
     def _add_call(self, call: Fields) -> None:
-        function, identity = call.section("function"), call.optional("id", str)
+        function = call.section("function")
+        identity = call.optional("id", str)
         if not identity or identity in self.chat.call_ids:
             identity = self._new_id()
-        name, arguments = function.required("name", str), function.values.get("arguments") or {}
+        name = function.required("name", str)
+        arguments = function.values.get("arguments") or {}
         text = arguments if isinstance(arguments, str) else jsonio.dumps(arguments).decode()
         self.chat.add_call(identity, name, text)
         self._open[identity] = None
@@ -171,7 +175,8 @@ class _History:
 
 
 def _read_chat(upload: Upload) -> Reading:
-    request, history = Fields(upload.json()), _History()
+    request = Fields(upload.json())
+    history = _History()
     if not request.optional("messages", list):
         return _load(request), lambda model, _: OllamaChatWriter(model)
     required_objects(request.values, "messages", upload.limits.messages)
@@ -179,10 +184,8 @@ def _read_chat(upload: Upload) -> Reading:
         history.add(message)
     chat = history.chat
     for function in (tool.section("function") for tool in request.each("tools")):
-        about, parameters = (
-            function.optional("description", str),
-            function.optional("parameters", dict),
-        )
+        about = function.optional("description", str)
+        parameters = function.optional("parameters", dict)
         chat.add_tool(function.required("name", str), about, parameters)
     call_ids = chat.call_ids
     translated = _as_chat(request, chat, chat.tool_fields("auto", None, parallel=True))
@@ -190,8 +193,10 @@ def _read_chat(upload: Upload) -> Reading:
 
 
 def _read_generate(upload: Upload) -> Reading:
-    request, chat = Fields(upload.json()), ChatRequest()
-    prompt, suffix = request.optional("prompt", str) or "", request.optional("suffix", str) or None
+    request = Fields(upload.json())
+    chat = ChatRequest()
+    prompt = request.optional("prompt", str) or ""
+    suffix = request.optional("suffix", str) or None
     images = _images(request)
     if not (prompt or suffix or images):
         return _load(request), lambda model, _: GenerateWriter(model)
@@ -216,7 +221,8 @@ def _read_generate(upload: Upload) -> Reading:
 
 
 def _read_embed(upload: Upload) -> Reading:
-    request, is_old_form = Fields(upload.json()), upload.path.endswith("embeddings")
+    request = Fields(upload.json())
+    is_old_form = upload.path.endswith("embeddings")
     given_input = request.values.get(name := "prompt" if is_old_form else "input") or []
     texts = given_input if isinstance(given_input, list) and not is_old_form else [given_input]
     if given_input and not all(isinstance(each, str) for each in texts):
@@ -225,7 +231,8 @@ def _read_embed(upload: Upload) -> Reading:
         )
     dimensions = positive_int(int(request.optional("dimensions", int) or 0))
     body = given(model=request.optional("model", str), input=texts)
-    needs, cuts = (Capability.EMBEDDING,), request.optional("truncate", bool) is not False
+    needs = (Capability.EMBEDDING,)
+    cuts = request.optional("truncate", bool) is not False
     embedding = Request(
         Kind.PLAIN,
         "/v1/embeddings",

@@ -41,7 +41,8 @@ def _seconds(timings: Json, name: str) -> float | None:
 class OllamaChatWriter(BlockWriter):
     def __init__(self, model: str, earlier_call_ids: Set[str] = frozenset()) -> None:
         super().__init__(model, earlier_call_ids)
-        self._began, self._first_output = time.monotonic(), 0.0
+        self._began = time.monotonic()
+        self._first_output = 0.0
         self._timings: Json = {}
         self._calls_sent = 0
 
@@ -98,8 +99,11 @@ class OllamaChatWriter(BlockWriter):
 
     def _ending(self, usage: Usage) -> Json:
         """With the engine's own times where it gives them, and else with those seen from here."""
-        now, timings, reason = time.monotonic(), self._timings, self._finish.reason
-        total, writing = now - self._began, now - (self._first_output or self._began)
+        now = time.monotonic()
+        timings = self._timings
+        reason = self._finish.reason
+        total = now - self._began
+        writing = now - (self._first_output or self._began)
         if (told := _seconds(timings, "predicted_ms")) is not None:
             # They are those of one attempt, and the count is that of all.
             tokens = positive_int(timings.get("predicted_n")) or 1

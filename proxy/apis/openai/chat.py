@@ -179,13 +179,15 @@ def _with_extra(entry: Json, extra: Extra | None) -> Json:
 def _joined_call(call: Json | None, fragment: Json) -> Json:
     if call is None:
         return fragment
-    function, more = as_object(call.get("function")), as_object(fragment.get("function"))
+    function = as_object(call.get("function"))
+    more = as_object(fragment.get("function"))
     joined = {key: function.get(key, "") + text for key, text in more.items()}
     return {**call, "function": function | joined}
 
 
 def _joined_logprobs(first: object, second: object) -> Json:
     """A follow-up's tokens come after those of the first reply."""
-    before, after = as_object(first), as_object(second)
+    before = as_object(first)
+    after = as_object(second)
     both = [k for k in after if isinstance(after[k], list) and isinstance(before.get(k), list)]
     return before | after | {key: before[key] + after[key] for key in both}

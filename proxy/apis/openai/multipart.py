@@ -79,7 +79,9 @@ def _text_part(name: str, value: object) -> _FormPart:
 
 def _parse(boundary: bytes, body: bytes) -> list[_FormPart]:
     parts: list[_FormPart] = []
-    name, value, ended = bytearray(), bytearray(), []
+    name = bytearray()
+    value = bytearray()
+    ended = []
 
     def begin_part() -> None:
         if len(parts) == _MAX_PARTS:

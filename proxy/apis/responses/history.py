@@ -33,7 +33,9 @@ def _is_a_reference(item: Fields) -> bool:
 
 class Conversation:
     def __init__(self, store: ResponseStore, upload: Upload, request: Fields) -> None:
-        self._store, self._client, self._limits = store, upload.client, upload.limits
+        self._store = store
+        self._client = upload.client
+        self._limits = upload.limits
         self._request = request
         self.is_kept = request.optional("store", bool) is not False and store.most_bytes > 0
         self._pieces: list[bytes] = []

@@ -47,7 +47,8 @@ _OWN_FIELDS = frozenset(
 
 class _Reader:
     def __init__(self, upload: Upload, store: ResponseStore) -> None:
-        self._request, self._chat = Fields(upload.json()), ChatRequest()
+        self._request = Fields(upload.json())
+        self._chat = ChatRequest()
         self._is_compact_route = upload.path.endswith("/compact")
         if self._is_compact_route:
             self._request.values.update(stream=False, store=False)
@@ -60,7 +61,8 @@ class _Reader:
         self._text = self._request.section("text")
 
     def read(self) -> Reading:
-        request, chat = self._request, self._chat
+        request = self._request
+        chat = self._chat
         self._refuse_the_unsupported()
         chat.add_system([request.optional("instructions", str) or ""])
         if switch := _VERBOSITY.get(self._text.optional("verbosity", str) or ""):
@@ -111,7 +113,8 @@ class _Reader:
             raise request.complaint("include", f"cannot have logprobs; {_NO_LOGPROBS}")
 
     def _own_items(self) -> list[Fields]:
-        request, given_input = self._request, self._request.values.get("input")
+        request = self._request
+        given_input = self._request.values.get("input")
         if isinstance(given_input, str):
             return [Fields({"role": "user", "content": given_input})]
         if given_input in (None, []) and request.values.get("previous_response_id"):
@@ -122,7 +125,8 @@ class _Reader:
         return list(request.each("input"))
 
     def _read_item(self, item: Fields) -> None:
-        chat, kind = self._chat, item.optional("type", str) or "message"
+        chat = self._chat
+        kind = item.optional("type", str) or "message"
         if kind == "message":
             self._read_message(item)
         elif kind == "agent_message":

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 # What Python takes to keep track of each.
-_BYTES_A_PIECE, _BYTES_A_REFERENCE, _BYTES_A_RESPONSE = 150, 8, 2000
+_BYTES_A_PIECE = 150
+_BYTES_A_REFERENCE = 8
+_BYTES_A_RESPONSE = 2000
 
 
 @dataclass(slots=True)
@@ -77,7 +79,8 @@ class ResponseStore:
         self._now = now
         self._by_client: dict[str, _ClientResponses] = {}
         self._lock = threading.Lock()
-        self.most_bytes, self.most_seconds = 0, 0.0
+        self.most_bytes = 0
+        self.most_seconds = 0.0
 
     @property
     def size(self) -> int:

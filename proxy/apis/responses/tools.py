@@ -17,7 +17,8 @@ _CUSTOM_PARAMETERS = {
     "required": [CUSTOM_INPUT],
 }
 # A namespace stands for each of its tools, so a small request could otherwise ask for a lot.
-_MOST_EXPANDED, _CHARACTERS_OF_A_MENTION = 16 << 20, 100
+_MOST_EXPANDED = 16 << 20
+_CHARACTERS_OF_A_MENTION = 100
 _ABOUT_SEARCH = "Finds more tools, which you can then call."
 _SEARCH_PARAMETERS = {
     "type": "object",
@@ -85,7 +86,8 @@ class ResponsesTools:
             return
         parameters = tool.optional("parameters", dict)
         if kind == SEARCH:
-            about, parameters = about or _ABOUT_SEARCH, parameters or _SEARCH_PARAMETERS
+            about = about or _ABOUT_SEARCH
+            parameters = parameters or _SEARCH_PARAMETERS
         self._chat.add_tool(flat, about, parameters, tool.optional("strict", bool))
 
     def update(self, change: Fields) -> None:
@@ -100,7 +102,8 @@ class ResponsesTools:
                 self.declare(entry.section("definition"), is_new=False)
 
     def _named_by(self, reference: Fields) -> set[str]:
-        kind, namespace = reference.optional("type", str), reference.optional("namespace", str)
+        kind = reference.optional("type", str)
+        namespace = reference.optional("namespace", str)
         name = SEARCH if kind == SEARCH else reference.optional("name", str) or ""
         if namespace:
             return {flat} if (flat := flat_name(name, namespace)) in self.declared else set()
@@ -109,7 +112,8 @@ class ResponsesTools:
         return names
 
     def as_fields(self, request: Fields) -> Json:
-        mode, only = "auto", None
+        mode = "auto"
+        only = None
         if isinstance(request.values.get("tool_choice"), str):
             mode = request.one_of("tool_choice", "auto", "none", "required")
         elif (choice := request.section("tool_choice")).values:

@@ -46,7 +46,8 @@ def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[C
 
 def first_calls_in(prompt: str, tools: Tools) -> str | None:
     """The markup of the first calls in a prompt, if they are in a format that can be read back."""
-    cursor, has_calls = Cursor(prompt, tools), False
+    cursor = Cursor(prompt, tools)
+    has_calls = False
     if not (opener := _OPENER.search(prompt)):
         return None
     cursor.at = end = opener.start()
@@ -103,5 +104,7 @@ class CallExtractor:
 
     def give_up(self) -> str:
         """Something else followed, so what was held was only text."""
-        held, self._held, self._until_next_parse = "".join(self._held), [], 0
+        held = "".join(self._held)
+        self._held = []
+        self._until_next_parse = 0
         return held

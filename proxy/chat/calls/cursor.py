@@ -35,7 +35,9 @@ class Cursor:
     """Each method moves past what it returns, or raises one of those two."""
 
     def __init__(self, text: str, tools: Tools) -> None:
-        self.text, self.tools, self.at = text, tools, 0
+        self.text = text
+        self.tools = tools
+        self.at = 0
         self.broken_until = 0  # the end of any JSON that did not parse
         self._absent: set[re.Pattern[str]] = set()  # so that none is looked for twice
 
@@ -88,13 +90,15 @@ class Cursor:
         if end is None:
             self._absent.add(closer)
             raise Unfinished
-        text, self.at = self.text[self.at : end.start()], end.end()
+        text = self.text[self.at : end.start()]
+        self.at = end.end()
         return text
 
     def json_value(self) -> Any:
         """From a growing slice, since the decoder's errors cost as much as all the text before."""
         self.is_at_end()
-        start, size = self.at, _FIRST_SLICE
+        start = self.at
+        size = _FIRST_SLICE
         while True:
             text = self.text[start : start + size]
             try:

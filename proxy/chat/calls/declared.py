@@ -42,7 +42,8 @@ def _types_of(schema: Json, root: Json) -> list[Any]:
     types: list[Any] = []
     pending = [schema]
     for option in islice(pending, _MOST_ALTERNATIVES):  # references can go round in a circle
-        declared, choices = option.get("type"), option.get("enum")
+        declared = option.get("type")
+        choices = option.get("enum")
         types += declared if isinstance(declared, list) else [declared]
         if isinstance(choices, list) and any(isinstance(choice, str) for choice in choices):
             types.append("string")

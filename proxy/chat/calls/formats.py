@@ -22,7 +22,8 @@ _QWEN_VALUE_END = re.compile(
 _GLM_VALUE_END = re.compile(r"</arg_value>\s*(?=<arg_key>|</tool_call>)")
 _GEMMA_QUOTE = '<|"|>'
 _GEMMA_STRING_END = re.compile(re.escape(_GEMMA_QUOTE))
-_GEMMA_KEY, _GEMMA_WORD = re.compile(r"[^:,{}<]{0,200}"), re.compile(r"[^,{}\]<]{0,200}")
+_GEMMA_KEY = re.compile(r"[^:,{}<]{0,200}")
+_GEMMA_WORD = re.compile(r"[^,{}\]<]{0,200}")
 _HARMONY_HEADER = re.compile(r"(?:(?!<\|message\|>).){0,300}")
 _HARMONY_RECIPIENT = re.compile(r"\bto=(\S+)")
 
@@ -62,7 +63,8 @@ def _bare_json(cursor: Cursor) -> list[Call]:
             cursor.take(part)
     for part in ('"name"', ":", '"'):
         cursor.take(part)
-    name, cursor.at = cursor.tool_name(), start
+    name = cursor.tool_name()
+    cursor.at = start
     written = cursor.json_value()
     call = _call(name, written.get("arguments", written.get("parameters")), cursor)
     parameters = as_object(cursor.tools[name].get("properties"))
@@ -75,7 +77,8 @@ def _in_tool_call_tags(cursor: Cursor) -> list[Call]:
     """Hermes, Qwen3-Coder and GLM share the tag."""
     if following := cursor.peek("{", "[", "<function="):
         return [] if following == "<function=" else _json_calls(cursor)
-    name, arguments = cursor.tool_name(), {}
+    name = cursor.tool_name()
+    arguments = {}
     while cursor.take("<arg_key>", "</tool_call>") == "<arg_key>":
         key = cursor.word(_KEY)
         cursor.take("</arg_key>")
@@ -85,7 +88,8 @@ def _in_tool_call_tags(cursor: Cursor) -> list[Call]:
 
 
 def _qwen(cursor: Cursor) -> list[Call]:
-    name, arguments = cursor.tool_name(), {}
+    name = cursor.tool_name()
+    arguments = {}
     cursor.take(">")
     while cursor.take("<parameter=", "</function>") == "<parameter=":
         key = cursor.word(_KEY)
@@ -171,9 +175,11 @@ def _kimi(cursor: Cursor) -> list[Call]:
 
 def _invoke(prefix: str, cursor: Cursor) -> list[Call]:
     """DeepSeek since V3.2, whose tags have a prefix, and MiniMax."""
-    parameter, closer = f'<{prefix}parameter name="', f"</{prefix}invoke>"
+    parameter = f'<{prefix}parameter name="'
+    closer = f"</{prefix}invoke>"
     value_end = re.compile(rf"</{prefix}parameter>\s*(?={parameter}|{closer})")
-    name, arguments = cursor.tool_name(), {}
+    name = cursor.tool_name()
+    arguments = {}
     cursor.take('"')
     if cursor.take(">", "/>") == "/>":
         return [Call(name, {})]
@@ -184,7 +190,8 @@ def _invoke(prefix: str, cursor: Cursor) -> list[Call]:
         cursor.take('"')
         stated = cursor.take_if('string="true"', 'string="false"')
         cursor.take(">")
-        value, schema = cursor.text_before(value_end), {} if stated else cursor.tools[name]
+        value = cursor.text_before(value_end)
+        schema = {} if stated else cursor.tools[name]
         arguments[key] = value if "true" in stated else typed(value, key, schema)
     return [Call(name, arguments)]
 

@@ -81,7 +81,8 @@ class CallNormalizer:
         arguments = function.pop("arguments", None)
         if arguments is not None and not isinstance(arguments, str):
             if not self._use(Repair.CALL_ARGUMENTS):
-                function["arguments"], call.opener = arguments, "{"
+                function["arguments"] = arguments
+                call.opener = "{"
             arguments = "" if "arguments" in function else jsonio.dumps(arguments).decode()
         call.function |= function
         if arguments:
@@ -91,21 +92,27 @@ class CallNormalizer:
                 call.scan.feed(arguments)
 
     def _release(self, position: int, call: _StreamedCall, *, final: bool = False) -> Fragments:
-        fields, function, call.fields, call.function = call.fields, call.function, {}, {}
+        fields = call.fields
+        function = call.function
+        call.fields = {}
+        call.function = {}
         if not call.is_announced:
             fields |= self._missing_from(fields)
         elif "id" in fields or "type" in fields:  # too late, and clients would join them
             fields = {key: value for key, value in fields.items() if key not in ("id", "type")}
         if "custom" in fields:
-            call.is_announced, call.opener = True, "{"
+            call.is_announced = True
+            call.opener = "{"
             return [(position, fields)]
         meant = declared_name(call.name, self._tools) or call.name
         name = meant if meant != call.name and self._use(Repair.CALL_NAME) else call.name
         if rest := name[len(call.sent_name) :]:
-            function, call.sent_name = {"name": rest, **function}, name
+            function = {"name": rest, **function}
+            call.sent_name = name
         # What does not begin as an object is judged at the end.
         if call.arguments and (call.opener == "{" or final):
-            function["arguments"], call.arguments = "".join(call.arguments), []
+            function["arguments"] = "".join(call.arguments)
+            call.arguments = []
         elif not call.is_announced:
             function.setdefault("arguments", "")
         call.is_announced = True
@@ -113,7 +120,8 @@ class CallNormalizer:
         return [(position, {**fields, "function": function})] if is_news else []
 
     def _missing_from(self, fields: Json) -> Json:
-        identity, missing = fields.get("id"), {}
+        identity = fields.get("id")
+        missing = {}
         if not identity or not isinstance(identity, str) or identity in self._ids:
             missing["id"] = identity = new_call_id()
         self._ids.add(identity)

@@ -62,7 +62,8 @@ def unusual_parts(messages: Messages) -> list[str]:
 
 def unknown_parts(messages: Messages, refused: Container[str]) -> Messages:
     def known(is_new: bool, part: Json) -> Json:
-        kind, image = _kind_of(part), part.get("image_url")
+        kind = _kind_of(part)
+        image = part.get("image_url")
         if kind not in refused:
             return part
         if isinstance(image, str):

@@ -16,9 +16,12 @@ from proxy.core.jsonio import Json, as_object
 _READ_BY_EVERY_ENGINE = ("PNG", "JPEG")
 # Pillow knows more, but would hand some of those to other programs.
 _OPENED = (*_READ_BY_EVERY_ENGINE, "WEBP", "GIF", "BMP", "TIFF", "AVIF", "ICO")
-_MOST_PIXELS, _MOST_LOSSLESS_PIXELS = 50_000_000, 4_000_000
-_REMEMBERED_CHARACTERS, _CHARACTERS_OF_AN_ENTRY = 64 << 20, 1000
-_AS_IT_IS, _UNREADABLE = "as it is", "unreadable"
+_MOST_PIXELS = 50_000_000
+_MOST_LOSSLESS_PIXELS = 4_000_000
+_REMEMBERED_CHARACTERS = 64 << 20
+_CHARACTERS_OF_AN_ENTRY = 1000
+_AS_IT_IS = "as it is"
+_UNREADABLE = "unreadable"
 _NOTE = "[An {} could not be read. Tell the user if it matters.]"
 _ABOUT_AN_IMAGE = _NOTE.format("image was left out here, since its file")
 _ABOUT_ONE_OF_THEM = _NOTE.format("attachment was left out here, since it or another earlier one")
@@ -69,7 +72,8 @@ def _converted(url: str) -> str:
 
 def _saved(image: Image.Image) -> tuple[str, bytes]:
     """On white, since engines drop the transparency and would show black on black."""
-    upright, file = ImageOps.exif_transpose(image).convert("RGBA"), io.BytesIO()
+    upright = ImageOps.exif_transpose(image).convert("RGBA")
+    file = io.BytesIO()
     flat = Image.new("RGB", upright.size, "white")
     flat.paste(upright, mask=upright)
     kind = "PNG" if image.width * image.height <= _MOST_LOSSLESS_PIXELS else "JPEG"

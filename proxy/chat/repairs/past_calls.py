@@ -136,7 +136,8 @@ def incomplete_calls(messages: Messages) -> Messages:
     def complete(call: Json, function: Json) -> Json:
         if custom := as_object(call.get("custom")):
             arguments = jsonio.dumps({"input": custom.get("input")}).decode()
-            call, function = {"id": call.get("id")}, {**custom, "arguments": arguments}
+            call = {"id": call.get("id")}
+            function = {**custom, "arguments": arguments}
             function.pop("input", None)
         filled = {"name": function.get("name") or "unknown"}
         filled |= {"arguments": "{}"} if function.get("arguments") is None else {}

@@ -14,7 +14,8 @@ from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json
 
 Details = tuple[str, ...]
-_LONGEST_NAME, _MOST_NAMES = 40, 32
+_LONGEST_NAME = 40
+_MOST_NAMES = 32
 _GUESS = ("guess",)
 _UNCHECKED_TOO = ("unchecked",)  # This goes for one request, and is never remembered.
 

@@ -26,7 +26,9 @@ from proxy.core.jsonio import Json
 
 _MOST_REMEDIES = 6
 _LENGTH_OF_AN_ENDING = 64
-_QUESTION, _THOUGHT, _EARLIER_THOUGHT = "zq1x", "zq2x", "zq3x"
+_QUESTION = "zq1x"
+_THOUGHT = "zq2x"
+_EARLIER_THOUGHT = "zq3x"
 
 
 class Refused(Exception):
@@ -50,7 +52,8 @@ async def examine(renderer: Renderer) -> Template:
         raise Refused("its rendering of a question lacks the question")
     left_out, incurable, quirks = await _losses(renderer)
     prompts = await _prompts_by_situation(renderer, quirks)
-    on, off = prompts[Situation(True)], prompts[Situation(False)]
+    on = prompts[Situation(True)]
+    off = prompts[Situation(False)]
     thoughts = await _accepted(renderer, _with_thoughts(), quirks)
     frame = await _frame(renderer, question, usual)
     await renderer.prompt(question)  # A server that has begun to refuse everything shows nothing.
@@ -96,7 +99,8 @@ async def _is_lost(renderer: Renderer, trait: Trait, quirks: Quirks, *, refused:
 
 
 async def _losses(renderer: Renderer) -> tuple[tuple[Trait, ...], tuple[Trait, ...], Quirks]:
-    left_out, incurable = [], []
+    left_out = []
+    incurable = []
     quirks: Quirks = ()
     for trait in SPECIMENS:
         if not await _is_lost(renderer, trait, quirks, refused=False):

@@ -199,7 +199,8 @@ class Conversion:
 
     def _peer(self, name: str, peer: Json) -> None:
         self._lose(peer, ("proxy", "models", "apiKey", "filters"), place := f"peers.{name}.")
-        prefix, peer = name, expanded(peer, self._macros)
+        prefix = name
+        peer = expanded(peer, self._macros)
         name = f"peer-{name}" if name in self.backends else name
         self._add_backend(name, {"url": peer.get("proxy"), "api_key": peer.get("apiKey")})
         for model in map(str, _listed(peer.get("models"))):
@@ -207,7 +208,8 @@ class Conversion:
             peers = map(as_object, as_object(self._source.get("peers")).values())
             is_ambiguous = sum(model in map(str, _listed(p.get("models"))) for p in peers) > 1
             aliases = [] if is_taken or is_ambiguous else [model]
-            entry, filters = {"backend": name, "model": model}, as_object(peer.get("filters"))
+            entry = {"backend": name, "model": model}
+            filters = as_object(peer.get("filters"))
             self._add_names(f"{prefix}/{model}", entry, aliases, filters, place)
 
 

@@ -59,7 +59,8 @@ def _styled(value: Any) -> Any:
 
 
 def _dumped(section: Json) -> str:
-    yaml, text = YAML(), io.StringIO()
+    yaml = YAML()
+    text = io.StringIO()
     yaml.width = 1 << 20
     yaml.representer.add_representer(
         type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")

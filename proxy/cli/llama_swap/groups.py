@@ -16,7 +16,8 @@ def from_groups(groups: Json, models: list[str]) -> tuple[dict[str, str], list[s
     members = {name: list(map(str, each.get("members") or ())) for name, each in rules.items()}
     if ungrouped := [m for m in models if not any(m in each for each in members.values())]:
         name = "default" if "default" not in rules else "ungrouped"
-        rules[name], members[name] = {}, ungrouped
+        rules[name] = {}
+        members[name] = ungrouped
     swapping = [name for name, each in rules.items() if each.get("swap", True)]
     exclusive = [name for name, each in rules.items() if each.get("exclusive", True)]
     movable = [name for name, each in rules.items() if not each.get("persistent")]
@@ -37,7 +38,8 @@ def from_groups(groups: Json, models: list[str]) -> tuple[dict[str, str], list[s
 def from_matrix(matrix: Json, models: list[str]) -> tuple[dict[str, str], list[str]]:
     """Raises ValueError if a set cannot be read."""
     names = {short: str(model) for short, model in as_object(matrix.get("vars")).items()}
-    sets, together = as_object(matrix.get("sets")), set[frozenset[str]]()
+    sets = as_object(matrix.get("sets"))
+    together = set[frozenset[str]]()
     for name in sets:
         _read_choice(iter([*_words(sets, name, 0), ")"]), names, together)
     groups: list[list[str]] = []
@@ -67,7 +69,8 @@ def _words(sets: Json, name: str, depth: int) -> list[str]:
 
 def _read_choice(words: Iterator[str], names: dict[str, str], together: _Pairs) -> set[str]:
     """Up to its closing bracket. Returns its models, and notes which may run together."""
-    every, joined = set[str](), set[str]()
+    every = set[str]()
+    joined = set[str]()
     for word in words:
         if word == ")":
             return every
@@ -76,5 +79,6 @@ def _read_choice(words: Iterator[str], names: dict[str, str], together: _Pairs) 
         elif word != "&":
             more = _read_choice(words, names, together) if word == "(" else {names.get(word, word)}
             together.update(map(frozenset, product(joined, more)))
-            every, joined = every | more, joined | more
+            every = every | more
+            joined = joined | more
     raise ValueError("a bracket in its sets is not closed")

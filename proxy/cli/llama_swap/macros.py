@@ -7,7 +7,8 @@ from proxy.config.commands import without_comments
 from proxy.core.jsonio import Json
 
 _MACRO = re.compile(r"\$\{(env\.)?([\w-]+)\}")
-_DEEPEST, _LONGEST = 20, 1 << 20
+_DEEPEST = 20
+_LONGEST = 1 << 20
 
 
 def expanded(value: Any, macros: Json, depth: int = 0) -> Any:
