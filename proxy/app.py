@@ -60,7 +60,7 @@ from proxy.web.pacer import Pacer
 from proxy.web.routes import http_app
 from proxy.web.server import HttpServer
 
-# Long enough for servers that are up to list their models before the first request.
+# This is long enough for servers that are up to list their models before the first request.
 _FIRST_PROBES_WAIT = 1.0
 
 

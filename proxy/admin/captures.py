@@ -33,7 +33,10 @@ def _curl(url: str, headers: dict[str, str], body: str) -> str | None:
 def shown(
     capture: Capture, url: str, hide: Callable[[str], str], is_a_key: Callable[[str], bool]
 ) -> Json:
-    """It is slow. `hide` knows the keys as they are written, and `is_a_key` also hashed ones."""
+    """This is slow.
+
+    `hide` knows keys as they are written, and `is_a_key` also knows hashed ones.
+    """
 
     @cache
     def cleaned(word: str) -> str:

@@ -20,7 +20,7 @@ def _need(model: Model, tokens: int, target: Target) -> Need:
 
 
 def _prediction(ranked: RankedTargets, position: int) -> Json | None:
-    """None if nothing is known yet of any backend of the model, or if it cannot be waited for."""
+    """Returns None if none of the model's backends is measured, or this one cannot be awaited."""
     prediction = ranked.on(position)
     stats = ranked.forecast.target_stats[position]
     if ranked.forecast.model_stats.rates is None or sum(prediction) == math.inf:

@@ -27,7 +27,7 @@ class ModelControls:
     supervisor: Supervisor
 
     def _meant_by(self, name: str, *, is_a_backend: bool = False) -> tuple[Model, Backend | None]:
-        """A model's name, or else that of one backend, such as one launch mode of a model."""
+        """The name may be a model's, or else a backend's, such as one launch mode of a model."""
         catalog = self.fleet.catalog
         backend = self.fleet.backends.get(name)
         if backend and (is_a_backend or name not in catalog.names):
@@ -67,7 +67,7 @@ class ModelControls:
         return {"backend": backend.name, "lines": hidden, "next": count}
 
     async def unload(self, name: str | None, on_backend: str | None) -> Json:
-        """With no name, everything that Turnout can stop or put to sleep."""
+        """With no name, it unloads everything that Turnout can stop or put to sleep."""
         backends = list(self.fleet.backends.values())
         if name is not None:
             model, only = self._meant_by(name, is_a_backend=name == on_backend)

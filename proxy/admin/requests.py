@@ -81,7 +81,7 @@ class Requests:
         request_log = self.request_log
         search = _named_by(request)
         running = list(request_log.describe_running(request_log.running_records(search)[-1:]))
-        await asyncio.sleep(0)  # one that has just ended is reported in the next turn
+        await asyncio.sleep(0)  # One that has just ended is reported in the next turn.
         if not (found := running or await request_log.past(search, 1)):
             raise ApiError(404, "request_not_found", self._why_missing(search.id))
         answer = found[0] | story_of(found[0])

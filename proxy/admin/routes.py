@@ -37,7 +37,7 @@ from proxy.web.models import find_model
 _Handler = Callable[[Request], Awaitable[Response]]
 _JsonHandler = Callable[[Request], Awaitable[Json]]
 
-# Not a server's log, which can hold prompts.
+# A viewer may not read a server's log, which can hold prompts.
 _FOR_VIEWERS = ("status", "explain", "usage", "history", "requests", "requests/{name}")
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -67,6 +67,11 @@ def _redirect(location: str) -> _Handler:
 
 @dataclass(frozen=True)
 class Admin:
+    """Answers the operators' routes, and checks each caller's role first.
+
+    It owns no state. Each route hands its work to the part that owns what it reads or changes.
+    """
+
     gate: Gate
     fleet: Fleet
     scheduler: Scheduler
@@ -107,7 +112,7 @@ class Admin:
         page = files("proxy.admin").joinpath("page").iterdir()
         return [
             Route("/metrics", self._metrics),
-            # Relative, so that it works under any prefix of a reverse proxy.
+            # The address is relative, so that it works under any prefix of a reverse proxy.
             Route("/ui/", _redirect("../ui")),
             *(_page_file(each) for each in page if each.name.endswith(tuple(_MEDIA_TYPES))),
             *(Route(path, each, methods=["POST"]) for path, each in self.playground.items()),

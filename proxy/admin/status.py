@@ -124,7 +124,7 @@ class Status:
         is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
         trouble = _trouble(backend, self.fleet)
         if trouble and trouble.kind is TroubleKind.CRASHED and role is Role.VIEWER:
-            trouble = trouble._replace(reason="it has exited")  # its last words can quote a prompt
+            trouble = trouble._replace(reason="it has exited")  # Its last words can quote a prompt.
         reason = (
             backend.state_reason if backend.state is State.DOWN else backend.lifecycle.start_failure
         )

@@ -36,7 +36,7 @@ def switch_as_json(entry: Switchable) -> Json:
 
 
 def entry_of(backend: Backend) -> str:
-    """The name by which it is switched."""
+    """Returns the name under which the config switches this backend."""
     return backend.settings.of if isinstance(backend.settings, AddressBackend) else backend.name
 
 
@@ -53,7 +53,7 @@ def _switched(
     is_off_by_the_profile = (
         "enabled" in as_object(overlay.get(name)) and not getattr(file, section)[name].enabled
     )
-    if switch.disabled_until and is_off_by_the_profile:  # it would come back with the profile on
+    if switch.disabled_until and is_off_by_the_profile:  # It would come back with the profile on.
         message = f"{name} is disabled already, for as long as the profile {file.profile} applies"
         raise ApiError(409, "config_read_only", f"{message}. `turnout profile none` ends that")
     return with_switch(content, file, section, name, switch)
@@ -61,6 +61,11 @@ def _switched(
 
 @dataclass(frozen=True)
 class Toggles:
+    """Switches backends, cards and profiles by editing routes.yaml.
+
+    It keeps no switch of its own, so the file stays the only configuration.
+    """
+
     fleet: Fleet
     effective: EffectiveConfig
     reloader: Reloader | None
@@ -124,7 +129,7 @@ class Toggles:
         return {"gpu": name, **switch_as_json(self.fleet.config.card(name)), **state, **outcome}
 
     def _card_named(self, asked: str) -> str:
-        """The name that the config has for it, or else the address by which it is known."""
+        """Returns the config's name for the card, or else the address by which it is known."""
         if asked in self.fleet.config.gpus or not _is_an_address(asked):
             return asked
         address = GpuSettings.model_validate(asked)
@@ -139,7 +144,7 @@ class Toggles:
         raise _no_such_card(asked, [name or card.pci or card.identity for name, card in cards])
 
     def backends_on(self, name: str) -> list[Backend]:
-        """Those that have a process of Turnout's or a request there."""
+        """Returns the backends that have a request or one of Turnout's processes on that card."""
         config = self.fleet.config
         find = self.fleet.gpus.find
         settings = config.card(name)

@@ -52,18 +52,21 @@ class Upload(NamedTuple):
         return body
 
 
-# With what makes its writer, from the model's name and the field for reasoning. A chat needs one.
+# The function makes a writer from the model's name and the reasoning field. A chat needs one.
 Reading = tuple[Request, Callable[[str, str], Writer] | None]
 
 
 class Api(NamedTuple):
-    read: Callable[[Upload], Reading]  # raises an ApiError that names the field at fault
+    read: Callable[[Upload], Reading]  # It raises an ApiError that names the field at fault.
     error_body: Callable[[ApiError], bytes]
-    write_count: Callable[[int], bytes] | None = None  # for a route that only counts the prompt
+    # Only a route that counts the prompt has this.
+    write_count: Callable[[int], bytes] | None = None
     stream_type: str = EVENT_STREAM
-    is_slow_to_read: Callable[[bytes], bool] | None = None  # though it is not large
+    # It picks out bodies that are slow to read although they are small.
+    is_slow_to_read: Callable[[bytes], bool] | None = None
     limit_headers: Callable[[QuotaStatus, int], dict[str, str]] = as_openai
-    before_the_end: Callable[[], Awaitable[None]] | None = None  # of a reply
+    # This is awaited before the end of each reply is sent.
+    before_the_end: Callable[[], Awaitable[None]] | None = None
 
 
 def _is_whole_float(value: object, kind: type) -> bool:

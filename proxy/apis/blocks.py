@@ -24,7 +24,7 @@ def new_id(prefix: str) -> str:
 
 
 def arguments_as_object(text: str) -> Json:
-    """Broken ones keep their text, which the tool's complaint needs."""
+    """Broken arguments keep their text, so that the tool can say what is wrong with them."""
     arguments = jsonio.object_or_none(text.strip() or "{}")
     return {"invalid_json": text} if arguments is None else arguments
 
@@ -32,11 +32,11 @@ def arguments_as_object(text: str) -> Json:
 @dataclass(eq=False, slots=True)
 class Block:
     kind: BlockKind
-    pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
+    pieces: list[str] = field(default_factory=list)  # They make up its text, or a call's arguments.
     name: str = ""
     call_id: str = ""
-    index: int = -1  # until it is opened
-    sent: int = 0  # pieces
+    index: int = -1  # It stays -1 until the block is opened.
+    sent: int = 0  # So many of the pieces have been sent.
     is_cut: bool = False
 
     @property
@@ -53,13 +53,18 @@ class Block:
 
 
 class BlockWriter(ABC):
+    """Owns the blocks of one reply, for the APIs that send one block after another.
+
+    It decides when a block opens and closes. A subclass says how its API spells each of those.
+    """
+
     def __init__(self, model: str, earlier_call_ids: Set[str]) -> None:
         self._model = model
         self._call_ids = set(earlier_call_ids)
         self._blocks: list[Block] = []
-        self._closed = 0  # how many of them
+        self._closed = 0  # So many blocks have been closed.
         self._calls: dict[int, Block] = {}
-        self._space = ""  # white space, which is not worth a block of its own
+        self._space = ""  # White space waits here, since it is not worth a block of its own.
         self._frames: list[bytes] = []
         self._has_begun = False
         self._finish = Finish(0, None)
@@ -81,7 +86,8 @@ class BlockWriter(ABC):
         return self._flushed()
 
     def whole(self, events: list[Event], envelope: Json, usage: Usage | None) -> bytes:
-        if any(isinstance(event, Promotion) for event in events):  # or it would show twice
+        # Otherwise the promoted text would show twice.
+        if any(isinstance(event, Promotion) for event in events):
             events = [event for event in events if not isinstance(event, Reasoning)]
         self._take(events)
         return jsonio.dumps(self._as_whole(usage or Usage()))
@@ -106,14 +112,15 @@ class BlockWriter(ABC):
 
     def _take(self, events: list[Event]) -> None:
         for event in events:
-            if event.choice:  # only an override of `n` can bring more than one
+            if event.choice:  # Only an override of `n` can bring more than one.
                 continue
             if isinstance(event, Text | Reasoning):
                 self._add_text("text" if isinstance(event, Text) else "reasoning", event.text)
             elif isinstance(event, ToolCall):
                 self._add_fragment(event)
             elif isinstance(event, Extra):
-                self._add_text("reasoning", reasoning_in(event.of_message))  # in the mode `raw`
+                # The mode `raw` leaves the reasoning in its field.
+                self._add_text("reasoning", reasoning_in(event.of_message))
                 self._add_text("text", str(event.of_message.get("refusal") or ""))
             elif isinstance(event, Finish):
                 self._finish = event
@@ -148,7 +155,7 @@ class BlockWriter(ABC):
             )
 
     def _unique(self, fragment: Json) -> str:
-        """The engine's own id where possible, since some templates insist on its form."""
+        """The engine's own id is kept where possible, since some templates insist on its form."""
         identity = str(fragment.get("id") or "")
         if identity in self._call_ids or not _USABLE_CALL_ID.fullmatch(identity):
             identity = new_id("call")
@@ -160,7 +167,7 @@ class BlockWriter(ABC):
         while self._closed < len(self._blocks):
             block = self._blocks[self._closed]
             if block.index < 0:
-                if not final and not block.pieces:  # a call's name may be unfinished
+                if not final and not block.pieces:  # A call's name may be unfinished.
                     return
                 block.index = self._closed
                 self._open(block)

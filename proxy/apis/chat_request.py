@@ -43,7 +43,8 @@ class _Turn:
 
     def as_message(self) -> Json:
         texts = [part for part in self.parts if isinstance(part, str)]
-        between = "" if self.role == "assistant" else "\n\n"  # citations split a reply mid-sentence
+        # Citations split a reply mid-sentence.
+        between = "" if self.role == "assistant" else "\n\n"
         content: str | list[Json] = between.join(filter(None, texts))
         if len(texts) < len(self.parts):
             content = [
@@ -63,12 +64,17 @@ class _Turn:
 
 
 class ChatRequest:
+    """Owns the turns and tools of a chat that another API's reader is building.
+
+    It keeps a list of whatever had to be left out, so that the client can be told.
+    """
+
     def __init__(self) -> None:
         self._system = _Turn("system")
         self._turns: list[_Turn] = []
         self._tools: dict[str, Json] = {}
-        self._switched_off: dict[str, Json] = {}  # tools, which a later item may bring back
-        self._lacking: dict[str, None] = {}  # tools that the model cannot be given
+        self._switched_off: dict[str, Json] = {}  # A later item may bring these tools back.
+        self._lacking: dict[str, None] = {}  # The model cannot be given these tools.
         self._may_continue = True
         self.call_ids: set[str] = set()
         self._omitted: dict[str, None] = {}  # the kinds of thing that were left out, in order
@@ -82,7 +88,7 @@ class ChatRequest:
         return left_out(kind)
 
     def add_as_text(self, kind: str, item: Json, role: str = "system") -> None:
-        """For what has no counterpart in a chat, such as the work of a hosted tool."""
+        """Adds an item that has no counterpart in a chat, such as the work of a hosted tool."""
         fields = {name: value for name, value in item.items() if name not in ("type", "id")}
         text = f"[{kind[:_LONGEST_KIND]}: {jsonio.dumps(_readable(fields)).decode()}]"
         if role == "system":
@@ -95,7 +101,7 @@ class ChatRequest:
         self.add("user", [f"{_SUMMARY}\n\n{summary}"])
 
     def end_turn(self) -> None:
-        """What came last was no message, so the assistant's before it is not to be continued."""
+        """The last item was no message, so the assistant's before it is not continued."""
         self._may_continue = False
 
     def add_system(self, parts: list[Part]) -> None:
@@ -103,7 +109,7 @@ class ChatRequest:
         if not self._turns:
             self._system.parts += filter(None, texts)
         elif text := "\n\n".join(filter(None, texts)):
-            # Never a user turn after a result: templates then drop the reasoning that came before.
+            # No user turn may follow a result, or templates drop the reasoning that came before.
             turn = self._turns[-1] if self._turns[-1].role == "tool" else self._turn_of("user")
             turn.parts.append(f"<system-message>\n{text}\n</system-message>")
 

@@ -20,7 +20,7 @@ class Fields:
         return bad_request(f"`{self.where}{name}` {problem}", self.where + name)
 
     def refuse(self, unsupported: Mapping[str, str]) -> None:
-        """Each name comes with what to do instead."""
+        """Raises ApiError for any of these fields. Each name comes with what to do instead."""
         for name, fix in unsupported.items():
             if self.values.get(name):
                 raise self.complaint(name, f"is not supported; {fix}")
@@ -42,7 +42,7 @@ class Fields:
         return value
 
     def section(self, name: str) -> "Fields":
-        """An empty one if it is absent."""
+        """A section that is absent reads as an empty one."""
         return Fields(self.optional(name, dict) or {}, f"{self.where}{name}.")
 
     def each(self, name: str) -> Iterator["Fields"]:
@@ -52,7 +52,7 @@ class Fields:
             yield Fields(item, f"{self.where}{name}[{position}].")
 
     def parts(self, name: str) -> Iterator["Fields"]:
-        """Content, where a string stands for one part of text."""
+        """Reads a field of content, in which a string stands for one part of text."""
         content = self.values.get(name)
         if isinstance(content, str):
             return iter([Fields({"type": "text", "text": content})])

@@ -11,7 +11,7 @@ _LONGEST = 50
 
 
 def keep_alive_in(value: object) -> float | None:
-    """In seconds. A negative time means for ever."""
+    """Returns seconds. A negative time means for ever."""
     if value is None or value == "":
         return None
     text = f"{value:f}" if isinstance(value, float) else str(value)

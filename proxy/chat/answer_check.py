@@ -21,7 +21,8 @@ class Suspicion(Enum):
     LOOKS_CUT = auto()  # It ended in mid-sentence, or may have used up its budget.
     CONTINUED = auto()  # Turnout closed the thought.
     AFRESH = auto()  # The request was sent again with thinking off.
-    MAY_THINK = auto()  # Likewise, but an unknown template may open a thought all the same.
+    # Thinking was switched off too, but an unknown template may open a thought all the same.
+    MAY_THINK = auto()
 
 
 # Each is a number of characters.
@@ -72,7 +73,7 @@ class _MarkFilter:
         self._families = families
         self._unsure = ""  # This may be the beginning of a marker.
         self._previous = "\n"
-        self._closers: tuple[str, ...] = ()  # of the thought that is being dropped
+        self._closers: tuple[str, ...] = ()  # These would close the thought that is being dropped.
         self._is_in_code = False
 
     def feed(self, text: str, *, final: bool = False) -> str:

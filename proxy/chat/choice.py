@@ -33,7 +33,7 @@ class ReplyOptions:
     may_follow_up: bool = False
     tools: Tools = field(default_factory=dict)
     wants_json: bool = False
-    may_be_blank: bool = False  # it continues a message, which may have been complete
+    may_be_blank: bool = False  # It continues a message, which may have been complete.
     stops_loops: bool = False
     repairs: frozenset[Repair] = ALL_REPAIRS
 
@@ -108,14 +108,16 @@ class Choice:
         self._blank_answer = ""  # white space that counts only if an answer follows
         self._reasoning = GrowingText()
         self._answer = GrowingText()
-        self.written_reasoning = GrowingText()  # both untrimmed, as the backend sent them
+        # This and the written content are untrimmed, as the backend sent them.
+        self.written_reasoning = GrowingText()
         self.written_content = GrowingText()
         self._check: AnswerCheck | None = None
         self.following_up = False
         self.has_calls = False
         self._freed_calls = False
         self.finish: Finish | None = None
-        self._first_finish: Finish | None = None  # from before a follow-up
+        # This is how the choice had finished before a follow-up.
+        self._first_finish: Finish | None = None
 
     @property
     def finish_reason(self) -> str | None:
@@ -284,7 +286,7 @@ class Choice:
         self._splitter = Splitter(reply_options.markers, opened=opened, after_reasoning=True)
         self.written_content = GrowingText()
         self._blank_answer = ""
-        if self._calls_in_thought:  # which may hold the last words of a follow-up that broke off
+        if self._calls_in_thought:  # It may hold the last words of a follow-up that broke off.
             self._calls_in_thought.give_up()
 
     def end_follow_up(self) -> None:

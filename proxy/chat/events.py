@@ -172,7 +172,7 @@ class _CallNumbering:
             return True
         if not (name := function.get("name")) or "name" not in seen:
             return False
-        if not scan.is_closed:  # it may be more of the same name
+        if not scan.is_closed:  # It may be more of the same name.
             names = {str(name), str(seen["name"])}
             return len(names) == 2 and all(each in self._tools for each in names)
         arguments = function.get("arguments")
@@ -217,7 +217,8 @@ class ChatReader:
         if (whole and not content) or type(content) is list:
             message["content"] = content
         at_finish = choice
-        if reason or whole:  # such as `matched_stop`; logprobs stay with their text
+        # Fields such as `matched_stop` go with the finish, while logprobs stay with their text.
+        if reason or whole:
             choice = {"logprobs": at_finish.pop("logprobs")} if "logprobs" in at_finish else {}
         if choice or message:
             events.append(Extra(index, choice, message))

@@ -114,7 +114,8 @@ def _rewrite(message: Json, settings: ReasoningSettings, field: str | None) -> J
     if parts:
         reasoning = reasoning or parts[0]
         text = parts[1]
-    if settings.history == "drop" or reasoning == text:  # equal after a promotion
+    # The two are equal if the reasoning was promoted to the answer.
+    if settings.history == "drop" or reasoning == text:
         reasoning = ""
     rewritten = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
     if reasoning and settings.history == "inline":

@@ -20,7 +20,7 @@ def note_about(kinds: Iterable[str]) -> str:
 
 
 def refusal_of(kinds: Iterable[str]) -> ApiError:
-    """For a request with no other tool, in which the model would make up what these had found."""
+    """Refuses a request with no other tool, since the model would make up what these had found."""
     message = (
         f"this server has no tool of the type {_listed(kinds)}, so nothing was searched, fetched "
         "or run. Only tools that come with a schema, and that the client runs itself, work here"
@@ -42,7 +42,7 @@ def has_no_others(body: Json) -> bool:
 
 
 def replace_by_a_note(body: Json) -> None:
-    """In a chat's body."""
+    """Replaces the hosted tools in a chat's body by a note that says they are missing."""
     if not (kinds := kinds_in(body)):
         return
     body["tools"] = [tool for tool in objects_in(body["tools"]) if not _is_hosted(tool)]

@@ -29,7 +29,7 @@ def json_within(text: str) -> str | None:
             found.append(text[start.start() : at])
         except json.JSONDecodeError as error:
             if error.pos >= len(text.rstrip()) or "Unterminated" in error.msg:
-                return None  # cut short: its inner values are not the answer
+                return None  # The JSON was cut short, and its inner values are not the answer.
             at = max(error.pos, start.end())
             false_starts = false_starts + 1
         except (ValueError, RecursionError):

@@ -5,8 +5,8 @@ from collections import deque
 
 _LEAST_REPEATS = 4
 _LOOK_BYTES = 512
-_LOOK_PIECES = 128  # it looks again after either
-# The tail that must repeat: of words, about 3,000 tokens; of anything at all, four times as much.
+_LOOK_PIECES = 128  # It looks again after so many pieces, or after so many bytes.
+# A tail of words must repeat for about 3,000 tokens, and any other tail for four times as long.
 _LOOKS_FOR_WORDS = 22
 _LOOKS_FOR_ANYTHING = 88
 _LOOKS_BETWEEN_LONG_ONES = 8
@@ -16,7 +16,8 @@ _DATA = re.compile(
     rb"""|"[\w+:/-]{1,12}"|'[\w+:/-]{1,12}'""",
     re.IGNORECASE,
 )
-_LETTER = re.compile(rb"[a-zA-Z\xc3-\xe1\xe3-\xef]")  # or the first byte of one, in UTF-8
+# This also matches the first byte of a letter in UTF-8.
+_LETTER = re.compile(rb"[a-zA-Z\xc3-\xe1\xe3-\xef]")
 
 
 def repeated_unit(tail: bytes) -> bytes | None:

@@ -11,7 +11,7 @@ from proxy.core import jsonio
 from proxy.core.jsonio import Json, objects_in
 
 _PARTS = {Capability.VISION: IMAGES, Capability.AUDIO: AUDIO}
-# Not a refusal of some images only, for their type or their number.
+# These words mark a refusal of only some media, for their type or their number.
 _OF_SOME = re.compile(r"At most [1-9]|(?:image|audio)(?:/|.(?:format|type|url))", re.IGNORECASE)
 _REFUSALS = {
     need: re.compile(f"{NO_MEDIA.format(word)}|{NOT_MULTIMODAL}", re.IGNORECASE)
@@ -21,19 +21,19 @@ _REFUSALS = {
 
 def needed_for(messages: Messages) -> tuple[Capability, ...]:
     lists = [each for message in messages if type(each := message.get("content")) is list]
-    if not lists:  # as in most requests
+    if not lists:  # Most requests have nothing but text.
         return ()
     kinds = [part.get("type") for content in lists for part in objects_in(content)]
     return tuple(need for need, parts in _PARTS.items() if any(each in kinds for each in parts))
 
 
 def needed_for_the_newest_turn(messages: Messages) -> tuple[Capability, ...]:
-    """No repair leaves those out."""
+    """No repair ever leaves out the media of the newest turn."""
     return needed_for(messages[newest_turn(messages) :])
 
 
 def lacks_shown_by(refusal: str, body: Json, messages: Messages) -> list[Capability]:
-    """Not by words that the refusal only quotes from the request."""
+    """Returns what a refusal shows the model to lack. Words that it only quotes do not count."""
     if _OF_SOME.search(refusal):
         return []
     found = ((each, _REFUSALS[each].search(refusal)) for each in needed_for(messages))

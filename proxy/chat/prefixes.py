@@ -24,7 +24,7 @@ _INPUT_FIELDS = (
     "documents",
     "texts",
 )
-_MEDIA_BYTES = 4096  # an image or a sound costs about as much as this much text
+_MEDIA_BYTES = 4096  # An image or a sound costs about as much as this much text.
 _BYTES_A_TOKEN = 4
 _SHORTEST_HASHED = 256
 _LONGEST_MARKED = 8 << 20
@@ -52,7 +52,8 @@ class Prefixes(NamedTuple):
     hashes: tuple[int, ...] = ()  # from the shortest beginning to the whole
     opening: int = 0  # the mark after the tools and the system prompt
     conversation: int | None = None
-    is_named: bool = False  # by its client; else the conversation is known by its first turn
+    # The client has named its conversation. Otherwise the first turn identifies it.
+    is_named: bool = False
     is_first_turn: bool = True
 
     @property
@@ -61,7 +62,7 @@ class Prefixes(NamedTuple):
 
     @property
     def is_another_conversation(self) -> bool:
-        """Than any that is remembered, even if one of those opened the same way."""
+        """Whether it is none of the remembered conversations, even one that opened alike."""
         return self.conversation is None or (self.is_first_turn and not self.is_named)
 
 
@@ -76,7 +77,7 @@ def prefixes_of(body: Json, headers: Mapping[str, str], scope: str = "") -> Pref
     for role, piece in _pieces(body):
         if opening is None and role not in ("system", "developer"):
             opening = size << 32 | checksum
-        if role == "assistant":  # an earlier request of this conversation ended just before it
+        if role == "assistant":  # An earlier request of this conversation ended just before it.
             turns.append(size << 32 | checksum)
         start = size
         end = size + len(piece)
@@ -105,7 +106,8 @@ def _pieces(body: Json) -> Iterator[tuple[object, bytes]]:
         yield "system", jsonio.dumps(tools)
     for message in (messages := objects_in(body.get("messages"))):
         role = message.get("role")
-        if len(message) == 2 and type(content := message.get("content")) is str:  # the usual kind
+        # Most messages are of this kind, and a long prompt has many.
+        if len(message) == 2 and type(content := message.get("content")) is str:
             yield role, f"{role}\n{content}".encode("utf-8", "replace")
         else:
             yield role, _written(role, message)
@@ -118,7 +120,7 @@ def _bytes(text: str) -> bytes:
 
 
 def _written(role: object, message: Json) -> bytes:
-    """Not the whole message: clients move their cache marks from turn to turn."""
+    """Only the content counts, since clients move their cache marks from turn to turn."""
     content = message.get("content")
     media = (part.get(str(part.get("type"))) for part in objects_in(content) if "text" not in part)
     stand_ins = (str(crc32(jsonio.dumps(each))).ljust(_MEDIA_BYTES) for each in media)

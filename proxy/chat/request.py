@@ -21,7 +21,7 @@ class Kind(Enum):
     PLAIN = auto()  # embeddings and rerank
     MEDIA = auto()  # audio and images, whose replies may be sound, text or events
     LOOKUP = auto()  # in a model's vocabulary or template, which runs no model
-    LOAD = auto()  # it asks only that a model be loaded or unloaded
+    LOAD = auto()  # It asks only that a model be loaded or unloaded.
 
 
 class Request(NamedTuple):
@@ -33,9 +33,10 @@ class Request(NamedTuple):
     encode_form: Callable[[Json], bytes] | None = None  # for a body that is not JSON
     omitted: str = ""  # the kinds of thing that a translation left out
     expects_thinking: bool = True
-    needs: tuple[Capability, ...] = ()  # besides what its kind and its messages call for
+    # These come on top of what its kind and its messages call for.
+    needs: tuple[Capability, ...] = ()
     is_from_ollama: bool = False  # Its client expects what Ollama's own routes would do.
-    cuts_inputs: bool = False  # for embeddings, to the window
+    cuts_inputs: bool = False  # Its inputs for embeddings may be cut to the window.
     may_truncate: bool = False  # Its oldest turns may be dropped, whatever its model's entry says.
     keep_alive: float | None = None  # seconds for which its model should stay loaded afterwards
     user: object = None  # the end user, where a translation leaves that field out

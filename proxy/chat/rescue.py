@@ -12,14 +12,14 @@ CLOSING = (
     "\n\nMy time to think is up, so I will now write the answer itself, as briefly as I can.\n"
 )
 CLOSING_WITH_TOOLS = "\n\nMy time to think is up, so I will now act on what I have worked out.\n"
-# A small model may repeat either.
+# A small model may repeat either of Turnout's closing sentences.
 ECHO = re.compile(
     r"(?:(?:my )?time to think is up|I will now (?:write the answer|act on what))[^.:\n]*[.:]?\s*",
     re.IGNORECASE,
 )
 _END_OF_A_LOOP = 200
 _LONGEST_SIGN_OFF = 400
-_TELLING_LENGTH = 48  # of a sentence's beginning
+_TELLING_LENGTH = 48  # So many characters of a sentence's beginning are enough to recognise it.
 _SHORTEST_CUT_MARK = 2
 _SENTENCE_END = re.compile(r"[.!?\n。！？]")
 _SIGN_OFF = re.compile(
@@ -53,7 +53,7 @@ def is_sign_off(text: str) -> bool:
 
 
 def is_thanks(message: Json) -> bool:
-    """To which a sign-off is the right answer."""
+    """Whether the user only says thanks, to which a sign-off is the right answer."""
     return message["role"] == "user" and is_sign_off("\n".join(texts_of(message)))
 
 
@@ -65,7 +65,7 @@ def is_surely_an_answer(beginning: str) -> bool:
 
 @lru_cache(maxsize=64)
 def marks_of(families: tuple[Markers, ...]) -> tuple[str, ...]:
-    """Longest first."""
+    """Returns the markers of these families, the longest first."""
     tags = (family for family in families if not family.prose)
     marks = {
         mark for f in tags for mark in (*f.opens, *f.closes, *f.answer_opens, *f.answer_closes)

@@ -15,7 +15,7 @@ class Piece:
 
 
 class _Place(Enum):
-    BEFORE_ANSWER = auto()  # a marker may come next
+    BEFORE_ANSWER = auto()  # A marker may come next.
     IN_BLOCK = auto()
     IN_ANSWER = auto()
 
@@ -71,7 +71,7 @@ class Splitter:
         self._interrupts: tuple[str, ...] = ()
         self._after_reasoning = after_reasoning
         self.found_markers = False
-        self.passes_all = False  # the answer has begun, and no marker counts any more
+        self.passes_all = False  # The answer has begun, and no marker counts any more.
 
     @property
     def in_block(self) -> bool:

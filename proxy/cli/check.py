@@ -62,7 +62,7 @@ def _name_warnings(
 
 
 async def _addresses(file: Config) -> Addresses:
-    """A name that has none shows as a backend that cannot serve."""
+    """A name that has no address shows as a backend that cannot serve."""
     found = {}
     for name in followed_names(file):
         with contextlib.suppress(OSError):

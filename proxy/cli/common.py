@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Refusal(click.ClickException):
-    """Lines for standard error, and exit status 1."""
+    """A command raises this to print its lines on standard error and exit with status 1."""
 
     def show(self, file: IO[Any] | None = None) -> None:
         click.echo(self.message, err=True)
@@ -123,7 +123,7 @@ def print_warnings(answer: Json) -> None:
 
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    # Imported here, so that `serve` starts without it.
+    # It is imported here, so that `serve` starts without it.
     from rich.console import Console
     from rich.table import Table
 
@@ -132,7 +132,7 @@ def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> Non
         table.add_column(column)
     for row in rows:
         table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
-    # Wide enough that a UUID is never cut or folded, since people copy them.
+    # The console is so wide that a UUID is never cut or folded, since people copy them.
     console = Console(markup=False, emoji=False, highlight=False, width=10_000)
     with console.capture() as captured:
         console.print(table)

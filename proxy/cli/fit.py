@@ -38,7 +38,7 @@ def _tokens(context: click.Context, option: click.Parameter, value: str | None) 
 
 
 def _flags_for(asked: str, config: Config) -> dict[str, str]:
-    """Those that load this file, or else the backend or the folder's model of that name."""
+    """Returns the flags that load this file, or else the backend or folder's model of that name."""
     if os.path.isdir(asked):  # noqa: PTH112
         example = next((f", such as {path}" for path in gguf_files(asked)[0]), "")
         raise Refusal(printable(f"{asked} is a folder; name one GGUF file{example}"))

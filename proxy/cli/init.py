@@ -33,7 +33,7 @@ from proxy.modelfiles.folders import gguf_files, usual_folders
 from proxy.modelfiles.survey import Surveyor
 from proxy.reload.config_warnings import about_starts
 
-# llama.cpp's older and newer builds, vLLM, SGLang, Ollama and LM Studio.
+# These are the ports of llama.cpp's older and newer builds, vLLM, SGLang, Ollama and LM Studio.
 _USUAL_PORTS = (8080, 9931, 8000, 30000, 11434, 1234)
 _USUAL_URLS = tuple(f"http://127.0.0.1:{port}" for port in _USUAL_PORTS)
 _MOST_MODELS_NAMED = 8
@@ -137,11 +137,11 @@ def _write(path: Path, lines: Iterable[str]) -> None:
     except UnicodeEncodeError:
         raise Refusal("a folder's name is not valid UTF-8; rename it, or link to it") from None
     try:
-        path.touch(0o600, exist_ok=False)  # it is where keys will go
+        path.touch(0o600, exist_ok=False)  # It is where keys will go.
         try:
             path.write_bytes(content)
         except OSError:
-            path.unlink()  # or half a file would block the next try
+            path.unlink()  # Half a file would block the next try.
             raise
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}") from None
@@ -194,7 +194,7 @@ def _from_llama_swap(path: Path, source: Path, cards: list[Card]) -> str:
         click.echo(printable(f"  {each}"))
     try:
         Startup.from_file(path)
-    except ConfigError as error:  # such as a variable that is not set in this shell
+    except ConfigError as error:  # The cause may be a variable that is not set in this shell.
         click.echo("\n".join(f"warning: {line}" for line in error.lines), err=True)
     return counted(len(conversion.backends), "backend")
 

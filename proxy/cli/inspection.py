@@ -14,7 +14,7 @@ _GPU_TIMEOUT = 6.0
 
 
 def read_gpus(config: Config) -> GpuMonitor:
-    """One reading. It stays fresh for as long as a command runs."""
+    """Takes one reading, which counts as fresh for as long as the command runs."""
     monitor = GpuMonitor()
     monitor.configure(config.cards(), interval=3600)
     monitor.wait_for_first_readings(_GPU_TIMEOUT)
@@ -24,7 +24,7 @@ def read_gpus(config: Config) -> GpuMonitor:
 async def probed(
     sections: dict[str, BackendSettings], only: Callable[[Backend], bool] = bool
 ) -> list[Backend]:
-    """One look at each, and a short one, since a person is waiting."""
+    """Probes each backend once, and briefly, since a person is waiting."""
     with contextlib.closing(Pool()) as http:
         backends = [Backend(name, settings, http) for name, settings in sections.items()]
         await asyncio.gather(

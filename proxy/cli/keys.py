@@ -49,7 +49,7 @@ def _note(line: str) -> None:
 
 
 def _put_in_force(url: str | None, path: Path) -> None:
-    """A proxy would notice by itself within a second. This way it has when the command returns."""
+    """Has the proxy reload now, so that the change is in force when the command returns."""
     with contextlib.suppress(OSError, ConfigError):
         if as_object(plain_data(path.read_bytes(), "")).get("cluster"):
             _note("Each replica goes by its own file, so make this change in any other copy too.")

@@ -29,7 +29,7 @@ def _with_progress(call: Callable[[], Json], describe: Callable[[], str]) -> Jso
 
     def keep_up() -> None:
         while not done.is_set():
-            with contextlib.suppress(Refusal):  # the call itself will say what is wrong
+            with contextlib.suppress(Refusal):  # The call itself will say what is wrong.
                 line = printable(f"{time.monotonic() - began:.0f} s  {describe()}")
                 status.update(Text(line[: console.width - 3]))
             done.wait(_POLL)

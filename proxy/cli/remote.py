@@ -54,7 +54,7 @@ def route(*steps: str) -> str:
 
 
 def _trusting_only(cert: str) -> ssl.SSLContext:
-    """Its certificate names the public host, not the address that it listens on."""
+    """The certificate names the public host, and not the address that the proxy listens on."""
     try:
         context = ssl.create_default_context(cafile=file_path(cert))
     except OSError:
@@ -70,7 +70,7 @@ def way_in(path: Path | None) -> Config:
         return Config()
     try:
         data = read_document(read_file(path or DEFAULT_CONFIG)).data
-        if not isinstance(data, dict):  # a guess could reach another proxy
+        if not isinstance(data, dict):  # A guess could reach another proxy.
             return optional_config(path)
         config = Config.model_validate({key: data.get(key) for key in ("listen", "tls", "state")})
     except (ConfigError, ValidationError):
@@ -102,7 +102,7 @@ class RunningProxy:
             raise Refusal("the admin key must be printable ASCII")
 
     def page_link(self, status: Json) -> str:
-        """With the key if Turnout made it, since its operator has not been told that one."""
+        """The link holds the admin key if Turnout made it, which the operator does not know."""
         return page_link(self.url, self._key if status["uses_own_admin_key"] else None)
 
     @cached_property
@@ -114,7 +114,7 @@ class RunningProxy:
         return {"authorization": f"Bearer {self._key}"} if self._key else {}
 
     def client(self) -> httpx.AsyncClient:
-        """For long calls, which the proxy's own timeouts bound."""
+        """Gives a client for long calls, which the proxy's own timeouts bound."""
         return httpx.AsyncClient(
             base_url=self.url,
             headers=self._headers,
@@ -129,7 +129,7 @@ class RunningProxy:
         return bool(served) and Path(served).name == path.name
 
     def has_rejected_its_file(self) -> bool:
-        """As far as can be seen with no key."""
+        """Whether it has rejected its config file, as far as can be seen with no key."""
         with contextlib.suppress(httpx.HTTPError):
             page = httpx.get(f"{self.url}/metrics", trust_env=False, verify=self._context).text
             return "\nturnout_config_valid 0" in page

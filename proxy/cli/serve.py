@@ -102,7 +102,7 @@ def _allow_many_sockets() -> None:
 
 def _new_config(config: Config) -> None:
     configure_log(config)
-    gc.collect(1)  # reading YAML leaves cycles behind; a full collection could stall replies
+    gc.collect(1)  # Reading YAML leaves cycles behind; a full collection could stall replies.
 
 
 def _socket_from_systemd() -> socket.socket | None:
@@ -120,7 +120,10 @@ def _socket_from_systemd() -> socket.socket | None:
 
 
 def _tracer() -> Tracer | None:
-    """As OpenTelemetry's variables say. With none that names a place for traces, there are none."""
+    """OpenTelemetry's variables set it up.
+
+    There is no tracer unless they name a place for traces.
+    """
     given = {name: os.environ.get(f"OTEL_{name}", "").strip().lower() for name in _TRACING}
     is_off = given.pop("SDK_DISABLED") == "true" or given["TRACES_EXPORTER"] == "none"
     if is_off or not any(given.values()):
@@ -131,7 +134,7 @@ def _tracer() -> Tracer | None:
         return Tracing()
     except ImportError:
         logger.warning("no traces are sent; they need: pip install 'turnout[tracing]'")
-    except Exception as error:  # each exporter has its own
+    except Exception as error:  # Each exporter raises its own kinds of error.
         logger.warning("no traces are sent; check the OTEL_ variables: %s", error)
     return None
 

@@ -60,7 +60,7 @@ def _wait_until_drained(proxy: RunningProxy, answer: Json) -> None:
         status = proxy.call("GET", "/admin/status")
         meant = [each for each in status[section] if each.get("entry", each["name"]) == name]
         entry = max(meant, key=lambda each: each.get("state") == "draining", default=None)
-        if entry is None and section == "gpus":  # it gives no reading
+        if entry is None and section == "gpus":  # It gives no reading.
             entry = {"enabled": False}
         if entry is None or entry["enabled"]:
             raise Refusal(printable(f"{name} was enabled again or removed before it had drained"))

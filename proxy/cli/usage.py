@@ -41,7 +41,7 @@ def _as_text(cell: object) -> object:
 
 def _print_csv(answer: Json) -> None:
     columns = [*answer["by"], *FIGURES]
-    # Quoted, so that no name is split where the separator is a semicolon.
+    # Text is quoted, so that no name is split where the separator is a semicolon.
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     click.echo(",".join(columns))
     for row in answer["rows"]:

@@ -20,10 +20,10 @@ from proxy.core.tasks import supervise, timeout_unless_busy, wait_at_most
 from proxy.usage.quotas import REQUESTS, Meter, QuotaCounters, ends_of
 from proxy.usage.replicas import HoldResult
 
-_LEASE_SECONDS = 10  # after its last exchange, a replica is taken to be dead
+_LEASE_SECONDS = 10  # A replica is taken to be dead this long after its last exchange.
 _BEAT = 0.25
-_WHILE_WAITING = 0.01  # between looks for a slot that another replica has freed
-_BETWEEN_READINGS = 2.0  # of every limit, for the metrics
+_WHILE_WAITING = 0.01  # A waiting replica looks this often for a slot that another has freed.
+_BETWEEN_READINGS = 2.0  # Every limit is read this often, for the metrics.
 _LONG_PERIODS = (Period.DAY, Period.MONTH)
 
 # This gives the queues in which this replica has waiters, each with its highest priority.
@@ -43,12 +43,13 @@ class Share(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Hold:
-    """Its owner must give it back, whatever became of the asking."""
+    """What one request holds of the shares. Its owner must give it back, even if it was refused."""
 
     shares: list[Share]
     priority: int = 0
-    limits: list[tuple[Meter, int]] = field(default_factory=list)  # one request counts on them
-    second: int = 0  # when it does
+    # The request counts toward these limits.
+    limits: list[tuple[Meter, int]] = field(default_factory=list)
+    second: int = 0  # This is the second in which it counts.
     note: tuple[str, str, int] | tuple[()] = ()  # a name, text and seconds, kept if it is granted
     verdict: HoldResult | None = None
     is_over: bool = False
@@ -68,12 +69,13 @@ class Exchange:
         self.valkey = valkey
         self.run = run
         self.is_joined = False
-        self.joins = 0  # it grows whenever Valkey may have lost or missed something
+        self.joins = 0  # It grows whenever Valkey may have lost or missed something.
         self.problem = ""
         self.replicas = 1
         self.last_known_replicas = 1
-        self.elsewhere: Mapping[str, int] = {}  # held by other replicas
-        self.promised: Mapping[str, int] = {}  # to those whose turn comes before ours
+        self.elsewhere: Mapping[str, int] = {}  # Other replicas hold this much of each share.
+        # This much of each is promised to replicas whose turn comes before ours.
+        self.promised: Mapping[str, int] = {}
         self._wants: Wants = dict
         self._on_view: list[Callable[[], None]] = []
         self._script = valkey.script("exchange", blocks=False)
@@ -109,7 +111,7 @@ class Exchange:
         self._on_view.append(listener)
 
     def set_limited(self, meters: list[Meter]) -> None:
-        """Those that the config sets limits on."""
+        """These are the meters that the config sets limits on."""
         if (named := {_name_of(meter): meter for meter in meters}) != self._limited:
             self._limited = named
             self._must_tell_all = True
@@ -123,7 +125,7 @@ class Exchange:
         return hold.verdict or HoldResult.ALONE
 
     def take_unasked(self, hold: Hold) -> None:
-        """For what has no limit, and is only for the others to know of."""
+        """Takes what has no limit, only so that the other replicas know of it."""
         if self.is_joined:
             self._asks.append(hold)
             self.nudge()
@@ -167,7 +169,7 @@ class Exchange:
             if not self._has_news.is_set():
                 await wait_at_most(pause, self._has_news.wait())
             await self._exchange(_LEASE_SECONDS)
-            await asyncio.sleep(0)  # those who were turned away get back in line
+            await asyncio.sleep(0)  # Those who were turned away get back in line.
 
     async def _exchange(self, lease: int) -> None:
         self._has_news.clear()
@@ -178,7 +180,8 @@ class Exchange:
         answer: Json = {}
         try:
             async with timeout_unless_busy(TIMEOUT):
-                if not self.is_joined:  # before all that it knows is put together
+                # It checks the connection before it puts together all that it knows.
+                if not self.is_joined:
                     await self.valkey.on_the_loop.ping()
                 answer = await self._tell(jsonio.dumps(self._message(asks, lease), mend_text=True))
         except self.valkey.faults as error:
@@ -237,7 +240,8 @@ class Exchange:
                 (name, count.ends, count.run, count.amount)
                 for count in counts
                 if (name := _name_of(count.meter)) in self._limited
-                or count.meter.period in _LONG_PERIODS  # for a limit that is added later
+                # These are kept in case a limit is added later.
+                or count.meter.period in _LONG_PERIODS
                 if count.ends > second
             ],
         }
@@ -256,7 +260,7 @@ class Exchange:
             self._quotas.presume(0)
             others = answer["replicas"] - 1
             logger.info("joined the cluster at %s, beside %d more", self.valkey.address, others)
-        elif not answer["was_known"]:  # it was emptied, or this process stood still
+        elif not answer["was_known"]:  # It was emptied, or this process stood still.
             self._must_tell_all = True
         if not self.is_joined or not answer["was_known"]:
             self.joins += 1

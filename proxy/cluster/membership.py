@@ -19,7 +19,7 @@ from proxy.usage.replicas import ReplicaLimits, ReplicaTotals
 
 
 class Membership:
-    """The four things that replicas share. As it stands, this is a Turnout that runs alone."""
+    """Holds the four things that replicas share. This base class is a Turnout that runs alone."""
 
     def __init__(self) -> None:
         self.slots = ReplicaSlots()

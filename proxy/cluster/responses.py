@@ -15,7 +15,7 @@ _MOST_UNTOLD_DELETIONS = 10_000
 
 
 def _outline(response: Stored) -> bytes:
-    """Its pieces by their hashes, and which of them is what."""
+    """Lists a response's pieces by their hashes, and says which part each of them is."""
     hashes = [hashlib.sha256(piece).hexdigest()[:24] for piece in response.pieces()]
     first = len(response.conversation) - len(response.output)
     items = {item: first + n for n, item in enumerate(response.output)}

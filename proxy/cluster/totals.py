@@ -18,7 +18,7 @@ from proxy.usage.replicas import ReplicaTotals
 from proxy.usage.report import UsageQuery
 
 _BETWEEN_PUBLICATIONS = 0.25
-_AT_ONCE = 500  # Valkey does nothing else meanwhile
+_AT_ONCE = 500  # Valkey does nothing else meanwhile.
 
 
 def _text(values: TotalsRow) -> str:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
 
-PREFIX = "turnout:1:"  # with the version of what is stored
+PREFIX = "turnout:1:"  # The number is the version of what is stored.
 TIMEOUT = 2.0
 NOT_INSTALLED = "`cluster` needs the library valkey; install it: pip install 'turnout[cluster]'"
 
@@ -29,7 +29,7 @@ class Valkey:
         # By itself, the library takes a trusted certificate for any name.
         tls: dict[str, Any] = {"ssl_check_hostname": True} if url.startswith("valkeys:") else {}
         self.on_the_loop: Any = valkey.asyncio.Valkey.from_url(url, **tls)
-        # For threads, so that nothing large holds up the requests that ask for slots.
+        # Threads use this client, so that nothing large holds up the requests that ask for slots.
         self.blocking: Any = valkey.Valkey.from_url(
             url,
             socket_timeout=TIMEOUT,

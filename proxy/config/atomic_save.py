@@ -27,12 +27,15 @@ def change_file(path: Path, change: Callable[[bytes], bytes]) -> bytes:
 
 @contextlib.contextmanager
 def _alone_with(path: Path) -> Iterator[None]:
-    """Among Turnout's own processes. The folder is locked, since a save replaces the file."""
+    """Locks out Turnout's other processes.
+
+    The lock is on the folder, since a save replaces the file.
+    """
     with contextlib.ExitStack() as held:
         if sys.platform != "win32":
             import fcntl
 
-            with contextlib.suppress(OSError):  # not every file system has locks
+            with contextlib.suppress(OSError):  # Not every file system has locks.
                 held.callback(os.close, folder := os.open(path.resolve().parent, os.O_RDONLY))
                 fcntl.flock(folder, fcntl.LOCK_EX)
         yield
@@ -52,7 +55,8 @@ def save(path: Path, content: bytes) -> None:
         try:
             _replace(path, content, facts)
             return
-        except OSError as error:  # a folder that is not ours, or a file mounted by itself
+        except OSError as error:
+            # The folder may not be ours, or the file may be mounted by itself.
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY, errno.EROFS):
                 raise
     _rewrite(path, content)
@@ -75,7 +79,7 @@ def _rewrite(path: Path, content: bytes) -> None:
 
 def _write(file: io.FileIO, data: bytes, at: int) -> None:
     file.seek(at)
-    while data:  # a write can take part of the data, and fail only at the next call
+    while data:  # A write can take part of the data, and fail only at the next call.
         data = data[file.write(data) :]
     os.fsync(file.fileno())
 

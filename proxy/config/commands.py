@@ -12,9 +12,10 @@ NOT_ON_WINDOWS = (
     "or run Turnout in WSL"
 )
 _SHELL_OPERATOR = re.compile(r"&&?|\|\|?|;|\d?>>?|\d?>&\d|<")
-_ODD_SPACE_BY_A_FLAG = re.compile(r"[\xa0\u3000]-|\s-[\w-]+[\xa0\u3000]")  # as web pages have
+# Text that was copied from a web page can have such spaces.
+_ODD_SPACE_BY_A_FLAG = re.compile(r"[\xa0\u3000]-|\s-[\w-]+[\xa0\u3000]")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*")
-# Quoted or escaped text, which stays, or else a comment: a whole line, or from a lone # on.
+# This matches quoted or escaped text, which stays, or else a comment, which goes.
 _COMMENT = re.compile(
     r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?:^[ \t]*#|[ \t]#(?!\S))[^\n]*""", re.M | re.S
 )

@@ -64,8 +64,8 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
             yield key, "this needs `gpus` beside it (or `place_on`), to say which cards to read"
     if backend.sleep and backend.engine not in ("auto", "vllm", "sglang"):
         yield "sleep", "only vLLM and SGLang can be put to sleep; remove this"
-    for key in ("command", "gpus", "sleep") if backend.replicas else ():
-        if getattr(backend, key):
+    for key in ("command", "gpus", "sleep"):
+        if backend.replicas and getattr(backend, key):
             yield key, "this describes one server, and `replicas` stands for several; remove one"
     if backend.command is None:
         if backend.sleep and backend.gpus and not backend.vram:

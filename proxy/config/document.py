@@ -37,7 +37,8 @@ class Document:
         """The problem at the nearest key that the file really has."""
         key = problem.key
         if "folders" in key and key[(at := key.index("folders") + 1) :][:1] == (0,):
-            key = key if key[: at + 1] in self.lines else key[:at] + key[at + 1 :]  # not a list
+            # The key is not a list in the file.
+            key = key if key[: at + 1] in self.lines else key[:at] + key[at + 1 :]
         while key and key not in self.lines:
             key = key[:-1]
         return Problem(problem.message, key, problem.line or self.lines.get(key))
@@ -60,7 +61,7 @@ def read_document(content: bytes, sources: Sources | None = None) -> Document:
 
 
 def plain_data(content: bytes, source: str) -> Any:
-    """Of another program's file: with YAML's own types, text for keys, and no variables."""
+    """Reads another program's file, with YAML's own types, text for keys, and no variables."""
     builder = _Builder(None)
     try:
         root = _compose(_decode(content), builder.yaml)
@@ -78,7 +79,7 @@ def _decode(content: bytes) -> str:
 
 
 def _compose(text: str, yaml: YAML) -> Node | None:
-    # Copied from a web page, or typed with a Chinese keyboard. YAML takes it as part of a key.
+    # Such spaces come from web pages and Chinese keyboards. YAML takes them as part of a key.
     if odd := re.search(r"^ *(?:[\w.-]+:)?[\xa0\u3000]", text, re.MULTILINE):
         message = "this has a no-break or wide space; replace it with ordinary spaces"
         raise _Unreadable(message, text.count("\n", 0, odd.start()) + 1)
@@ -97,7 +98,7 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> _Unreadable:
     began = min(error.context_mark.line, found) if error.context_mark else found
     unclosed = any(word in str(error.context) for word in ("flow", "quoted", "simple key"))
     at = began if unclosed else found
-    if "undefined alias" in str(error.problem):  # the library would repeat the word
+    if "undefined alias" in str(error.problem):  # The library would repeat the word.
         return _Unreadable(
             "no anchor has this name; put a value that starts with * in quotes", at + 1
         )
@@ -144,6 +145,8 @@ def _lacks_a_space(path: KeyPath, key: Node, value: Node) -> bool:
 
 
 class _Builder:
+    """Turns YAML nodes into plain data, and notes each key's line and each problem on the way."""
+
     def __init__(self, sources: Sources | None) -> None:
         self.yaml = YAML(typ="safe", pure=True)
         self.document = Document()
@@ -170,7 +173,7 @@ class _Builder:
     def _mapping(self, node: MappingNode, path: KeyPath) -> dict[str, Any]:
         result = {}
         for name, (key, value) in self._entries(node, path, len(path)).items():
-            if not path and name.startswith("x-"):  # a place for anchors
+            if not path and name.startswith("x-"):  # Such a key is only a place for anchors.
                 continue
             line = self.document.lines[*path, name] = key.start_mark.line + 1
             if _lacks_a_space(path, key, value):
@@ -209,7 +212,8 @@ class _Builder:
         if node.tag in _TYPED_TAGS and (sources is None or _holds_request_parameters(path)):
             try:
                 return self.yaml.constructor.construct_object(node)
-            except (ValueError, KeyError):  # tagged by hand as something that it is not
+            except (ValueError, KeyError):
+                # The value was tagged by hand as something that it is not.
                 pass
         if sources is None:
             return well_formed(node.value)
@@ -221,7 +225,7 @@ class _Builder:
                 return sources.fill(match)
             except Unfilled as error:
                 if isinstance(error, Empty) and path[:1] == ("clients",):
-                    return NO_KEYS  # emptying someone's file must not keep everyone else out
+                    return NO_KEYS  # Emptying someone's file must not keep everyone else out.
                 message = str(error)
             if name == "PORT" and ("cmd" in path or "macros" in path):
                 message = "this looks like llama-swap's config; convert it: turnout init --from"
@@ -235,7 +239,7 @@ class _Builder:
             self.document.problems.append(Problem(message, path, node.start_mark.line + 1))
             return ""
 
-        if "\0" in node.value and not _holds_request_parameters(path):  # no path can hold one
+        if "\0" in node.value and not _holds_request_parameters(path):  # No path can hold one.
             raise _Unreadable("remove the \\0 from this value", node.start_mark.line + 1)
         text = self._command(node) if _is_a_command(path) else node.value
         return well_formed(REFERENCE.sub(substitute, text))

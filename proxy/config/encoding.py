@@ -4,7 +4,7 @@ BOM = "\ufeff"
 
 
 def encoding_of(content: bytes) -> str:
-    """One that keeps any byte order mark, so that the text encodes back to the same bytes."""
+    """The encoding keeps any byte order mark, so that the text encodes back to the same bytes."""
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         if content.startswith(BOM.encode(encoding)):
             return encoding

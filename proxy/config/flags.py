@@ -17,9 +17,10 @@ INSTALLING_LLAMA_SERVER = (
 FILE_FLAGS = ("--model", "--mmproj", "--model-draft")
 RUNS_VLLM = re.compile(r"(?:^|[\s/])vllm(?:\s|$|\.entrypoints)")
 _LLAMA_SERVER = re.compile(r"(?:.*/)?(?:llama-server[\w.-]*|llama\.cpp:server.*)")
-_LLAMA_APP = re.compile(r"(?:.*/)?llama(?:\.exe)?")  # the one program that has them all
+# This one program has all of llama.cpp's tools as subcommands.
+_LLAMA_APP = re.compile(r"(?:.*/)?llama(?:\.exe)?")
 _SERVES_VLLM = re.compile(r"(?:^|[\s/])vllm(?: serve\s|\.entrypoints|-openai)")
-_VLLM_SHARE = 0.9  # by default, and a little more in later versions
+_VLLM_SHARE = 0.9  # This is its default. Later versions take a little more.
 _OTHER_READERS_OF_GGUF = re.compile(r"llama_cpp|kobold|sglang|sd-server|whisper|llamafile")
 _AUTOMATIC_SLOTS = 4
 _CELLS_AT_A_TIME = 256
@@ -112,10 +113,10 @@ def whole_cells(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class LlamaFlags:
-    """Those that bear on memory, window, slots and capabilities, by their long names."""
+    """The flags that bear on memory, window, slots and capabilities, by their long names."""
 
     values: dict[str, str]
-    program: str = ""  # if the command names llama-server itself
+    program: str = ""  # It is empty unless the command names llama-server itself.
 
     def number(self, name: str) -> int | None:
         text = self.values.get(name, "")
@@ -144,7 +145,7 @@ class LlamaFlags:
 
     @property
     def has_open_window(self) -> bool:
-        """Whether Turnout chooses it."""
+        """Whether the command leaves the window for Turnout to choose."""
         return self.values.get("--ctx-size") == CONTEXT and "--model" in self.values
 
     @property
@@ -165,7 +166,7 @@ class LlamaFlags:
 
     @property
     def drafts_by_itself(self) -> bool:
-        """It then makes a second context, for draft layers inside the model's own file."""
+        """Whether it makes a second context, for draft layers inside the model's own file."""
         return "draft-" in self.values.get("--spec-type", "") and "--model-draft" not in self.values
 
     @property
@@ -173,7 +174,7 @@ class LlamaFlags:
         return not self.values.keys().isdisjoint(_STRETCHING)
 
     def window(self, trained: int | None) -> int | None:
-        """Of one request."""
+        """Returns the window that one request gets."""
         if tokens := self.context or trained:
             window = whole_cells(whole_cells(tokens) // self.pools)
             window = min(window, self.number("--kv-unified-per-slot") or window)
@@ -197,7 +198,7 @@ def read_llama_flags(words: Sequence[str], environment: Mapping[str, str]) -> di
         elif (name := _LONG_NAMES.get(flag)) is None:
             continue
         elif name in _SWITCHES or (name == "--flash-attn" and not following.isalnum()):
-            values[name] = "on"  # older builds' -fa takes no value
+            values[name] = "on"  # In older builds, -fa takes no value.
         elif name in _ADDING_UP and name in values:
             values[name] += f",{following}"
         else:
@@ -206,7 +207,7 @@ def read_llama_flags(words: Sequence[str], environment: Mapping[str, str]) -> di
 
 
 def known_flags_among(names: Iterable[str]) -> list[str]:
-    """Of the keys of llama.cpp's config.ini, which are flags without dashes, or variables."""
+    """The names come from llama.cpp's config.ini, and are flags without dashes, or variables."""
     spellings = ((n, (f"-{n}", f"--{n}", n.removeprefix("LLAMA_ARG_"))) for n in names)
     return [
         n for n, each in spellings if not (_LONG_NAMES | _SWITCHED_OFF_BY).keys().isdisjoint(each)
@@ -220,12 +221,14 @@ def llama_flags(settings: BackendSettings) -> LlamaFlags | None:
         return None
     at = next((n for n in range(len(command)) if _starts_llama_server(command[n : n + 2])), None)
     values = read_llama_flags(command[at or 0 :], ChainMap(settings.env, os.environ))
-    if at is None and settings.engine == "auto":  # a script may pass its flags on to one
+    # A script may pass its flags on to a llama-server.
+    if at is None and settings.engine == "auto":
         others = " ".join(word for word in command if not word.lower().endswith(".gguf"))
         is_another = RUNS_VLLM.search(others) or _OTHER_READERS_OF_GGUF.search(others)
         if is_another or not values.get("--model", "").lower().endswith(".gguf"):
             return None
-    if values.keys().isdisjoint(("--model", "--hf-repo", "--model-url")):  # a router
+    # With no model, the server is a router.
+    if values.keys().isdisjoint(("--model", "--hf-repo", "--model-url")):
         return None
     return LlamaFlags(values, "" if at is None else command[at])
 

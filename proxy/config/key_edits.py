@@ -32,7 +32,7 @@ _NEWEST = slice(-1, None)
 
 
 def clients_in(content: bytes, source: str) -> dict[str, list[Any]]:
-    """Each one's keys, as they are written. Raises ConfigError or NotEditable."""
+    """Returns each client's keys, as they are written. Raises ConfigError or NotEditable."""
     return {name: each["api_key"] for name, each in _in_full(content, source)["clients"].items()}
 
 

@@ -40,7 +40,7 @@ def _checked(written: str) -> str:
 
 
 def _one_a_line(value: object) -> object:
-    """So that one file can hold a key and its successor, and comments."""
+    """Keys may come one to a line, so that a file can hold a key, its successor and comments."""
     keys: list[object] = []
     for entry in value if isinstance(value, list | tuple) else [value]:
         if isinstance(entry, str) and re.search(r"\S\s*[\r\n]\s*\S|^#\s", entry):

@@ -47,7 +47,8 @@ class Startup:
 
     config: Config
     path: Path | None = None
-    files: Contents = field(default_factory=dict)  # that one, and those that it names
+    # These are the config file and the files that it names.
+    files: Contents = field(default_factory=dict)
 
     @classmethod
     def from_file(cls, path: Path) -> "Startup":

@@ -25,7 +25,7 @@ _SPELLINGS = {
     "mo": Period.MONTH,
 }
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
-_LARGEST = 10**13  # Valkey's scripts write 14 digits
+_LARGEST = 10**13  # Valkey's scripts write only 14 digits.
 
 
 class Quota(NamedTuple):

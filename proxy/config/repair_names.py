@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 
 class Repair(StrEnum):
-    # Of a request
+    # These repair a request.
     EFFORT_LEVEL = auto()
     TEMPLATE_ARGUMENTS = auto()
     STREAM_OPTIONS = auto()
@@ -43,7 +43,7 @@ class Repair(StrEnum):
     TEXT_BESIDE_THINKING = auto()
     TOOLS_AS_TEXT = auto()
     TEXT_PARTS = auto()
-    # Of a reply
+    # These repair a reply.
     CALL_IN_TEXT = auto()
     CALL_ID = auto()
     CALL_NAME = auto()

@@ -51,7 +51,7 @@ Mode = Literal["separate", "hide", "inline", "content", "raw"]
 Strategy = Literal["balanced", "ordered", "free_vram"]
 MODES = ("separate", "hide", "inline", "content", "raw")
 ANONYMOUS = "anonymous"
-PLAYGROUND = "(playground)"  # as a client
+PLAYGROUND = "(playground)"  # The page's playground has this name as a client.
 DEFAULT_MARGIN = 1 << 30
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -179,12 +179,12 @@ class BackendSettings(Switchable):
 
     @property
     def cards(self) -> tuple[str, ...]:
-        """All that it may use."""
+        """Returns every card that it may use."""
         return self.place_on or self.gpus
 
     @property
     def address(self) -> str | None:
-        """To connect to, in place of the URL's host."""
+        """Turnout connects to this address in place of the URL's host."""
         return None
 
     @property
@@ -203,7 +203,7 @@ class BackendSettings(Switchable):
 
     @cached_property
     def server_digest(self) -> str:
-        """Of `server`. It is the same in every process, and gives away no key."""
+        """A digest of `server`, which is the same in every process and gives away no key."""
         recipe = (self.command, sorted(self.env.items()), self.gpus, self.place_on, self.gpu_count)
         text = ascii((self.url, *recipe) if self.command else self._place)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -365,11 +365,11 @@ class LogSettings(Section):
 
 class TlsSettings(Section):
     cert: str
-    key: str | None = None  # unless the certificate's file holds it too
+    key: str | None = None  # It is not needed if the certificate's file holds the key too.
 
 
 class Config(Section):
-    """With the profile that is in force laid over it."""
+    """The whole of routes.yaml, with the profile that is in force laid over it."""
 
     listen: Listen = Address("127.0.0.1", 4000)
     gpus: dict[str, GpuSettings] = Field(default_factory=dict)
@@ -410,7 +410,7 @@ class Config(Section):
         return {name for path, name in self._variables if path[: len(section)] == section}
 
     def key_variables(self) -> set[str]:
-        """Those that hold a caller's key."""
+        """Returns the environment variables that hold a caller's key."""
         of_clients = (
             name
             for path, name in self._variables
@@ -443,7 +443,7 @@ class Config(Section):
         yield from self.backends.values()
 
     def card(self, name: str) -> GpuSettings:
-        """By its name or its address."""
+        """Finds a card by its name or by its address."""
         if name in self.gpus:
             return self.gpus[name]
         bare = GpuSettings.model_validate(name)

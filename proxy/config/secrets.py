@@ -15,7 +15,7 @@ _SERVER_KEY = "turnout-server-"
 
 
 def new_server_key() -> str:
-    """For one run of a server that Turnout starts. It is hidden by its form."""
+    """Makes a key for one run of a server that Turnout starts. Its form lets the log hide it."""
     return _SERVER_KEY + secrets.token_hex(16)
 
 
@@ -40,7 +40,7 @@ def _upstream_secrets(config: Config) -> Iterator[str | None]:
 
 
 class Secrets:
-    """Those of every config so far, since a server can outlive the one that it was started by."""
+    """Keeps the secrets of every config so far, since a server can outlive its own config."""
 
     def __init__(self, *callers_keys: str) -> None:
         self._longest_first: list[str] = []
@@ -66,7 +66,7 @@ class Secrets:
     def environment_for(
         self, config: Config, backend: str, inherited: Mapping[str, str]
     ) -> dict[str, str]:
-        """Without the variables that hold a caller's key, unless it uses them."""
+        """Leaves out the variables that hold a caller's key, unless the backend uses them."""
         settings = config.backends[backend]
         words = (*(settings.command or ()), *(settings.stop_command or ()), *settings.env.values())
         used = config.variables_in("backends", backend).union(re.findall(r"\w+", " ".join(words)))

@@ -28,7 +28,7 @@ def read_small_file(path: Path) -> bytes:
 
 
 class Unfilled(ValueError):
-    """With the cause and the fix."""
+    """A reference could not be filled in. The message has the cause and the fix."""
 
 
 class Empty(Unfilled):
@@ -36,10 +36,11 @@ class Empty(Unfilled):
 
 
 class Sources:
-    """For one reading of the config."""
+    """The variables and files that one reading of the config draws on."""
 
     def __init__(self) -> None:
-        self.files: Contents = {}  # as they were found, so that they can be watched
+        # Each is kept as it was found, so that it can be watched for changes.
+        self.files: Contents = {}
 
     def fill(self, reference: re.Match[str]) -> str:
         if reference["escaped"]:
@@ -58,7 +59,7 @@ class Sources:
             self.files[path] = content = read_small_file(path)
             text = decoded(content).strip()
         except OSError as error:
-            if is_shortage(error):  # which says nothing about the file
+            if is_shortage(error):  # A shortage of descriptors says nothing about the file.
                 raise
             raise Unfilled(f"the file {name} cannot be read: {error.strerror}") from None
         except UnicodeDecodeError:

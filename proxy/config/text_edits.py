@@ -25,7 +25,7 @@ _PLAIN = re.compile(r"(?!null$|Null$|NULL$)[A-Za-z][\w-]*")
 
 
 class NotEditable(Exception):
-    """With the reason, as a clause."""
+    """The file cannot be edited. The message gives the reason as a clause."""
 
 
 def with_edits(content: bytes, plan: Callable[[str, Node], list[Edit]]) -> bytes:
@@ -95,7 +95,7 @@ def edit_for(text: str, root: Node, keys: KeyNames, value: object) -> Edit:
     if depth == len(keys) and value is None and (line := _whole_setting(text, section, key, end)):
         return *line, ""
     if depth == len(keys) or str(node.tag).endswith(":null"):
-        if start == end:  # the key has no value
+        if start == end:  # The key has no value.
             start = end = text.index(":", key.end_mark.index) + 1
             return start, end, f" {as_yaml(rest, quote)}"
         return start, end, as_yaml(rest, quote)
@@ -115,7 +115,10 @@ def edit_for(text: str, root: Node, keys: KeyNames, value: object) -> Edit:
 
 
 def _whole_setting(text: str, section: Node, key: Node, end: int) -> tuple[int, int] | None:
-    """With the comma or line break before it. None if it is the first, or has a comment."""
+    """The span includes the comma or line break before the setting.
+
+    There is no span for the first setting, or for one with a comment.
+    """
     if key is section.value[0][0]:
         return None
     start = len(text[: key.start_mark.index].rstrip())
@@ -125,7 +128,7 @@ def _whole_setting(text: str, section: Node, key: Node, end: int) -> tuple[int, 
 
 
 def _insertion(text: str, section: Node, setting: str) -> tuple[int, str]:
-    """After a value that ends on its own line, so that no comment is parted from its key."""
+    """It goes after a value that ends its line, so that no comment is parted from its key."""
     first_key = section.value[0][0]
     new_line = line_end_in(text) + " " * first_key.start_mark.column
     if isinstance(section, MappingNode) and section.flow_style:

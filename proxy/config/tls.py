@@ -14,8 +14,9 @@ def tls_context(config: Config, source: str) -> ssl.SSLContext | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         for path in (cert, key):
-            path.read_bytes()  # the library's own error does not say which file
-        context.load_cert_chain(cert, key, password="")  # never prompt for one
+            path.read_bytes()  # The library's own error would not say which file is missing.
+        # The empty password keeps the library from prompting for one.
+        context.load_cert_chain(cert, key, password="")
         return context
     except ssl.SSLError:
         problem = "give a PEM certificate and its own key, with no passphrase"

@@ -94,7 +94,7 @@ def _size_or_auto(value: object) -> int | None:
 
 
 def _moment(value: object) -> datetime:
-    """With no zone, it is this machine's time."""
+    """A moment with no zone is in this machine's time."""
     text = _text(value, "a time")
     try:
         return datetime.fromisoformat(text.upper()).astimezone()
@@ -107,7 +107,7 @@ def format_moment(moment: datetime) -> str:
 
 
 def format_seconds(seconds: int) -> str:
-    """As in 1h5m0s."""
+    """Writes a duration in the form 1h5m0s."""
     hours = seconds // 3600
     minutes = seconds // 60 % 60
     return f"{hours}h" * (hours > 0) + f"{minutes}m" * (seconds >= 60) + f"{seconds % 60}s"
@@ -183,7 +183,7 @@ def _valkey_url(value: object) -> str:
 
 
 def _origin(value: object) -> str:
-    """As browsers send it: no path, and no port that is the scheme's own."""
+    """Gives an origin as browsers send it, with no path and no port that is the scheme's own."""
     text = _text(value, "an origin").lower().rstrip("/")
     if text != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[^/\s*]+", text):
         raise ValueError(f'`{value}` is not an origin; write it like http://localhost:3000, or "*"')

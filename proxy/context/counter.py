@@ -25,7 +25,7 @@ _COUNT_TIMEOUT = 2.0
 _COUNT_TIMEOUT_PER_BYTE = 3 / (1 << 20)
 _PAUSE_AFTER_TIMEOUT = 30.0
 _TYPICAL_MESSAGE_OVERHEAD = 5
-# How far off a count is taken to be, at most: by the model's tokenizer, and by the estimate.
+# A count by the model's tokenizer, or by the estimate, is taken to be off by at most this share.
 _TOKENIZER_MARGIN = 0.03
 _ESTIMATE_MARGIN = 0.1
 # A prompt that will be counted properly once a backend is picked gets the benefit of the doubt.
@@ -33,6 +33,12 @@ _BENEFIT_OF_THE_DOUBT = 0.6
 
 
 class TokenCounter:
+    """Counts a prompt's tokens with as little work as its budget allows.
+
+    It owns the remembered counts, the estimators and the local tokenizers. It may ask a backend to
+    count, but it takes no slot and refuses no request.
+    """
+
     def __init__(self, hints: Hints) -> None:
         self.tokenizers = LocalTokenizers(hints)
         self._known: Recent[tuple[Vocabulary, int], int] = Recent(_REMEMBERED_COUNTS)
@@ -40,7 +46,7 @@ class TokenCounter:
         self._paused_until: dict[str, float] = {}
 
     def count_at_hand(self, prompt: Prompt, target: Target) -> TokenCount:
-        """What is known with no work, which settles most budgets."""
+        """Gives what is known with no work, which settles most budgets."""
         count = prompt.counts.get(target.vocabulary)
         return prompt.bounds if count is None or count.estimated else count
 
@@ -55,7 +61,7 @@ class TokenCounter:
         return count
 
     async def rehearse(self, prompt: Prompt, target: Target) -> TokenCount | None:
-        """For an engine that would cut a long prompt without a word. Raises Failed."""
+        """Tries the prompt on an engine that would cut it without a word. Raises Failed."""
         with failures_of_side_call("read the prompt"):
             async with asyncio.timeout(target.timeouts.first_token):
                 tokens = await target.engine.rehearse(target.backend.peer, prompt.body)
@@ -64,7 +70,7 @@ class TokenCounter:
         return TokenCount.exactly(tokens) if tokens else None
 
     def is_proven_to_fit(self, prompt: Prompt, target: Target, budget: Budget) -> bool:
-        """Without trusting any estimate."""
+        """Whether it fits, without trusting any estimate."""
         count = self.count_at_hand(prompt, target)
         if not budget.surely_fits(count):
             count = self._bounds(prompt, *self._known_prefix(prompt, target))
@@ -84,13 +90,17 @@ class TokenCounter:
         ]
 
     async def count_each(self, inputs: list[Input], target: Target) -> list[int]:
-        """By the engine that is serving them, for as many as it counts in time."""
+        """The engine that serves the inputs counts as many as it can in time.
+
+        The rest are estimated.
+        """
         counts: list[int] = []
         size = sum(each.upper_bound for each in inputs)
         with contextlib.suppress(TimeoutError, *PEER_ERRORS):
             async with asyncio.timeout(_COUNT_TIMEOUT + size * _COUNT_TIMEOUT_PER_BYTE):
-                for each in inputs if target.engine.counts_tokens else ():
-                    counts.append(await _counted(each, target))
+                if target.engine.counts_tokens:
+                    for each in inputs:
+                        counts.append(await _counted(each, target))
         if rest := inputs[len(counts) :]:
             counts += await asyncio.to_thread(self.estimate_each, rest, target)
         return counts
@@ -123,7 +133,7 @@ class TokenCounter:
 
     @staticmethod
     def _bounds(prompt: Prompt, start: int, known: int, rest: int | None = None) -> TokenCount:
-        """Given the tokens of the messages before `start`, and perhaps of the text after."""
+        """It takes the tokens of the messages before `start`, and perhaps of the rest."""
         if start == len(prompt.messages):
             return TokenCount.exactly(known)
         low = known - prompt.forgettable(start) - MESSAGE_ALLOWANCE

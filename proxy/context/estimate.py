@@ -65,7 +65,8 @@ class TokenEstimator:
 
     def learn(self, scripts: Scripts, actual: int) -> None:
         guess = self.tokens(scripts)
-        if guess < _SHORTEST_SAMPLE:  # mostly the template, which says nothing about the text
+        # Such a prompt is mostly the template, which says nothing about the text.
+        if guess < _SHORTEST_SAMPLE:
             return
         # Each script takes the blame in proportion to its share of the text.
         step = _LEARNING_RATE * (actual - guess) / sum(n * n for n in scripts)

@@ -14,7 +14,8 @@ class Input(NamedTuple):
     """One prompt of a batch, which has the window to itself."""
 
     text: str
-    tokens: int = 0  # beside its text: those given as ids, and those that its media cost
+    # These come on top of its text. They were given as ids, or are what its media cost.
+    tokens: int = 0
 
     @property
     def upper_bound(self) -> int:
@@ -59,5 +60,5 @@ def around_the_cursor(body: Json) -> Input:
 
 
 def text_of_chunk(chunk: Json) -> str:
-    """With room for the line that llama.cpp puts between two."""
+    """Returns the text, with room for the line that llama.cpp puts between two chunks."""
     return f"\n\n--- snippet ---\n\n{chunk.get('filename') or ''}\n{chunk.get('text') or ''}"

@@ -13,7 +13,7 @@ _Encoder = Callable[[str], int]
 
 
 def _load(name: str) -> _Encoder:
-    from tokenizers import Tokenizer  # an optional extra
+    from tokenizers import Tokenizer  # The package is an optional extra.
 
     path = file_path(name)
     path = path / "tokenizer.json" if path.is_dir() else path
@@ -29,7 +29,7 @@ def _load_or_explain(name: str) -> _Encoder | str:
         return _load(name)
     except ImportError:
         problem = "install Turnout with its `tokenizers` extra"
-    except Exception as error:  # the library raises plain Exception
+    except Exception as error:  # The library raises plain Exception.
         problem = str(error).partition("\n")[0]
     return f"tokenizer {name} cannot be loaded ({problem}); sizes are estimated"
 
@@ -53,7 +53,7 @@ class LocalTokenizers:
     def _load_now(self, name: str) -> None:
         loaded = _load_or_explain(name)
         if isinstance(loaded, str):
-            del self._encoders[name]  # the next reload tries again
+            del self._encoders[name]  # The next reload tries again.
             self._hints.give(loaded)
         else:
             self._encoders[name] = loaded

@@ -75,7 +75,7 @@ class Budget:
         self.cap = cap
         self._min_output = min_output
         self.wanted = wanted  # the output limit, before the window has its say
-        self.shared = shared  # the count also decides admission to a shared pool
+        self.shared = shared  # The count also decides admission to a shared pool.
         self.least_room = max(min(min_output, cap // 4, cap if wanted is None else wanted), 1)
         # What a backend should leave for the reply to be preferred.
         self.good_room = _ROOMY_OUTPUT if wanted is None else min(wanted, _ROOMY_OUTPUT)
@@ -134,11 +134,12 @@ class Prompt:
         self.requested_limit = requested_limit(body)
         self.counts: dict[object, TokenCount] = {}
         self.failed_counts: set[object] = set()
-        self.was_looked_up = False  # among the remembered counts
-        self.inputs: list[Input] = []  # of a completion; the largest stands for all
+        self.was_looked_up = False  # Its count was looked for among the remembered ones.
+        # These are a completion's prompts. The largest stands for all.
+        self.inputs: list[Input] = []
         self.messages: list[Json] = body.get("messages", [])
         self.preamble = ""  # the text outside the messages, such as tools
-        self.given_tokens = 0  # that are no text
+        self.given_tokens = 0  # These were given as ids, or are otherwise no text.
         if not is_chat:
             self._read_completion()
         elif not _BESIDE_MESSAGES.isdisjoint(body):
@@ -168,7 +169,7 @@ class Prompt:
         return "\n".join([self.preamble, *texts] if self.preamble and not start else texts)
 
     def media_tokens(self, start: int = 0) -> int:
-        """With any tokens that were given as ids, which an engine does not count either."""
+        """It includes any tokens given as ids, which an engine does not count either."""
         tokens = 0 if start else self.given_tokens
         for message in self.messages[start:]:
             for part in objects_in(message.get("content")):
@@ -184,7 +185,8 @@ class Prompt:
         has_parts = bool(self.given_tokens)
         for message in self.messages[start:]:
             content = message.get("content")
-            if type(content) is str and len(message) == 2 and content.isascii():  # the usual kind
+            # Most messages are of this kind, and a long prompt has many.
+            if type(content) is str and len(message) == 2 and content.isascii():
                 bound += MESSAGE_ALLOWANCE + len(content)
             else:
                 bound += MESSAGE_ALLOWANCE + sum(map(byte_size, texts_of(message)))
@@ -221,7 +223,7 @@ class Prompt:
 
 
 def _size_of_the_rest(message: Json) -> int:
-    """Of what `texts_of` leaves out and some template writes, such as the ids of calls."""
+    """Sizes what `texts_of` leaves out and some templates write, such as the ids of calls."""
     size = sum(len(str(message[name] or "")) for name in message.keys() - _READ_AS_TEXT)
     for call in objects_in(message.get("tool_calls")):
         size += len(str(call.get("id") or ""))

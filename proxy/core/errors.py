@@ -41,7 +41,7 @@ _OVERFLOW_PATTERN: Final = re.compile("|".join(_OVERFLOW_WORDS), re.IGNORECASE |
 
 def without_overflow_words(text: str) -> str:
     replaced = 1
-    while replaced:  # a replacement can complete another phrase
+    while replaced:  # A replacement can complete another phrase.
         text, replaced = _OVERFLOW_PATTERN.subn(lambda hit: _OVERFLOW_WORDS[hit[0].lower()], text)
     return text
 
@@ -65,8 +65,8 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.retry_after = retry_after
-        self.details = details  # that Anthropic's clients act on
-        self.request_id = ""  # set as it goes out
+        self.details = details  # Anthropic's clients act on these.
+        self.request_id = ""  # It is set as the error goes out.
 
     @property
     def public_message(self) -> str:

@@ -49,7 +49,7 @@ def loads(data: bytes | str) -> Any:
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
-            pass  # lone surrogates, NaN and a BOM are all refused
+            pass  # orjson refuses lone surrogates, NaN and a byte order mark.
     try:
         return json.loads(data, parse_constant=_Literal.read, parse_float=_Literal.read)
     except RecursionError:
@@ -71,7 +71,7 @@ def well_formed(text: str) -> str:
 
 
 def has_more_than(data: bytes, containers: int, values: int) -> bool:
-    """Objects and arrays, and values of any kind. Parsing would take 30 times the text's memory."""
+    """Counts containers and values without parsing, which would take 30 times the text's memory."""
 
     def is_over(marks: bytes) -> bool:
         return marks.count(b"{") + marks.count(b"[") > containers or marks.count(b",") > values
@@ -79,14 +79,15 @@ def has_more_than(data: bytes, containers: int, values: int) -> bool:
     if len(data) <= containers or not is_over(data):
         return False
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    if marks.count(b'"') > 4 * values:  # each value can be a string, and have one for its key
+    if marks.count(b'"') > 4 * values:  # Each value can be a string, and have one for its key.
         return True
-    return is_over(b"".join(marks.replace(b'""', b"").split(b'"')[::2]))  # outside the strings
+    # Only the marks outside the strings count.
+    return is_over(b"".join(marks.replace(b'""', b"").split(b'"')[::2]))
 
 
 def is_too_deep(value: object) -> bool:
     try:
-        orjson.dumps([[[[value]]]])  # much faster than a walk, and it stops at 254 levels
+        orjson.dumps([[[[value]]]])  # This is much faster than a walk, and it stops at 254 levels.
     except orjson.JSONEncodeError:
         level = [value]
         for _ in range(MAX_DEPTH):

@@ -15,7 +15,7 @@ logger = logging.getLogger("turnout")
 
 _MAX_REMEMBERED_WARNINGS = 4096
 _MOST_WAITING_LINES = 10_000
-_GATHERING_SECONDS = 0.02  # so that a busy proxy wakes the writer once for many lines
+_GATHERING_SECONDS = 0.02  # This pause lets a busy proxy wake the writer once for many lines.
 _FLUSH_TIMEOUT = 1.0
 _STDERR = 2
 _NEEDS_QUOTES = re.compile(r'[ "=]').search
@@ -64,7 +64,7 @@ class _QueuedOutput(logging.Handler):
         super().__init__()
         self._lines: queue.SimpleQueue[logging.LogRecord | threading.Event] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._keep_writing, name="log", daemon=True)
-        self._overflowed = self._unwritten = 0  # each is counted by one thread
+        self._overflowed = self._unwritten = 0  # Each is counted by only one thread.
 
     @property
     def dropped(self) -> int:
@@ -88,7 +88,7 @@ class _QueuedOutput(logging.Handler):
     def _line(self, record: logging.LogRecord) -> str:
         try:
             return self.format(record) + "\n"
-        except Exception as error:  # which must not end this thread
+        except Exception as error:  # No fault may end this thread.
             return f"a line of the log could not be formatted: {error!r}\n"
 
     def _keep_writing(self) -> None:
@@ -109,9 +109,9 @@ class _QueuedOutput(logging.Handler):
 
 
 def _write(text: str) -> bool:
-    """Not through `sys.stderr`: a thread that is stuck holding its lock would crash the exit."""
+    """It avoids `sys.stderr`, since a thread stuck holding its lock would crash the exit."""
     data = memoryview(text.encode(errors="backslashreplace"))
-    with contextlib.suppress(OSError):  # such as a full disk
+    with contextlib.suppress(OSError):  # The disk may be full.
         while data:
             try:
                 data = data[os.write(_STDERR, data) :]

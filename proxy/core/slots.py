@@ -2,14 +2,14 @@
 
 
 class Slots:
-    """Of a backend, of its shared pool of tokens, or of a client.
+    """Counts what is taken of a backend's slots, of its pool of tokens, or of a client's limit.
 
     The limit is an argument, since a reload can change it while some are taken.
     """
 
     def __init__(self) -> None:
         self.taken = 0
-        self.elsewhere = 0  # what other replicas have, or are next in line for
+        self.elsewhere = 0  # Other replicas have this many, or are next in line for them.
 
     @property
     def in_use(self) -> int:

@@ -8,12 +8,12 @@ from typing import Any
 from proxy.core.log import logger
 
 _PAUSE_AFTER_A_FAULT = 1.0
-_LEAST_TURNS = 32  # more than a lookup, a connection and a TLS handshake need
-_running: set[asyncio.Task[Any]] = set()  # the event loop itself holds tasks only weakly
+_LEAST_TURNS = 32  # This is more than a lookup, a connection and a TLS handshake need.
+_running: set[asyncio.Task[Any]] = set()  # The event loop itself holds tasks only weakly.
 
 
 def spawn(purpose: str, work: Coroutine[Any, Any, object]) -> asyncio.Task[Any]:
-    """Do this once."""
+    """Runs the work once, in the background."""
     task = asyncio.create_task(work, name=purpose)
     _running.add(task)
     task.add_done_callback(_ended)
@@ -49,7 +49,7 @@ async def wait_at_most(seconds: float | None, awaited: Awaitable[object]) -> Non
 
 @contextlib.asynccontextmanager
 async def timeout_unless_busy(seconds: float) -> AsyncIterator[None]:
-    """It passes in steps, one in a turn of the loop at most, so that our lag is nobody's fault."""
+    """It passes in steps, one to a turn of the loop, so that our own lag is nobody's fault."""
     later = asyncio.get_running_loop().call_later
     step: asyncio.TimerHandle
 

@@ -20,7 +20,7 @@ def as_base64(numbers: list[float]) -> str:
 
 
 def shortened(numbers: list[float], dimensions: int | None) -> list[float]:
-    """The first ones, scaled to a length of 1. Raises TypeError and OverflowError."""
+    """Returns the first numbers, scaled to a length of 1. Raises TypeError and OverflowError."""
     if dimensions is None or len(numbers) <= dimensions:
         return numbers
     length = math.hypot(*(kept := numbers[:dimensions])) or 1

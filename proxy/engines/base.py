@@ -19,18 +19,19 @@ _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "contex
 class ModelFacts:
     window: int | None = None
     loaded: bool = True
-    vram: int = 0  # as it reports, while loaded
+    vram: int = 0  # The server reports this while the model is loaded.
     # Equal fingerprints mean the same template and tokenizer.
     fingerprint: str = ""
     can_think: bool | None = None
-    described: bool = False  # it has said what it can do
-    was_asked: bool = False  # that, by a probe
+    described: bool = False  # It has said what it can do.
+    was_asked: bool = False  # A probe has asked it what it can do, whether or not it answered.
     template_reads_effort: bool = False
-    slots: int | None = None  # if it has its own
+    slots: int | None = None  # It is None unless the model has slots of its own.
     capabilities: Capabilities = field(default_factory=dict)
-    size: int = 0  # of its weights
+    size: int = 0  # This is the size of its weights.
     details: Json = field(default_factory=dict)  # as Ollama shows them
-    sampling: Json = field(default_factory=dict)  # of its Modelfile, which Ollama's /v1 overrules
+    # These come from its Modelfile, which Ollama's /v1 overrules.
+    sampling: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +62,12 @@ class Detour(NamedTuple):
 
     path: str
     body: Json
-    translate: Callable[[Json], Json] | None = None  # its reply or a chunk, to the usual shape
+    # It turns the route's reply, or a chunk of it, into the usual shape.
+    translate: Callable[[Json], Json] | None = None
 
 
 class CannotSleep(Exception):
-    """Its message says what to change."""
+    """The server cannot sleep. The message says what to change."""
 
 
 def with_template_arguments(body: Json, **arguments: object) -> None:
@@ -84,12 +86,12 @@ def text_from(path: str, value: object) -> str:
 
 
 def is_listed_as_loaded(entry: Json) -> bool:
-    """llama-swap and llama.cpp's router tell."""
+    """Only llama-swap and llama.cpp's router tell this in their lists."""
     return as_object(entry.get("status")).get("value") in (None, "loaded")
 
 
 def listed_capabilities(entry: Json) -> Capabilities:
-    """As another Turnout or llama.cpp's router lists them."""
+    """Reads capabilities as another Turnout or llama.cpp's router lists them."""
     names = entry.get("capabilities")
     inputs = as_object(entry.get("architecture"))
     told = {each: True for each in PUBLISHED if isinstance(names, list) and each in names}
@@ -99,10 +101,16 @@ def listed_capabilities(entry: Json) -> Capabilities:
 
 
 class Engine:
+    """Knows how one kind of server differs: its routes, its fields and what it can do.
+
+    An engine holds no state, since one instance serves every backend of its kind. This base class
+    is any OpenAI-compatible server.
+    """
+
     name: ClassVar[str] = "openai"
-    # Where it reads earlier reasoning; None leaves the client's own spelling alone.
+    # It reads earlier reasoning from this field. None leaves the client's own spelling alone.
     history_field: ClassVar[str | None] = None
-    # The one output limit that it obeys; None keeps the client's own spelling.
+    # This is the one output limit that it obeys. None keeps the client's own spelling.
     limit_field: ClassVar[str | None] = None
     default_completion_limit: ClassVar[int | None] = 16
     refuses_long_output: ClassVar[bool] = True
@@ -110,34 +118,35 @@ class Engine:
     needs_well_formed_text: ClassVar[bool] = False
     # llama-cpp-python takes only a UUID, and any unknown server may be a gateway to one.
     takes_any_request_id: ClassVar[bool] = False
-    listing_ends_replies: ClassVar[bool] = False  # asking for its models cuts off a stream
-    hides_errors_in_streams: ClassVar[bool] = False  # it closes the connection, and says nothing
+    listing_ends_replies: ClassVar[bool] = False  # Asking for its models cuts off a running stream.
+    hides_errors_in_streams: ClassVar[bool] = False  # It closes the connection, and says nothing.
     cuts_long_prompts: ClassVar[bool] = False
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False
     renders_prompts: ClassVar[bool] = False
     has_budget: ClassVar[bool] = False
-    lacks: ClassVar[tuple[Capability, ...]] = ()  # whatever its model can do
+    # The engine lacks these, whatever its model can do.
+    lacks: ClassVar[tuple[Capability, ...]] = ()
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
     takes_cache_salt: ClassVar[bool] = False
-    quirks: ClassVar[Quirks] = ()  # what it gets wrong without refusing
+    quirks: ClassVar[Quirks] = ()  # It gets these wrong without refusing the request.
     continues_answers: ClassVar[bool] = False
     continues_thinking: ClassVar[bool] = False
-    repeats_prefill: ClassVar[bool] = False  # in a whole reply, though not in a stream
+    repeats_prefill: ClassVar[bool] = False  # It does so in a whole reply, though not in a stream.
     usage_per_choice: ClassVar[bool] = False
     stream_options: ClassVar[Json] = {"include_usage": True}
-    # The names of its running, waiting and KV use metrics.
+    # These name its metrics for running requests, waiting requests and the use of the KV cache.
     load_metrics: ClassVar[tuple[str, ...]] = ()
     metrics_keep_it_awake: ClassVar[bool] = False
     saves_slots: ClassVar[bool] = False
-    sleep_flags: ClassVar[str] = ""  # what it must be started with, to be able to sleep
+    sleep_flags: ClassVar[str] = ""  # It must be started with these to be able to sleep.
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         """What it serves, given its `/v1/models` entries. This must not wake it."""
         return ServerFacts({entry["id"]: self._listed(entry) for entry in listing})
 
     async def is_still_there(self, peer: Peer) -> bool:
-        """A harmless probe, for one whose `listing_ends_replies`."""
+        """This is a harmless probe, for an engine whose `listing_ends_replies`."""
         raise NotImplementedError
 
     def _listed(self, entry: Json) -> ModelFacts:
@@ -173,7 +182,7 @@ class Engine:
         raise NotImplementedError
 
     async def rehearse(self, peer: Peer, body: Json) -> int | None:
-        """For one that cuts long prompts: the prompt's size if known, or a refusal as BadAnswer."""
+        """An engine that cuts long prompts gives the size if it knows, or raises BadAnswer."""
         raise NotImplementedError
 
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
@@ -186,7 +195,7 @@ class Engine:
         """Change what it would ignore or refuse into what it obeys."""
 
     def detour(self, body: Json, facts: ModelFacts, *, is_from_ollama: bool) -> Detour | None:
-        """Another route, if the usual one would not do all that is asked."""
+        """Gives another route, if the usual one would not do all that is asked."""
         return None
 
     async def keep_alive(self, peer: Peer, model: str, seconds: float, *, embeds: bool) -> None:
@@ -217,7 +226,7 @@ class Engine:
 
     async def is_busy(self, peer: Peer) -> bool:
         if self.sleep_flags:
-            with contextlib.suppress(BadAnswer):  # its metrics are off
+            with contextlib.suppress(BadAnswer):  # Its metrics are off.
                 load = await self.read_load(peer)
                 return bool(load.running or load.waiting)
         return False

@@ -16,7 +16,7 @@ async def list_models(peer: Peer) -> list[Json]:
     try:
         listing = await peer.get("/v1/models")
     except BadAnswer as error:
-        if error.status in (404, 405):  # speech and image servers often list nothing
+        if error.status in (404, 405):  # Speech and image servers often list nothing.
             return []
         raise
     return [entry for entry in objects_in(listing.get("data")) if isinstance(entry.get("id"), str)]
@@ -30,7 +30,8 @@ async def detect(peer: Peer, listing: list[Json]) -> Engine:
     for name in ("llamacpp", "vllm", "sglang"):
         if name in owners(listing):
             return ENGINES[name]
-    if "turnout" in owners(listing):  # which also speaks Ollama's API
+    # Another Turnout also speaks Ollama's API, so it is looked for first.
+    if "turnout" in owners(listing):
         return ENGINES["openai"]
     # Ollama's owner is the model's namespace, and other servers imitate its /api paths.
     try:

@@ -15,18 +15,20 @@ from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 class Cause(StrEnum):
     """Why an attempt failed. The values are the `reason` label of `retries_total`."""
 
-    MISTAKE = "bad_request"  # the client's: no other backend would take it either
+    # The mistake is the client's, and no other backend would take the request either.
+    MISTAKE = "bad_request"
     OVERFLOW = "overflow"
     POOL_FULL = "shared_context"
     LOADING = "loading"
-    DECLINED = "declined"  # this server will not, but is well: busy, wrong key, no such route
-    ERROR = "error"  # it reported a fault, which the request may have caused
-    UNPARSED = "unparsed"  # it could not read its own model's output
-    LOST_GPU = "lost_gpu"  # it will fail every request until it is started again
+    # The server is well but will not, because it is busy, or the key or the route is wrong.
+    DECLINED = "declined"
+    ERROR = "error"  # The server reported a fault, which the request may have caused.
+    UNPARSED = "unparsed"  # The server could not read its own model's output.
+    LOST_GPU = "lost_gpu"  # The server will fail every request until it is started again.
     UNREACHABLE = "connect"
     BROKEN = "broken"
     TIMEOUT = "timeout"
-    NO_DESCRIPTORS = "descriptors"  # Turnout's own
+    NO_DESCRIPTORS = "descriptors"  # Turnout itself has run out of them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ class Failure:
     status: int | None = None
     prompt_tokens: int | None = None
     window: int | None = None
-    while_serving_others: bool = False  # so it was busy, not stuck
+    while_serving_others: bool = False  # The server was therefore busy, and not stuck.
 
 
 class Failed(Exception):
@@ -74,7 +76,7 @@ _WINDOW = _any_of(
     r"(?:allowed length \(|context size (?:\(|of )|max_seq_len |>= n_ctx\W+)(\d+)",
     r"supports at most (\d+)",
 )
-# Not vLLM's "N input tokens", which can be just one more than the limit.
+# vLLM's "N input tokens" is left out, since it can be just one more than the limit.
 _PROMPT_TOKENS = _any_of(
     r"(?<!\d)(\d+) (?:tokens from the input messages|in the messages|in your prompt)",
     r"(?:request|input|input length) \((\d+) tokens\)",
@@ -90,7 +92,8 @@ _MISTAKE = _any_of(
     "too large to process",
     "prefill is incompatible with enable_thinking",
     r"jinja exception|While executing \w+ at line \d+",
-    "^(?:system message must be at the beginning|no user query found)",  # and Ollama these
+    # Ollama gives these the status 500.
+    "^(?:system message must be at the beginning|no user query found)",
     "invalid (?:url|base64|image)",
     "failed to (?:load|download) image",
 )
@@ -116,7 +119,8 @@ _LOST_GPU = _any_of(
     "Background loop (?:has errored already|is stopped)",
 )
 _NOT_FOR_THIS_MODEL = ("Infill is not supported", "This server does not support embeddings")
-_LONGEST_MESSAGE = 10_000  # more than is shown, so that a key is hidden before the text is cut
+# This is more than is shown, so that a key is hidden before the text is cut.
+_LONGEST_MESSAGE = 10_000
 
 
 def _number(pattern: re.Pattern[str], text: str) -> int | None:

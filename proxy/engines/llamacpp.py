@@ -31,7 +31,7 @@ async def _props(peer: Peer, path: str) -> Json:
     try:
         return await peer.get(path)
     except BadAnswer as error:
-        if error.status != 404:  # a reverse proxy may pass on only /v1
+        if error.status != 404:  # A reverse proxy may pass on only /v1.
             raise
         return {}
 
@@ -50,7 +50,7 @@ def _facts(entry: Json, props: Json) -> ModelFacts:
         window=positive_int(meta.get("n_ctx")) or slot_window,
         loaded=is_listed_as_loaded(entry) and not props.get("is_sleeping"),
         fingerprint=f"{meta.get('n_vocab')}/{meta.get('n_params')}/{checksum}",
-        # Only gpt-oss: other templates take any effort level as "start thinking".
+        # Only gpt-oss reads the level. Other templates take any effort as "start thinking".
         template_reads_effort="reasoning_effort" in template and "<|channel|>" in template,
         capabilities={**listed_capabilities(entry), **_capabilities(props, template)},
         size=positive_int(meta.get("size")) or 0,
@@ -72,7 +72,7 @@ async def _behind_router(peer: Peer, entry: Json, before: ModelFacts | None) -> 
         before and before.loaded and before.slots and listed.window in (None, before.window)
     )
     if listed.loaded and not is_unchanged:
-        with contextlib.suppress(BadAnswer):  # it was unloaded meanwhile
+        with contextlib.suppress(BadAnswer):  # It was unloaded meanwhile.
             props = await peer.get(f"/props?model={quote(entry['id'], safe='')}&autoload=false")
             return replace(_facts(entry, props), slots=positive_int(props.get("total_slots")))
     return replace(before, loaded=listed.loaded) if before else listed
@@ -103,6 +103,8 @@ def as_completion(payload: Json) -> Json:
 
 
 class LlamaCpp(Engine):
+    """llama-server, with one model or as a router of several."""
+
     name = "llamacpp"
     history_field = "reasoning_content"
     limit_field = "max_tokens"
@@ -157,7 +159,7 @@ class LlamaCpp(Engine):
             body["thinking_budget_tokens"] = thinking.budget
             # It would close the thought in mid-line, which sends a model off its rails.
             body.setdefault("reasoning_budget_message", "\n")
-            if "reasoning_budget_tokens" in body:  # which later builds read first
+            if "reasoning_budget_tokens" in body:  # Later builds read this field first.
                 body["reasoning_budget_tokens"] = thinking.budget
         if thinking.effort and facts.template_reads_effort:
             # That template writes any word into the prompt, and its model knows only three.
@@ -194,7 +196,7 @@ class LlamaCpp(Engine):
             tokens = await _tokens(peer, body["model"], text)
             if not isinstance(tokens, list) or len(tokens) < room:
                 return text
-            return [*tokens[: room - 2], tokens[-1]]  # the last one closes the input
+            return [*tokens[: room - 2], tokens[-1]]  # The last one closes the input.
 
         inputs = body["input"] if isinstance(body["input"], list) else [body["input"]]
         return body | {"input": [await cut(each) for each in inputs]}

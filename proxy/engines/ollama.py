@@ -29,6 +29,8 @@ _CAPABILITIES = {
 
 
 class Ollama(Engine):
+    """Ollama, which loads models by itself and tells some things only on its own routes."""
+
     name = "ollama"
     history_field = "reasoning"
     limit_field = "max_tokens"
@@ -37,8 +39,12 @@ class Ollama(Engine):
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     lacks = (Capability.LLAMACPP_ROUTES,)
     ignored_fields = frozenset(("n", "logit_bias", "echo", "best_of")).union(
-        *(fields.HOSTED, fields.OLD_TOOLS, fields.SPEECH),
-        *(fields.LLAMACPP_GRAMMARS, fields.VLLM_GRAMMARS, fields.SGLANG_GRAMMARS),
+        fields.HOSTED,
+        fields.OLD_TOOLS,
+        fields.SPEECH,
+        fields.LLAMACPP_GRAMMARS,
+        fields.VLLM_GRAMMARS,
+        fields.SGLANG_GRAMMARS,
     )
     cuts_long_prompts = True
     renders_prompts = True
@@ -71,7 +77,7 @@ class Ollama(Engine):
     async def prepare(self, peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
         if not facts.described:
             facts = await _described(peer, model, facts)
-        if not facts.loaded:  # only a loaded model tells its real window
+        if not facts.loaded:  # Only a loaded model tells its real window.
             await _if_passed_on(peer.post("/api/generate", {"model": model, "stream": False}))
             facts = self._as_running(facts, model, await self._running(peer))
         return facts
@@ -116,7 +122,7 @@ class Ollama(Engine):
         body.pop("reasoning", None)
         if thinking.off:
             body["reasoning_effort"] = "none"
-        elif facts.can_think is False:  # it refuses any level for such a model
+        elif facts.can_think is False:  # It refuses any level for such a model.
             body.pop("reasoning_effort", None)
         else:
             body["reasoning_effort"] = thinking.level
@@ -137,7 +143,7 @@ class Ollama(Engine):
 
 def _trial_of(body: Json) -> tuple[str, Json]:
     """The same prompt on Ollama's own route, uncut and for one token."""
-    # Not `shift`, which is a launch setting in later versions and would reload the model.
+    # It leaves out `shift`, which is a launch setting in later versions and would reload the model.
     request = {"model": body["model"], "stream": False, "truncate": False}
     request["options"] = {"num_predict": 1}
     if effort := body.get("reasoning_effort"):  # Some templates write the level into the prompt.
@@ -156,7 +162,7 @@ async def _described(peer: Peer, model: str, facts: ModelFacts) -> ModelFacts:
     told = dict[Capability, bool]()
     if isinstance(names, list) and names:
         told = {each: name in names for name, each in _CAPABILITIES.items()}
-        told |= known(embedding="embedding" in names or None)  # some embed with any model
+        told |= known(embedding="embedding" in names or None)  # Some versions embed with any model.
     can_think = None if shown is None else told.get(Capability.THINKING, False)
     parameters = str(as_object(shown).get("parameters"))
     details = as_object(shown).get("details")

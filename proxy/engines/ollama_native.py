@@ -16,7 +16,7 @@ def messages_of(body: Json) -> list[Json]:
 
 
 def _messages(message: Json) -> list[Json]:
-    """As Ollama converts them itself: one message for each part."""
+    """Converts as Ollama does itself, with one message for each part."""
     role = message.get("role")
     content = message.get("content")
     natives: list[Json] = []

@@ -67,7 +67,7 @@ class VllmDialect(Engine):
 
     def respell(self, body: Json, window: int | None) -> None:
         spell_as(body, "repetition_penalty", "repeat_penalty")
-        if body.get("top_k") == 0:  # Ollama's and llama.cpp's way to switch it off
+        if body.get("top_k") == 0:  # This is how Ollama and llama.cpp switch it off.
             body["top_k"] = -1
 
     def continuation(self, body: Json, partial: Partial) -> Json:
@@ -77,7 +77,7 @@ class VllmDialect(Engine):
             "continue_final_message": True,
             "add_generation_prompt": False,
         }
-        self._switch_off(continued)  # or its parser would file the rest under reasoning
+        self._switch_off(continued)  # Otherwise its parser would file the rest under reasoning.
         return continued
 
     @staticmethod
@@ -108,7 +108,7 @@ class Vllm(VllmDialect):
 
     async def inspect(self, peer: Peer, listing: list[Json], previous: ServerFacts) -> ServerFacts:
         try:
-            await peer.get_text("/health")  # it goes on listing models after its engine has died
+            await peer.get_text("/health")  # It goes on listing models after its engine has died.
         except BadAnswer as error:
             if error.status >= 500:
                 raise

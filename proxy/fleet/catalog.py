@@ -56,7 +56,7 @@ class Target:
         settings = config.backends[entry.backend]
         self.backend = backend
         self.entry = entry
-        self.key = (name, backend, entry.model)  # the same in every catalog
+        self.key = (name, backend, entry.model)  # The key is the same in every catalog.
         self.upstream_name = entry.model or _name_on(backend, name)
         self.facts = facts = backend.facts_of(self.upstream_name)
         self.model_key = (self.upstream_name, facts.fingerprint)
@@ -87,7 +87,7 @@ class Target:
         self.vocabulary: Vocabulary = (self.engine.name, self.upstream_name, facts.fingerprint)
 
     def as_it_is_now(self) -> "Target":
-        """Under the same config, with what its backend has reported since."""
+        """Makes it again under the same config, with what its backend has reported since."""
         return Target(*self._made_from)
 
     @property
@@ -99,13 +99,19 @@ class Target:
         return templates.is_due(self.model_key) or templates.of(self.model_key).is_examined
 
     async def examined(self) -> "Target":
-        """With the facts of its template, if they can be had. This may wake its model."""
+        """Returns the target with the facts of its template, if they can be had.
+
+        This may wake its model.
+        """
         if not self.awaits_examination:
             return self
         backend = self.backend
         swaps_models = self.engine.window_needs_loading or backend.facts.has_slots_by_model
         renderer = EngineRenderer(
-            *(self.engine, backend.peer, self.upstream_name, self.facts),
+            self.engine,
+            backend.peer,
+            self.upstream_name,
+            self.facts,
             loading_timeout=self.timeouts.first_token,
             may_ask=lambda: not swaps_models or self.requests.taken > 0,
         )
@@ -171,7 +177,7 @@ class Model:
 
     @cached_property
     def unlike_targets(self) -> tuple[Target, ...]:
-        """One of each shape."""
+        """Returns one target of each shape."""
         return tuple({target.shape: target for target in self.targets}.values())
 
     @cached_property
@@ -199,7 +205,7 @@ class Model:
 
     @cached_property
     def ever_lacking(self) -> frozenset[Capability]:
-        """On any of its targets."""
+        """Returns the capabilities that at least one of its targets lacks."""
         return frozenset(c for c in Capability if any(self.lacks(t, c) for t in self.targets))
 
     @cached_property
@@ -211,7 +217,7 @@ class Model:
 
     @cached_property
     def usable(self) -> list[Capability]:
-        """For a client that takes an absent capability for a lack, though it may be unknown."""
+        """This is for clients that take an absent capability for a lack, not for unknown."""
         chatting = [t for t in self.targets if not self.lacks(t, Capability.COMPLETION)]
         if self.settings.capabilities is not None or not chatting:
             return self.capabilities
@@ -233,7 +239,7 @@ class Catalog:
     def __init__(self, config: Config, models: dict[str, Model], names: dict[str, Model]) -> None:
         self.config = config
         self.models = models
-        self.names = names  # with the aliases
+        self.names = names  # They include the aliases.
         aliases = ((alias, model) for model in models.values() for alias in model.settings.aliases)
         self._patterns = [(name_pattern(alias), model) for alias, model in aliases if "*" in alias]
 
@@ -241,12 +247,12 @@ class Catalog:
         names = self.names
         if model := names.get(name) or names.get(f"{name}:latest"):
             return model
-        if model := names.get(name.removesuffix(":latest")):  # as Ollama's clients ask for it
+        if model := names.get(name.removesuffix(":latest")):  # Ollama's clients add this tag.
             return model
         return next((model for pattern, model in self._patterns if pattern.fullmatch(name)), None)
 
     def latest(self, model: Model) -> Model:
-        """Never by an alias: that is another model, which a client may not be allowed."""
+        """It follows no alias, since that is another model, which a client may not use."""
         if model.name in self.models:
             return self.models[model.name]
         # It is gone, and a server that lists other models now would answer with one of those.
@@ -293,7 +299,8 @@ def _model(
             ]
         )
         limit = settings.context.limit
-        present = (each for each in entries if each.backend in backends)  # a folder's may not be
+        # A folder's backend may be missing.
+        present = (each for each in entries if each.backend in backends)
         targets = (Target(config, name, limit, each, backends[each.backend]) for each in present)
         fallbacks = (_model(config, backends, each, built) for each in settings.fallback)
         chain = dict.fromkeys(model for each in fallbacks for model in (each, *each.fallbacks))

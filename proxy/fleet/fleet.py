@@ -34,15 +34,17 @@ class Fleet:
         self.config = Config()
         self._listeners: list[Callable[[Collection[Backend]], None]] = []
         self._catalog: Catalog | None = None
-        self._departed: list[Backend] = []  # removed with requests running, and may come back
+        # These were removed while requests ran on them, and may come back.
+        self._departed: list[Backend] = []
         self._probers: dict[Backend, asyncio.Task[None]] = {}
-        self._announced: dict[Backend, State] = {}  # those that have been probed
+        # It has the state of each backend that has been probed.
+        self._announced: dict[Backend, State] = {}
         self._all_probed = asyncio.Event()
         self._has_started = False
 
     @property
     def catalog(self) -> Catalog:
-        """Resolved when it is needed, so that a burst of probes costs one."""
+        """It is resolved only when needed, so that a burst of probes has it resolved once."""
         self._catalog = self._catalog or resolve(self.config, self.backends)
         return self._catalog
 
@@ -85,7 +87,7 @@ class Fleet:
         self.gpus.configure(config.cards(), config.poll)
         self.config = config
         self._catalog = None
-        if not self.backends:  # as with an empty folder
+        if not self.backends:  # An empty folder gives no backend.
             self._all_probed.set()
         return previous
 
@@ -161,7 +163,7 @@ class Fleet:
             self._announced[backend] = backend.state
             _announce(backend)
         is_away = backend.health.is_unreachable or backend.health.state is State.LOADING
-        if is_away and not backend.settings.command:  # it may come back with other flags
+        if is_away and not backend.settings.command:  # It may come back with other flags.
             backend.forget_quirks()
         self.backends_changed([backend])
 
@@ -193,7 +195,8 @@ def _same_servers(
 
 def _announce(backend: Backend) -> None:
     health = backend.health
-    if backend.phase not in (Phase.RUNNING, Phase.ASLEEP):  # the others have their own lines
+    # The other phases have their own lines in the log.
+    if backend.phase not in (Phase.RUNNING, Phase.ASLEEP):
         return
     if backend.state is State.ASLEEP:
         logger.info("backend %s is asleep", backend.name)
@@ -205,7 +208,9 @@ def _announce(backend: Backend) -> None:
     else:
         logger.warning(
             "backend %s (%s) is down: %s. It joins when it answers",
-            *(backend.name, backend.peer.url, health.reason),
+            backend.name,
+            backend.peer.url,
+            health.reason,
         )
 
 

@@ -32,7 +32,7 @@ class _FolderBackend(BackendSettings):
 
     @property
     def server(self) -> object:
-        """So that a file which is replaced is loaded again."""
+        """The file is part of its identity, so that one which is replaced is loaded again."""
         return super().server, self.file_written
 
 
@@ -62,7 +62,7 @@ def _at(now: datetime, entry: _Switchable) -> _Switchable:
 def _cards_for(
     folder: FolderSettings, file: Config, cards: Sequence[Card]
 ) -> dict[str, Card | None]:
-    """By the names that the config gives them, or else by their addresses."""
+    """The cards go by the names that the config gives them, or else by their addresses."""
     if folder.place_on is not None:
         return {
             name: next((card for card in cards if card.is_named_by(file.card(name))), None)
@@ -89,7 +89,7 @@ def _rooms_by_vendor(file: Config, cards: dict[str, Card | None]) -> list[list[i
 
 
 def _cards_needed(estimator: VramEstimator | None, rooms: list[list[int]]) -> int:
-    """The fewest of one vendor that hold it, or else as many as there are."""
+    """Returns the fewest cards of one vendor that hold the model, or else as many as there are."""
     most = max(map(len, rooms), default=1)
     need = estimator.at(SHORTEST_WINDOW).total if estimator and most > 1 else 0
     return next((n for n in range(1, most) if any(sum(each[:n]) >= need for each in rooms)), most)

@@ -10,8 +10,8 @@ _LONGEST_PAUSE_WHEN_FAILING = 30.0
 
 class State(StrEnum):
     UNPROBED = "unprobed"
-    STOPPED = "stopped"  # Turnout starts it when it is needed
-    ASLEEP = "asleep"  # Turnout wakes it when it is needed
+    STOPPED = "stopped"  # Turnout starts it when it is needed.
+    ASLEEP = "asleep"  # Turnout wakes it when it is needed.
     LOADING = "loading"
     UP = "up"
     DOWN = "down"
@@ -29,8 +29,8 @@ class Health:
         self.reason = ""
         # Counts every read from a reply, so that a probe can tell that traffic flowed meanwhile.
         self.signs_of_life = 0
-        self.has_lost_its_gpu = False  # of a process that Turnout can start again
-        self.has_served = False  # since it was last out of reach
+        self.has_lost_its_gpu = False  # It is set only for a process that Turnout can start again.
+        self.has_served = False  # It has served a request since it was last out of reach.
         self.wants_a_key = False
         self._strikes = 0
         self._slow_probes = 0
@@ -91,7 +91,7 @@ class Health:
         self.has_served = True
 
     def request_failed(self, reason: str) -> None:
-        """A fault that is known to be the backend's own."""
+        """Call this only for a fault that is known to be the backend's own."""
         self._strikes += 1
         if self._strikes >= _STRIKES and self.state is State.UP:
             self.state = State.DOWN

@@ -111,7 +111,7 @@ class Lifecycle(Protocol):
 
     @property
     def seconds_starting(self) -> float:
-        """Over its whole life, so that a waiting request can leave this time out."""
+        """This covers its whole life, so that a waiting request can leave the time out."""
 
     @property
     def ready_since(self) -> float: ...

@@ -39,13 +39,14 @@ class Prober:
         health = self._backend.health
         was_down = health.state is State.DOWN
         await wait_at_most(health.pause_before_probe(poll()), self._backend.probe_now.wait())
-        if health.state is State.DOWN and not was_down:  # requests found it failing: back off
+        # Requests found it failing, so the probes back off.
+        if health.state is State.DOWN and not was_down:
             await asyncio.sleep(health.pause_before_probe(poll()))
 
     async def probe(self, timeout: float = PROBE_TIMEOUT) -> None:
         try:
             await self._probe(timeout)
-        except Exception:  # an answer that nobody foresaw must not end the probing
+        except Exception:  # An answer that nobody foresaw must not end the probing.
             logger.exception("the probe of backend %s failed", self._backend.name)
             self._backend.health.unreachable("its answer to a probe could not be read")
 
@@ -71,7 +72,7 @@ class Prober:
         else:
             health.probe_succeeded()
             await self._read_load()
-        if health.state is not State.UP:  # it may come back as another program
+        if health.state is not State.UP:  # It may come back as another program.
             self._detected_from = None
             self._has_metrics = True
 

@@ -22,7 +22,8 @@ from proxy.upstream.peer import PEER_ERRORS, BadAnswer, Peer
 ModelKey = tuple[str, str]  # its name upstream, and its fingerprint
 
 _RENDER_TIMEOUT = 2.0
-_LONGEST_WAIT = 15.0  # of a request, for a whole examination that keeps making progress
+# A request waits this long for a whole examination that keeps making progress.
+_LONGEST_WAIT = 15.0
 _FIRST_PAUSE = 2.0
 _LONGEST_PAUSE = 600.0
 _NO_SUCH_ROUTE = (200, 404, 405, 501)  # With 200, the answer held no prompt.
@@ -41,7 +42,8 @@ class EngineRenderer:
     peer: Peer
     model: str
     facts: ModelFacts
-    loading_timeout: float  # for the first call, where the request has yet to wake the model
+    # It applies to the first call, if the request has yet to wake the model.
+    loading_timeout: float
     may_ask: Callable[[], bool] = lambda: True
 
     def __post_init__(self) -> None:
@@ -91,7 +93,7 @@ class _Entry:
     template: Template = UNKNOWN_TEMPLATE
     examination: asyncio.Task[None] | None = None
     failures: int = 0
-    due: float = 0.0  # when to examine it, on the monotonic clock
+    due: float = 0.0  # It is examined at this time, on the monotonic clock.
     replies: Replies = field(default_factory=Replies)
 
 

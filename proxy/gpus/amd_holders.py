@@ -16,7 +16,7 @@ _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20}
 
 @dataclass(frozen=True, slots=True)
 class ComputeNode:
-    index: int  # as ROCm counts
+    index: int  # This is the index as ROCm counts.
     gpu_id: str
 
 
@@ -35,7 +35,7 @@ def compute_nodes(sysfs: Path) -> dict[str, ComputeNode]:
     for folder in _numbered(sysfs / "class/kfd/kfd/topology/nodes"):
         pairs = re.findall(r"^(\w+) (\d+)$", text_of(folder / "properties"), re.MULTILINE)
         facts = Counter({name: int(value) for name, value in pairs})
-        if facts["simd_count"]:  # the others are CPUs
+        if facts["simd_count"]:  # The others are CPUs.
             place = facts["location_id"]
             pci = f"{facts['domain']:04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.{place & 7}"
             nodes[pci] = ComputeNode(len(nodes), text_of(folder / "gpu_id"))
@@ -61,7 +61,7 @@ def _drm_clients(process: Path) -> Iterator[tuple[str, str, int]]:
 
 def holders_by_card(sysfs: Path, nodes: dict[str, ComputeNode]) -> dict[str, tuple[Holder, ...]]:
     held: dict[str, Counter[int]] = defaultdict(Counter)
-    seen = set()  # processes can share a client
+    seen = set()  # Processes can share a client.
     for process in _numbered(procfs.PROC):
         for pci, client, size in _drm_clients(process):
             if (pci, client) not in seen:
@@ -69,7 +69,7 @@ def holders_by_card(sysfs: Path, nodes: dict[str, ComputeNode]) -> dict[str, tup
                 held[pci][int(process.name)] += size
     for process in _numbered(sysfs / "class/kfd/kfd/proc"):
         pid = int(process.name)
-        for pci, node in nodes.items():  # both sources can report the same memory
+        for pci, node in nodes.items():  # Both sources can report the same memory.
             held[pci][pid] = max(held[pci][pid], number_in(process / f"vram_{node.gpu_id}") or 0)
     return {
         pci: tuple(Holder(pid, procfs.process_name(pid), n) for pid, n in sizes.most_common() if n)

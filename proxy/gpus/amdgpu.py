@@ -23,7 +23,7 @@ def _memory(device: Path, kind: str) -> tuple[int | None, int | None]:
 
 def _is_integrated(device: Path, vram: int, gtt: int) -> bool:
     if any(text_of(label) == "vddnb" for label in device.glob("hwmon/hwmon*/in1_label")):
-        return True  # only an APU reports a northbridge's voltage
+        return True  # Only an APU reports a northbridge's voltage.
     has_own_memory = any(
         (device / name).exists() for name in ("mem_info_vram_vendor", "board_info")
     )

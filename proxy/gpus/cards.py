@@ -25,7 +25,7 @@ class Card:
     uuid: str | None = None
     pci: str | None = None
     product: str | None = None
-    # The numbers that other tools show. They identify nothing.
+    # These are the numbers that other tools show. They identify nothing.
     index: int | None = None
     drm_card: str | None = None
     total: int | None = None

@@ -38,9 +38,9 @@ class ComfyUi:
         self._now = clock
         self._peer = Peer(http, url, None)
         self.working = False
-        self.idle_since: float | None = None  # None while it works or does not answer
+        self.idle_since: float | None = None  # It is None while ComfyUI works or does not answer.
         self._worked_at = -math.inf
-        self._in_torch: int | None = None  # None while it does not answer
+        self._in_torch: int | None = None  # It is None while ComfyUI does not answer.
         self._unfreed: dict[str, int] = {}  # what stayed on each card when it was last asked
 
     def held_on(self, card: Card, used_by_ours: int) -> int:
@@ -72,7 +72,7 @@ class ComfyUi:
                 devices = objects_in((await self._peer.get("/system_stats")).get("devices"))
                 queue = as_object((await self._peer.get("/prompt")).get("exec_info"))
         except (TimeoutError, *PEER_ERRORS) as error:
-            if self.working and isinstance(error, TimeoutError):  # a heavy job can stall it
+            if self.working and isinstance(error, TimeoutError):  # A heavy job can stall it.
                 return
             self.working = False
             self.idle_since = None
@@ -90,13 +90,14 @@ class ComfyUi:
         await self.look()
         if self.idle_since is None:
             return False
-        self.idle_since = self._now()  # so that it is not asked again at once
-        self._unfreed[card.identity] = sys.maxsize  # until the readings show what has gone
+        self.idle_since = self._now()  # This keeps it from being asked again at once.
+        # The figure stands until the readings show what has gone.
+        self._unfreed[card.identity] = sys.maxsize
         try:
             async with asyncio.timeout(_TIMEOUT):
                 await self._peer.post("/free", {"unload_models": True, "free_memory": True})
         except BadAnswer as answer:
-            return answer.status == 200  # with an empty body
+            return answer.status == 200  # The answer has an empty body.
         except (TimeoutError, UpstreamError):
             return False
         return True

@@ -57,7 +57,7 @@ class _Source:
             try:
                 self._reading = _CardReadings(self.reader.read(urgent=urgent), began)
                 self.error = None
-            except Exception as error:  # a driver's surprise must not end the readings
+            except Exception as error:  # A driver's surprise must not end the readings.
                 self.error = str(error)
             self.last_try = began
             self.tried.set()

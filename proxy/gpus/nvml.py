@@ -13,7 +13,7 @@ from proxy.gpus.procfs import process_name, sysfs, system_memory, text_of
 _UNIFIED = re.compile(r"GB10\b|Orin|Thor|Tegra")
 # An open NVML keeps a laptop's card awake, and the driver waits some seconds before it suspends.
 _REST_SECONDS = 20.0
-_LITTLE = 64 << 20  # as a display server holds
+_LITTLE = 64 << 20  # A display server holds about this much.
 
 
 def _power(card: Card, name: str) -> str:
@@ -40,13 +40,13 @@ class NvmlReader:
     def read(self, *, urgent: bool = False) -> list[Card]:
         """A card that is suspended, or is being left to suspend, keeps its last reading."""
         if self._cards and all(map(_is_suspended, self._cards)):
-            self._rests_until = 0.0  # so that it is read as soon as something wakes it
+            self._rests_until = 0.0  # The card is then read as soon as something wakes it.
         elif urgent or time.monotonic() >= self._rests_until:
             self._cards = self._ask_the_driver()
         return self._cards
 
     def _ask_the_driver(self) -> list[Card]:
-        import pynvml  # slow to import, so it happens here on the reader's own thread
+        import pynvml  # It is slow to import, so that happens here on the reader's own thread.
 
         try:
             if not self._is_open:
@@ -97,7 +97,7 @@ def _read_card(nvml: Any, index: int) -> Card | None:
         product=product,
         index=index,
         total=memory.total if memory else None,
-        # Not total less used, which would count the driver's own share as free.
+        # The total less the used memory would count the driver's own share as free.
         free=memory.free if memory else None,
         holders=tuple(Holder(pid, process_name(pid), size) for pid, size in held.items()),
         unified=unified,

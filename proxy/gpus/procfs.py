@@ -32,7 +32,10 @@ def system_memory() -> tuple[int, int] | None:
 
 
 def process_name(pid: int) -> str:
-    """With its script, since `python` tells nobody much. Other arguments may hold secrets."""
+    """The name includes the script, since `python` says little.
+
+    Other arguments may hold secrets.
+    """
     name = text_of(PROC / str(pid) / "comm") or "unknown process"
     arguments = text_of(PROC / str(pid) / "cmdline").split("\0")
     script = next((word for word in arguments[1:4] if word.endswith(".py")), None)

@@ -16,7 +16,7 @@ class Container(NamedTuple):
 
 
 def _place_of_run(command: Sequence[str], program: int) -> int | None:
-    """None for another subcommand, such as `compose run` or `model run`."""
+    """Returns None for another subcommand, such as `compose run` or `model run`."""
     at = program + 1
     while at < len(command) and command[at].startswith("-"):
         at += 1 if "=" in command[at] or command[at] in _SWITCHES else 2

@@ -17,10 +17,10 @@ class CardBudget:
     key: str
     free: int | None
     reserve: int = 0
-    promised: int = 0  # to loads in progress
+    promised: int = 0  # Loads that are under way will take this much.
     has_comfyui: bool = False
-    reclaimable: int = 0  # from an idle ComfyUI
-    family: str = ""  # a model spans only cards of one vendor in one machine
+    reclaimable: int = 0  # An idle ComfyUI could give this much back.
+    family: str = ""  # A model spans only cards of one vendor in one machine.
     margin: int = DEFAULT_MARGIN
 
     @property
@@ -37,7 +37,7 @@ class Occupant:
     last_used: float
     idle: bool
     is_replying: bool = False
-    is_dormant: bool = False  # it has let go of its model
+    is_dormant: bool = False  # It has let go of its model.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def _plan_on(
     budgets: tuple[CardBudget, ...], need: int, occupants: Sequence[Occupant]
 ) -> EvictionPlan | None:
     if any(budget.free is None and budget.promised for budget in budgets):
-        return None  # with no reading, at least load one at a time
+        return None  # With no reading, loads at least go one at a time.
 
     def suffices(sources: list[Occupant | CardBudget]) -> bool:
         return all(
@@ -84,7 +84,7 @@ def _plan_on(
     taken = next((offers[:n] for n in range(len(offers) + 1) if suffices(offers[:n])), None)
     if taken is None:
         return None
-    for source in reversed(taken.copy()):  # a later, larger one can make an earlier one needless
+    for source in reversed(taken.copy()):  # A later, larger one can make an earlier one needless.
         if suffices(rest := [other for other in taken if other is not source]):
             taken = rest
     evict = tuple(source for source in taken if isinstance(source, Occupant))
@@ -120,7 +120,7 @@ def plan_clearing(
     def cleared(group: tuple[CardBudget, ...]) -> EvictionPlan:
         read = [
             budget for budget in group if budget.free is not None
-        ]  # elsewhere nothing is learned
+        ]  # Nothing would be learned on any other card.
         evict = tuple(each for each in occupants if any(budget.key in each.uses for budget in read))
         return EvictionPlan(group, evict, tuple(budget for budget in group if budget.reclaimable))
 

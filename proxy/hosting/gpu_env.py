@@ -15,7 +15,7 @@ _CARD_VARIABLES = (
     "GPU_DEVICE_ORDINAL",
 )
 _CHOOSES_A_DEVICE = re.compile(r"GGML_VK_VISIBLE_DEVICES|LLAMA_ARG_DEVICE|--device|\s-dev\s")
-# What llama.cpp prints as it starts.
+# llama.cpp prints this as it starts.
 SECOND_VULKAN_DEVICE = re.compile(r"ggml_vulkan: (?:Found [2-9]|1 = )|\bVulkan1\b")
 
 
@@ -42,7 +42,7 @@ def with_cards(
 
 
 def vulkan_warning(name: str, settings: BackendSettings) -> str | None:
-    """For a server that is known to be a Vulkan build."""
+    """Call this for a server that is known to be a Vulkan build."""
     told = " ".join((*(settings.command or ()), *settings.env))
     if not settings.place_on or _CHOOSES_A_DEVICE.search(told):
         return None

@@ -43,7 +43,7 @@ class KeepAlive:
         self._last_used[_loaded_as(target)][client] = self._scheduler.now()
 
     async def apply(self, client: str, model: Model, on: Target, seconds: float) -> None:
-        """For a client that was served on that target, whose reply ends only after this."""
+        """Applies the wish of a client that was served on that target, before its reply ends."""
         if seconds == 0:
             telling = self._unload_own(client, model)[0]
         elif seconds >= _IN_USE_SECONDS or not self._is_shared(client, on):

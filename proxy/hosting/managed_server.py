@@ -53,7 +53,7 @@ _IDS = itertools.count(1)
 
 
 class HostingTools(NamedTuple):
-    """What all servers use."""
+    """The tools and callbacks that all managed servers share."""
 
     fleet: Fleet
     cards: NamedCards
@@ -70,7 +70,7 @@ class ManagedServer:
     to `begin` a load or to `leave`. Each of those changes the phase at once, and does its slow part
     in the background.
 
-    As it stands, this is a server that Turnout did not start, so it can only sleep and wake.
+    This base class is a server that Turnout did not start, so it can only sleep and wake.
     `StartedServer` adds a process.
     """
 

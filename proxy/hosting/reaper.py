@@ -25,7 +25,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def descendants(ancestor: int) -> set[int]:
-    """The living ones. Empty where there is no /proc."""
+    """Returns the living descendants. There are none where there is no /proc."""
     children: dict[int, list[int]] = {}
     for stat in _PROC.glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, ValueError):
@@ -49,7 +49,7 @@ def _end_all(server: "subprocess.Popen[bytes]") -> None:
         with contextlib.suppress(OSError):
             if not _PROC.exists():
                 os.killpg(server.pid, 0)
-                return {-server.pid}  # which stands for its whole process group
+                return {-server.pid}  # The negative number stands for its whole process group.
         return found
 
     def send(number: int) -> None:
@@ -66,7 +66,7 @@ def _end_all(server: "subprocess.Popen[bytes]") -> None:
 
 
 def main(stop_command: list[str], command: list[str]) -> int:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # workers that detach still stay our descendants
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Workers that detach still stay our descendants.
     # A service manager signals every process at once, but the order of stopping is Turnout's.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:

@@ -28,8 +28,9 @@ class SlotFiles:
     """Where one run of a server keeps its slots."""
 
     folder: Path
-    is_kept: bool  # else the folder is there only so that the server starts
-    label: str = ""  # the same only for the same model and settings; known once it is up
+    is_kept: bool  # Otherwise the folder is there only so that the server starts.
+    # It is the same only for the same model and settings, and is known once the server is up.
+    label: str = ""
 
     def file(self, slot: int) -> Path:
         return self.folder / _FILES.replace("*", f"{slot}-{self.label}")
@@ -124,7 +125,7 @@ class SavedKvCaches:
             reason = f"it took more than {_TIMEOUT:g} s"
         except BadAnswer as error:
             reason = failure_from_response(error.status, error.body).message
-            if error.status == 501:  # as older builds answer with a projector
+            if error.status == 501:  # Older builds answer so when they have a projector.
                 self._unable.add(backend.lifecycle.measurements.stamp)
                 reason += ". It is not asked again"
         except (UpstreamError, OSError) as error:
@@ -138,7 +139,7 @@ def _settle(file: Path, tokens: int, limit: int) -> bool:
     if not tokens:
         file.unlink(missing_ok=True)
         return False
-    with contextlib.suppress(PermissionError):  # a container's root wrote it; the folder guards it
+    with contextlib.suppress(PermissionError):  # A container's root wrote it; the folder guards it.
         file.chmod(0o600)
     _keep_newest(file.parents[1], f"*/{_FILES}", limit)
     return file.exists()
@@ -147,7 +148,7 @@ def _settle(file: Path, tokens: int, limit: int) -> bool:
 def _keep_newest(folder: Path, pattern: str, room: int) -> None:
     files = []
     for path in folder.glob(pattern):
-        with contextlib.suppress(FileNotFoundError):  # another server is being stopped too
+        with contextlib.suppress(FileNotFoundError):  # Another server is being stopped too.
             facts = path.stat()
             files.append((facts.st_mtime_ns, max(facts.st_size, 1), path))
     for _, size, path in sorted(files, reverse=True):

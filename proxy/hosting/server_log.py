@@ -47,7 +47,7 @@ class ServerLog:
     def __init__(self) -> None:
         self._lines: deque[str] = deque()
         self._characters = 0
-        self.count = 0  # of all the lines that it has had
+        self.count = 0  # This counts all the lines that it has ever had.
 
     def add(self, line: str) -> None:
         self._lines.append(line := _COLOURS.sub("", line))
@@ -74,7 +74,8 @@ def causes_among(lines: list[str]) -> list[str]:
             found = [
                 text for text, line in among.items() if cause.search(text) or cause.match(line)
             ]
-            if found:  # of lines that merely mention an error, the last are nearest to the end
+            # Among lines that merely mention an error, the last are nearest to the end.
+            if found:
                 return found[-_QUOTED_LINES:] if cause is _CAUSES[-1] else found[:_QUOTED_LINES]
     return []
 

@@ -86,7 +86,7 @@ class ServerProcess:
         self.url = self._filled(settings.url)
 
     def leave_free(self, sizes: list[int]) -> None:
-        """On each card. llama-server keeps layers on the CPU so as to leave its own margin."""
+        """Each card has a size. llama-server keeps layers on the CPU to leave its margin."""
         if any(size != DEFAULT_MARGIN for size in sizes):
             self._variables["LLAMA_ARG_FIT_TARGET"] = ",".join(str(size >> 20) for size in sizes)
 
@@ -121,7 +121,7 @@ class ServerProcess:
             return
         if self._key_file:
             self._key_file.close()
-        if self._stop_command:  # a container outlives the client that started it
+        if self._stop_command:  # A container outlives the client that started it.
             stopper = await self._spawn_child(self._stop_command, self._environment(), ())
             await wait_at_most(_STOP_COMMAND_SECONDS, self._read_output(stopper))
             if status := await stopper.end():
@@ -157,7 +157,7 @@ class ServerProcess:
         return words
 
     def _quoted(self, line: str) -> str:
-        """Cut only after the keys are hidden, or half of one could stay."""
+        """A line is cut only after the keys are hidden, or half of one could stay."""
         return self._secrets.hide(line)[:_LONGEST_QUOTE]
 
     def _filled(self, text: str) -> str:

@@ -123,7 +123,7 @@ class Snapshot:
         return sum(each.occupant.uses.get(key, 0) for each in self.servers if each.can_make_way)
 
     def headroom(self, names: tuple[str, ...], count: int) -> Headroom:
-        """On the best of these cards. With no cards, it is half of the main memory."""
+        """It reckons with the best of these cards. With no cards, it is half of the main memory."""
         if not names:
             return Headroom(*[self.main_memory // 2] * 3)
         cards = self.usable(names) or [self.cards[name] for name in names if name in self.cards]

@@ -26,7 +26,10 @@ class Portion(NamedTuple):
 def portions_of(
     card: Card, fleet: Fleet, cards: NamedCards, started: Collection[StartedServer]
 ) -> list[Portion]:
-    """They add up to no more than what is in use."""
+    """Divides a card's used memory among its holders.
+
+    The portions never add up to more than that.
+    """
     if card.free is None or card.total is None:
         return []
     holders = sorted(card.holders, key=lambda each: -(each.size or 0))

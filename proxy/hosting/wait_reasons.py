@@ -45,7 +45,7 @@ def _state_of(name: str, card: CardSnapshot | None) -> str:
 
 
 def why_not_yet(job: LoadJob, snapshot: Snapshot) -> Obstacle | None:
-    """None if nobody else is in its way."""
+    """Returns None if nobody else is in the job's way."""
     if job.kind is LoadKind.RESTART:
         return None
     if awaited := _awaited(job, snapshot, with_activities=False):

@@ -28,7 +28,7 @@ _MIB = 1 << 20
 
 
 def _program(flags: LlamaFlags, path: str | None) -> list[str]:
-    """The one that came with this llama-server, since builds differ in what they support."""
+    """Finds the one that came with this llama-server, since builds differ in what they support."""
     server = shutil.which(file_path(flags.program or "llama-server"), path=path)
     if server and is_llama_app(flags.program):
         return [server, "fit-params"]
@@ -62,7 +62,12 @@ async def corrected(
         arguments += ["--ctx-size", str(flags.context)]
     with contextlib.suppress(OSError, TimeoutError):
         process = await asyncio.create_subprocess_exec(
-            *(*program, *arguments, *flags.words(_PASSED_ON), "--fit-print", "on", "-v"),
+            *program,
+            *arguments,
+            *flags.words(_PASSED_ON),
+            "--fit-print",
+            "on",
+            "-v",
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,

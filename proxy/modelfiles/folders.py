@@ -58,7 +58,7 @@ def _identity(path: str | Path) -> tuple[int, int]:
 
 
 def gguf_files(folder: str) -> tuple[list[str], list[str]]:
-    """The first part of each one, and warnings."""
+    """Returns the first part of each model, and any warnings."""
     root = file_path(folder).absolute()
     if root.suffix.lower() == ".gguf" and not os.path.isdir(root):  # noqa: PTH112
         return [str(root)], []
@@ -75,11 +75,11 @@ def gguf_files(folder: str) -> tuple[list[str], list[str]]:
             limit = f"more than {_MOST_ENTRIES:,} files, so the rest were not looked at"
             warnings.append(f"the folder {root} has {limit}. Name a folder further in")
             break
-        is_new = (real := os.path.realpath(parent)) not in visited  # links can go round in a loop
+        is_new = (real := os.path.realpath(parent)) not in visited  # Links can go round in a loop.
         visited.add(real)
         children[:] = sorted(filter(_is_shown, children)) if is_new else ()
-        for name in sorted(filter(_is_shown, names)) if is_new else ():
-            if name.lower().endswith(".gguf"):
+        for name in sorted(filter(_is_shown, names)):
+            if is_new and name.lower().endswith(".gguf"):
                 files[SPLIT.sub(r"-00001-of-\2", f"{parent}/{name}")] = None
     return _latest_revisions(files), warnings
 
@@ -89,7 +89,10 @@ def _is_shown(name: str) -> bool:
 
 
 def place_of(path: str) -> tuple[str, ...]:
-    """Its folders and name. In Hugging Face's cache, those that it has in its repository."""
+    """Returns a file's folders and name.
+
+    In Hugging Face's cache, they are those of its repository.
+    """
     return Path(_SNAPSHOT.sub(lambda found: f"/{found[1].replace('--', '/')}/", path)).parts
 
 
@@ -122,7 +125,7 @@ def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderMod
     widths = defaultdict[tuple[str, ...], dict[str, int]](dict)
     for path in projectors:
         in_folder[place_of(path)[:-1]].append(path)
-    for path, header in models.items() if projectors else ():
+    for path, header in models.items():
         for folder in _folders_of(path):
             widths[folder][_family(path)] = header.number("embedding_length")
     for path, header in models.items():
@@ -138,7 +141,7 @@ def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderMod
 
 
 def _folders_of(path: str) -> tuple[tuple[str, ...], ...]:
-    """Its own, and the one above if its own is named after its quantisation."""
+    """Returns the file's folder, and the one above if the first is named after a quantisation."""
     place = place_of(path)[:-1]
     is_a_variant = place and _family(f"{place[-1]}.gguf") in ("", _family(path))
     has_quantisation = place and any(map(_QUANTISATION.fullmatch, _words(f"{place[-1]}.gguf")))
@@ -158,7 +161,10 @@ def _family(path: str) -> str:
 
 
 def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[str]:
-    """Of those beside it. A wrong projector can fail the start, so a doubt means none."""
+    """Picks among the models beside a projector.
+
+    A wrong one can fail the start, so a doubt means none.
+    """
     told = projector.number("vision.projection_dim") or projector.number("audio.projection_dim")
     # Older projectors tell the width of their own layers, which is less than a model's.
     possible = [
@@ -167,7 +173,8 @@ def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[
     if own := _family(path):
         by_name = [name for name in possible if name.startswith(own)]
         return by_name or [name for name in possible if widths == {name: told}]
-    return possible if len(possible) == 1 else []  # as for mmproj-F16.gguf
+    # A name such as mmproj-F16.gguf fits only where there is one candidate.
+    return possible if len(possible) == 1 else []
 
 
 def _nearness(model: str, projector: str) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, ReaderField
 
-_LONGEST_KEPT = 1024  # of a list, or of a text
+_LONGEST_KEPT = 1024  # No list or text is kept at a greater length than this.
 _LONGEST_LIST = 4_000_000
 _LARGEST_REMEMBERED = 16 << 20
 _WANTED_TEXTS = ("general.architecture", "general.type")
@@ -35,7 +35,7 @@ _vocabularies: dict[int, bytes] = {}
 
 
 class _HeaderReader(GGUFReader):
-    """As it comes, the library makes arrays for every token, which takes seconds for each file."""
+    """Unchanged, the library makes arrays for every token, which takes seconds for each file."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         return np.frombuffer(self.data.data, dtype, int(count), offset)
@@ -45,7 +45,8 @@ class _HeaderReader(GGUFReader):
             kind, count = struct.unpack_from("<IQ", self.data.data, orig_offs)
             if count > _LONGEST_KEPT:
                 size = 12 + self._size_of_list(orig_offs + 12, GGUFValueType(kind), count)
-                return size, [np.array([count])], [0], [GGUFValueType.INT64]  # just its length
+                # Only its length is kept.
+                return size, [np.array([count])], [0], [GGUFValueType.INT64]
         return super()._get_field_parts(orig_offs, raw_type)
 
     def _size_of_list(self, start: int, kind: GGUFValueType, count: int) -> int:
@@ -54,7 +55,8 @@ class _HeaderReader(GGUFReader):
         data = self.data.data
         end = start
         known = _vocabularies.get(count)
-        if known and bytes(data[start : start + len(known)]) == known:  # as in a family of models
+        # The models of one family have the same list.
+        if known and bytes(data[start : start + len(known)]) == known:
             return len(known)
         if count > _LONGEST_LIST:
             raise ValueError("a list in it is longer than any vocabulary")
@@ -65,7 +67,7 @@ class _HeaderReader(GGUFReader):
         return end - start
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
-        """By their offsets, which also works for kinds of tensor that the library lacks."""
+        """It sizes tensors by their offsets, which also works for kinds that the library lacks."""
         self.sizes: dict[str, int] = {}
         self.starts: dict[str, int] = {}  # in the file, from the last to the first
         self.end = 0
@@ -121,7 +123,7 @@ def _has_a_gap(file: BinaryIO, reader: _HeaderReader) -> bool:
 
 
 def _fingerprint(file: BinaryIO, reader: _HeaderReader) -> int:
-    """Of samples of its weights, since fine-tunes of one model have the same size."""
+    """It samples the weights, since fine-tunes of one model have the same size."""
     checksum = reader.end & 0xFFFFFFFF
     for number in range(_SAMPLES):
         file.seek(reader.end * number // _SAMPLES)
@@ -171,7 +173,7 @@ def main() -> None:
             answer = _described(path)
         except OSError as error:
             answer = {"problem": f"it cannot be read ({error.strerror})"}
-        except Exception:  # a damaged header can make the library raise anything
+        except Exception:  # A damaged header can make the library raise anything.
             answer = {"problem": "its header is cut short or damaged"}
         print(json.dumps(answer), flush=True)
 

@@ -42,18 +42,19 @@ class ModelKind(StrEnum):
 
 @dataclass(frozen=True)
 class Header:
-    """Of a whole model, where that is split over files."""
+    """What the header of a whole model says, even where the model is split over files."""
 
     fields: dict[str, Any]
-    size: int  # of its tensors
-    experts: int = 0  # the part of that in a mixture's experts
-    ranks: bool = False  # it has a classifier
-    feed_forward: int = 0  # the part in the feed-forward layers that are no experts
-    input_table: int = 0  # the part that turns tokens into vectors
-    layer_tables: int = 0  # the part that does so again for each layer
-    has_output: bool = False  # of its own, so that its input table does not serve as that too
-    fingerprint: int = 0  # by which it is known after a move
-    written: int = 0  # when its file was, in nanoseconds
+    size: int  # This is the size of all its tensors.
+    experts: int = 0  # This part is in a mixture's experts.
+    ranks: bool = False  # It has a classifier.
+    feed_forward: int = 0  # This part is in the feed-forward layers that are no experts.
+    input_table: int = 0  # This part turns tokens into vectors.
+    layer_tables: int = 0  # This part does so again for each layer.
+    # It has an output table of its own, so that its input table need not serve as that too.
+    has_output: bool = False
+    fingerprint: int = 0  # The model is recognised by this after a move.
+    written: int = 0  # Its file was written at this time, in nanoseconds.
 
     @property
     def host_only(self) -> int:
@@ -68,7 +69,7 @@ class Header:
         return self.fields.get(f"{self.architecture}.{key}")
 
     def number(self, key: str) -> int:
-        """0 if it is missing. Where each layer has its own, the largest."""
+        """A missing number is 0. Where each layer has its own, this gives the largest."""
         value = self.get(key)
         return max(map(_whole, value if isinstance(value, list) else [value]), default=0)
 
@@ -88,7 +89,7 @@ class Header:
 
     @property
     def vocabulary(self) -> int:
-        tokens = self.fields.get("tokenizer.ggml.tokens")  # of a long list, only its length is kept
+        tokens = self.fields.get("tokenizer.ggml.tokens")  # Only the length of a long list is kept.
         return _whole(tokens) or self.number("vocab_size")
 
     @property
@@ -101,7 +102,7 @@ class Header:
 
     @property
     def is_servable(self) -> bool:
-        """Unlike a LoRA, a draft head, or one of ComfyUI's models for images."""
+        """A LoRA, a draft head, or one of ComfyUI's models for images cannot be served."""
         labels = (self.architecture, self.fields.get("general.type"))
         return self.layers > 0 and not any(label in _NOT_MODELS for label in labels)
 
@@ -115,7 +116,10 @@ class Header:
 
     @property
     def guessed_pooling(self) -> str | None:
-        """For an embedder that names none. In a decoder, only the last token has seen the rest."""
+        """Guesses for an embedder that names none.
+
+        In a decoder, only the last token has seen the rest.
+        """
         if self.number("pooling_type"):
             return None
         return "mean" if self.is_encoder else "last"
@@ -153,7 +157,7 @@ class HeaderCache:
         self._changing: dict[str, _Version] = {}
 
     def of(self, paths: Iterable[str]) -> dict[str, Header | Unusable]:
-        """By path, which for a split model is that of its first part."""
+        """Returns the headers by path. A split model has the path of its first part."""
         models = {path: parts_of(str(file_path(path))) for path in paths}
         versions = {part: _version(part) for parts in models.values() for part in parts}
         files = {part: each for part, each in versions.items() if not isinstance(each, Unusable)}
@@ -228,7 +232,8 @@ def _read(paths: list[str]) -> Iterator[tuple[str, Header | Unusable]]:
         except subprocess.TimeoutExpired as expired:
             output = expired.stdout or b""
         answers = [json.loads(line) for line in output.split(b"\n")[:-1]]
-        answers.append({"problem": "its header could not be read"})  # the one that it died on
+        # This is the file that the worker died on.
+        answers.append({"problem": "its header could not be read"})
         for path, answer in zip(paths, answers, strict=False):
             yield path, Unusable(answer["problem"]) if "problem" in answer else Header(**answer)
         paths = paths[len(answers) :]

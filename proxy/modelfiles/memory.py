@@ -38,15 +38,16 @@ _GEMMA3N_LAYERS_WITH_CACHE = 20
 _BATCH = 2048
 _MICRO_BATCH = 512
 _FLOAT = 4
-_PROJECTOR_BUFFERS = 512 << 20  # a guess: they depend on the size of its images
+_PROJECTOR_BUFFERS = 512 << 20  # This is a guess, since they depend on the size of its images.
 _UNKNOWN_TRAINED_WINDOW = 4096
-DRIVERS_SHARE = 512 << 20  # a guess at what a process takes on a card beyond its own buffers
+# This is a guess at what a process takes on a card beyond its own buffers.
+DRIVERS_SHARE = 512 << 20
 SHORTEST_WINDOW = 4096
 _LONGEST_WINDOW = 1 << 24
 
 
 class Footprint(NamedTuple):
-    """In bytes, over all of its cards."""
+    """What a server takes, in bytes, over all of its cards."""
 
     weights: int
     kv: int
@@ -58,7 +59,7 @@ class Footprint(NamedTuple):
 
 
 def _cells(header: Header, flags: LlamaFlags) -> int:
-    """Of each pool."""
+    """Returns how many cells each pool of the cache has."""
     tokens = flags.context or header.trained_window or _UNKNOWN_TRAINED_WINDOW
     return whole_cells(whole_cells(tokens) // flags.pools)
 
@@ -86,7 +87,7 @@ def _sliding_layers(header: Header) -> list[bool]:
 
 
 def _heads_with_cache(header: Header) -> list[int]:
-    """By layer, leaving out the last layers where they have no cache of their own."""
+    """Gives each layer's heads, without the last layers if they have no cache of their own."""
     heads = header.by_layer("attention.head_count_kv", header.number("attention.head_count"))
     fixed = _FIXED_ATTENTION_INTERVALS.get(header.architecture, 1)
     every = header.number("full_attention_interval") or fixed
@@ -112,7 +113,7 @@ def _bytes_of_a_cell(header: Header, flags: LlamaFlags, heads: int, is_sliding: 
 
 
 def _recurrent_state(header: Header) -> int:
-    """Of one layer and one slot."""
+    """Returns the size of the state of one layer in one slot."""
     kernel, inner, groups, state = (
         header.number(f"ssm.{name}")
         for name in ("conv_kernel", "inner_size", "group_count", "state_size")
@@ -138,7 +139,7 @@ def _kv(header: Header, flags: LlamaFlags) -> int:
         for (n, is_sliding), count in layers.items()
         if n
     )
-    recurrent = heads.count(0) or len(heads)  # some models have both kinds in every layer
+    recurrent = heads.count(0) or len(heads)  # Some models have both kinds in every layer.
     return int(attention * flags.pools) + recurrent * flags.slots * _recurrent_state(header)
 
 
@@ -147,7 +148,7 @@ def _buffers(header: Header, flags: LlamaFlags) -> int:
     cells = _cells(header, flags)
     width = header.number("embedding_length")
     output = 0 if header.is_encoder else header.vocabulary + 2 * width
-    attention = 1.5 * cells  # the mask, in two precisions
+    attention = 1.5 * cells  # This is the mask, which is kept in two precisions.
     if flags.is_off("--flash-attn"):
         attention = cells * (1 + header.number("attention.head_count"))
     layer = attention + 4 * width + 3 * header.number("feed_forward_length")
@@ -164,7 +165,7 @@ def _own_draft(header: Header, flags: LlamaFlags) -> Footprint:
 
 
 def from_header(header: Header, flags: LlamaFlags, *, on_cards: bool) -> Footprint:
-    """What goes to the cards, or else all of it."""
+    """Estimates what goes to the cards, or else the whole footprint."""
     weights = header.size
     kv = _kv(header, flags)
     buffers = _buffers(header, flags)
@@ -184,14 +185,14 @@ def from_header(header: Header, flags: LlamaFlags, *, on_cards: bool) -> Footpri
 
 @dataclass(frozen=True, eq=False)
 class VramEstimator:
-    """For one command, at any window."""
+    """Estimates the memory of one command, at any window."""
 
     flags: LlamaFlags
     model: Header
     projector: Header | None = None
     draft: Header | None = None
     on_cards: bool = True
-    corrections: tuple[float, ...] | None = None  # of the model's own figures
+    corrections: tuple[float, ...] | None = None  # They correct the figures of the model itself.
 
     @classmethod
     def of(

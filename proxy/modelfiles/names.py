@@ -8,12 +8,12 @@ from proxy.core.jsonio import well_formed
 from proxy.modelfiles.folders import place_of, stem_of
 
 _DAYS_KEPT = 30
-_MOST_KEPT = 2000  # of the files that are away
+_MOST_KEPT = 2000  # So many names are kept for files that are away.
 
 
 class Named(NamedTuple):
     name: str
-    fingerprint: int  # of its weights; 0 if that is unknown
+    fingerprint: int  # This is a checksum of its weights, or 0 if that is unknown.
     last_seen: int  # the day's number
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-_GUESS_WEIGHT = 0.25  # of one observation
+_GUESS_WEIGHT = 0.25  # A guess weighs this much, where one observation weighs 1.
 
 
 @dataclass(slots=True)
 class Average:
-    value: float  # a guess, until something is added
-    memory: int = 16  # about this many observations count
+    value: float  # It is a guess until something is added.
+    memory: int = 16  # About this many observations count.
     count: int = 0
 
     def add(self, observed: float) -> None:

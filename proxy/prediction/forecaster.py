@@ -30,7 +30,8 @@ from proxy.prediction.workload import Workload
 # Stands in for the slots of a server that reports none, only to compare loads.
 _NOMINAL_SLOTS = 4
 _GUESSED_RATES = Rates()
-_STILL_THERE = 0.5  # of the requests that one more would slow down, the rest ending first
+# This share of the requests that one more would slow down is still running by then.
+_STILL_THERE = 0.5
 
 
 @dataclass(slots=True)
@@ -56,7 +57,9 @@ class Forecast:
         output = self.output
         unmatched: Literal[0] | None = 0 if self.model.settings.affinity else None
         totals = totals_on(self.snapshots, size, unmatched, ratio, output, now)
-        for position, stats in enumerate(self.target_stats) if matches else ():
+        if not matches:
+            return totals
+        for position, stats in enumerate(self.target_stats):
             if matched := matches.get(stats.cache):
                 cached = stats.cache.expected_bytes(matched)
                 snapshot = self.snapshots[position]
@@ -125,7 +128,7 @@ class Forecaster:
                 continue
             workload.changed()
             for (_, model), stats in workload.target_stats.items():
-                if backend.state is State.DOWN:  # it may come back with other settings
+                if backend.state is State.DOWN:  # It may come back with other settings.
                     stats.retrial = FIRST_RETRIAL
                 if not workload.samples and _has_lost_its_cache(backend, model):
                     saved = backend.settings.saves_cache and (backend.slots or math.inf)
@@ -137,7 +140,7 @@ class Forecaster:
         return target_stats.get(key) or target_stats.setdefault(key, TargetStats())
 
     def stats_on(self, backend: Backend) -> dict[str, TargetStats]:
-        """By upstream name."""
+        """Returns the backend's statistics by each model's upstream name."""
         target_stats = self.workloads[backend].target_stats
         digest = backend.settings.server_digest
         return {name: stats for (server, name), stats in target_stats.items() if server == digest}
@@ -175,7 +178,7 @@ class Forecaster:
         workload = self.workloads[target.backend]
         matched = forecast.matches.get(stats.cache, ())
         cached = stats.cache.expected_bytes(matched)
-        if forecast.snapshots[position].load == math.inf:  # it is up, though its probe is not over
+        if forecast.snapshots[position].load == math.inf:  # It is up, though its probe is not over.
             forecast.snapshots[position] = self._snapshot_of(target, stats, model_stats, now)
         prediction = forecast.on(position, cached)
         workload.advance(now)
@@ -184,7 +187,11 @@ class Forecaster:
         ahead = workload.queued_among(_others_on(target.backend))
         queue = ahead * model_stats.any_output * (model_stats.rates is not None)
         sample = Sample(
-            *(stats, model_stats, prefixes, forecast.limit, matched),
+            stats,
+            model_stats,
+            prefixes,
+            forecast.limit,
+            matched,
             entry=CachedPrompt(stats.cache, prefixes.hashes, math.inf),
             began=now,
             predicted=prediction.load + prediction.prefill + prediction.decode,
@@ -214,7 +221,7 @@ class Forecaster:
         entry.wanted_until = now + sample.model_stats.longest_gap
         if outcome is None:
             self.index.remove(entry)
-            for match in reversed(sample.matched):  # it had taken their place
+            for match in reversed(sample.matched):  # It had taken their place.
                 self.index.remove(match.entry)
                 self.index.add(match.entry)
         else:
@@ -225,11 +232,11 @@ class Forecaster:
         sample.matched = ()
 
     def note_prompt(self, target: Target, hashes: tuple[int, ...], now: float) -> None:
-        """One that it was sent by another replica."""
+        """Notes a prompt that another replica has sent to this target."""
         cache = self.stats(target.backend, target.upstream_name).cache
         latest = Prefixes(size_at(hashes[-1]) if hashes else 0, hashes)
         for holder, (*_, match) in self.index.find(latest).items():
-            if match.end == match.entry.size:  # an earlier turn, as this replica saw it
+            if match.end == match.entry.size:  # This is an earlier turn, as this replica saw it.
                 match.entry.wanted_until = 0
                 if holder is cache:
                     self.index.remove(match.entry)
@@ -289,7 +296,7 @@ class Forecaster:
             rates.per_crowded_token * others * _STILL_THERE,
             *stats.cache.at_stake(now),
         )
-        if stats.speeds.is_measured:  # else its rates are borrowed, and change without notice
+        if stats.speeds.is_measured:  # Otherwise its rates are borrowed, and change without notice.
             stats.snapshot = snapshot
         return snapshot
 
@@ -316,7 +323,7 @@ def _frees_at(workload: Workload, now: float, if_all_are_elsewhere: float) -> fl
 
 
 def _due(sample: Sample) -> float:
-    if sample.was_guessed:  # any reply since then has told more
+    if sample.was_guessed:  # Any reply since then has told more.
         work = sample.work._replace(output=sample.model_stats.likely_output(sample.limit))
         return sample.began + sum(_rates(sample.stats, sample.model_stats).seconds(work))
     return sample.began + sample.predicted

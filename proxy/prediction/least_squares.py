@@ -5,7 +5,7 @@ from operator import mul
 
 
 class Equations:
-    """Any number of them, kept as their normal equations, whose size is fixed."""
+    """Holds any number of linear equations as their normal equations, whose size is fixed."""
 
     def __init__(self, unknowns: int) -> None:
         self._rows = [[0.0] * (unknowns + 1) for _ in range(unknowns)]

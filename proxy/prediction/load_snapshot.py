@@ -12,23 +12,25 @@ class TieBreak(NamedTuple):
     load: float = 0.0
     lack_of_vram: int = 1  # the free bytes, negated, so that no reading ranks after every reading
     last_picked: int = 0
-    is_away: bool = False  # it is not up, or not enabled
+    is_away: bool = False  # It is not up, or not enabled.
 
 
 class Prediction(NamedTuple):
-    """In seconds."""
+    """The parts of one request's predicted time, in seconds."""
 
     wait: float  # for a slot
     load: float
     prefill: float
     decode: float
-    to_others: float  # by pushing their prompts out of the cache, and by holding them up
+    # Others lose this much, by having their prompts pushed out of the cache or being held up.
+    to_others: float
 
 
 @dataclass(slots=True)
 class LoadSnapshot:
     tie_break: TieBreak
-    idle_since: float  # the turn at which it was last picked; infinite unless it is idle and ready
+    # This is the turn at which it was last picked. It is infinite unless it is idle and ready.
+    idle_since: float
     frees_at: float  # 0 while it has a free slot
     loaded_at: float  # 0 unless it is being started
     load: float  # the seconds of a load that has yet to begin
@@ -36,8 +38,8 @@ class LoadSnapshot:
     per_prompt_token: float
     per_output_token: float
     backlog_ends_at: float
-    backlog_share: float  # how much of the time until then it would lose
-    # What its tokens would cost all of the requests beside it.
+    backlog_share: float  # One more request would lose this share of the time until then.
+    # These say what one more request's tokens would cost all of the requests beside it.
     others_per_prompt_token: float
     others_per_output_token: float
     prompts_at_stake: float
@@ -61,7 +63,7 @@ class LoadSnapshot:
             prefill += self.backlog_share * (self.backlog_ends_at - now)
         if self.loaded_at:
             load = time_until(self.loaded_at, now)
-        if self.bytes_at_stake and cached is not None:  # what they share with this prompt stays
+        if self.bytes_at_stake and cached is not None:  # What they share with this prompt stays.
             lost = max(self.bytes_at_stake - self.prompts_at_stake * cached, 0)
             to_others += self.per_prompt_token * tokens_per_byte * lost
         return wait, load, prefill, self.per_output_token * output, to_others

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from proxy.prediction.average import Average
 from proxy.prediction.speeds import Rates
 
-MOST_TOKENS = 1 << 24  # clients and engines can name numbers that no float holds
+MOST_TOKENS = 1 << 24  # Clients and engines can name numbers that no float holds.
 _GUESSED_OUTPUT = 256
-_SHORTEST_SAMPLE = 400  # bytes; a shorter prompt is mostly its template
+_SHORTEST_SAMPLE = 400  # A prompt of fewer bytes than this is mostly its template.
 _GAPS_UNTIL_OVER = 4
 
 
@@ -17,10 +17,12 @@ class ModelStats:
     # How many prompts go on from an earlier one, and after how many seconds.
     returning: Average = field(default_factory=lambda: Average(0.5, 32))
     gap: Average = field(default_factory=lambda: Average(30.0))
-    # The share of its limit that a reply uses, by the limit's magnitude. With no limit, tokens.
+    # By the magnitude of a limit, this has the share that replies use. With no limit, it has
+    # tokens.
     outputs: dict[int, Average] = field(default_factory=dict)
     any_output: float = _GUESSED_OUTPUT
-    rates: Rates | None = None  # the latest of any backend, for those that have none
+    # These are the latest of any backend, and stand in for those that have none.
+    rates: Rates | None = None
     seconds_served: float = 0.0
 
     def likely_output(self, limit: int | None) -> float:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from proxy.chat.prefixes import Prefixes, size_at
 from proxy.prediction.average import Average
 
-MOST_HASHES = 60_000  # over all backends
+MOST_HASHES = 60_000  # This limit is for all backends together.
 # The last depth of each range that shares one chance.
 _DEPTHS = (*range(8), *(edge * 2**n - 1 for n in range(2, 8) for edge in (3, 4)))
 _RANGE_OF = [bisect_left(_DEPTHS, depth) for depth in range(_DEPTHS[-1] + 1)]
@@ -30,7 +30,7 @@ class CachedPrompt:
     cache: "PrefixCache"
     hashes: tuple[int, ...]
     last_used: float
-    wanted_until: float = math.inf  # it is infinite while its request runs
+    wanted_until: float = math.inf  # It is infinite while its request runs.
     returning: float = 1.0  # the chance that it is asked for again
 
     @property
@@ -106,7 +106,7 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._holders: dict[
             int, dict[PrefixCache, CachedPrompt]
-        ] = {}  # by hash, each cache's latest
+        ] = {}  # For each hash, this has the latest prompt of each cache that holds it.
         self._entries: OrderedDict[CachedPrompt, None] = OrderedDict()  # the oldest first
         self._weight = 0
 
@@ -145,7 +145,8 @@ class PrefixIndex:
             return
         del self._entries[entry]
         siblings = entry.cache.entries
-        del siblings[-1 if siblings[-1] is entry else siblings.index(entry)]  # mostly the oldest
+        # It is mostly the oldest that goes.
+        del siblings[-1 if siblings[-1] is entry else siblings.index(entry)]
         self._weight -= len(entry.hashes) + _HASHES_PER_PROMPT
         for prefix_hash in entry.hashes:
             if (holders := self._holders.get(prefix_hash)) and holders.get(entry.cache) is entry:

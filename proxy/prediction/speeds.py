@@ -12,28 +12,32 @@ from proxy.prediction.least_squares import Equations
 
 
 class Work(NamedTuple):
-    """In tokens."""
+    """What one request asks of a backend, in tokens."""
 
     uncached: float
     output: float
-    backlog: float = 0.0  # of earlier prompts, which had yet to be read
-    queue: float = 0.0  # of the likely output of the requests that it found there
-    later_prompts: float = 0.0  # that came after it, and were read while it ran
-    others: float = 0.0  # requests beside it, on average
+    backlog: float = 0.0  # So much of earlier prompts had yet to be read.
+    queue: float = 0.0  # This is the likely output of the requests that it found there.
+    later_prompts: float = 0.0  # These came after it, and were read while it ran.
+    others: float = 0.0  # So many requests ran beside it, on average.
 
 
 class Rates(NamedTuple):
-    """In seconds. The defaults are only a shape, which the first reply scales."""
+    """What each kind of work takes, in seconds.
+
+    The first reply scales the defaults to its backend.
+    """
 
     per_request: float = 0.02
     per_prompt_token: float = 0.001
     per_output_token: float = 0.025
-    per_foreign_token: float = 0.001  # of another request's prompt
-    per_queued_token: float = 0.0  # it is not 0 where a server has fewer slots than it tells
-    per_crowded_token: float = 0.001  # of output, for each request beside it
+    per_foreign_token: float = 0.001  # This is for each token of another request's prompt.
+    per_queued_token: float = 0.0  # It is not 0 where a server has fewer slots than it tells.
+    # This is for each token of output, and each request beside it.
+    per_crowded_token: float = 0.001
 
     def seconds(self, work: Work) -> tuple[float, float]:
-        """For the prompt, and for the output."""
+        """Returns the seconds for the prompt, and those for the output."""
         prefill, decode = _terms(work)
         return sum(map(mul, prefill, self)), sum(map(mul, decode, self))
 
@@ -46,15 +50,15 @@ def _terms(work: Work) -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 
 _NOISE = 0.15
-_JITTER = 0.005  # as a share of a time, and in seconds
-_BRIEF = 0.1  # seconds, of which a hiccup could be most
+_JITTER = 0.005  # The noise is a share of a time, and the jitter is in seconds.
+_BRIEF = 0.1  # A hiccup could be most of a reply that takes fewer seconds than this.
 _REPLIES_PER_FIT = 8
 _KEPT_PER_FIT = 0.93
 _KEPT_IN_DOUBT = 0.02
 _SURPRISE_KEPT = 0.75
 _TOO_SURPRISING = 0.3
 _MOST_READ_PER_WRITTEN = 500
-_LEAST_SHARE = 0.02  # of its guess, which a rate never falls below
+_LEAST_SHARE = 0.02  # A rate never falls below this share of its guess.
 _LEAST_RATE = 1e-6
 _MOST_RATE = 1000.0
 # Fitting is dear, so a backend that ends very many replies is judged by a sample of them.
@@ -73,7 +77,7 @@ class Speeds:
         self.rates = self.guess = plausible(rates or Rates())
         self.is_measured = self.is_settled = rates is not None
         self._equations = Equations(len(self.rates))
-        self._replies = 0  # since it was last in doubt
+        self._replies = 0  # So many replies have come since it was last in doubt.
         self._surprise = 0.0
         self._paid_until = -math.inf
 
@@ -97,10 +101,11 @@ class Speeds:
         if self.is_settled:
             error = (seconds - sum(expected)) / (seconds + sum(expected) + _BRIEF)
             self._surprise = _SURPRISE_KEPT * self._surprise + (1 - _SURPRISE_KEPT) * error
-            if abs(self._surprise) > _TOO_SURPRISING:  # errors keep their sign: it has changed
+            # The errors keep their sign, so the speed has changed.
+            if abs(self._surprise) > _TOO_SURPRISING:
                 self.doubt()
         elif self.is_measured and seconds < sum(expected):
-            self.doubt()  # a first reply pays for warming up
+            self.doubt()  # A first reply pays for warming up.
         if not self._replies:
             expected = (0, 0)
         if decoding is None:
@@ -123,16 +128,16 @@ class Speeds:
         """The guess decides only what the replies leave open."""
         scale = max(self._equations.best_multiple(self.guess), 1e-6)
         request, prompt, output, *_ = plausible([scale * rate for rate in self.guess])
-        prompt = max(prompt, output / _MOST_READ_PER_WRITTEN)  # a guess near 0 would hold it there
+        prompt = max(prompt, output / _MOST_READ_PER_WRITTEN)  # A guess near 0 would hold it there.
         equations = self._equations.times(1)
         equations.add((1, 0, 0, 0, 0, 0), request, request + _JITTER)
         equations.add((0, 1, 0, 0, 0, 0), prompt, 2 * prompt)
         equations.add((0, 0, 1, 0, 0, 0), output, output)
-        equations.add((0, -1, 0, 1, 0, 0), 0, 0.2 * prompt)  # one card reads every prompt
+        equations.add((0, -1, 0, 1, 0, 0), 0, 0.2 * prompt)  # One card reads every prompt.
         equations.add((0, 0, 0, 0, 1, 0), 0, 0.05 * output)
         # In an undivided time, company looks the same as the prompts that the company brings.
-        leeway = 0.05 if is_divided else 0.01
-        equations.add((0, 0, -0.04, 0, 0, 1), 0, leeway * output)
+        error = 0.05 if is_divided else 0.01
+        equations.add((0, 0, -0.04, 0, 0, 1), 0, error * output)
         found = equations.solve()
         floors = (_LEAST_SHARE * rate for rate in (request, prompt, output))
         self.rates = plausible([*map(max, found, floors), *found[3:]])

@@ -13,7 +13,8 @@ from proxy.prediction.speeds import Rates, Speeds, Work
 
 _GUESSED_LOAD = 5.0
 _SHORTEST_LOAD = 0.25
-_SMALLEST_SAMPLE = 64  # tokens; engines cache by the block, and templates differ at their ends
+# Fewer tokens tell nothing, since engines cache by the block and templates differ at their ends.
+_SMALLEST_SAMPLE = 64
 # A hit is told from a miss by time only if they are this far apart, as a factor and in seconds.
 _CLEAR_FACTOR = 1.3
 _CLEAR_SECONDS = 0.03
@@ -22,11 +23,11 @@ _LAST_RETRIAL = 48
 
 
 class Outcome(NamedTuple):
-    """Of the first attempt on a lease."""
+    """What the first attempt on a lease showed of its backend."""
 
     seconds: float
     is_complete: bool = True
-    prompt: int = 0  # tokens; 0 where the engine did not say
+    prompt: int = 0  # It is 0 where the engine did not report its tokens.
     cached: int | None = None
     output: int = 0
     decoding: float | None = None  # the seconds that went on the output, if known
@@ -47,8 +48,9 @@ class Sample:
     was_guessed: bool
     is_trial: bool
     had_to_load: bool
-    work: Work  # as expected
-    totals_before: tuple[float, float] = (0, 0)  # of its backend's workload
+    work: Work  # This is the work that was expected.
+    # These are the totals of its backend's workload when it began.
+    totals_before: tuple[float, float] = (0, 0)
 
     def output_after(self, seconds: float) -> float:
         """How many tokens it has probably written by then."""
@@ -64,18 +66,20 @@ class TargetStats:
     cache: PrefixCache = field(default_factory=PrefixCache)
     load: Average = field(default_factory=lambda: Average(_GUESSED_LOAD, 4))
     reports_cache: bool = False
-    trials_left: int = 2  # for as long as it has no figures
+    trials_left: int = 2  # It gets these trials for as long as it has no figures.
     # It is tried again once the others have served this many times as long as that would cost.
     retrial: int = FIRST_RETRIAL
     served_elsewhere: float = 0.0  # the model's `seconds_served` when it was last picked
-    snapshot: LoadSnapshot | None = None  # until something changes
+    snapshot: LoadSnapshot | None = None  # It is kept until something changes.
 
     def learn(self, sample: Sample, outcome: Outcome, later_prompts: float, others: float) -> None:
         model_stats = sample.model_stats
         size = sample.prefixes.size
         if not outcome.is_complete:
             if outcome.seconds < 2 * sample.predicted or not outcome.output:
-                return  # else it has shown that it is at least this slow
+                # A broken reply teaches something only if it shows the backend to be at least this
+                # slow.
+                return
             outcome = outcome._replace(prompt=0, cached=None)
         else:
             model_stats.note_reply(size, outcome.prompt, sample.limit, outcome.output)
@@ -101,7 +105,10 @@ class TargetStats:
     def _cached_tokens(
         self, sample: Sample, outcome: Outcome, work: Work, per_byte: float
     ) -> float:
-        """The cache learns from it, unless it is only a guess."""
+        """Returns how many tokens were cached.
+
+        The cache learns from that, unless it is only a guess.
+        """
         # Some engines report 0 whatever they keep.
         self.reports_cache = self.reports_cache or bool(outcome.cached)
         cached: float | None = (outcome.cached or 0) if self.reports_cache else None

@@ -5,7 +5,7 @@ import math
 from proxy.prediction.target_stats import Sample, TargetStats
 
 _OVERTAKEN_KEPT = 0.98
-_READING = 0.83  # the share of its time that a backlog gets, since replies are written meanwhile
+_READING = 0.83  # A backlog gets this share of the time, since replies are written meanwhile.
 
 
 class Workload:
@@ -13,11 +13,11 @@ class Workload:
         self.target_stats: dict[tuple[str, str], TargetStats] = {}  # by server and upstream name
         self.samples: list[Sample] = []  # oldest first
         self.last_picked = 0
-        self.backlog = 0.0  # prompt tokens that it had yet to read, at `as_of`
+        self.backlog = 0.0  # It had yet to read this many prompt tokens, at `as_of`.
         self.as_of = 0.0
-        self._given = 0.0  # prompt tokens, over its life
-        self._occupancy = 0.0  # requests times seconds, likewise
-        self._overtaken = 0.0  # the most older requests that one has lately finished before
+        self._given = 0.0  # It has been given this many prompt tokens in all.
+        self._occupancy = 0.0  # This is the sum, over all time, of requests times seconds.
+        self._overtaken = 0.0  # A request has lately finished before at most this many older ones.
         # When it was last known how far it had read, and that figure. The rest is worked out
         # afresh each time, so that a speed which was only guessed leaves no trace.
         self._known_at = self._read_by_then = 0.0

@@ -1,5 +1,6 @@
 """Getting a request a lease on a target that can hold it, or the reason why there is none."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -81,7 +82,7 @@ class LeaseAcquirer:
             wait.ended = time.monotonic()
 
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
-        """One for the model and each fallback, cut as far as its earlier attempts were."""
+        """Drafts for the model and each fallback, cut as far as its earlier attempts were."""
         latest = self.fleet.catalog.latest
         model = latest(model)
         if not (record.attempts or model.fallbacks):
@@ -94,12 +95,15 @@ class LeaseAcquirer:
         return [Draft(request, latest(each), step, cut.get(each.name, 0)) for each in models]
 
     async def _acquire(self, drafts: list[Draft], record: Record) -> tuple[Draft, Lease] | None:
-        """None if the catalog has changed, so that a refusal may no longer hold."""
+        """Returns None if the catalog has changed, so that a refusal may no longer hold."""
         catalog = self.fleet.catalog
         is_exact = False
         while True:
             refusals: tuple[Refusal, ...] = ()
             for draft in drafts:
+                for target in draft.model.unlike_targets:
+                    if draft.is_slow_to_fit(target):
+                        await asyncio.to_thread(draft.fit_on, target)
                 await draft.count_for_targets(self.counter, best=is_exact)
                 claim = _claim(draft, drafts[0].model, catalog, record, refusals)
                 outcome = await self.scheduler.acquire(claim)

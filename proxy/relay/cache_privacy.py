@@ -17,7 +17,7 @@ def salt_for(scope: str, asked: object) -> str:
 
 
 class OwnPrompts:
-    """The prompts that each client has sent, by which it is told no more than it could know."""
+    """Remembers each client's prompts, so that it is told no more than it could know."""
 
     def __init__(self) -> None:
         self._tokens: Recent[int, int] = Recent(_REMEMBERED_PROMPTS)
@@ -30,7 +30,7 @@ class OwnPrompts:
             self._tokens.put(first, max(least, self._tokens.get(first) or 0))
 
     def tokens_of(self, scope: str, prompt: Prompt, target: Target) -> int:
-        """Never too many, since the engine's figure for any token beyond would give it away."""
+        """It is never too high, since a token more would give another's prompt away."""
         hashes = prompt.prefix_hashes
         for length in range(len(hashes), 0, -1):
             if tokens := self._tokens.get(hash((scope, target.vocabulary, hashes[length - 1]))):
@@ -41,7 +41,7 @@ class OwnPrompts:
 
 
 def hide_cache_beyond(own: int, payload: Json) -> None:
-    """In a reply or a chunk, along with every figure from which it could be worked out."""
+    """Caps the cached tokens in a reply or a chunk, and each figure that would betray them."""
     usage = as_object(payload.get("usage"))
     details = (as_object(usage.get(f"{name}_tokens_details")) for name in ("prompt", "input"))
     for holder in (usage, *details):

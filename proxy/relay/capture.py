@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 _HEADERS = ("content-type", "anthropic-version", "user-agent", "x-turnout-reasoning")
 _START = 960 << 10
-_END = 64 << 10  # of one body; its end says how it finished
+_END = 64 << 10  # So much is kept of the end of each body, which says how it finished.
 _MOST_EXCHANGES = 4
 
 
@@ -30,7 +30,7 @@ class Body:
 
 
 class CapturedAttempt:
-    """One attempt's."""
+    """What was sent and received in one attempt."""
 
     __slots__ = ("attempt", "path", "received", "sent")
 
@@ -49,7 +49,7 @@ class Capture:
         self.exchanges: list[CapturedAttempt] = []
 
     def begin_exchange(self, attempt: int, path: str, content: bytes) -> None:
-        """Of many, the first and the latest are kept."""
+        """If there are many attempts, only the first and the latest are kept."""
         self.exchanges.append(exchange := CapturedAttempt(attempt, path))
         exchange.sent.add(content)
         if len(self.exchanges) > _MOST_EXCHANGES:

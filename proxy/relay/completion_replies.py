@@ -156,7 +156,7 @@ def _fields_at(paths: list[object], payload: Json) -> Iterator[tuple[str, object
 
 
 class LlamaCppReply(CompletionReply):
-    """Of its own routes, which are passed on in their own shape."""
+    """The reply of one of llama.cpp's own routes, which is passed on in its own shape."""
 
     def heartbeat(self) -> bytes:
         return Frame(b'{"content":"","stop":false}').encode()

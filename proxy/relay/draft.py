@@ -3,7 +3,6 @@
 What a target has refused is read from the request's earlier attempts.
 """
 
-import asyncio
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
@@ -50,9 +49,9 @@ from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
 from proxy.scheduling.claim import Need
 
-# What Turnout checks or sets. Go's servers would take `Model` for `model`, and the last one wins.
+# Turnout checks or sets these. Go's servers take `Model` for `model`, and the last one wins.
 _CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
-_MESSAGES_MENDED_AT_ONCE = 300  # which takes a few milliseconds
+_MESSAGES_MENDED_AT_ONCE = 300  # Mending this many takes a few milliseconds.
 _MORE_THAN_ANY_POOL = 1 << 40
 # A smaller output limit marks a probe or a benchmark, which wants no answer.
 _SMALLEST_REAL_LIMIT = 16
@@ -64,8 +63,8 @@ _OF_MEDIA = frozenset((Capability.VISION, Capability.AUDIO))
 class PromptFit(NamedTuple):
     prompt: Prompt
     requested: int | None  # the output limit
-    budget: Budget  # its cap is 0 where the window is unknown
-    is_ample: bool  # it fits beyond doubt and without counting, as most prompts do
+    budget: Budget  # Its cap is 0 where the window is unknown.
+    is_ample: bool  # It fits beyond doubt and without counting, as most prompts do.
 
 
 class Draft:
@@ -75,7 +74,8 @@ class Draft:
     neither the request nor its record.
     """
 
-    may_lose_media = False  # of earlier turns, since no target that takes them can serve
+    # It may drop the media of earlier turns, since no target that takes them can serve.
+    may_lose_media = False
 
     def __init__(self, request: Request, model: Model, step: Step, dropped: int = 0) -> None:
         self.request = request
@@ -90,7 +90,7 @@ class Draft:
         if request.kind is Kind.CHAT:
             self.messages = without_empty_tail(self.body)
             self.messages = shortened(self.messages, dropped) if dropped else self.messages
-        self.repairs: dict[object, list[Repair]] = {}  # that the body of each dialect needed
+        self.repairs: dict[object, list[Repair]] = {}  # The body of each dialect needed these.
         self._needs: tuple[Capability, ...] | None = None
         self._prompts: dict[object, Prompt] = {}
         self._fits: dict[object, PromptFit] = {}
@@ -99,12 +99,12 @@ class Draft:
         return Draft(self.request, self.model, step, self.dropped)
 
     def on(self, model: Model) -> "Draft":
-        """For the same model in a newer catalog."""
+        """Gives this draft for the same model in a newer catalog."""
         if model is self.model:
             return self
         if model.settings != self.model.settings:
             return Draft(self.request, model, self.step, self.dropped)
-        twin = copy(self)  # which keeps the counts
+        twin = copy(self)  # A copy keeps the counts.
         twin.model = model
         twin._needs = None
         return twin
@@ -218,7 +218,7 @@ class Draft:
         step = self.step
         kind = self.request.kind
         body = {**self.body, "model": target.upstream_name}
-        if self.request.streamed:  # usage is always asked for, and passed on only if wanted
+        if self.request.streamed:  # Usage is always asked for, and passed on only if wanted.
             body["stream_options"] = as_object(body.get("stream_options")) | engine.stream_options
         elif kind is Kind.CHAT:
             body.pop("stream", None)
@@ -247,7 +247,7 @@ class Draft:
         return self._prompts[target.dialect].messages
 
     def fit_on(self, target: Target) -> PromptFit | None:
-        """None if this kind of request has no prompt to fit."""
+        """Returns None if this kind of request has no prompt to fit."""
         fit = self._fits.get(target.shape)
         if fit is None and self.request.kind in WRITING:
             context = self.model.settings.context
@@ -278,12 +278,7 @@ class Draft:
 
     async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
         """Count as far as it takes to tell which targets hold it, or else as well as can be."""
-        needs_counting = False
-        for target in self.model.unlike_targets:
-            if self.is_slow_to_fit(target):
-                await asyncio.to_thread(self.fit_on, target)
-            needs_counting |= self._needs_counting(target)
-        if not needs_counting:
+        if not any(map(self._needs_counting, self.model.unlike_targets)):
             return
         failed = {attempt.target.key for attempt in self.step.ruled_out}
         targets = (t for t in self.model.targets if t.key not in failed and self._needs_counting(t))
@@ -297,7 +292,7 @@ class Draft:
         return fit is not None and not fit.is_ample
 
     def need_on(self, attempts: list[Attempt], target: Target) -> Need:
-        """By the counts made so far."""
+        """Says what the request needs on the target, going by the counts made so far."""
         if self.request.backend and self.request.backend != target.backend.name:
             return Need("the request names another backend")
         if attempts:
@@ -351,7 +346,10 @@ class Draft:
     async def limit_on(
         self, target: Target, attempts: list[Attempt], counter: TokenCounter
     ) -> int | None:
-        """For the target that was picked, which may now be woken to count. Raises Failed."""
+        """Gives the output limit on the picked target, which may now be woken to count.
+
+        Raises Failed.
+        """
         prompt, _, budget, is_ample = self._fits[target.shape]
         if len(attempts) > 1 and (overflows := self._overflows(target, attempts)):
             # The real room is less than the limit that it refused, so a chat needs none. But

@@ -7,7 +7,8 @@ from proxy.core.jsonio import Json, objects_in
 from proxy.engines.failures import failures_of_side_call
 from proxy.fleet.catalog import Target
 
-_MARKERS = 24  # tokens, with the names that llama.cpp makes up for the project and the file
+# The markers take this many tokens, with the names that llama.cpp makes up for project and file.
+_MARKERS = 24
 _CHARACTERS_A_TOKEN = 32  # Text beyond that many is not worth counting.
 
 

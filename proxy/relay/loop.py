@@ -38,7 +38,7 @@ def _guess_unseen_output(draft: Draft, record: Record, sample: Sample) -> None:
 
 @dataclass(frozen=True)
 class Relay:
-    """One for all requests. What it knows of one is in that request's Reply and Record."""
+    """Carries every request. What it knows of any one is in that request's Reply and Record."""
 
     scheduler: Scheduler
     counter: TokenCounter

@@ -15,7 +15,7 @@ from proxy.relay.record import Attempt
 async def truncated(
     draft: Draft, target: Target, attempts: list[Attempt], counter: TokenCounter
 ) -> Draft | None:
-    """With the mildest further cut that leaves this target room for a reply."""
+    """Gives the draft with the mildest further cut that leaves this target room for a reply."""
     budget = draft.budget_as_told(target, draft.refusal_by(target, attempts))
     if budget is None or not draft.messages:
         return None
@@ -25,7 +25,8 @@ async def truncated(
     if not (untried := [cut for cut in every_cut if cut > draft.dropped]):
         return None
     roomy = Budget(budget.cap, budget.likely_output, budget.likely_output, budget.shared)
-    # From the severe end and in growing strides, so that little more than a window is counted.
+    # It searches from the severe end in growing strides, so that little more than a window is
+    # counted.
     first = 0
     last = len(untried) - 1
     stride = 2
@@ -44,7 +45,7 @@ def _sizing_without(dropped: int, draft: Draft, target: Target) -> PromptFit | N
 
 
 def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenCounter) -> ApiError:
-    """With the numbers of the largest window. Where none is known, none is made up."""
+    """The error has the numbers of the largest window. Where none is known, none is made up."""
     numbers = []
     told = ""
     for draft in drafts:
@@ -57,7 +58,7 @@ def overflow_error(drafts: list[Draft], attempts: list[Attempt], counter: TokenC
                 if not tokens:
                     tokens = counter.best_guess(fit.prompt, target)
                     if refusal and budget.may_fit(TokenCount.exactly(tokens)):
-                        tokens = budget.cap + 1  # the engine knows better than the estimate
+                        tokens = budget.cap + 1  # The engine knows better than the estimate.
                 numbers.append(budget.refusal_numbers(tokens))
             elif refusal and tokens and refusal.window and tokens > refusal.window:
                 numbers.append((tokens, refusal.window))

@@ -10,10 +10,10 @@ from proxy.upstream.sse import Frame
 
 
 class PlainReply(Reply):
-    """Of embeddings, rerank, audio and images."""
+    """The reply to a request for embeddings, a rerank, audio or images."""
 
     def read_whole(self, data: bytes) -> None:
-        is_list = data.lstrip().startswith(b"[")  # as SGLang answers a rerank
+        is_list = data.lstrip().startswith(b"[")  # SGLang answers a rerank with a list.
         self.outlet.put(data if is_list else self._renamed(payload_of(data)))
 
     def read_frame(self, frame: Frame) -> bool:
@@ -52,7 +52,8 @@ class EmbeddingsReply(PlainReply):
         dimensions = positive_int(asked.get("dimensions"))
         is_base64 = asked.get("encoding_format") == "base64"
         # vLLM has other widths for its base64, and does all that is asked.
-        for row in objects_in(payload.get("data")) if "embed_dtype" not in asked else ():
+        rows = [] if "embed_dtype" in asked else objects_in(payload.get("data"))
+        for row in rows:
             if dimensions or (is_base64 and not isinstance(row.get("embedding"), str)):
                 row["embedding"] = _as_asked(row.get("embedding"), dimensions, is_base64)
         self.outlet.put(self._renamed(payload))

@@ -25,14 +25,20 @@ from proxy.upstream.client import Connection, UpstreamError
 from proxy.upstream.sse import DONE, EVENT_STREAM, LINES_OF_JSON, Frame, FrameParser, LineParser
 
 _LONGEST_ERROR_BODY = 1 << 20
-# After [DONE], how long to wait for the end of the body that lets the socket be used again.
+# After [DONE], it waits this long for the end of the body, which lets the socket be used again.
 _LINGER = 0.25
-_SLACK = 0.01  # of a timeout, so that its timer need not move at every token
+# A timeout may run over by this share, so that its timer need not move at every token.
+_SLACK = 0.01
 _IDLES_FOR_A_CALL = 5
 _LINES = LINES_OF_JSON.encode()
 
 
 class Receiver:
+    """Reads one attempt's answer into the reply, and owns that attempt's timeout.
+
+    It raises Failed for whatever goes wrong, and does not decide what follows.
+    """
+
     def __init__(
         self,
         draft: Draft,
@@ -118,7 +124,7 @@ class Receiver:
         while data := await answer.read():
             if not self._done:
                 saw_done = self._take(parser, data)
-                del data  # or every waiting stream would hold on to its last read
+                del data  # Otherwise every waiting stream would hold on to its last read.
                 await self._reply.outlet.flush()
                 if self._attempt.stopped and self._reply.is_complete:
                     return  # Leaving the rest unread closes the connection, which frees the slot.
@@ -162,7 +168,7 @@ class Receiver:
             self._last_output = self._now()
             self._awaited = "further output"
             self._timeout = self._wait_for(self._idle)
-        elif self._last_output:  # pings and empty deltas come while it works, but not for ever
+        elif self._last_output:  # Pings and empty deltas come while it works, but not for ever.
             idle = self._idle
             longest = self._longest_without_output
             left = self._last_output + longest - self._now()

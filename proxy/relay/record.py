@@ -28,9 +28,9 @@ _REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)
 
 
 class Action(Enum):
-    BEGIN = auto()  # for the first time or again, wherever there is a slot
-    FOLLOW_UP = auto()  # ask again for one choice
-    RESUME = auto()  # go on from what the client has, wherever there is a slot
+    BEGIN = auto()  # Send the request, for the first time or again, wherever there is a slot.
+    FOLLOW_UP = auto()  # Ask again for one choice.
+    RESUME = auto()  # Go on from what the client has, wherever there is a slot.
     FINISH = auto()
     FAIL = auto()
 
@@ -48,10 +48,11 @@ class Step(NamedTuple):
 
     action: Action
     follow_up: FollowUp | None = None  # It stays when a follow-up is resumed.
-    partial: Partial | None = None  # the text to go on from
-    spent: int = 0  # output tokens of the attempts that broke off
+    partial: Partial | None = None  # The reply goes on from this text.
+    spent: int = 0  # The attempts that broke off had written this many tokens.
     keeps_lease: bool = False
-    quirks: Quirks = ()  # to try on that lease's target, in place of those that it is known for
+    # These are tried on that lease's target, in place of those that it is known for.
+    quirks: Quirks = ()
     is_mended: bool = False  # It repeats a step that was refused, with one more repair.
     ruled_out: tuple["Attempt", ...] = ()  # Their targets are not asked again.
 
@@ -70,8 +71,8 @@ class Attempt:
     runs_the_model: bool = True
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
-    waking: float = 0.0  # seconds that a server which loads by itself took to do so
-    examining: float = 0.0  # seconds that it waited for its template to be examined
+    waking: float = 0.0  # A server that loads by itself took this many seconds to do so.
+    examining: float = 0.0  # It waited this many seconds for its template to be examined.
     requested_limit: int | None = None
     limit: int | None = None
     prompt: int = 0  # tokens, as an engine counted them
@@ -79,24 +80,27 @@ class Attempt:
     guessed_prompt: int = 0
     guessed_output: int = 0
     own_cached: int | None = None  # The client is told of no more cached tokens than these.
-    resumed_after: int = 0  # tokens of the text that it goes on from, where an engine counted them
-    usage: Usage | None = None  # as the engine reported it
+    # The text that it goes on from has this many tokens, if an engine counted them.
+    resumed_after: int = 0
+    usage: Usage | None = None  # This and the timings are as the engine reported them.
     timings: object = None  # likewise
     has_output: bool = False
     had_reasoning_field: bool = False
-    thought_was_opened: bool | None = None  # by the template, if its content suggested either
+    # Its content suggested that the template opens a thought, or that it does not.
+    thought_was_opened: bool | None = None
     output: int = 0  # tokens, reasoning included
     reasoning: int = 0
     first_token: float = 0.0
     first_answer: float = 0.0
     last_token: float = 0.0
-    is_complete: bool = False  # it neither failed nor was cancelled
+    is_complete: bool = False  # It neither failed nor was cancelled.
     failure: Failure | None = None
-    stopped: Stop | None = None  # why Turnout ended it, or one of its choices
+    stopped: Stop | None = None  # This says why Turnout ended it, or one of its choices.
     needed_window: int = 0  # It was not sent, because the server's window is shorter than this.
     backend_was_away: bool = False  # After the failure, it was loading, stopped or asleep.
-    lacks: tuple[Capability, ...] = ()  # of its target, which its refusal was the first to show
-    repairs: tuple[Repair, ...] = ()  # of its request and its reply
+    # Its refusal was the first to show that its target lacks these.
+    lacks: tuple[Capability, ...] = ()
+    repairs: tuple[Repair, ...] = ()  # These were made to its request and its reply.
 
     @property
     def spent_before(self) -> int:
@@ -137,7 +141,7 @@ class Attempt:
             self.reasoning += pieces * thinking
 
     def add_figures(self, payload: Json, share_of_thinking: float = 0) -> None:
-        """The engine's own. Most do not say how much was thinking, so the caller may.
+        """Notes the engine's own figures. Most do not say how much was thinking, so the caller may.
 
         The payload is left with only what the client may know of the cache.
         """
@@ -197,32 +201,43 @@ _NO_ENDING = Ending()
 
 @dataclass(eq=False, slots=True)
 class Record:
+    """The one account of a request, from which its log line, metrics and usage are made.
+
+    The endpoint opens and ends it, and each part on the way adds its own facts. Once it has been
+    reported, nothing adds to it.
+    """
+
     id: str
     path: str
     began: float = field(default_factory=monotonic)
-    arrived: float = field(default_factory=time)  # the same moment, by the calendar
+    # This is the same moment as `began`, by the calendar.
+    arrived: float = field(default_factory=time)
     ended: float = 0.0
     client: str = ANONYMOUS
     user: str = ""  # the end user
-    caller: dict[str, str] | None = None  # where it came from, if its key was refused
-    is_admitted: bool | None = None  # by its client's limits; None if it never came before them
+    caller: dict[str, str] | None = None  # This says where it came from, if its key was refused.
+    # Its client's limits let it in. It is None if it never came before them.
+    is_admitted: bool | None = None
     model: str = UNKNOWN_MODEL  # the one that was asked for
-    body: Json | None = None  # to know what must stay out of the log
+    body: Json | None = None  # It is kept so that the log can leave out whatever quotes it.
     omitted: str = ""
-    rough_prompt: int = 0  # tokens, going by its size alone
+    rough_prompt: int = 0  # This guess at its tokens goes by its size alone.
     first_claimed: float = 0.0  # This is its age in the queue, by the scheduler's clock.
-    predicted: float = 0.0  # seconds that its last lease was expected to take; 0 if unknown
+    # Its last lease was expected to take this many seconds. It is 0 if unknown.
+    predicted: float = 0.0
     leased_at: int = 0  # how many attempts came before the latest lease
-    passed_over: dict[str, str] = field(default_factory=dict)  # why, for each other backend
+    # This says why each other backend did not get it.
+    passed_over: dict[str, str] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = _NO_ENDING
     error: ApiError | None = None
     waits: list[Wait] = field(default_factory=list)
-    interrupt: Callable[[ApiError], None] | None = None  # while it runs
+    interrupt: Callable[[ApiError], None] | None = None  # It is set only while the request runs.
     check_access: Callable[[], None] | None = None  # It raises if its key no longer allows it.
-    guess_output: Callable[[], None] | None = None  # of the latest attempt, while it has a lease
+    # While it has a lease, this brings the guess at its latest attempt's output up to date.
+    guess_output: Callable[[], None] | None = None
     capture: Capture | None = None
-    usage_sent: Usage | None = None  # to the client, at the end of its reply
+    usage_sent: Usage | None = None  # The client was told this at the end of its reply.
     used: Used = _NOTHING
     # Gives the header lines by which an attempt goes on with the request's trace.
     trace: Callable[[Attempt], str] | None = None
@@ -234,7 +249,7 @@ class Record:
 
     @property
     def waited(self) -> float:
-        """Those seconds, and the ones that it has waited for servers to start."""
+        """Seconds that it has been queued, or has waited for servers to start."""
         seconds = 0.0
         for wait in self.waits:
             if wait.was_queued:
@@ -262,14 +277,14 @@ class Record:
         return used if max(used) < MOST_TOKENS else Used(*(min(n, MOST_TOKENS) for n in used))
 
     def tokens_so_far(self) -> Used:
-        """While it runs, when no engine has reported its prompt yet."""
+        """Gives the tokens of a running request, whose prompt no engine may have reported yet."""
         if self.guess_output and self.attempts:
             self.guess_output()
         used = self.tokens_used()
         return used if used.prompt or not self.attempts else used._replace(prompt=self.rough_prompt)
 
     def usage(self) -> Usage | None:
-        """As the client is told: the prompt once, and the output of every attempt that it got."""
+        """Gives the usage that the client is told: the prompt once, and all output that it got."""
         total = None
         for attempt in self.attempts:
             step = attempt.step
@@ -280,14 +295,14 @@ class Record:
                 total = Usage.of(attempt.prompt, attempt.spent_before)
             if attempt.setback:
                 own = Usage.of(0, attempt.output) if attempt.has_output else None
-            elif attempt.stopped and not own:  # it was closed before the engine could say
+            elif attempt.stopped and not own:  # It was closed before the engine could say.
                 own = Usage.of(attempt.guessed_prompt, attempt.output)
             if own:
                 total = total.plus_output(own.completion, own.reasoning) if total else own
         return total
 
     def leased_attempt(self) -> Attempt:
-        """The one that the latest lease was taken for, after any refusals that were mended."""
+        """Returns the attempt that the latest lease was taken for, after any mended refusals."""
         last = len(self.attempts) - 1
         position = min(self.leased_at, last)
         while position < last and self.attempts[position + 1].step.is_mended:
@@ -295,12 +310,12 @@ class Record:
         return self.attempts[position]
 
     def repairs(self) -> list[Repair]:
-        """Not those of a body that was refused all the same."""
+        """Lists the repairs made, but not those of a body that was refused all the same."""
         served = (each for each in self.attempts if each.has_output or not each.setback)
         return list(dict.fromkeys(repair for attempt in served for repair in attempt.repairs))
 
     def counted_prompt(self) -> tuple[Attempt | None, int, int]:
-        """Where the prompt counts, its tokens and the cached ones: once, however many attempts."""
+        """Returns the one attempt whose prompt counts, with its tokens and its cached tokens."""
         for attempt in self.attempts:
             if attempt.prompt:
                 return attempt, attempt.prompt, attempt.cached

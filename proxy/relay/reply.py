@@ -35,7 +35,7 @@ _USUAL_KEYS = frozenset(
     ("id", "object", "created", "model", "system_fingerprint", "usage", "service_tier")
 )
 _REPAIRED = "x-turnout-repaired"
-# Other ways for a message to answer.
+# A message can also answer in these fields.
 _ANSWER_FIELDS = ("function_call", "refusal", "audio", "content")
 
 
@@ -71,8 +71,8 @@ def payload_of(data: bytes, event: bytes = b"") -> Json:
 class Reply(ABC):
     def __init__(self, outlet: Outlet) -> None:
         self.outlet = outlet
-        self.delivered = False  # the client has output, which cannot be taken back
-        self.choices: dict[int, Choice] = {}  # of a chat
+        self.delivered = False  # The client has output, which cannot be taken back.
+        self.choices: dict[int, Choice] = {}  # Only a chat has these.
         # The output of each choice, if the latest attempt gave several in one whole reply.
         self.outputs: list[Input] = []
 
@@ -175,7 +175,7 @@ class ChatReply(Reply):
         )
 
     def _new_choice(self, index: int) -> Choice:
-        """Not before the first output, when the target's template has been examined."""
+        """A choice is made at its first output, by when the target's template has been examined."""
         draft = self._draft
         target = self._attempt.target
         self._was_opened = draft.is_opened_on(target)
@@ -221,7 +221,7 @@ class ChatReply(Reply):
         attempt.add_figures(reply, self._share_of_thinking())
 
     def _share_of_thinking(self) -> float:
-        """By the length of the text. A follow-up's thinking is dropped."""
+        """It goes by the length of the text. A follow-up's thinking is dropped."""
         reasoning = 0
         for choice in self.choices.values():
             reasoning += len(choice.reasoning)
@@ -236,7 +236,7 @@ class ChatReply(Reply):
             choice = self.choices.get(event.choice)
             if choice is None:
                 choice = self.choices[event.choice] = self._new_choice(event.choice)
-            if choice.stopped:  # and others are still being written
+            if choice.stopped:  # Other choices are still being written.
                 continue
             if type(event) is Text:
                 choice.add_content(event.text, out)

@@ -96,7 +96,7 @@ class Sender:
             await receiver.run(
                 _sent(self.http, request, path, sent, target, record), record.capture
             )
-        except asyncio.CancelledError:  # the backend has the prompt, and will never report it
+        except asyncio.CancelledError:  # The backend has the prompt, and will never report it.
             self._guess_prompt(draft, attempt)
             raise
         except Failed as failed:
@@ -212,7 +212,8 @@ class Sender:
             scope = draft.request.cache_scope
             self.own_prompts.note(scope, fit.prompt, attempt.target, usage.prompt)
         tokens = (usage and usage.prompt) or (failure and failure.prompt_tokens)
-        if tokens and fit and fit.prompt.was_looked_up:  # else it is too small to matter
+        # A prompt that was not looked up is too small to matter.
+        if tokens and fit and fit.prompt.was_looked_up:
             self.counter.learn(fit.prompt, attempt.target, tokens)
         elif not tokens and attempt.has_output:
             self._guess_prompt(draft, attempt)
@@ -246,7 +247,7 @@ class Sender:
                 self.fleet.health_changed(target.backend)
 
     def _remember_quirks(self, attempt: Attempt, is_answered: bool) -> None:
-        """Only once the target has taken a body that was mended for them."""
+        """Quirks are remembered only once the target has taken a body that was mended for them."""
         target = attempt.target
         backend = attempt.target.backend
         if not (attempt.has_output or attempt.overflowed or is_answered):
@@ -254,7 +255,9 @@ class Sender:
         if news := backend.learn_quirks(target.model_key, proven(attempt.step.quirks)):
             logger.info(
                 "model %s on backend %s needs the repair %s, which it gets from now on",
-                *(attempt.model.name, backend.name, ", ".join(news)),
+                attempt.model.name,
+                backend.name,
+                ", ".join(news),
             )
 
     async def _note_failure(self, draft: Draft, attempt: Attempt, failure: Failure) -> None:

@@ -173,7 +173,7 @@ def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
     is_inside_markers = choice.uses_markers and not choice.is_answering
     if choice.has_calls or is_inside_markers or (limit is not None and spent >= limit):
         return _FAIL
-    # Untrimmed where possible, since the model goes on from the very last character.
+    # The text is untrimmed where possible, since the model goes on from the very last character.
     answer = choice.answer_so_far if choice.uses_markers else choice.written_content.text
     if step.follow_up:
         reasoning = step.partial.reasoning if step.partial else ""

@@ -38,5 +38,5 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
                 yield from _differences(before[name], after[name], path)
     elif isinstance(new, bool):
         yield f"{key} is now {str(new).lower()}"
-    else:  # other values can be keys or prompt text
+    else:  # Other values can be keys or prompt text, so they are not shown.
         yield f"{key} changed"

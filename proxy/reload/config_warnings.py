@@ -43,7 +43,9 @@ def about_starts(file: Config, survey: Survey) -> Iterator[str]:
             yield f"backend {name} cannot be started: {missing}"
         flags = llama_flags(backend)
         # A container or a script has files of its own.
-        for path in flags.files if flags and flags.program == (backend.command or [""])[0] else ():
+        runs_it_directly = flags and flags.program == (backend.command or [""])[0]
+        files = flags.files if flags and runs_it_directly else ()
+        for path in files:
             if isinstance(header := survey.headers.get(path), Unusable):
                 why = "does not exist" if header is MISSING else f"is unusable: {header.why}"
                 yield f"backend {name} cannot be started: its file {path} {why}"
@@ -140,7 +142,7 @@ def about_clients(catalog: Catalog) -> Iterator[str]:
 
 
 def hidden_names(catalog: Catalog) -> Iterator[str]:
-    """Those that an entry takes over though it seems to be meant as one more name."""
+    """Warns of names that an entry takes over, though it seems to be meant as one more name."""
     sharing = {t.backend for m in catalog.models.values() if len(m.targets) > 1 for t in m.targets}
     for model in catalog.models.values():
         for target in model.targets:

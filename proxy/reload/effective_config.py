@@ -23,8 +23,8 @@ from proxy.reload.config_warnings import about_keys, about_starts, about_the_clu
 _CARDS_TIMEOUT = 3.0
 _DNS_TIMEOUT = 2.0
 _REST_AFTER_A_SCAN = 20
-_LONGEST_REST = 30.0  # times its length; and seconds
-# How long a config waits for the disk: at the start, if it names other files, and if it does not.
+_LONGEST_REST = 30.0  # The rest after a scan is a multiple of its length, up to this many seconds.
+# A config waits this long for the disk at the start, if it names other files, and if it does not.
 _FIRST_SURVEY = 15.0
 _NEW_SURVEY = 5.0
 _SAME_SURVEY = 0.5
@@ -87,14 +87,14 @@ class EffectiveConfig:
         self._apply = apply
         self.surveyor = Surveyor()
         self._turn = asyncio.Lock()
-        self.file = Config()  # as it was saved
+        self.file = Config()  # This is the config as it was saved.
         self.latest = ResolvedConfig(self.file, Survey(), [])
         self._survey = Survey()
         self._scan: _Scan | None = None
         self._rest = 0.0
         self._addresses: dict[str, tuple[str, ...]] = {}
         self._lookups: dict[str, asyncio.Task[None]] = {}
-        self._failing: set[str] = set()  # names
+        self._failing: set[str] = set()  # These host names could not be looked up.
 
     async def begin(self, file: Config, model_names: Mapping[str, Named]) -> None:
         self.surveyor = Surveyor(model_names)

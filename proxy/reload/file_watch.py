@@ -36,7 +36,7 @@ async def saves(config: Path, applied: Callable[[], Contents]) -> AsyncIterator[
         before = applied()
         try:
             content = await on_own_thread(_contents, config, before)
-        except OSError:  # says nothing about the file
+        except OSError:  # Such a failure says nothing about the file.
             continue
         if content == previous and content != before and before is applied():
             yield

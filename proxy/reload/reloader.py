@@ -27,7 +27,8 @@ from proxy.telemetry.metrics import Metrics
 
 _NEW_BACKENDS_TIMEOUT = 1.0
 
-Change = Callable[[bytes, Config], tuple[bytes, Config]]  # of the file, and of what it means
+# It changes the file's content, and the config that this means.
+Change = Callable[[bytes, Config], tuple[bytes, Config]]
 
 
 class Reloader:
@@ -47,14 +48,15 @@ class Reloader:
     ) -> None:
         assert startup.path is not None
         self.path = startup.path
-        self.problems: list[str] = []  # of the saved file, while it is rejected
+        self.problems: list[str] = []  # These are the saved file's problems, while it is rejected.
         self.warnings: list[str] = []  # about the latest change
         self._fleet = fleet
         self._metrics = metrics
         self._effective = effective
         self._apply_keys = apply_keys
         self._started_with = self._accepted = startup.config
-        self._latest = startup.config  # as accepted, less any keys that a rejected file has lost
+        # This is the accepted config, less any keys that a rejected file has lost.
+        self._latest = startup.config
         self._last_read = startup.files
         self._reading = asyncio.Lock()
         self._applying = asyncio.Lock()
@@ -62,7 +64,8 @@ class Reloader:
 
     async def watch(self) -> None:
         async for _ in saves(self.path, lambda: self._last_read):
-            if not self._reading.locked():  # else this may be the toggle that is being written
+            # Otherwise the change may be a toggle that is being written.
+            if not self._reading.locked():
                 spawn("reloading", self.reload_if_possible())
 
     def awaiting_restart(self) -> list[str]:
@@ -72,7 +75,7 @@ class Reloader:
         return [f"`{key}` has changed in the file, which needs a restart" for key in changed]
 
     async def reload_if_possible(self) -> None:
-        with contextlib.suppress(ApiError):  # the watcher tries again if the file has changed
+        with contextlib.suppress(ApiError):  # The watcher tries again if the file has changed.
             await self.reload()
 
     async def reload(self) -> list[str]:
@@ -122,10 +125,11 @@ class Reloader:
     def _parsed(self, content: bytes, sources: Sources) -> Config:
         try:
             config = parse_config(content, str(self.path), sources)
-            tls_context(config, str(self.path))  # or the next start would fail
+            # A bad certificate must be refused now, or the next start would fail.
+            tls_context(config, str(self.path))
         except ConfigError:
             raise
-        except Exception as error:  # or the same file would be tried again and again
+        except Exception as error:  # Otherwise the same file would be tried again and again.
             _refuse_if_short_of_descriptors(error)
             logger.exception("reading %s met a fault in Turnout", self.path)
             problem = Problem("Turnout failed to read it; its log has the details")
@@ -159,7 +163,8 @@ class Reloader:
         fleet = self._fleet
         self.warnings = []
         if not all(map(fleet.catalog.find, served)):
-            await fleet.wait_for_first_probes(_NEW_BACKENDS_TIMEOUT)  # which may list them
+            # The new backends may list the names that are missing.
+            await fleet.wait_for_first_probes(_NEW_BACKENDS_TIMEOUT)
             vanished = [name for name in served if not fleet.catalog.find(name)]
             self.warnings = list(about_vanished(vanished, fleet.catalog))
         for warning in self.warnings:
@@ -187,6 +192,6 @@ class Reloader:
 
 
 def _refuse_if_short_of_descriptors(error: Exception) -> None:
-    """That says nothing about the file."""
+    """A shortage of descriptors says nothing about the file."""
     if is_shortage(error):
         raise ApiError(503, "out_of_descriptors", SHORTAGE, retry_after=1) from None

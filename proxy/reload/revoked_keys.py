@@ -25,7 +25,7 @@ def without_deleted_keys(config: Config, rejected: bytes) -> Config | None:
         return None
     text = REFERENCE.sub(_filled, text)
     words = set(_SEPARATORS.split(text))
-    words |= {word.partition(":")[2] for word in words}  # where a space is missing
+    words |= {word.partition(":")[2] for word in words}  # A key may follow its colon with no space.
     present = {*map(str.lower, words), *(digest(word) for word in words if word.isascii())}
 
     def stays(key: str) -> bool:

@@ -69,7 +69,7 @@ class Examiner:
 
     @property
     def checks(self) -> dict[Check, Callable[[], Awaitable[Finding]]]:
-        """In the order in which they must run. Each can raise NoReply."""
+        """Lists the checks in the order in which they must run. Each can raise NoReply."""
         return {
             Check.ANSWERS: self._answers,
             Check.THINKS: self._thinks,
@@ -108,7 +108,7 @@ class Examiner:
         return advice.allow(barred) if barred else otherwise
 
     async def _ask(self, messages: list[Json], **fields: object) -> Sample:
-        """With thinking off, since that is many times quicker."""
+        """It asks with thinking off, since that is many times quicker."""
         limit = _LIMIT_WITH_THOUGHT if self._goes_on_thinking else _LIMIT
         return await self._subject.ask(messages, "separate, off", limit, **fields)
 

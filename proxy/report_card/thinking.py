@@ -11,9 +11,10 @@ _NEED_NAMING = ("harmony", "granite")
 
 class Style(NamedTuple):
     answer: str
-    place: str | None = None  # of the thinking, in words
-    closer: str | None = None  # if the thinking is in the content
-    setting: str | None = None  # that Turnout needs to find it there, unless the template tells
+    place: str | None = None  # This says in words where the thinking is.
+    closer: str | None = None  # It is set if the thinking is in the content.
+    # Turnout needs this setting to find the thinking there, unless the template tells.
+    setting: str | None = None
 
 
 def style_of(sample: Sample, *, is_opened: bool = False) -> Style:

@@ -8,7 +8,7 @@ from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
 
 _HERMES_WINDOW = 64_000
 _LABEL = 18
-_VERDICT = 10  # the widths of their columns
+_VERDICT = 10  # These two are the widths of their columns.
 
 TITLES = {
     Check.ANSWERS: "Answers",

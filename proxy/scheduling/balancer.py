@@ -21,7 +21,8 @@ _FIRST_TRIAL = 3
 @dataclass(slots=True)
 class _Home:
     backend: Backend
-    regret: float = 0.0  # seconds that its turns would have saved elsewhere, had it been there
+    # Its turns would have saved this many seconds elsewhere, had it been there.
+    regret: float = 0.0
 
 
 @dataclass(slots=True)
@@ -31,7 +32,8 @@ class RankedTargets:
     forecast: Forecast
     ranking: Ranking
     queues: Mapping[int, QueueEstimate] = field(default_factory=dict)  # by position
-    rival: int | None = None  # where its conversation would do best, if it were cached there
+    # Its conversation would do best at this position, if it were cached there.
+    rival: int | None = None
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
         prediction = self.forecast.on(position, cached)
@@ -67,7 +69,7 @@ class Balancer:
             ranked.ranking.home = claim.model.positions.get(home.backend)
         elif forecast.matches and claim.model.settings.affinity:
             ranked.ranking.home = forecast.own_position()
-        if forecast.model_stats.rates is None:  # nothing is known of any of them
+        if forecast.model_stats.rates is None:  # Nothing is known of any of them.
             return ranked
         costs[:] = forecast.totals()
         for position in queues:
@@ -126,7 +128,8 @@ def _longest_idle(forecast: Forecast, suits: Callable[[int], bool]) -> int | Non
     turns = [snapshot.idle_since for snapshot in forecast.snapshots]
     if (oldest := min(turns)) == math.inf:
         return None
-    if suits(position := turns.index(oldest)):  # nearly always, which spares the sorting
+    # This nearly always holds, which spares the sorting.
+    if suits(position := turns.index(oldest)):
         return position
     idle = sorted((turn, position) for position, turn in enumerate(turns) if turn < math.inf)
     return next((position for _, position in idle if suits(position)), None)
@@ -145,9 +148,9 @@ def _due_for_a_trial(ranked: RankedTargets, suits: Callable[[int], bool]) -> int
         if is_a_tie(best, costs[position]):
             return None
         price = max(loss, best) * stats.retrial * (len(costs) - 1)
-    elif is_a_tie(0, best):  # nothing could be gained
+    elif is_a_tie(0, best):  # Nothing could be gained.
         return None
-    else:  # a prompt that is cached elsewhere makes it dear, and a cheaper one may come
+    else:  # A prompt that is cached elsewhere makes a trial dear, and a cheaper one may come.
         price = _FIRST_TRIAL * loss if forecast.matches and loss > best else 0
     return (
         position if forecast.model_stats.seconds_served - stats.served_elsewhere >= price else None

@@ -18,7 +18,7 @@ class Candidate:
     enabled: bool = True
     state: State = State.UP
     state_reason: str = ""
-    unsuitable: str | None = None  # why this request cannot go there, whatever its state
+    unsuitable: str | None = None  # This says why the request cannot go there, whatever its state.
     roomy: bool = True
     loaded: bool = True
     slots: int | None = None
@@ -30,17 +30,19 @@ class Candidate:
     closed: bool = False
     free_vram: int | None = None
     min_free_vram: int | None = None
-    cost: float = 0.0  # predicted seconds
-    wait: float = 0.0  # the part of them that would pass in line
+    cost: float = 0.0  # It would take this many seconds, as predicted.
+    wait: float = 0.0  # This part of the cost would pass in the queue.
 
 
 @dataclass(slots=True)
 class Pick:
     position: int | None = None  # This is the one among the targets that it takes now.
     can_wait: bool = False
-    awaited: int | None = None  # the best, if it is busy
-    hold_out: float = 0.0  # how much longer it may turn a free one down for that
-    reasons: dict[int, str] = field(default_factory=dict)  # for those that it could not take
+    awaited: int | None = None  # This is the best target, if that is busy.
+    # It may turn a free target down for this much longer, to wait for that one.
+    hold_out: float = 0.0
+    # These are for the targets that it could not take.
+    reasons: dict[int, str] = field(default_factory=dict)
 
 
 def why_excluded(candidate: Candidate) -> str | None:

@@ -17,7 +17,7 @@ class QueueEstimate(NamedTuple):
     """What those who expect one backend's next slots mean for one more request."""
 
     seconds_ahead: float
-    held_up: float  # how many seconds those behind it lose, for each second that it takes
+    held_up: float  # Those behind it lose this many seconds for each second that it takes.
 
 
 _Lane = tuple[int, str, str]  # priority, client and model
@@ -66,12 +66,13 @@ class BackendQueue:
             elif other is not waiter:
                 behind += 1
         scale = max(len(self.expecting) / _SAMPLED, 1) / slots
-        # A prompt stalls a whole batch: so all in line, and as many who come before that clears.
+        # A prompt stalls a whole batch, and so all in line, and as many who come before that
+        # clears.
         stalled = 2 * len(self.expecting) * (1 - 1 / slots)
         return QueueEstimate(ahead * scale, behind * scale + stalled)
 
     def heads(self) -> list[Waiter]:
-        """The next of each of the first few lanes."""
+        """Returns the next waiter of each of the first few lanes."""
         lanes = (self._lanes[lane] for _, lane in self._heap)
         return list(islice((lane[0] for lane in lanes if lane), _SAMPLED))
 

@@ -33,9 +33,9 @@ class Ranking:
 
     strategy: Strategy
     tie_breaks: Sequence[TieBreak]
-    costs: Sequence[float]  # all 0 where nothing is predicted
-    home: int | None = None  # it holds this conversation
-    trial: int | None = None  # it goes first, so that its speed is learned
+    costs: Sequence[float]  # All are 0 where nothing is predicted.
+    home: int | None = None  # It holds this conversation.
+    trial: int | None = None  # It goes first, so that its speed is learned.
 
     def __iter__(self) -> Iterator[int]:
         if self.trial is not None:

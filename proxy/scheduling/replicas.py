@@ -15,7 +15,7 @@ class LastTurn(NamedTuple):
 
 
 class ReplicaSlots:
-    """As it stands, this is a Turnout that runs alone. `cluster/slots.py` overrides each method."""
+    """This base class is a Turnout that runs alone. `cluster/slots.py` overrides each method."""
 
     async def last_turn_of(self, claim: Claim) -> LastTurn | None:
         return None

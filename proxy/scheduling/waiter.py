@@ -52,7 +52,7 @@ class Waiter:
 
     @property
     def backends(self) -> set[Backend]:
-        """Those in whose queues it stands."""
+        """Returns the backends in whose queues it stands."""
         suitable = {target.backend for target, need in self.needs.items() if not need.unsuitable}
         return suitable - self.turned_down
 

@@ -37,14 +37,14 @@ class Callers:
         await self._ask("agent", "demo", f"Task {task}. " + "Find the capital. " * 300, *later)
 
     async def _editor(self, number: int) -> None:
-        """More requests than slots, for two models that cannot share their card."""
+        """It sends more requests than there are slots, for two models that share a card."""
         question = "How do I reverse a list?"
         await asyncio.gather(*(self._ask("editor", "coder", question) for _ in range(3)))
         if number % 2:
             await self._ask("editor", "writer", question)
 
     async def _chat(self, number: int) -> None:
-        """Now and then, a prompt that is too long."""
+        """Now and then, it sends a prompt that is too long."""
         await self._ask("chat", "demo", "What is the capital? " * (1 if number % 4 else 7000))
 
 

@@ -34,7 +34,7 @@ class Dialect:
     reports_usage_in_streams = True
     reports_running_usage = False
     reports_usage_at_once = False  # running usage, in the chunk before the first token
-    finishes_with_last_token = False  # when the limit cuts it
+    finishes_with_last_token = False  # It does so when the limit cuts the reply.
 
     def needs(self, prompt: int, limit: int | None) -> int:
         """How much of the window must be free, for it to take a request."""
@@ -195,7 +195,7 @@ class LlamaCppPython(Dialect):
     reports_usage_in_streams = False
 
     def thinks(self, body: Json) -> bool:
-        return False  # it has no parser, so whatever a model writes is content
+        return False  # It has no parser, so whatever a model writes is content.
 
     def error(self, status: int, message: str, kind: str = "internal_server_error") -> Json:
         return {"error": {"message": message, "type": kind, "param": None, "code": None}}
@@ -250,7 +250,7 @@ class Vllm(_VllmOrSglang):
     def overflow(self, prompt: int, output: int, window: int) -> Json:
         if output > window:
             message = f"max_tokens={output} cannot be greater than max_model_len={window}."
-        else:  # it stops counting at the window
+        else:  # It stops counting at the window.
             message = (
                 f"This model's maximum context length is {window} tokens. However, your prompt "
                 f"contains at least {min(prompt, window + 1)} input tokens."

@@ -53,6 +53,8 @@ def _invalid_for_python(received: Received) -> str | None:
 
 @dataclass
 class SimulatedServer:
+    """Imitates one engine over real sockets, and keeps the requests that it was sent."""
+
     engine: str = "llamacpp"
     models: list[str] = field(default_factory=lambda: ["sim"])
     script: Script | Callable[[Json], Script] = field(default_factory=Script)
@@ -144,7 +146,8 @@ class SimulatedServer:
 
         async def answer() -> None:
             await self._answer(received, is_work, scope, send)
-            self._working.discard(id(received))  # at once, or the next could be counted beside it
+            # It goes at once, or the next request could be counted beside it.
+            self._working.discard(id(received))
 
         answering = asyncio.create_task(answer())
         leaving = asyncio.ensure_future(receive())
@@ -234,7 +237,7 @@ class SimulatedServer:
             )
         closed = prefill.get("content") or body.get("continue_final_message") == "content"
         script = self.script(body) if callable(self.script) else self.script
-        if self.engine != "ollama":  # which runs past its window
+        if self.engine != "ollama":  # Ollama runs past its window.
             limit = min(self.window - prompt, self.window if limit is None else limit)
         thinks = "messages" in body and dialect.thinks(body) and not closed
         generation = generate(script, thinks=thinks, prefill=prefill, limit=limit)

@@ -128,7 +128,7 @@ def _vllm(server: Settings, path: str, body: Json) -> Answer | None:
         return 200, {"is_sleeping": server.asleep}
     if server.can_sleep and path in ("/sleep", "/wake_up"):
         return _set_asleep(server, path == "/sleep")
-    if path == "/tokenize" and "messages" in body:  # the real one loses these calls
+    if path == "/tokenize" and "messages" in body:  # The real one loses these calls.
         kept = [
             message | {"tool_calls": []} if message.get("content") is None else message
             for message in body["messages"]

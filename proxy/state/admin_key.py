@@ -23,7 +23,7 @@ def saved() -> str | None:
 
 
 def saved_or_made() -> str:
-    """Where it cannot be saved, it lasts for this run."""
+    """Returns the admin key. One that cannot be saved lasts for this run."""
     if key := saved():
         return key
     key = new_key()

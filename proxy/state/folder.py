@@ -17,7 +17,7 @@ def usual_root() -> Path:
 
 
 def digest(*values: object) -> str:
-    """The same in every process. It is safe as a file's name, and gives no key away."""
+    """A digest is the same in every process. It is safe as a file's name, and gives no key away."""
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
 
 
@@ -46,7 +46,7 @@ class StateFolder:
         return None
 
     def write(self, name: str, content: bytes) -> None:
-        """Whole or not at all."""
+        """Writes the file whole or not at all."""
         descriptor, draft = tempfile.mkstemp(dir=self.folder(), prefix=f".{name}.")
         try:
             with os.fdopen(descriptor, "wb") as file:

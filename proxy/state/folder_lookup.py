@@ -19,7 +19,7 @@ _FILE = "setup.json"
 
 @dataclass
 class _Setup:
-    """Whose a folder is. Servers and clients are digests, which give no key away."""
+    """Says whose a folder is. Servers and clients are digests, which give no key away."""
 
     files: list[str] = field(default_factory=list)
     servers: list[str] = field(default_factory=list)

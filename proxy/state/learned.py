@@ -45,7 +45,7 @@ from proxy.state.stamps import stamp_of
 
 _LOOK_SECONDS = 0.5
 _SAVE_SECONDS = 30.0
-_MOST_ABSENT = 200  # names that the config has no more, and may have again
+_MOST_ABSENT = 200  # So many names are kept that the config no longer has, and may have again.
 T = TypeVar("T")
 
 
@@ -71,8 +71,8 @@ class LearnedState:
         self._forecaster = forecaster
         self._learned = LearnedFile()
         self._may_write = True
-        self._config: Config | None = None  # the one whose backends have been recalled
-        self._recalled: dict[Backend, str] = {}  # each one's `server_digest` at the time
+        self._config: Config | None = None  # The backends of this config have been recalled.
+        self._recalled: dict[Backend, str] = {}  # It has each one's `server_digest` at that time.
         self._writing: asyncio.Future[None] | None = None
 
     @contextlib.asynccontextmanager
@@ -174,7 +174,8 @@ class LearnedState:
         self._fleet.health_changed(backend)
 
     async def _save(self) -> None:
-        if self._writing:  # its caller was cancelled, and it must not land after this one
+        # The last write's caller was cancelled, and that write must not land after this one.
+        if self._writing:
             await asyncio.wait([self._writing])
         before = self._learned
         model_stats = self._forecaster.model_stats

@@ -70,7 +70,7 @@ class SavedQuirks:
 
 @dataclass
 class SavedBackend:
-    stamp: str  # the rest holds only while this is the same
+    stamp: str  # The rest holds only while this is the same.
     profiles: dict[str, SavedTargetStats]
     run: SavedRun | None
     wake_seconds: _Amount

@@ -7,7 +7,7 @@ from proxy.prediction.speeds import Rates, Speeds, plausible
 from proxy.prediction.target_stats import TargetStats
 from proxy.state.learned_format import Mean, SavedModelStats, SavedTargetStats
 
-_PROMPTS_SAVED = 64  # for each profile
+_PROMPTS_SAVED = 64  # So many are saved for each target.
 
 
 def _mean(average: Average) -> Mean:

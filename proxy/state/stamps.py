@@ -8,7 +8,7 @@ from proxy.config.schema import BackendSettings
 from proxy.config.values import file_path
 from proxy.state.folder import digest
 
-# Not every file that a command names: its log changes with each run.
+# Only these files count, since one such as the command's log changes with each run.
 _INPUTS = (
     ".gguf",
     ".safetensors",

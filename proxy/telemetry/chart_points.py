@@ -38,7 +38,7 @@ class ChartPoints:
         self._now.first_token += seconds
 
     def sample(self, output: int) -> None:
-        """Once a second, with the tokens that were written in it."""
+        """Call this once a second, with the tokens that were written in that second."""
         point = self._now
         point.samples = point.samples + 1
         point.output = point.output + output

@@ -23,7 +23,7 @@ def private_text(body: Json) -> str:
 
 def without_quotes_from(source: str, message: str) -> str:
     message = message[:_LONGEST_MESSAGE]
-    if len(source) > _LONGEST_SEARCHED_TEXT:  # searching it would hold up other requests
+    if len(source) > _LONGEST_SEARCHED_TEXT:  # Searching it would hold up other requests.
         message = re.sub(r"(?s)[\"'`{\[].*", "[…]", message)
         source = source[:_LONGEST_SEARCHED_TEXT]
     quoted = [False] * len(message)

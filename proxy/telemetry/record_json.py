@@ -66,7 +66,7 @@ def log_fields(record: Record) -> Json:
         if attempt.is_clamped:
             clamped_to = attempt.limit
         if attempt.step.follow_up:
-            rescue = "follow_up"  # even if it was never finished
+            rescue = "follow_up"  # This holds even if the follow-up was never finished.
     for name, value in (
         ("queued", int(record.waited * 100) / 100),
         ("prompt_tokens", prompt),
@@ -93,7 +93,7 @@ def _causes_of_retries(record: Record) -> str:
 
 
 def _trouble(record: Record) -> list[tuple[str, str | None]]:
-    if not record.ended:  # it is asked for every second, and searching a prompt is slow
+    if not record.ended:  # It is asked for every second, and searching a prompt is slow.
         return [("retried", _causes_of_retries(record))]
     has_failures = any(attempt.failure for attempt in record.attempts)
     private = private_text(record.body or {}) if has_failures else ""

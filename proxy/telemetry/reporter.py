@@ -33,9 +33,9 @@ class Tracer(Protocol):
 
 
 class Reporter:
-    """Is told of each request twice, by `begin` and `end`, and reports it once.
+    """Hears of each request at its `begin` and its `end`, and reports it once.
 
-    It owns the list of running requests, whose tokens it counts while they stream.
+    It alone changes the list of running requests, whose tokens it counts while they stream.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Reporter:
             self._tracer.begin(record, headers)
 
     def end(self, record: Record) -> None:
-        """In the event loop's next turn, so that the end of the reply goes out first."""
+        """It reports in the event loop's next turn, so that the end of the reply goes out first."""
         asyncio.get_running_loop().call_soon(self._report, record)
 
     def _report(self, record: Record) -> None:
@@ -80,7 +80,7 @@ class Reporter:
             self._tracer.end(record, fields)
         if record.ending.hint:
             self._hints.give(record.ending.hint)
-        if record.attempts or record.error:  # a client can count tokens dozens of times in a row
+        if record.attempts or record.error:  # A client can count tokens dozens of times in a row.
             record.body = None
             self._request_log.add(now, fields, record)
 

@@ -85,7 +85,7 @@ class RequestLog:
         return [_described(*each) for each in islice(self._latest, most)]
 
     def running_records(self, search: RequestFilter) -> list[Record]:
-        """Oldest first."""
+        """Returns those that suit the search, the oldest first."""
         return [record for record in self._running if not record.ended and _suits(search, record)]
 
     def describe_running(self, records: Iterable[Record]) -> Iterator[Json]:

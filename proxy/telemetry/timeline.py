@@ -31,7 +31,7 @@ _FINISHES = {
 }
 _FAILURES = {"connect": "it could not be reached", "broken": "its reply broke off"}
 _NOTICEABLE = 0.01
-_BESIDE_A_LOAD = 0.3  # seconds that go on deciding where it starts
+_BESIDE_A_LOAD = 0.3  # About this many seconds go on deciding where a server starts.
 
 
 class Span(NamedTuple):
@@ -118,7 +118,7 @@ def _why_there(request: Json) -> Iterator[str]:
         yield f"It asked for {asked}, which could not serve, and fell back to {request['model']}."
     if request["candidates"] == 1:
         yield f"{backend} is the only backend of {request['model']}."
-    if request["status"] != 503:  # which lists them itself
+    if request["status"] != 503:  # The error of a 503 lists these itself.
         reasons = request.get("waiting") or request["passed_over"]
         verb = "cannot take it yet" if request.get("waiting") else "was passed over"
         by_reason = defaultdict[str, list[str]](list)

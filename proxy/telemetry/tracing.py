@@ -25,7 +25,7 @@ _OPERATIONS = {
     **dict.fromkeys(("/v1/embeddings", "/api/embed", "/api/embeddings"), "embeddings"),
     "/v1/rerank": "rerank",
 }
-_PASSED_ON = ("traceparent", "tracestate")  # not baggage, which can hold anything
+_PASSED_ON = ("traceparent", "tracestate")  # Baggage is not passed on, since it can hold anything.
 
 
 def _exporters() -> list[SpanExporter]:
@@ -55,7 +55,7 @@ def _set(span: Span, attributes: Json) -> None:
 
 
 def _end(span: Span, moment: float, error: str | None) -> None:
-    if error:  # its kind alone, since a message can quote the prompt
+    if error:  # Only its kind is given, since a message can quote the prompt.
         span.set_attribute("error.type", error)
         span.set_status(StatusCode.ERROR)
     span.end(_as_nanoseconds(moment))
@@ -104,7 +104,7 @@ class Tracing:
             start = _as_nanoseconds(wait.began)
             _end(self._tracer.start_span("wait", within, start_time=start), wait.ended, None)
         for attempt in record.attempts:
-            if attempt not in attempts:  # it failed before anything was sent
+            if attempt not in attempts:  # It failed before anything was sent.
                 begin_attempt(attempt)
             _end_attempt(attempts[attempt], attempt, operation)
         _end_request(request, record, fields, operation)

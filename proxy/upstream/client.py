@@ -22,13 +22,13 @@ from proxy.config.values import format_size
 from proxy.core.descriptors import SHORTAGE, is_shortage
 from proxy.core.tasks import timeout_unless_busy
 
-_IDLE_SECONDS = 3.0  # llama.cpp, vLLM and SGLang close an idle socket after 5 s
+_IDLE_SECONDS = 3.0  # llama.cpp, vLLM and SGLang close an idle socket after 5 s.
 # A socket that was closed before it was reused fails within a round trip. After longer than
 # this, the server may have begun the work.
 _STALE_WITHIN = 0.25
 _MOST_BUFFERED = 1 << 18
 _LONGEST_HEAD = 1 << 17
-_LARGEST_PIECE = 1 << 15  # of a body, before other requests get the event loop
+_LARGEST_PIECE = 1 << 15  # After this much of a body, other requests get the event loop.
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 _REFUSED = "connection refused"
 
@@ -61,7 +61,7 @@ class Origin(NamedTuple):
     host: str
     port: int
     uses_tls: bool
-    address: str | None = None  # in place of those that the host has
+    address: str | None = None  # It is used in place of the host's own addresses.
 
 
 @cache
@@ -72,7 +72,7 @@ def _tls_context() -> ssl.SSLContext:
 class Connection(asyncio.Protocol):
     """It carries one request at a time. Leaving `with` hands it back to its pool, or closes it."""
 
-    tap: Callable[[bytes], None] | None = None  # is given each piece of this body
+    tap: Callable[[bytes], None] | None = None  # It is given each piece of this body.
 
     def __init__(self, idle: list["Connection"]) -> None:
         self._idle = idle
@@ -153,7 +153,7 @@ class Connection(asyncio.Protocol):
         piece = bytes(self._arrived[:_LARGEST_PIECE])
         used = len(piece)
         if self._inflater and piece:
-            if self._inflater.eof:  # gzip may come in several parts
+            if self._inflater.eof:  # Gzip may come in several parts.
                 self._inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
             try:
                 piece = self._inflater.decompress(piece, _LARGEST_PIECE)
@@ -165,7 +165,8 @@ class Connection(asyncio.Protocol):
 
     def _news(self) -> asyncio.Future[None]:
         if self._error:
-            raise copy(self._error)  # whose traceback refers back to this object
+            # The error is copied, since its traceback would refer back to this object.
+            raise copy(self._error)
         self._waiter = self._loop.create_future()
         return self._waiter
 
@@ -193,7 +194,7 @@ class Connection(asyncio.Protocol):
         if self._since_body > _LONGEST_HEAD:
             self._fail("its headers have no end")
         elif len(self._arrived) > _MOST_BUFFERED and not self._wire.is_closing():
-            self._wire.pause_reading()  # a slow reader holds the server back
+            self._wire.pause_reading()  # A slow reader holds the server back.
         self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -212,7 +213,7 @@ class Connection(asyncio.Protocol):
             raise ValueError("nothing was asked")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # else a trailer
+        if not self.status:  # Otherwise this is a trailer.
             self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:

@@ -44,7 +44,7 @@ class Peer:
 
     @cached_property
     def _origin(self) -> Origin:
-        """Not before it is needed: until a server is started, its port is a placeholder."""
+        """It is made late, since a server's port is a placeholder until the server is started."""
         parts = self._parts
         uses_tls = self._parts.scheme == "https"
         return Origin(

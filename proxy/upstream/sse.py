@@ -7,11 +7,12 @@ EVENT_STREAM = "text/event-stream"
 LINES_OF_JSON = "application/x-ndjson"
 DONE = b"[DONE]"
 _UNICODE_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
-_ONE_WHOLE_FRAME = re.compile(rb"data: (\{.*+)\n\n").fullmatch  # as nearly every read is
+# Nearly every read is one whole frame.
+_ONE_WHOLE_FRAME = re.compile(rb"data: (\{.*+)\n\n").fullmatch
 
 
 def as_one_line(json: bytes) -> bytes:
-    for line_end, escape in _UNICODE_LINE_ENDS:  # some clients cut lines at these too
+    for line_end, escape in _UNICODE_LINE_ENDS:  # Some clients cut lines at these too.
         json = json.replace(line_end, escape)
     return json
 
@@ -70,7 +71,8 @@ class FrameParser:
             self._at_start = False
         if block.startswith(b"data: {") and b"\n" not in block:
             return Frame(block[6:])
-        if block.lstrip().startswith(b"{"):  # an error, from a server that forgot the framing
+        # This is an error, from a server that forgot the framing.
+        if block.lstrip().startswith(b"{"):
             return Frame(block.strip())
         lines = []
         event = b""

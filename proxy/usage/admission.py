@@ -61,7 +61,8 @@ class Admission:
     async def admit(
         self, record: Record, client: ClientSettings, spell: LimitHeaders, headers: dict[str, str]
     ) -> None:
-        """Before the body is read, so that `max_concurrent` also bounds a client's uploads.
+        """It comes before the body is read, so that `max_concurrent` also bounds a client's
+        uploads.
 
         It adds to the reply's headers. The record must be settled even if this raises.
         """
@@ -165,12 +166,12 @@ class Admission:
         return [self._quotas.status(*each, second) for each in self._limits.get(name, ())]
 
     def _exceeded(self, name: str, second: int) -> QuotaStatus | None:
-        """The limit that keeps it out for longest."""
+        """Returns the limit that keeps the client out for longest, if any does."""
         over = (each for each in self._statuses(name, second) if each.frees_at)
         return max(over, key=attrgetter("frees_at"), default=None)
 
     def _tell(self, name: str, second: int, spell: LimitHeaders, headers: dict[str, str]) -> None:
-        """Of each kind, the limit that has the least left."""
+        """For each kind of limit, the headers tell of the one that has the least left."""
         ranked = sorted(self._statuses(name, second), key=lambda each: (-each.left, each.frees_at))
         for status in {each.meter.kind: each for each in ranked}.values():
             headers |= spell(status, second)

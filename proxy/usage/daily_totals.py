@@ -6,7 +6,8 @@ from operator import add
 KEYS = ("client", "model", "backend", "user")
 FIGURES = ("requests", "refused", "failed", "prompt_tokens", "cached_tokens", "completion_tokens")
 OTHER_USERS = "(others)"
-_MOST_USERS = 5000  # of one client on one day, since a client can make any number up
+# This limit is for one client on one day, since a client can make up any number of users.
+_MOST_USERS = 5000
 
 TotalsRow = tuple[int | str, ...]  # the day's number, the run, the keys and the figures
 _TotalsKey = tuple[int, str, str, str, str]

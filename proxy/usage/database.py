@@ -40,7 +40,7 @@ _DELETED_AT_ONCE = 2000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SIGNS_OF_NONSENSE = ("malformed JSON", "JSON cannot hold", "no such table", "unsupported file")
 _BUSY_SECONDS = 60  # A write waits for any report that is being read.
-# What a record says where it was written with less, as that of a killed request is.
+# A record that was written with less, as that of a killed request is, gets these values.
 _BARE_RECORD: dict[str, Any] = {
     **dict.fromkeys(("user", "waited_for", "predicted_seconds", "finish_reason")),
     **dict.fromkeys(("candidates", "waiting_seconds", "loading_seconds"), 0),
@@ -71,11 +71,11 @@ class RequestFilter(NamedTuple):
     """Which requests are wanted. An empty field allows any."""
 
     id: str = ""
-    began: float = 0.0  # which tells apart those that a client gave one id
+    began: float = 0.0  # This tells apart requests that a client gave the same id.
     client: str = ""
     model: str = ""  # the one that served, or the one that was asked for
     outcomes: tuple[str, ...] = ()
-    after: float = 0.0  # of its end
+    after: float = 0.0  # This and `before` bound the time at which it ended.
     before: float = 1e12
 
 
@@ -112,7 +112,7 @@ class UsageDatabase:
         self._state = state
         self.path = state.path / FILE if state else None
         self._connection: sqlite3.Connection | None = None
-        self._inode = 0  # of the file that is open
+        self._inode = 0  # This belongs to the file that is open.
         self._data_version = 0
         self._turn = threading.RLock()
 
@@ -159,7 +159,7 @@ class UsageDatabase:
             self._data_version = 0
 
     def was_changed_by_others(self) -> bool:
-        """Since this was last asked."""
+        """Whether another connection has written since this was last asked."""
         with self._open() as connection:
             before = self._data_version
             (self._data_version,) = connection.execute("PRAGMA data_version").fetchone()
@@ -347,7 +347,7 @@ def _add(
 
 
 def _sums_of(records: list[list[Any]], run: str) -> tuple[list[TotalsRow], list[QuotaCount]]:
-    """Of the quotas, only the tokens are missing. A request is counted when it is admitted."""
+    """Only tokens are added to the quotas, since a request was counted when it was admitted."""
     totals = DailyTotals(run)
     quotas = QuotaCounters(run)
     for ended, _, client, model, backend, user, *figures, _ in records:

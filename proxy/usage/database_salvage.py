@@ -147,7 +147,7 @@ def _can_read(old: sqlite3.Connection, table: str, first: int, last: int) -> boo
 
 
 def _make_up_totals(new: sqlite3.Connection, run: str) -> None:
-    """Wherever the records add up to more."""
+    """Raises the totals wherever the records add up to more."""
     negated = ", ".join(f"-{name}" for name in FIGURES)
     missing = [f"max(sum({name}), 0)" for name in FIGURES]
     new.execute(
@@ -160,7 +160,7 @@ def _make_up_totals(new: sqlite3.Connection, run: str) -> None:
 
 
 def _make_up_quotas(new: sqlite3.Connection, run: str) -> None:
-    """Those of today and of this month, wherever the totals add up to more."""
+    """Raises the quotas of today and this month, wherever the totals add up to more."""
     now = int(time.time())
     first_days = {Period.DAY: now // DAY, Period.MONTH: now // DAY - time.gmtime(now).tm_mday + 1}
     for period, first_day in first_days.items():

@@ -36,8 +36,8 @@ class QuotaStatus(NamedTuple):
     meter: Meter
     limit: int
     used: int
-    frees_at: int  # when it is under the limit again; 0 if it is now
-    resets_at: int  # when nothing of what is used now counts any more
+    frees_at: int  # It is under the limit again at this second, or 0 if it is now.
+    resets_at: int  # From this second on, nothing that is used now counts any more.
 
     @property
     def left(self) -> int:
@@ -72,8 +72,10 @@ class QuotaCounters:
     def __init__(self, run: str) -> None:
         self._run = run
         self._own: _Amounts = defaultdict(dict)
-        self._others: _Amounts = defaultdict(dict)  # of earlier runs, and of other replicas
-        self._presumed: _Amounts = defaultdict(dict)  # of the replicas that cannot be heard
+        # These are the counts of earlier runs, and of other replicas.
+        self._others: _Amounts = defaultdict(dict)
+        # These stand in for the counts of replicas that cannot be heard.
+        self._presumed: _Amounts = defaultdict(dict)
         self._unheard = 0
         self._recalled: list[QuotaCount] = []
         self._unsorted: dict[tuple[str, str, int], int] = defaultdict(int)
@@ -150,7 +152,7 @@ class QuotaCounters:
                     del amounts[meter]
 
     def _sort(self) -> None:
-        """Put off until it is needed, so that a client with no limits costs next to nothing."""
+        """This is put off until needed, so that a client with no limits costs next to nothing."""
         while self._unsorted:
             (client, kind, second), amount = self._unsorted.popitem()
             for period, ends in ends_of(second).items():

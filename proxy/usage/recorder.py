@@ -34,7 +34,7 @@ from proxy.usage.run_locks import RunLocks
 _BETWEEN_WRITES = 0.25
 _AFTER_A_FAILURE = 2.0
 _BETWEEN_PRUNINGS = 2.0
-_BETWEEN_SNAPSHOTS = 0.6  # of the running requests, while nothing else is written
+_BETWEEN_SNAPSHOTS = 0.6  # The running requests are saved this often while nothing else is written.
 _MOST_UNWRITTEN = 10_000
 T = TypeVar("T")
 
@@ -66,7 +66,8 @@ class UsageRecorder:
         self._changed_quotas = quotas.new_feed()
         self._unwritten: list[RecordRow] = []
         self._has_failed = False
-        self._snapshot_at: float | None = None  # while the file has running requests of this run
+        # It is set while the file has running requests of this run.
+        self._snapshot_at: float | None = None
         self._writer = Worker()
         self.runs_beside = 0  # So many other runs are using the same state folder.
         self.others_wrote_at = 0.0
@@ -115,7 +116,7 @@ class UsageRecorder:
             return []
 
     async def _reading(self, read: Callable[[UsageDatabase], T]) -> T:
-        """On a connection of its own, so that writing goes on meanwhile."""
+        """It reads on a connection of its own, so that writing goes on meanwhile."""
         file = UsageDatabase(self._state) if self._file.path else self._file
         try:
             return await on_own_thread(read, file)
@@ -124,11 +125,11 @@ class UsageRecorder:
                 await on_own_thread(file.close)
 
     async def open(self) -> None:
-        """Before any request is admitted, and before the cluster is joined."""
+        """Call this before any request is admitted, and before the cluster is joined."""
         try:
             if self._state:
                 await self._writer.call(self._state.folder)
-        except OSError:  # the log is told of that once, for all that the folder would hold
+        except OSError:  # The log is told of that once, for all that the folder would hold.
             self._file = UsageDatabase(None)
             return
         try:
@@ -136,12 +137,12 @@ class UsageRecorder:
         except FromALaterRelease as error:
             self._complain(error)
             self._file = UsageDatabase(None)
-        except FAULTS as error:  # which may pass, so each write tries again
+        except FAULTS as error:  # The fault may pass, so each write tries again.
             self._complain(error)
             self._has_failed = True
 
     async def _hear_of_others(self) -> None:
-        """Of earlier runs, and of any that are using the same folder now."""
+        """Reads the counts of earlier runs, and of any that are using the same folder now."""
         if self._file.path:
             alive, counts, damage = await self._writer.call(despite_damage, self._read_news)
             self.runs_beside = alive
@@ -156,7 +157,8 @@ class UsageRecorder:
         file = self._file
         runs = self._runs
         assert file.path and runs
-        busy = set(file.busy_runs())  # First, or a run that starts meanwhile would seem dead.
+        # This comes first, or a run that starts meanwhile would seem dead.
+        busy = set(file.busy_runs())
         alive = runs.others()
         if alive is not None and (killed := busy - alive - {self._run}):
             file.settle_killed(killed, keeps_records=self.keeps_records)
@@ -177,7 +179,7 @@ class UsageRecorder:
         finally:
             for chore in chores:
                 chore.cancel()
-            await asyncio.sleep(0)  # the last requests are reported in the next turn
+            await asyncio.sleep(0)  # The last requests are reported in the next turn.
             await wait_at_most(DISK_TIMEOUT, self._close())
 
     async def _close(self) -> None:
@@ -217,7 +219,7 @@ class UsageRecorder:
         records = self._unwritten
         self._unwritten = []
         counts = self._quotas.take_changes(self._changed_quotas)
-        if self._has_failed:  # nobody knows what the file has now
+        if self._has_failed:  # Nobody knows what the file has now.
             counts = self._quotas.all_counts()
             self._totals.change_all()
         totals = self._totals.take_changes()

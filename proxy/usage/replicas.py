@@ -18,7 +18,7 @@ class HoldResult(StrEnum):
 
 
 class ReplicaLimits:
-    """As it stands, this is a Turnout that runs alone. `cluster/limits.py` overrides it."""
+    """This base class is a Turnout that runs alone. `cluster/limits.py` overrides it."""
 
     @property
     def replicas(self) -> int:
@@ -45,7 +45,7 @@ class ReplicaLimits:
 
 
 class ReplicaTotals:
-    """As it stands, this is a Turnout that runs alone. `cluster/totals.py` overrides it."""
+    """This base class is a Turnout that runs alone. `cluster/totals.py` overrides it."""
 
     outlasts_a_restart = False
 

@@ -53,7 +53,7 @@ def _moment(name: str, text: str, now: float) -> float:
     if (days_ago := {"today": 0, "yesterday": 1}.get(text.lower())) is not None:
         text = _text(now - days_ago * DAY)[:10]
     try:
-        if "M" in text:  # a month, or a minute
+        if "M" in text:  # The letter could mean a month or a minute.
             raise ValueError
         if not re.match(r"\d{4}-", text):
             return max(now - parse_duration(text), 0)

@@ -25,7 +25,7 @@ class RunLocks:
         return self._lock.is_locked
 
     def others(self) -> set[str] | None:
-        """None if that cannot be told now."""
+        """Returns the other runs that are alive, or None if that cannot be told now."""
         with contextlib.suppress(*_NO_LOCKS):
             if not (self.is_seen and self._path.exists()):
                 self._lock.release(force=True)

@@ -12,7 +12,7 @@ from proxy.fleet.catalog import Model
 from proxy.relay.draft import WRITING
 from proxy.relay.record import Record
 
-_LONG_REPLY = 4096  # tokens, which are set aside for a reply that has no limit
+_LONG_REPLY = 4096  # So many tokens are set aside for a reply that has no limit.
 _BATCHES = ("prompt", "input", "documents", "texts")
 
 
@@ -37,11 +37,14 @@ def most_tokens(request: Request, model: Model) -> int:
 class Reservation(NamedTuple):
     tokens: int
     is_let_in: asyncio.Event
-    refusal: Callable[[], ApiError]  # for when the limit has been reached
+    refusal: Callable[[], ApiError]  # It makes the error for when the limit has been reached.
 
 
 class TokenReservations:
-    """One client's. A request goes ahead while those before it cannot use up what is left."""
+    """Holds one client's reservations.
+
+    A request goes ahead while those before it cannot use up what is left.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[Record, Reservation] = {}

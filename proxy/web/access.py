@@ -15,7 +15,7 @@ from proxy.relay.record import Record
 
 WRONG_KEY = "invalid_api_key"
 _ANYONE = ClientSettings()
-_SHARED = "\0shared"  # as a scope, which no client can be named
+_SHARED = "\0shared"  # This scope is one that no client can be named.
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
 _HttpHeaders = Mapping[str, str]
 
@@ -32,7 +32,10 @@ def _presented_keys(headers: _HttpHeaders) -> list[str]:
 
 
 def caller_of(scope: Scope, headers: _HttpHeaders) -> dict[str, str]:
-    """For the log. Anyone can claim to have been forwarded, so only addresses are taken."""
+    """Describes a caller for the log.
+
+    Anyone can claim to be forwarded, so only addresses are taken.
+    """
     caller = (scope.get("client") or ("",))[0]
     claimed = (each.strip() for each in headers.get("x-forwarded-for", "").split(",")[-3:])
     forwarded = ",".join(str(each) for each in map(ip_address, claimed) if each)[:140]
@@ -61,7 +64,7 @@ class Gate:
         self._roles: dict[str, Role] = {}
         self._has_had_keys = False
         self._keeps_caches_apart = False
-        self.is_open = True  # to a caller with no key
+        self.is_open = True  # A caller with no key gets in.
 
     def configure(self, config: Config) -> None:
         was_open = self.is_open
@@ -133,7 +136,7 @@ class Gate:
         return digest(text) in self._holders or digest(text) in self._roles
 
     def require(self, needed: Role, scope: Scope, headers: _HttpHeaders) -> Role:
-        """Returns the caller's, which may be the higher one."""
+        """Returns the caller's role, which may be higher than the one that is needed."""
         role = self._role_by_key(headers)
         if role is Role.VIEWER and needed is Role.ADMIN:
             raise ApiError(403, "admin_only", "the viewer's key only looks; use the admin key")
@@ -150,7 +153,7 @@ class Gate:
         raise ApiError(403, "admin_only", message)
 
     def require_for_metrics(self, scope: Scope, headers: _HttpHeaders) -> None:
-        """They name the clients."""
+        """The metrics need a key, since they name the clients."""
         is_public = self._config.public_metrics
         if is_public is None:
             is_public = not self._has_had_keys or _is_local(scope, headers)
@@ -164,7 +167,7 @@ class Gate:
         """Any page can make a browser send a request here, but none can hide its origin."""
         origin = headers["origin"].lower()
         if origin != "null" and not origin.startswith(("http:", "https:")):
-            return True  # an extension, or a desktop app
+            return True  # The origin is a browser's extension, or a desktop app.
         host = _host_in(origin.partition("//")[2])
         # A page can point its own name at this machine, but never an address.
         own = ((scope.get("server") or ("",))[0], _host_in(headers.get("host", "")))

@@ -58,10 +58,15 @@ async def receive_body(
 
 
 class Channel:
+    """Owns what one client is sent: the status, the headers, the body and the heartbeats.
+
+    It also watches for the client to leave, and then cancels the task that handles the request.
+    """
+
     stream_type = EVENT_STREAM
 
     def __init__(self, receive: Receive, send: Send, request_id: str, *, has_body: bool) -> None:
-        """Made by the task that handles the request."""
+        """The task that handles the request must be the one that makes this."""
         handler = asyncio.current_task()
         assert handler is not None
         self.handler: asyncio.Task[object] = handler
@@ -75,10 +80,11 @@ class Channel:
         self._status = 200
         self._started = self._is_padded = False
         self.headers: dict[str, str] = {"content-type": JSON, "x-request-id": request_id}
-        self.error_frame: _ErrorWriter | None = None  # where a stream has its own kind
+        # It is set where a stream has its own kind of error frame.
+        self.error_frame: _ErrorWriter | None = None
         self.sending = False
         self.interruption: ApiError | None = None  # why the handler was cancelled
-        self.tap: Callable[[bytes], None] | None = None  # is given all that is sent
+        self.tap: Callable[[bytes], None] | None = None  # It is given all that is sent.
 
     def interrupt(self, why: ApiError) -> None:
         if self.interruption is None:
@@ -98,7 +104,10 @@ class Channel:
         self._heartbeat = heartbeat
 
     def fill_with_spaces(self, heartbeat: float) -> None:
-        """For a whole reply. The first comes a beat late, so more failures keep their status."""
+        """Pads a whole reply.
+
+        The first space comes a beat late, so that more failures keep their status.
+        """
         self._heartbeat = lambda: b" "
         self._last_sent = time.monotonic() + heartbeat
         self._is_padded = True
@@ -132,14 +141,16 @@ class Channel:
             self.headers.pop("content-disposition", None)
             if error.retry_after:
                 self.headers["retry-after"] = str(error.retry_after)
-            if error.status in (408, 413):  # the rest of the body is still on its way
+            if error.status in (408, 413):  # The rest of the body is still on its way.
                 self.headers["connection"] = "close"
         elif error and self.headers["content-type"] == self.stream_type:
             self.put(self.error_frame(error) if self.error_frame else data_frame(error_body(error)))
         elif error and self._is_padded:
             self._parts = [error_body(error)]
         elif error:
-            return  # it has no way to tell of one, and the server cuts a reply left unfinished
+            # This kind of reply cannot tell of an error, and the server cuts one that is left
+            # unfinished.
+            return
         if not error or error.status != CANCELLED or error.code == CANCELLED_CODE:
             await self.flush(last=True)
 

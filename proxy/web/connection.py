@@ -9,17 +9,17 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 LONGEST_HEAD = 1 << 16
-BODY_IS_IN = "turnout.body_is_in"  # a key of the scope, once the whole request has been read
+BODY_IS_IN = "turnout.body_is_in"  # The scope has this key once the whole request has been read.
 # Java's HTTP client offers this with every request, and the parser would then drop the body.
 _OFFER_OF_HTTP2 = re.compile(rb"\A((?:[^\r]+\r\n)+?)upgrade: *h2c\r\n", re.IGNORECASE)
 
 
 @dataclass
 class ClientTimeouts:
-    """In seconds."""
+    """How long a client may take, in seconds."""
 
-    upload: float = 120  # for one to be made, or the last bytes of a reply to be taken
-    idle: float = 120  # for any of a reply that is backed up to be taken
+    upload: float = 120  # This is for sending a request, or for taking the last bytes of a reply.
+    idle: float = 120  # This is for taking any part of a reply that is backed up.
 
 
 class _Outlet:
@@ -51,7 +51,8 @@ class _Outlet:
             if self.held:
                 self.write(b"")
             self._socket.close()
-            if self._socket.get_write_buffer_size():  # it would wait for the client for ever
+            # The socket would otherwise wait for the client for ever.
+            if self._socket.get_write_buffer_size():
                 self.close_later()
 
 
@@ -108,10 +109,10 @@ class ClientConnection(HttpToolsProtocol):
             self._close_later()
 
     def on_headers_complete(self) -> None:
-        if self._since_body > LONGEST_HEAD:  # which may count some of the body
+        if self._since_body > LONGEST_HEAD:  # That figure may count some of the body.
             fields = sum(len(name) + len(value) + len(": \r\n") for name, value in self.headers)
             if len(self.url) + fields > LONGEST_HEAD:
-                raise ValueError  # stops the parser
+                raise ValueError  # This stops the parser.
         self._since_body = 0
         if self._timer:
             self._stay_open()
@@ -130,7 +131,7 @@ class ClientConnection(HttpToolsProtocol):
         super().send_400_response(too_long if self._since_body > LONGEST_HEAD else msg)
 
     def on_response_complete(self) -> None:
-        if self._outlet.held:  # the reply to HEAD
+        if self._outlet.held:  # The reply to HEAD has no body to go with.
             self._outlet.write(b"")
         self._outlet.expects_head = True
         super().on_response_complete()

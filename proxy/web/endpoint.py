@@ -39,7 +39,7 @@ from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
 from proxy.web.pacer import Pacer
 
-_LARGE_BODY = 1 << 20  # reading one could hold up other requests
+_LARGE_BODY = 1 << 20  # Reading a larger body could hold up other requests.
 _WITHOUT_A_PROMPT = (Kind.MEDIA, Kind.LOOKUP, Kind.LOAD)
 _USABLE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -69,10 +69,10 @@ class Endpoint:
         await self.pacer.take_a_turn()
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
-            del headers["x-request-id"]  # which would go into the log
+            del headers["x-request-id"]  # It would go into the log.
         record = Record(request_id(headers), scope["path"])
         channel = Channel(receive, send, record.id, has_body=BODY_IS_IN in scope)
-        if "anthropic-version" in headers:  # its SDKs read the id from here
+        if "anthropic-version" in headers:  # Its SDKs read the id from here.
             channel.headers["request-id"] = record.id
         record.interrupt = channel.interrupt
         if self.fleet.config.capture != "off":
@@ -131,7 +131,7 @@ class Endpoint:
         upload = Upload(record.path, headers, content, config.limits, record.client)
         is_large = len(content) > _LARGE_BODY or (is_slow is not None and is_slow(content))
         request, make_writer = await asyncio.to_thread(read, upload) if is_large else read(upload)
-        del upload, content  # or every open stream would hold its body twice
+        del upload, content  # Otherwise every open stream would hold its body twice.
         record.body = request.body
         record.omitted = request.omitted
         record.user = record.user or user_in_body(request)
@@ -241,7 +241,7 @@ def _reasoning_from(header: str) -> ReasoningSettings:
 
 def _as_api_error(raised: BaseException, channel: Channel, record: Record) -> ApiError:
     if isinstance(raised, ApiError):
-        raised.__context__ = None  # its frames would keep the request in memory
+        raised.__context__ = None  # Its frames would keep the request in memory.
         return raised.with_traceback(None)
     if isinstance(raised, asyncio.CancelledError):
         channel.handler.uncancel()

@@ -56,7 +56,7 @@ def allowed_model(fleet: Fleet, name: str | None, client: ClientSettings) -> Mod
 def model_entry(name: str, model: Model, *, for_anthropic: bool) -> Json:
     """Hermes reads the first window key that it meets, and distrusts `owned_by: llamacpp`."""
     entry: Json = {"id": name, "object": "model", "created": STARTED, "owned_by": "turnout"}
-    # As Anthropic's clients read it.
+    # Anthropic's clients read these fields.
     entry |= {
         "type": "model",
         "display_name": name,

@@ -22,7 +22,7 @@ from proxy.web.access import Gate
 from proxy.web.info_routes import json_reply, small_body
 from proxy.web.models import STARTED, allowed_model, visible_names
 
-# The one whose API this follows. Clients compare it with the least that they need.
+# Turnout follows this version's API. Clients compare it with the least that they need.
 _VERSION = "0.24.0"
 _FOR_EVER = 100 * 365 * 86400
 _UNKNOWN = "unknown"
@@ -161,7 +161,8 @@ class OllamaRoutes:
 
     async def _root(self, request: Request) -> Response:
         if "text/html" in request.headers.get("accept", ""):
-            return RedirectResponse("ui")  # relative, so that it works under any prefix
+            # The address is relative, so that it works under any prefix.
+            return RedirectResponse("ui")
         return PlainTextResponse("Ollama is running")
 
     def _visible(self, request: Request) -> dict[str, Model]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-_STARTS_IN_A_TURN = 32  # of the event loop
+_STARTS_IN_A_TURN = 32  # So many begin in each turn of the event loop.
 
 
 class Pacer:

@@ -59,7 +59,7 @@ _HEADERS_FOR_PAGES = (
 )
 
 
-# A base URL with no /v1, with two, or with a slash at its end.
+# A client's base URL may have no /v1, two of them, or a slash at its end.
 _CLIENT_PATH = re.compile(
     r"(?:/+v1)*/+((?:chat/completions|completions|messages|responses|models|embeddings|rerank"
     r"|audio|images)(?:/.*?)??)/?",
@@ -113,7 +113,8 @@ def http_app(
     )
 
     async def routed(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = router  # makes the router raise its 404 and 405, so that they get our shape
+        # This makes the router raise its 404 and 405, so that they get our shape.
+        scope["app"] = router
         try:
             await router(scope, receive, send)
         except (ApiError, HTTPException) as raised:
@@ -148,7 +149,8 @@ def http_app(
                 path = scope["path"] = f"/v1/{meant[1]}"
             elif meant := _OUTSIDE_V1.fullmatch(path):
                 path = scope["path"] = f"/{meant[1]}"
-        # Never the admin routes: a page that may use the models still may not steer them.
+        # The admin routes are left out, since a page that may use the models still may not steer
+        # them.
         if origins and path.startswith(_FOR_CLIENTS):
             return with_cors(origins)(scope, receive, send)
         # The router's layers would be woken again for every token.

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from proxy.core.addresses import base_url
 from proxy.web.connection import ClientConnection, ClientTimeouts
 
-# Longer than clients keep idle sockets, so that they never reuse one as it closes.
+# This is longer than clients keep idle sockets, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 120
 
 
@@ -63,7 +63,8 @@ class HttpServer(uvicorn.Server):
         self.config.timeout_lame_duck = 1
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for server in self.servers:  # or one could be accepted just as the rest are closed
+        # Otherwise a connection could be accepted just as the rest are closed.
+        for server in self.servers:
             server.close()
         await super().shutdown(sockets)
 

@@ -14,7 +14,7 @@ TOKENIZERS = (
     "openai-community/gpt2",
     "FacebookAI/xlm-roberta-base",
 )
-LESSONS = 3
+SAMPLES = 3
 TEXTS = {
     "English": " ".join(topics["execmodel"].split() + topics["objects"].split()),
     "Chinese": Path(__file__).with_name("chinese.txt").read_text(),
@@ -35,12 +35,12 @@ def main():
         for text in TEXTS.values():
             # It learns from the first half, and is judged on the second.
             half, estimator = len(text) // 2, TokenEstimator()
-            step, unseen = half // LESSONS, text[half:]
+            step, unseen = half // SAMPLES, text[half:]
             actual = len(tokenizer.encode(unseen, add_special_tokens=False).ids)
             before = estimator.tokens(measure(unseen)) / actual - 1
-            for lesson in (text[: step * (n + 1)] for n in range(LESSONS)):
+            for sample in (text[: step * (n + 1)] for n in range(SAMPLES)):
                 estimator.learn(
-                    measure(lesson), len(tokenizer.encode(lesson, add_special_tokens=False).ids)
+                    measure(sample), len(tokenizer.encode(sample, add_special_tokens=False).ids)
                 )
             cells.append(
                 f"{before:+.0%}, then {estimator.tokens(measure(unseen)) / actual - 1:+.0%}"

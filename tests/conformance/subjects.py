@@ -32,7 +32,7 @@ async def _running(folder, program, arguments, **variables):
     command += ["--host", "127.0.0.1", "--port", port]
     environment = clean_environment(folder) | {"HF_HUB_OFFLINE": "1", **variables}
     with Program(command, folder / "engine.log", environment, folder) as running:
-        await until_answers(running, f"http://127.0.0.1:{port}/v1/models", patience=300)
+        await until_answers(running, f"http://127.0.0.1:{port}/v1/models", timeout=300)
         yield RealEngine(running, f"http://127.0.0.1:{port}")
 
 

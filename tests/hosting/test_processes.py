@@ -116,8 +116,8 @@ async def test_with_no_proc_a_wrappers_server_is_ended_by_its_process_group():
     as_on_macos += f"; k._GRACE_SECONDS = 0.5; k.main([], {wrapper})"
     with subprocess.Popen(
         [sys.executable, "-c", as_on_macos], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as keeper:
-        server = int(keeper.stdout.readline())
+    ) as reaper:
+        server = int(reaper.stdout.readline())
         assert is_alive(server)
     await until(lambda: not is_alive(server))
 

@@ -128,11 +128,11 @@ class Traffic:
         body |= {"stream": "maybe"} if oddity == "wrong" else {"max_tokens": 200}
         if stream and path.endswith("completions"):
             body["stream_options"] = {"include_usage": True}
-        patience = chance.random() * 0.2 if chance.random() < 0.1 else None
-        end_user = TOLD_ALL if model == "steady" and patience is None else "at risk"
-        self.told[end_user]["requests"] += patience is None
+        timeout = chance.random() * 0.2 if chance.random() < 0.1 else None
+        end_user = TOLD_ALL if model == "steady" and timeout is None else "at risk"
+        self.told[end_user]["requests"] += timeout is None
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 status, reply = await self._post(path, body, end_user)
         except TimeoutError:
             return "cancelled"

@@ -34,7 +34,7 @@ def clean_environment(home):
     return {"HOME": str(home), "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}
 
 
-async def until_answers(program, url, patience=100):
+async def until_answers(program, url, timeout=100):
     async with httpx.AsyncClient(trust_env=False) as http:
 
         async def answers():
@@ -42,7 +42,7 @@ async def until_answers(program, url, patience=100):
             with contextlib.suppress(httpx.TransportError):
                 return (await http.get(url)).status_code == 200
 
-        await until(answers, patience)
+        await until(answers, timeout)
 
 
 def llama_command(port, *flags, build="llama"):

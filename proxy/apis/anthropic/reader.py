@@ -36,6 +36,8 @@ _BASH_PARAMETERS = {
 
 
 class _Reader:
+    """Translates one Messages request into a chat. It lives only while the body is read."""
+
     def __init__(self, upload: Upload) -> None:
         self._request = Fields(upload.json())
         self._chat = ChatRequest()
@@ -81,7 +83,7 @@ class _Reader:
         request.refuse(_UNSUPPORTED)
         if request.section("thread").optional("type", str) not in (None, "create"):
             message = "`thread` is not supported; send the whole conversation in `messages`"
-            # With this code, Claude Code does just that.
+            # This code makes Claude Code send the whole conversation instead.
             details = {"error_code": "thread_unsupported_request"}
             raise ApiError(400, "invalid_request", message, param="thread", details=details)
 
@@ -90,7 +92,7 @@ class _Reader:
         self._chat.add_system([_without_billing_line(self._part(block)) for block in blocks])
 
     def _changes_tools(self, block: Fields) -> bool:
-        """If it does, the change is made."""
+        """Returns whether the block changes the tools, and makes the change if so."""
         if (kind := block.required("type", str)) not in ("tool_addition", "tool_removal"):
             return False
         tool = block.section("tool")
@@ -126,7 +128,7 @@ class _Reader:
                 continue
             elif kind == "text" or (role == "user" and kind in _PARTS):
                 chat.add(role, [self._part(block)])
-            else:  # such as the work of a hosted tool
+            else:  # Any other block, such as the work of a hosted tool, has no counterpart.
                 chat.add_as_text(kind, block.values, role)
 
     def _read_compaction(self, block: Fields) -> None:
@@ -182,7 +184,7 @@ class _Reader:
     def _declare(self, tool: Fields) -> None:
         chat = self._chat
         kind = tool.optional("type", str) or "custom"
-        if kind in ("custom", "function"):  # the second is OpenAI's shape, sent by mistake
+        if kind in ("custom", "function"):  # The second is OpenAI's shape, sent by mistake.
             about = tool.optional("description", str)
             schema = tool.required("input_schema", dict)
             if examples := tool.optional("input_examples", list):

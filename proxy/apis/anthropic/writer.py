@@ -21,7 +21,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "unsigned"  # some clients drop a thought that has none from the history
+_SIGNATURE = "unsigned"  # Some clients drop a thought that has none from the history.
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 
 
@@ -47,7 +47,7 @@ def _content(block: Block, text: str) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the input leaves out what was cached."""
+    """In Anthropic's usage, the input tokens leave out the cached ones."""
     return {
         "input_tokens": max(usage.prompt - usage.cached, 0),
         "cache_read_input_tokens": usage.cached,
@@ -94,7 +94,8 @@ class MessagesWriter(BlockWriter):
         self._emit("content_block_delta", index=block.index, delta={"type": kind, field: text})
 
     def _close(self, block: Block) -> None:
-        if block.kind == "call":  # held until now: the SDK takes broken JSON for a smaller call
+        # A call is held until it is whole, since the SDK takes broken JSON for a smaller call.
+        if block.kind == "call":
             self._add(block, jsonio.dumps(_content(block, block.text)["input"]).decode())
         elif block.kind == "reasoning":
             signed = {"type": "signature_delta", "signature": _SIGNATURE}

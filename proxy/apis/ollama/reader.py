@@ -89,7 +89,7 @@ def _sampling(request: Fields) -> Json:
 
 def _format(request: Fields) -> Json:
     wanted = request.values.get("format")
-    if wanted == "json":  # llama.cpp enforces nothing without a schema
+    if wanted == "json":  # Llama.cpp enforces nothing without a schema.
         wanted = {"type": "object"}
     if wanted and not isinstance(wanted, dict):
         raise request.complaint("format", 'must be "json" or a JSON schema')
@@ -146,7 +146,7 @@ class _History:
             chat.add(role, parts or [""])
 
     def _new_id(self) -> str:
-        """The same in every turn, so that the cache holds, and of a form that Mistral takes."""
+        """Ids are the same in every turn, so that the cache holds, and Mistral takes them."""
         self._count += 1
         return f"call{self._count:05}"
 

@@ -98,14 +98,14 @@ class OllamaChatWriter(BlockWriter):
         return self._chunk(text, thinking, calls) | self._ending(usage)
 
     def _ending(self, usage: Usage) -> Json:
-        """With the engine's own times where it gives them, and else with those seen from here."""
+        """It uses the engine's own times if there are any, and otherwise those that Turnout saw."""
         now = time.monotonic()
         timings = self._timings
         reason = self._finish.reason
         total = now - self._began
         writing = now - (self._first_output or self._began)
         if (told := _seconds(timings, "predicted_ms")) is not None:
-            # They are those of one attempt, and the count is that of all.
+            # The timings cover one attempt, while the count of tokens covers all of them.
             tokens = positive_int(timings.get("predicted_n")) or 1
             writing = min(told * max(usage.completion / tokens, 1), total)
         reading = min(_seconds(timings, "prompt_ms") or math.inf, total - writing)
@@ -127,7 +127,7 @@ class GenerateWriter(OllamaChatWriter):
 
 
 class TextWriter(GenerateWriter):
-    """For a raw prompt or the middle of a file, where white space alone can be the answer."""
+    """Writes for a raw prompt or the middle of a file, where white space can be the answer."""
 
     def _add_text(self, kind: object, text: str) -> None:
         self._blocks = self._blocks or [Block("text")]

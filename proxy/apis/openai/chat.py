@@ -16,7 +16,7 @@ from proxy.core.jsonio import Json, as_object
 from proxy.upstream.sse import data_frame
 
 _MOST_CHOICES = 128
-# Only the fields that Turnout reads. The engine judges the rest.
+# These are only the fields that Turnout reads. The engine judges the rest.
 GENERATION_FIELDS: dict[str, type] = {
     **dict.fromkeys(("n", "n_cmpl", *LIMIT_FIELDS), int),
     "model": str,
@@ -50,8 +50,14 @@ CHAT = Api(_read, error_body)
 
 
 class ChatWriter:
+    """Writes one reply's events as a chat completion, streamed or whole.
+
+    It owns the reply's id, and knows which choices the client has been told of.
+    """
+
     def __init__(self, stream_options: Json, model: str, reasoning_field: str) -> None:
-        # Its own id: one reply can come from several requests, and Ollama's ids repeat.
+        # Turnout makes the id, since one reply can come from several requests and Ollama's ids
+        # repeat.
         self._head = {
             "id": f"chatcmpl-{random.getrandbits(96):024x}",
             "object": "chat.completion.chunk",
@@ -91,7 +97,7 @@ class ChatWriter:
         return data_frame(jsonio.dumps(chunk))
 
     def _entry(self, choice: int, delta: Json) -> Json:
-        if choice not in self._introduced:  # accumulators would join a second role to the first
+        if choice not in self._introduced:  # Accumulators would join a second role to the first.
             self._introduced.add(choice)
             delta = {"role": "assistant", **delta}
         return {"index": choice, "delta": delta, "finish_reason": None}
@@ -100,7 +106,7 @@ class ChatWriter:
         entries: list[Json] = []
         extras: dict[int, Extra] = {}
         for event in events:
-            if event.choice not in self._introduced:  # the SDK needs choices to appear in order
+            if event.choice not in self._introduced:  # The SDK needs choices to appear in order.
                 missing = (
                     n for n in range(min(event.choice, _MOST_CHOICES)) if n not in self._introduced
                 )
@@ -131,7 +137,8 @@ class ChatWriter:
             by_choice.setdefault(event.choice, []).append(event)
         choices = list(starmap(self._whole_choice, sorted(by_choice.items())))
         own = {**self._head, "object": "chat.completion", "choices": choices}
-        reply = {**own, **envelope, **own}  # the answer first, for a person with curl
+        # The answer comes first, for a person who reads it with curl.
+        reply = {**own, **envelope, **own}
         if usage:
             reply["usage"] = usage.reported
         return jsonio.dumps(reply)
@@ -159,7 +166,7 @@ class ChatWriter:
             elif type(event) is ToolCall:
                 calls[event.position] = _joined_call(calls.get(event.position), event.fragment)
             elif type(event) is Promotion:
-                thoughts.clear()  # or chat views would show the text twice
+                thoughts.clear()  # Chat views would otherwise show the text twice.
         if calls:
             message["tool_calls"] = list(calls.values())
         if texts:

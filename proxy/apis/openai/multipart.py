@@ -14,7 +14,7 @@ from proxy.core.jsonio import Json
 _MAX_PARTS = 1000
 _DISPOSITION = re.compile(rb"^content-disposition\s*:(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
 _PARAMETER = re.compile(rb';\s*([\w*-]+)\s*=\s*(?:"(?:[^"\\]|\\.)*+"|[^";]*+)')
-# Whatever a server might take for the model's name, which only Turnout may give.
+# This matches whatever a server might take for the model's name, which only Turnout may give.
 _MODEL = re.compile(r"\W*m\W*o\W*d\W*e\W*l(\W*|\[.*)", re.IGNORECASE)
 
 
@@ -24,7 +24,10 @@ class _FormPart:
     data: list[bytes] = field(default_factory=list)
 
     def label(self) -> tuple[str, bool]:
-        """Its name, and whether it is a file. One that servers could read two ways is refused."""
+        """Returns its name and whether it is a file.
+
+        A label that can be read two ways is refused.
+        """
         labels = _DISPOSITION.findall(self.head)
         names = [name.lower() for name in _PARAMETER.findall(labels[0])] if labels else []
         if (
@@ -42,7 +45,8 @@ class Form:
         boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
         if not boundary:
             raise bad_request("the multipart Content-Type names no boundary")
-        # A new one, so that no server can find a part inside what Turnout took for a file.
+        # The boundary is new, so that no server can find a part inside what Turnout took for a
+        # file.
         self._boundary = secrets.token_hex(16).encode()
         self.content_type = f"multipart/form-data; boundary={self._boundary.decode()}"
         self._parts = [(*part.label(), part) for part in _parse(boundary, body)]

@@ -21,7 +21,7 @@ def as_item(summary: str) -> Json:
 
 
 def summary_in(content: str) -> str | None:
-    """None for one that another provider has made."""
+    """Returns None for a summary that another provider has made."""
     if content.startswith(_OURS):
         with contextlib.suppress(ValueError):
             return base64.b64decode(content.removeprefix(_OURS)).decode(errors="replace")

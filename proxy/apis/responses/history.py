@@ -42,7 +42,7 @@ class Conversation:
         self._size = len(upload.content)
 
     def items(self, own: list[Fields]) -> Iterator[Fields]:
-        """All of them, from its first turn on."""
+        """Yields the items of the whole conversation, from its first turn on."""
         earlier: tuple[bytes, ...] = ()
         if identity := self._request.optional("previous_response_id", str):
             if (previous := self._store.get(self._client, identity)) is None:
@@ -78,7 +78,7 @@ class Conversation:
         return self._request.complaint("input", f"has more than {limit}, with its stored turns")
 
     def forget_earlier_items(self) -> None:
-        """Its output stands for all of them."""
+        """The output of this response now stands for all earlier items."""
         self._pieces = []
 
     def keep(self, response: Json) -> bool:

@@ -28,7 +28,7 @@ _UNSUPPORTED = {
 }
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
 _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml))[^,]{0,60};base64,")
-# OpenAI's own. Between agents of another provider, that field holds plain text.
+# This is OpenAI's ciphertext. Between another provider's agents, the field holds plain text.
 _CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")
 _OWN_FIELDS = frozenset(
     (
@@ -46,6 +46,11 @@ _OWN_FIELDS = frozenset(
 
 
 class _Reader:
+    """Translates one Responses request, with any stored history, into a chat.
+
+    It lives only while the body is read, and stores nothing itself.
+    """
+
     def __init__(self, upload: Upload, store: ResponseStore) -> None:
         self._request = Fields(upload.json())
         self._chat = ChatRequest()

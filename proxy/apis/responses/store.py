@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-# What Python takes to keep track of each.
+# Python needs about this much to keep track of each piece.
 _BYTES_A_PIECE = 150
 _BYTES_A_REFERENCE = 8
 _BYTES_A_RESPONSE = 2000
@@ -18,9 +18,9 @@ _BYTES_A_RESPONSE = 2000
 
 @dataclass(slots=True)
 class Stored:
-    """Every piece is JSON."""
+    """A stored response, in pieces that are each JSON."""
 
-    conversation: tuple[bytes, ...]  # its output included
+    conversation: tuple[bytes, ...]  # It includes the response's output.
     output: dict[str, bytes]  # by each item's id
     fields: dict[str, bytes]  # all but the output
     last_used: float = 0.0
@@ -35,7 +35,7 @@ class Stored:
 
 
 class _ClientResponses:
-    """One client's."""
+    """The responses that one client has stored."""
 
     def __init__(self) -> None:
         self.responses = OrderedDict[str, Stored]()  # the least recently used first
@@ -87,7 +87,7 @@ class ResponseStore:
         return sum(own.size for own in self._by_client.values())
 
     def put(self, client: str, identity: str, response: Stored) -> bool:
-        """False if it is too large, and then nothing else has to go for it."""
+        """Returns False if the response is too large, in which case nothing is dropped for it."""
         alone = sum(len(piece) + _BYTES_A_PIECE for piece in response.pieces())
         if alone + response.overhead > self.most_bytes:
             return False
@@ -98,7 +98,7 @@ class ResponseStore:
         return True
 
     async def until_kept(self) -> None:
-        """Returns once what the calling task has put can be asked for."""
+        """Returns once the responses that the calling task has stored can be fetched."""
 
     def get(self, client: str, identity: str) -> Stored | None:
         with self._lock:
@@ -142,7 +142,7 @@ class ResponseStore:
         return self._now() - response.last_used >= self.most_seconds
 
     def _make_room(self, sparing: _ClientResponses | None = None) -> None:
-        """At the cost of whoever holds the most, so that no client can push out another's."""
+        """Whoever holds the most loses a response, so that no client pushes out another's."""
         while self.size > self.most_bytes:
             others = (s for s in self._by_client.values() if len(s.responses) > (s is sparing))
             max(others, key=lambda own: own.size).remove_oldest()

@@ -29,7 +29,7 @@ _SEARCH_PARAMETERS = {
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """As the client declared it."""
+    """A tool as the client declared it."""
 
     name: str
     namespace: str | None = None

@@ -54,6 +54,8 @@ def _usage(usage: Usage) -> Json:
 
 
 class ResponsesWriter(BlockWriter):
+    """Writes one reply's blocks as the items of a response, and numbers its events."""
+
     def __init__(
         self,
         model: str,
@@ -131,7 +133,7 @@ class ResponsesWriter(BlockWriter):
         self._keep_alive()
 
     def _keep_alive(self) -> None:
-        """A real event, since a comment does not reset a client's stall timer."""
+        """This sends a real event, since a comment does not reset a client's stall timer."""
         self._emit("response.in_progress", response=self._response("in_progress", []))
 
     def _open(self, block: Block) -> None:

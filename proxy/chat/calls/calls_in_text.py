@@ -29,7 +29,10 @@ def _calls_to_the_end(cursor: Cursor) -> list[Call]:
 
 
 def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[Call]] | None:
-    """Where a run of calls begins that ends the text. Until it is `final`, a possible one does."""
+    """Finds the run of calls that ends the text.
+
+    Until the text is `final`, a possible run counts.
+    """
     cursor = Cursor(text, tools)
     while opener := _OPENER.search(text, cursor.at):
         if opener[0] != BARE or opener.start() >= cursor.broken_until:
@@ -38,9 +41,10 @@ def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[C
                 return opener.start(), _calls_to_the_end(cursor)
             except NotACall:
                 pass
-            except Unfinished:  # and what looks like a call inside it is only its argument
+            except Unfinished:
+                # Anything that looks like a call inside this one is only its argument.
                 return None if final else (opener.start(), [])
-        cursor.at = max(cursor.at, opener.end())  # so that no part is read twice
+        cursor.at = max(cursor.at, opener.end())  # This way no part of the text is read twice.
     return None
 
 

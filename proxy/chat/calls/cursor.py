@@ -19,12 +19,12 @@ class Unfinished(Exception):
 
 
 class NotACall(Exception):
-    """No further text could."""
+    """No further text could make this a call."""
 
 
 def _finite(written: str) -> float:
     if not math.isfinite(number := float(written)):
-        raise NotACall  # it could be passed on only as null
+        raise NotACall  # It could be passed on only as null.
     return number
 
 
@@ -32,14 +32,15 @@ _DECODER = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_f
 
 
 class Cursor:
-    """Each method moves past what it returns, or raises one of those two."""
+    """Each method moves past what it returns, or raises Unfinished or NotACall."""
 
     def __init__(self, text: str, tools: Tools) -> None:
         self.text = text
         self.tools = tools
         self.at = 0
         self.broken_until = 0  # the end of any JSON that did not parse
-        self._absent: set[re.Pattern[str]] = set()  # so that none is looked for twice
+        # These patterns were not found, and are not looked for again.
+        self._absent: set[re.Pattern[str]] = set()
 
     def is_at_end(self) -> bool:
         self.at += len(self._match(_SPACE))
@@ -50,7 +51,10 @@ class Cursor:
         return match[0] if match else ""
 
     def peek(self, *options: str) -> str:
-        """The one that comes after any white space, or nothing. This alone does not pass it."""
+        """Returns the option that comes after any white space, or nothing.
+
+        It does not move past it.
+        """
         if self.is_at_end():
             return ""
         for option in options:
@@ -72,7 +76,7 @@ class Cursor:
         raise Unfinished if self.is_at_end() else NotACall
 
     def word(self, pattern: re.Pattern[str]) -> str:
-        """Something must follow it."""
+        """A word counts only once something follows it, since it could otherwise still grow."""
         self.is_at_end()
         word = self._match(pattern)
         if self.at + len(word) == len(self.text):
@@ -95,7 +99,7 @@ class Cursor:
         return text
 
     def json_value(self) -> Any:
-        """From a growing slice, since the decoder's errors cost as much as all the text before."""
+        """It decodes a growing slice, since a decoder's error costs as much as the text."""
         self.is_at_end()
         start = self.at
         size = _FIRST_SLICE

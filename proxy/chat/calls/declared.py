@@ -41,7 +41,7 @@ def referenced(reference: object, root: object) -> object:
 def _types_of(schema: Json, root: Json) -> list[Any]:
     types: list[Any] = []
     pending = [schema]
-    for option in islice(pending, _MOST_ALTERNATIVES):  # references can go round in a circle
+    for option in islice(pending, _MOST_ALTERNATIVES):  # References can go round in a circle.
         declared = option.get("type")
         choices = option.get("enum")
         types += declared if isinstance(declared, list) else [declared]

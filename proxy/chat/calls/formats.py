@@ -50,7 +50,7 @@ def _json_calls(cursor: Cursor) -> list[Call]:
 
 
 def _arguments_of(call: Json) -> object:
-    """Under any other key they would have to be guessed."""
+    """Arguments under any other key would have to be guessed."""
     absent: Json | None = {} if _JSON_KEYS.issuperset(call) else None
     return call.get("arguments", call.get("parameters", absent))
 
@@ -157,7 +157,7 @@ def _harmony(cursor: Cursor) -> list[Call]:
 
 
 def _deepseek(cursor: Cursor) -> list[Call]:
-    cursor.take_if("function<｜tool▁sep｜>")  # V3, which fences its JSON
+    cursor.take_if("function<｜tool▁sep｜>")  # DeepSeek V3 writes this, and fences its JSON.
     name = cursor.tool_name()
     if is_fenced := cursor.take("<｜tool▁sep｜>", "```") == "```":
         cursor.take_if("json")
@@ -174,7 +174,7 @@ def _kimi(cursor: Cursor) -> list[Call]:
 
 
 def _invoke(prefix: str, cursor: Cursor) -> list[Call]:
-    """DeepSeek since V3.2, whose tags have a prefix, and MiniMax."""
+    """Reads MiniMax's calls, and DeepSeek's since V3.2, whose tags have a prefix."""
     parameter = f'<{prefix}parameter name="'
     closer = f"</{prefix}invoke>"
     value_end = re.compile(rf"</{prefix}parameter>\s*(?={parameter}|{closer})")

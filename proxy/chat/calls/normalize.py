@@ -98,7 +98,8 @@ class CallNormalizer:
         call.function = {}
         if not call.is_announced:
             fields |= self._missing_from(fields)
-        elif "id" in fields or "type" in fields:  # too late, and clients would join them
+        elif "id" in fields or "type" in fields:
+            # They have come too late, and clients would join them to the first ones.
             fields = {key: value for key, value in fields.items() if key not in ("id", "type")}
         if "custom" in fields:
             call.is_announced = True

@@ -54,7 +54,7 @@ def _kind_of(part: Json) -> str:
 
 
 def unusual_parts(messages: Messages) -> list[str]:
-    """Their kinds, with those that are least likely to be understood first."""
+    """Returns the kinds of the unusual parts. Those least likely to be understood come first."""
     kinds = {_kind_of(part) for message in messages for part in parts_of(message)}
     unusual = kinds - {"text", "image_url", "input_audio"}
     return sorted(unusual, key=lambda kind: (kind in ATTACHMENTS, kind))
@@ -69,7 +69,7 @@ def unknown_parts(messages: Messages, refused: Container[str]) -> Messages:
         if isinstance(image, str):
             return {"type": "image_url", "image_url": {"url": image}}
         if is_new and kind in ATTACHMENTS:
-            return part  # whoever has just sent it should be told
+            return part  # Whoever has just sent it should be told.
         texts = (part[key] for key in _TEXT_KEYS if isinstance(part.get(key), str))
         return text_part(next(texts, left_out(kind)))
 
@@ -101,7 +101,7 @@ def old_media(messages: Messages, kinds: tuple[str, ...], allowed: int) -> Messa
 
 
 def misplaced_images(messages: Messages) -> Messages:
-    """They follow in a user's message, the one place where every template takes them."""
+    """Images move to a user's message, the one place where every template takes them."""
 
     def pointer(part: Json) -> Json:
         return text_part(IMAGE_FOLLOWS) if part.get("type") in IMAGES + VIDEOS else part

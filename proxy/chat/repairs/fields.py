@@ -20,7 +20,7 @@ def _without(body: Json, *names: str) -> Json:
 
 
 def accepted_levels(refusal: str, refused: Json, known: Sequence[str] | None) -> tuple[str, ...]:
-    """Those that the message lists, or else all but the one that was sent."""
+    """Returns the levels that the refusal lists, or else all but the one that was sent."""
     sent = [refused.get("reasoning_effort")]
     sent += [as_object(refused.get(outer)).get(key) for outer, key in _EFFORT_PLACES.items()]
     listed = set(re.findall(r"\w+", " ".join(_LIST_OF_LEVELS.findall(refusal)))) & {*_LEVELS}

@@ -71,7 +71,7 @@ def _converted(url: str) -> str:
 
 
 def _saved(image: Image.Image) -> tuple[str, bytes]:
-    """On white, since engines drop the transparency and would show black on black."""
+    """The image is laid on white, since engines drop transparency and would show black on black."""
     upright = ImageOps.exif_transpose(image).convert("RGBA")
     file = io.BytesIO()
     flat = Image.new("RGB", upright.size, "white")

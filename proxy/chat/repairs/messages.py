@@ -66,7 +66,7 @@ def joined(messages: Messages) -> Json:
 
 
 def runs(messages: Iterable[Json]) -> list[Messages]:
-    """Neighbours with the same role."""
+    """Groups neighbouring messages that have the same role."""
     return [list(run) for _, run in groupby(messages, lambda message: message["role"])]
 
 

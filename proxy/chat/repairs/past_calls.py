@@ -41,7 +41,7 @@ def _turns(messages: Messages) -> list[_CallingTurn]:
     waiting: dict[str, deque[tuple[_CallingTurn, int]]] = {}
     for before, message in pairwise([said_by("", ""), *messages]):
         if message["role"] == "assistant" and before["role"] != "assistant":
-            waiting = {}  # the model has gone on without them, and its cache holds that
+            waiting = {}  # The model has gone on without them, and its cache holds that.
         # A result with no id answers the first open call of the latest turn that has any.
         places = waiting.get(str(message.get("tool_call_id") or ""))
         while message["role"] == "tool" and places and places[0][1] in places[0][0].results:
@@ -68,7 +68,7 @@ def _no_result(call: Json) -> Json:
 
 
 def _results_in_order(turn: _CallingTurn) -> Messages:
-    """One for each call, since in plain text only the order tells which belongs to which."""
+    """Gives one result for each call, since in plain text only the order tells which is whose."""
     return [turn.results.get(n) or _no_result(call) for n, call in enumerate(turn.calls)]
 
 
@@ -217,7 +217,7 @@ def _result_as_text(call: Json, result: Json) -> Json:
 
 
 def calls_as_text(messages: Messages, syntax: str) -> Messages:
-    """For a template that shows results, but not the calls that they answer."""
+    """This repair is for a template that shows results, but not the calls that they answer."""
 
     def write(turn: _CallingTurn) -> Iterator[Json]:
         yield from (_with_calls_as_text(turn, syntax), *_results_in_order(turn))

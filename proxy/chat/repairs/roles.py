@@ -6,7 +6,7 @@ from proxy.core.jsonio import Json, as_object
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _SYNONYMS = {"human": "user", "ai": "assistant", "model": "assistant", "bot": "assistant"}
-# Turns that a template insists on, and that nobody took.
+# These stand in for turns that a template insists on, and that nobody took.
 _OPENING = said_by("user", "[The conversation begins.]")
 _GO_ON = said_by("user", "Continue.")
 _ACKNOWLEDGEMENT = said_by("assistant", "OK.")
@@ -38,7 +38,7 @@ def empty_messages(messages: Messages) -> Messages:
 
 
 def late_system(messages: Messages) -> Messages:
-    """A late one stays where it is, as a note in the turn beside it."""
+    """A late system message stays where it is, as a note in the turn beside it."""
     turns: list[Messages] = []  # each becomes one message
     notes: Messages = []
     for message in messages:
@@ -47,7 +47,7 @@ def late_system(messages: Messages) -> Messages:
             turns[-1].append(message)
         elif role == "system" and turns:
             notes.append(as_tagged_turn("system-message", message))
-        elif role == "tool" or not notes:  # nothing may part a call from its results
+        elif role == "tool" or not notes:  # Nothing may part a call from its results.
             turns.append([message])
         elif _place(notes, turns) and role == "user":
             turns[-1].append(message)
@@ -60,7 +60,7 @@ def late_system(messages: Messages) -> Messages:
 
 def _place(notes: Messages, turns: list[Messages]) -> bool:
     """Empties `notes` into the latest turn, or into a new one. Returns whether it is new."""
-    # Never a user turn after a result: templates then drop the reasoning that came before.
+    # No user turn may follow a result, or templates drop the reasoning that came before.
     if is_new := turns[-1][0]["role"] not in ("user", "tool"):
         turns.append([])
     turns[-1] += notes
@@ -111,7 +111,7 @@ def prefill(body: Json, *, only_if_thinking: bool) -> Json:
 
 
 def alternation(messages: Messages) -> Messages:
-    """As Mistral's templates count turns: calls and their results are passed over."""
+    """Turns are counted as Mistral's templates count them, which pass over calls and results."""
     start = _system_length(messages)
     mended = messages[:start]
     for run in runs(messages[start:]):

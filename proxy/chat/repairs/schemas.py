@@ -137,7 +137,7 @@ def _well_shaped(schema: Json, root: Json) -> Json:
         schema["type"] = types if isinstance(schema["type"], list) else types[0]
         if None in types or not types:
             del schema["type"]
-    if isinstance(schema.get("items"), list):  # a tuple, as older drafts wrote it
+    if isinstance(schema.get("items"), list):  # Older drafts wrote a tuple in this way.
         schema["prefixItems"] = schema.pop("items")
     if "items" in schema:
         schema["items"] = _as_schema(schema["items"])

@@ -35,7 +35,7 @@ _Mend = Callable[[Json, Details], Json]
 class _RepairRow(NamedTuple):
     mend: _Mend
     refusal: re.Pattern[str]
-    # From the message, the body that was refused, and the details that were known.
+    # It is given the refusal's message, the body that was refused, and the details known so far.
     learn: Callable[[str, Json, Details | None], Details] = lambda *_: ()
 
 
@@ -66,7 +66,7 @@ def _of_names(
     find: Callable[[Messages], list[str]],
     *refusals: str,
 ) -> _RepairRow:
-    """One more name at each refusal, so that those which the server does take stay."""
+    """Each refusal removes one more name, so that those which the server does take stay."""
 
     def learn(refusal: str, refused: Json, known: Details | None) -> Details:
         known = known or ()
@@ -209,7 +209,9 @@ TABLE: dict[Repair, _RepairRow] = {
         past_calls.orphan_results,
         r"no previous assistant message with a tool call|Tool message outside|Invalid messages at",
         r"Unexpected tool call id|No tool calls but found|must be a response to a prece",
-        *(_AFTER_ROLE % "tool", _NO_RESULTS, _ALTERNATE),
+        _AFTER_ROLE % "tool",
+        _NO_RESULTS,
+        _ALTERNATE,
     ),
     Repair.MISSING_RESULTS: _of_messages(
         past_calls.missing_results,
@@ -228,7 +230,9 @@ TABLE: dict[Repair, _RepairRow] = {
         roles.late_system,
         r"system (?:message|prompt|role)s? (?:must|can only|should|(?:is|are) only)",
         r"only (?:one|a single) system|multiple system",
-        *(_AFTER_ROLE % "system", _ROLE, _ALTERNATE),
+        _AFTER_ROLE % "system",
+        _ROLE,
+        _ALTERNATE,
     ),
     Repair.SYSTEM_AS_USER: _of_messages(
         roles.system_as_user, r"System (?:role|message|prompt)s? (?:is |are )?not supported"
@@ -245,7 +249,8 @@ TABLE: dict[Repair, _RepairRow] = {
     Repair.ALTERNATION: _of_messages(
         roles.alternation,
         r"must (?:start|begin) with a user|first message must be",
-        *(_ALTERNATE, _AFTER_ROLE % "(?:user|assistant)"),
+        _ALTERNATE,
+        _AFTER_ROLE % "(?:user|assistant)",
     ),
     Repair.PARALLEL_CALLS: _of_messages(past_calls.parallel_calls, r"single tool-calls"),
     Repair.TEXT_BESIDE_CALLS: _of_messages(

@@ -62,7 +62,7 @@ def _has_text_beside_calls(message: Json) -> bool:
 
 
 def _has_earlier_text_beside_calls(messages: Messages) -> bool:
-    """In a turn that the model has since ended with an answer."""
+    """Only turns count that the model has since ended with an answer."""
     later = dropwhile(lambda message: not _has_text_beside_calls(message), messages)
     return any(each["role"] == "assistant" and not calls_of(each) for each in later)
 

@@ -149,8 +149,11 @@ async def _prompts_by_situation(renderer: Renderer, quirks: Quirks) -> dict[Situ
 
 def _with_thoughts() -> Json:
     return with_tools(
-        *(user(), assistant() | {"reasoning_content": _EARLIER_THOUGHT}),
-        *(user(), calling("a", reasoning_content=_THOUGHT), result()),
+        user(),
+        assistant() | {"reasoning_content": _EARLIER_THOUGHT},
+        user(),
+        calling("a", reasoning_content=_THOUGHT),
+        result(),
     )
 
 

@@ -37,16 +37,17 @@ class Template:
     """The defaults stand for a template that could not be examined."""
 
     is_examined: bool = False
-    left_out: tuple[Trait, ...] = ()  # with no refusal
-    incurable: tuple[Trait, ...] = ()  # those of them that no repair brings back
+    left_out: tuple[Trait, ...] = ()  # The template leaves these out without refusing the request.
+    incurable: tuple[Trait, ...] = ()  # No repair brings these back.
     quirks: Quirks = ()  # Each applies only to requests with one of its traits.
-    keeps_reasoning: bool = True  # of the tool loop that is under way
+    keeps_reasoning: bool = True  # It keeps the reasoning of the tool loop that is under way.
     keeps_earlier_reasoning: bool = True
-    endings: Mapping[Situation, str] = field(default_factory=dict)  # of its prompts
-    has_switch: bool = True  # for thinking
-    switch_changes_start: bool = False  # of the prompt, so that the engine's cache is lost
+    endings: Mapping[Situation, str] = field(default_factory=dict)  # Its prompts end with these.
+    has_switch: bool = True  # Thinking can be switched off.
+    # The switch changes the start of the prompt, so that the engine's cache is lost.
+    switch_changes_start: bool = False
     frame: ThoughtFrame | None = (
-        _USUAL_FRAME  # None if a continued prompt would leave the thought out
+        _USUAL_FRAME  # It is None if a continued prompt would leave the thought out.
     )
 
     def opens_thought(self, situation: Situation, families: tuple[Markers, ...]) -> bool:

@@ -185,8 +185,12 @@ SPECIMENS: dict[Trait, Specimen] = {
     ),
     Trait.REPEATED_CALL_IDS: _specimen(
         with_tools(
-            *(user(), calling("a", "b"), result(), result(number=1)),
-            *(calling("zq1x", first=1), result("zq2x", 1)),
+            user(),
+            calling("a", "b"),
+            result(),
+            result(number=1),
+            calling("zq1x", first=1),
+            result("zq2x", 1),
         ),
         with_tools(user(), assistant(), result("zq1x"), calling("zq2x"), result("zq3x")),
         cure=(Repair.INCOMPLETE_CALLS, Repair.ORPHAN_RESULTS),

@@ -46,6 +46,8 @@ def _lines(command: object) -> str:
 
 
 class Conversion:
+    """Builds a Turnout config from a llama-swap one, and notes whatever does not carry over."""
+
     def __init__(self, source: Json) -> None:
         self._source = source
         self._macros = as_object(source.get("macros"))
@@ -113,7 +115,7 @@ class Conversion:
         self._add_names(name, renamed or name, aliases, as_object(model["filters"]), place)
 
     def _limit_slots(self, name: str, limit: Any) -> None:
-        """It is only the point at which llama-swap refuses, and may be far above the slots."""
+        """llama-swap's limit is only where it refuses, and may be far above the slots."""
         backend = self.backends[name]
         settings = BackendSettings.model_validate(
             {

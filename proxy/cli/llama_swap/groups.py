@@ -68,7 +68,7 @@ def _words(sets: Json, name: str, depth: int) -> list[str]:
 
 
 def _read_choice(words: Iterator[str], names: dict[str, str], together: _Pairs) -> set[str]:
-    """Up to its closing bracket. Returns its models, and notes which may run together."""
+    """Reads up to the closing bracket. Returns its models, and notes which may run together."""
     every = set[str]()
     joined = set[str]()
     for word in words:

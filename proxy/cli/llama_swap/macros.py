@@ -38,7 +38,7 @@ def expanded(value: Any, macros: Json, depth: int = 0) -> Any:
         text = meaning(found)
         return str(text).lower() if isinstance(text, bool) else str(text)
 
-    if whole := _MACRO.fullmatch(value):  # a number stays one
+    if whole := _MACRO.fullmatch(value):  # A number stays one.
         return meaning(whole)
     lines = value.split("\n")
     text = "\n".join(n if n.lstrip().startswith("#") else _MACRO.sub(as_text, n) for n in lines)
