@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import DEFAULT_CONFIG, Refusal, check_needs, counted, read_startup, run
+from proxy.cli.common import DEFAULT_CONFIG, CommandError, check_needs, counted, read_startup, run
 from proxy.cli.inspection import probed, read_gpus
 from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options
 from proxy.cluster.valkey import Valkey
@@ -85,7 +85,7 @@ def _cluster_warnings(config: Config) -> list[str]:
 
 def _status_of(proxy: RunningProxy, resolved: ResolvedConfig) -> Json | None:
     """None unless a proxy runs there that has some of this file's servers."""
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(CommandError):
         status = proxy.call("GET", "/admin/status", timeout=3)
         sections = resolved.config.backends
         digests = {each.server_digest for each in sections.values()}
@@ -103,7 +103,7 @@ def _running_without_a_file(url: str | None) -> tuple[RunningProxy, Json]:
         if url:
             raise
         fix = "Or name a config file with -c FILE, and its models are tried with none running"
-        raise Refusal(f"{error.message}. {fix}") from None
+        raise CommandError(f"{error.message}. {fix}") from None
 
 
 def _probe(
@@ -134,7 +134,7 @@ def check(
         _probe(None, *_running_without_a_file(url), model, as_json)
         return
     if url and path is None and not DEFAULT_CONFIG.exists():
-        raise Refusal("there is no routes.yaml here. Name one with -c FILE, or add --probe")
+        raise CommandError("there is no routes.yaml here. Name one with -c FILE, or add --probe")
     startup = read_startup(path)
     check_needs(startup)
     gpus = read_gpus(startup.config)

@@ -26,7 +26,7 @@ DEFAULT_CONFIG = Path("routes.yaml")
 T = TypeVar("T")
 
 
-class Refusal(click.ClickException):
+class CommandError(click.ClickException):
     """A command raises this to print its lines on standard error and exit with status 1."""
 
     def show(self, file: IO[Any] | None = None) -> None:
@@ -45,7 +45,9 @@ def _folders(
 ) -> tuple[str, ...]:
     for value in values:
         if not value or not os.path.exists(file_path(value)):  # noqa: PTH110
-            raise Refusal(f"there is no folder {printable(value)}; name one that holds GGUF files")
+            raise CommandError(
+                f"there is no folder {printable(value)}; name one that holds GGUF files"
+            )
     return values
 
 
@@ -73,7 +75,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def read_startup(path: Path | None) -> Startup:
     if path is None and not DEFAULT_CONFIG.exists():
-        raise Refusal(
+        raise CommandError(
             "there is no routes.yaml here. Write one with `turnout init`, name one with -c FILE, "
             "or run without one: turnout serve --folder ~/models, or --backend http://HOST:PORT"
         )
@@ -85,16 +87,16 @@ def read_startup(path: Path | None) -> Startup:
             from proxy.cli.inspection import read_gpus  # Most commands need none of its imports.
 
             lines += list_cards([card for _, card in read_gpus(Config()).cards()])
-        raise Refusal("\n".join(lines)) from None
+        raise CommandError("\n".join(lines)) from None
 
 
 def check_needs(startup: Startup) -> None:
     if startup.config.cluster and not valkey.is_installed():
-        raise Refusal(valkey.NOT_INSTALLED)
+        raise CommandError(valkey.NOT_INSTALLED)
     try:
         tls_context(startup.config, str(startup.path))
     except ConfigError as error:
-        raise Refusal(str(error)) from None
+        raise CommandError(str(error)) from None
 
 
 def optional_config(path: Path | None) -> Config:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from proxy.cli.common import (
-    Refusal,
+    CommandError,
     config_option,
     json_option,
     optional_config,
@@ -41,7 +41,7 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
     """Returns the flags that load this file, or else the backend or folder's model of that name."""
     if os.path.isdir(asked):  # noqa: PTH112
         example = next((f", such as {path}" for path in gguf_files(asked)[0]), "")
-        raise Refusal(printable(f"{asked} is a folder; name one GGUF file{example}"))
+        raise CommandError(printable(f"{asked} is a folder; name one GGUF file{example}"))
     if os.path.exists(asked) or asked.lower().endswith(".gguf"):  # noqa: PTH110
         return {"--model": parts_of(asked)[0]}
     backends = with_folder_backends(
@@ -51,23 +51,27 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
     known = {name: each.values for name, each in flags.items() if each and "--model" in each.values}
     if asked not in known:
         fix = did_you_mean(asked, known) if known else "name a GGUF file"
-        raise Refusal(printable(f"`{asked}` is no file, and no llama-server in the config; {fix}"))
+        raise CommandError(
+            printable(f"`{asked}` is no file, and no llama-server in the config; {fix}")
+        )
     return dict(known[asked])
 
 
 def _estimator(flags: LlamaFlags) -> VramEstimator:
     for kind in filter(None, (flags.values.get(f"--cache-type-{each}") for each in "kv")):
         if kind not in BYTES_FOR_32_VALUES:
-            raise Refusal(
+            raise CommandError(
                 printable(f"`{kind}` is no cache type; {did_you_mean(kind, BYTES_FOR_32_VALUES)}")
             )
     headers = HeaderCache().of(flags.files)
     for path, header in headers.items():
         if isinstance(header, Unusable):
-            raise Refusal(printable(f"{path} cannot be sized: {header.why}"))
+            raise CommandError(printable(f"{path} cannot be sized: {header.why}"))
     estimator = VramEstimator.of(flags, headers, on_cards=True)
     if estimator is None or not estimator.model.is_servable:
-        raise Refusal(printable(f"{flags.files[0]} is not a language model; name the model's file"))
+        raise CommandError(
+            printable(f"{flags.files[0]} is not a language model; name the model's file")
+        )
     return estimator
 
 
@@ -137,7 +141,7 @@ def fit(
 ) -> None:
     """Show what a GGUF model needs, and on which cards it fits."""
     if path and not path.exists():
-        raise Refusal(
+        raise CommandError(
             printable(f"there is no config file {path}. Give the window with --context, ")
             + "and flags for llama-server after `--`"
         )

@@ -6,7 +6,7 @@ import click
 
 from proxy.cli.common import (
     DEFAULT_CONFIG,
-    Refusal,
+    CommandError,
     config_option,
     json_option,
     optional_config,
@@ -49,7 +49,7 @@ def gpus(path: Path | None, as_json: bool) -> None:
     """List the cards, their names, their free memory and who holds the rest."""
     try:
         config = optional_config(path)
-    except Refusal:  # This command is how one finds out what to write there.
+    except CommandError:  # This command is how one finds out what to write there.
         name = path or DEFAULT_CONFIG
         click.echo(f"warning: {name} cannot be used; `turnout check` says why", err=True)
         config = Config()

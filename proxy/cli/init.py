@@ -11,7 +11,7 @@ import click
 
 from proxy.cli.common import (
     DEFAULT_CONFIG,
-    Refusal,
+    CommandError,
     config_option,
     counted,
     folder_option,
@@ -135,7 +135,7 @@ def _write(path: Path, lines: Iterable[str]) -> None:
     try:
         content = "".join(f"{line}\n" for line in lines).encode()
     except UnicodeEncodeError:
-        raise Refusal("a folder's name is not valid UTF-8; rename it, or link to it") from None
+        raise CommandError("a folder's name is not valid UTF-8; rename it, or link to it") from None
     try:
         path.touch(0o600, exist_ok=False)  # It is where keys will go.
         try:
@@ -144,7 +144,7 @@ def _write(path: Path, lines: Iterable[str]) -> None:
             path.unlink()  # Half a file would block the next try.
             raise
     except OSError as error:
-        raise Refusal(f"{path} cannot be written: {error.strerror}") from None
+        raise CommandError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def _surveyed(folders: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -167,7 +167,7 @@ def _from_what_is_here(
         folders = [each for each in map(str, usual_folders()) if gguf_files(each)[0]]
     found, warnings = _surveyed(folders) if folders else ({}, [])
     if not backends and not found:
-        raise Refusal(
+        raise CommandError(
             f"no model server answers at {', '.join(_USUAL_URLS)}, and the usual folders hold no "
             "GGUF file.\nName your models' folder, or a server's address:\n"
             "  turnout init --folder DIR\n  turnout init http://HOST:PORT"
@@ -218,11 +218,13 @@ def init(
     if source and (urls or folders):
         raise click.UsageError("give either --from or servers and folders, not both")
     if path.exists():
-        raise Refusal(f"{path} exists already. Move it away, or name another file with -c FILE")
+        raise CommandError(
+            f"{path} exists already. Move it away, or name another file with -c FILE"
+        )
     if local := next((url for url in urls if os.path.exists(url)), None):  # noqa: PTH110
         flag = "--from" if local.endswith((".yaml", ".yml")) else "--folder"
         shown = printable(shlex.quote(local))
-        raise Refusal(
+        raise CommandError(
             f"{shown} is a file or folder. Give it like this: turnout init {flag} {shown}"
         )
     cards = [card for _, card in read_gpus(Config()).cards() if card.uuid or card.pci]
@@ -232,7 +234,7 @@ def init(
         else:
             written = _from_what_is_here(path, urls, folders, cards)
     except ConfigError as error:
-        raise Refusal(str(error)) from None
+        raise CommandError(str(error)) from None
     flag = "" if path == DEFAULT_CONFIG else f" -c {path}"
     found = f"{written} and {counted(len(cards), 'card')}"
     click.echo(f"Wrote {path} with {found}. Next: turnout serve{flag}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import DEFAULT_CONFIG, Refusal, counted, json_option, print_json
+from proxy.cli.common import DEFAULT_CONFIG, CommandError, counted, json_option, print_json
 from proxy.cli.remote import NoAnswer, NotAdmitted, RunningProxy, proxy_options
 from proxy.config import keys
 from proxy.config.atomic_save import change_file
@@ -33,14 +33,16 @@ def _change(path: Path, change: Callable[[bytes, _Clients], bytes], by_hand: str
         return change(content, clients)
 
     if path == DEFAULT_CONFIG and not path.exists():
-        raise Refusal("there is no routes.yaml here. Write one with `turnout init`, or use -c FILE")
+        raise CommandError(
+            "there is no routes.yaml here. Write one with `turnout init`, or use -c FILE"
+        )
     try:
         change_file(path, edit)
     except ConfigError as error:
-        raise Refusal(f"{error}\nNo key was changed.") from None
+        raise CommandError(f"{error}\nNo key was changed.") from None
     except (NotEditable, OSError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
-        raise Refusal(printable(f"{path} was not changed: {reason}. {by_hand}")) from None
+        raise CommandError(printable(f"{path} was not changed: {reason}. {by_hand}")) from None
     return clients
 
 
@@ -53,7 +55,7 @@ def _put_in_force(url: str | None, path: Path) -> None:
     with contextlib.suppress(OSError, ConfigError):
         if as_object(plain_data(path.read_bytes(), "")).get("cluster"):
             _note("Each replica goes by its own file, so make this change in any other copy too.")
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(CommandError):
         proxy = RunningProxy(url, path)
         try:
             if url or proxy.serves(path):
@@ -65,7 +67,7 @@ def _put_in_force(url: str | None, path: Path) -> None:
         except NoAnswer as silence:
             if url:
                 _note(f"warning: {silence.message}")
-        except Refusal as refusal:
+        except CommandError as refusal:
             click.echo(f"warning: {refusal.message}", err=True)
 
 
@@ -81,7 +83,7 @@ def key() -> None:
 def add(name: str, url: str | None, path: Path | None, as_json: bool) -> None:
     """Make a key for a client, print it once, and put its hash in the file."""
     if not name or name != name.strip() or not name.isprintable() or "${" in name:
-        raise Refusal("a client's name must be printable text, with no space at either end")
+        raise CommandError("a client's name must be printable text, with no space at either end")
     path = path or DEFAULT_CONFIG
     secret = keys.new_key()
     hashed = keys.digest(secret)
@@ -116,9 +118,13 @@ def revoke(name: str, keep_newest: bool, url: str | None, path: Path | None, as_
 
     def change(content: bytes, clients: _Clients) -> bytes:
         if name not in clients:
-            raise Refusal(printable(f"no client is named `{name}`; {did_you_mean(name, clients)}"))
+            raise CommandError(
+                printable(f"no client is named `{name}`; {did_you_mean(name, clients)}")
+            )
         if keep_newest and "${file:" in (newest := "".join(map(str, clients[name][-1:]))):
-            raise Refusal(printable(f"its newest key comes from {newest}; delete older ones there"))
+            raise CommandError(
+                printable(f"its newest key comes from {newest}; delete older ones there")
+            )
         return with_keys_revoked(content, name, keep_newest=keep_newest)
 
     path = path or DEFAULT_CONFIG

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import Refusal, json_option, print_json
+from proxy.cli.common import CommandError, json_option, print_json
 from proxy.cli.remote import RunningProxy, proxy_options, route
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
@@ -29,7 +29,7 @@ def _with_progress(call: Callable[[], Json], describe: Callable[[], str]) -> Jso
 
     def keep_up() -> None:
         while not done.is_set():
-            with contextlib.suppress(Refusal):  # The call itself will say what is wrong.
+            with contextlib.suppress(CommandError):  # The call itself will say what is wrong.
                 line = printable(f"{time.monotonic() - began:.0f} s  {describe()}")
                 status.update(Text(line[: console.width - 3]))
             done.wait(_POLL)

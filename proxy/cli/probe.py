@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import click
 
-from proxy.cli.common import Refusal, print_json
+from proxy.cli.common import CommandError, print_json
 from proxy.cli.remote import RunningProxy
 from proxy.config.schema import Config
 from proxy.config.values import did_you_mean
@@ -93,8 +93,8 @@ async def probe_models(
     if as_json:
         print_json({"models": list(map(wording.as_json, cards))})
     if not cards and model and names and model not in names:
-        raise Refusal(printable(f"there is no model `{model}`; {did_you_mean(model, names)}"))
+        raise CommandError(printable(f"there is no model `{model}`; {did_you_mean(model, names)}"))
     if not cards:
         click.echo(printable(f"\nNo enabled backend lists {model or 'a model'}."), err=True)
     if not cards or any(card.error for card in cards):
-        raise Refusal("\nNot every model could be tried.")
+        raise CommandError("\nNot every model could be tried.")

@@ -13,7 +13,7 @@ import click
 import httpx
 from pydantic import ValidationError
 
-from proxy.cli.common import DEFAULT_CONFIG, Refusal, config_option, optional_config, page_link
+from proxy.cli.common import DEFAULT_CONFIG, CommandError, config_option, optional_config, page_link
 from proxy.config.document import read_document
 from proxy.config.keys import is_hashed
 from proxy.config.loader import read_file
@@ -35,15 +35,15 @@ def proxy_options(command: _ClickCommand) -> _ClickCommand:
     return _url_option(config_option(command))
 
 
-class NotFound(Refusal):
+class NotFound(CommandError):
     pass
 
 
-class NotAdmitted(Refusal):
+class NotAdmitted(CommandError):
     pass
 
 
-class NoAnswer(Refusal):
+class NoAnswer(CommandError):
     pass
 
 
@@ -58,7 +58,7 @@ def _trusting_only(cert: str) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=file_path(cert))
     except OSError:
-        raise Refusal(f"the certificate {cert} cannot be read; use --url instead") from None
+        raise CommandError(f"the certificate {cert} cannot be read; use --url instead") from None
     context.check_hostname = False
     context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
     return context
@@ -95,11 +95,11 @@ class RunningProxy:
         try:
             self.url = parse_url(url).removesuffix("/v1")
         except ValueError as error:
-            raise Refusal(f"--url: {error}") from None
+            raise CommandError(f"--url: {error}") from None
         if not self._key and (has_no_url or is_loopback(urlsplit(self.url).hostname or "")):
             self._key = admin_key.saved()
         if self._key and not (self._key.isascii() and self._key.isprintable()):
-            raise Refusal("the admin key must be printable ASCII")
+            raise CommandError("the admin key must be printable ASCII")
 
     def page_link(self, status: Json) -> str:
         """The link holds the admin key if Turnout made it, which the operator does not know."""
@@ -169,5 +169,5 @@ class RunningProxy:
             )
         if response.status_code == 404 and path == "/admin/status":  # Every Turnout has this.
             message = None
-        kind = NotFound if response.status_code == 404 and message else Refusal
+        kind = NotFound if response.status_code == 404 and message else CommandError
         raise kind(message or f"{self.url} is not Turnout (HTTP {response.status_code})")

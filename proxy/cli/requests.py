@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from proxy.cli.common import Refusal, json_option, print_json, print_table
+from proxy.cli.common import CommandError, json_option, print_json, print_table
 from proxy.cli.remote import RunningProxy, proxy_options, route
 from proxy.core.errors import UNKNOWN_MODEL
 from proxy.core.jsonio import Json
@@ -82,9 +82,9 @@ def _show(proxy: RunningProxy, identity: str, as_json: bool, bodies: bool, curl:
         fix = (
             "The admin can see them while `capture` is on, until a restart or newer ones need room"
         )
-        raise Refusal(f"its bodies are not there. {fix}")
+        raise CommandError(f"its bodies are not there. {fix}")
     if curl and not request["capture"]["curl"]:
-        raise Refusal("its body is too large or is not plain text, so it cannot be a command")
+        raise CommandError("its body is too large or is not plain text, so it cannot be a command")
     if curl:
         click.echo(request["capture"]["curl"])
     elif as_json:

@@ -14,7 +14,7 @@ import click
 
 from proxy.app import Turnout
 from proxy.cli.common import (
-    Refusal,
+    CommandError,
     check_needs,
     config_option,
     folder_option,
@@ -50,7 +50,7 @@ def listen_on(address: Address) -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         message = f"cannot listen on {address.host}:{address.port}: {reason}"
-        raise Refusal(f"{message}. Choose another address with --listen HOST:PORT") from None
+        raise CommandError(f"{message}. Choose another address with --listen HOST:PORT") from None
 
 
 def configure_log(config: Config) -> None:
@@ -116,7 +116,9 @@ def _socket_from_systemd() -> socket.socket | None:
         if count == "1" and is_tcp and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             listener.set_inheritable(False)
             return listener
-    raise Refusal("give Turnout's socket unit one `ListenStream` with a port, and no `Accept=yes`")
+    raise CommandError(
+        "give Turnout's socket unit one `ListenStream` with a port, and no `Accept=yes`"
+    )
 
 
 def _tracer() -> Tracer | None:
@@ -198,7 +200,7 @@ def serve(
             Startup(config_for(backends, folders)) if backends or folders else read_startup(path)
         )
     except ConfigError as error:
-        raise Refusal(str(error)) from None
+        raise CommandError(str(error)) from None
     check_needs(startup)
     _allow_many_sockets()
     configure_log(startup.config)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from proxy.cli.common import Refusal, counted, json_option, print_json, print_warnings
+from proxy.cli.common import CommandError, counted, json_option, print_json, print_warnings
 from proxy.cli.remote import NotFound, RunningProxy, proxy_options, route
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
@@ -37,7 +37,7 @@ def _toggle(proxy: RunningProxy, name: str, action: str, **query: Any) -> Json:
             return proxy.call("POST", route("gpus", name, action), **query)
         except NotFound as no_card:
             has_cards = not no_card.message.endswith("none is defined")
-            raise Refusal(no_backend.message + f"\n{no_card.message}" * has_cards) from None
+            raise CommandError(no_backend.message + f"\n{no_card.message}" * has_cards) from None
 
 
 def _report(answer: Json, as_json: bool) -> None:
@@ -63,7 +63,9 @@ def _wait_until_drained(proxy: RunningProxy, answer: Json) -> None:
         if entry is None and section == "gpus":  # It gives no reading.
             entry = {"enabled": False}
         if entry is None or entry["enabled"]:
-            raise Refusal(printable(f"{name} was enabled again or removed before it had drained"))
+            raise CommandError(
+                printable(f"{name} was enabled again or removed before it had drained")
+            )
         if entry.get("state") == "disabled" or (section == "gpus" and not entry.get("backends")):
             return
         time.sleep(_DRAIN_POLL)

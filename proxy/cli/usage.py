@@ -9,7 +9,7 @@ import click
 
 from proxy.cli.common import (
     DEFAULT_CONFIG,
-    Refusal,
+    CommandError,
     json_option,
     print_json,
     print_table,
@@ -110,6 +110,6 @@ def usage(
     try:
         answer = _answer(url, path, since, until, by)
     except ApiError as error:
-        raise Refusal(printable(error.message)) from None
+        raise CommandError(printable(error.message)) from None
     (print_json if as_json else _print_csv if as_csv else _print_table)(answer)
     print_warnings(answer)

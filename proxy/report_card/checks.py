@@ -13,7 +13,7 @@ from proxy.core.jsonio import Json, as_object
 from proxy.report_card import advice
 from proxy.report_card.awkward_requests import AWKWARD
 from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
-from proxy.report_card.subject import NoReply, Sample, Subject, Unavailable
+from proxy.report_card.subject import NoReply, ProbeReply, Subject, Unavailable
 from proxy.report_card.thinking import Style, style_of
 
 _QUESTION = [said_by("user", "What is the capital of France?")]
@@ -107,14 +107,14 @@ class Examiner:
         ]
         return advice.allow(barred) if barred else otherwise
 
-    async def _ask(self, messages: list[Json], **fields: object) -> Sample:
+    async def _ask(self, messages: list[Json], **fields: object) -> ProbeReply:
         """It asks with thinking off, since that is many times quicker."""
         limit = _LIMIT_WITH_THOUGHT if self._goes_on_thinking else _LIMIT
         return await self._subject.ask(messages, "separate, off", limit, **fields)
 
     async def _ask_until(
-        self, is_right: Callable[[Sample], bool], messages: list[Json], **fields: object
-    ) -> Sample:
+        self, is_right: Callable[[ProbeReply], bool], messages: list[Json], **fields: object
+    ) -> ProbeReply:
         """A model that fails with thinking off is given the chance to think."""
         sample = await self._ask(messages, **fields)
         if is_right(sample) or not self._style.place or self._goes_on_thinking:
@@ -203,7 +203,7 @@ class Examiner:
         return Finding(Verdict.REPAIRED, found, does, advice.tool_parser(self._card.engine, True))
 
     async def _calls_tools(self) -> Finding:
-        def has_the_call(sample: Sample) -> bool:
+        def has_the_call(sample: ProbeReply) -> bool:
             calls = ((each.get("name"), str(each.get("arguments"))) for each in sample.calls)
             return any(name == _CALL["name"] and "north" in text.lower() for name, text in calls)
 
@@ -223,7 +223,7 @@ class Examiner:
         return Finding(Verdict.REPAIRED, found, "It reads the call back (`call_in_text`).", parser)
 
     async def _uses_results(self) -> Finding:
-        def uses_it(sample: Sample) -> bool:
+        def uses_it(sample: ProbeReply) -> bool:
             return _CODE in sample.content and not sample.calls
 
         sample = await self._ask_until(uses_it, _WITH_A_RESULT, tools=_tools())

@@ -19,7 +19,7 @@ class Unavailable(NoReply):
     """It was busy, slow or away, which says nothing of what the model can do."""
 
 
-class Sample(NamedTuple):
+class ProbeReply(NamedTuple):
     """One whole reply."""
 
     content: str
@@ -39,7 +39,7 @@ class Subject:
 
     async def ask(
         self, messages: list[Json], reasoning: str, limit: int, **fields: object
-    ) -> Sample:
+    ) -> ProbeReply:
         """`reasoning` is a value of the header x-turnout-reasoning. Raises NoReply."""
         body = {"messages": messages, "max_tokens": limit, "temperature": 0, **fields}
         began = time.monotonic()
@@ -47,7 +47,7 @@ class Subject:
         reply = jsonio.loads(response.content)
         choice = next(iter(objects_in(reply.get("choices"))), {})
         message = as_object(choice.get("message"))
-        return Sample(
+        return ProbeReply(
             str(message.get("content") or ""),
             next((name for name in REASONING_FIELDS if message.get(name)), None),
             [as_object(call.get("function")) for call in objects_in(message.get("tool_calls"))],

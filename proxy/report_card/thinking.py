@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from proxy.chat.splitter import Splitter
 from proxy.config.marker_families import FAMILIES
-from proxy.report_card.subject import Sample
+from proxy.report_card.subject import ProbeReply
 
 _NEED_NAMING = ("harmony", "granite")
 
@@ -17,7 +17,7 @@ class Style(NamedTuple):
     setting: str | None = None
 
 
-def style_of(sample: Sample, *, is_opened: bool = False) -> Style:
+def style_of(sample: ProbeReply, *, is_opened: bool = False) -> Style:
     """`is_opened` says that the template is known to open the thought."""
     text = sample.content.strip()
     if sample.reasoning_field:

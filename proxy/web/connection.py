@@ -22,7 +22,7 @@ class ClientTimeouts:
     idle: float = 120  # This is for taking any part of a reply that is backed up.
 
 
-class _Outlet:
+class _JoiningTransport:
     """A socket that sends a whole reply's head together with its body."""
 
     def __init__(self, socket: asyncio.Transport, close_later: Callable[[], None]) -> None:
@@ -67,8 +67,8 @@ class ClientConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._socket = transport
-        self._outlet = _Outlet(transport, self._close_later)
-        self.transport = cast(asyncio.Transport, self._outlet)
+        self._joining = _JoiningTransport(transport, self._close_later)
+        self.transport = cast(asyncio.Transport, self._joining)
         self._close_later()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -78,7 +78,7 @@ class ClientConnection(HttpToolsProtocol):
         if self._stall_timer:
             self._stall_timer.cancel()
         # Both refer back to this object, which would then wait for a full collection.
-        self.cycle = self._outlet.close_later = None  # type: ignore[assignment]
+        self.cycle = self._joining.close_later = None  # type: ignore[assignment]
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -131,9 +131,9 @@ class ClientConnection(HttpToolsProtocol):
         super().send_400_response(too_long if self._since_body > LONGEST_HEAD else msg)
 
     def on_response_complete(self) -> None:
-        if self._outlet.held:  # The reply to HEAD has no body to go with.
-            self._outlet.write(b"")
-        self._outlet.expects_head = True
+        if self._joining.held:  # The reply to HEAD has no body to go with.
+            self._joining.write(b"")
+        self._joining.expects_head = True
         super().on_response_complete()
 
     def _close_later(self) -> None:
