@@ -79,7 +79,7 @@ class ModelControls:
             message = f"Turnout does not start the servers of {name}, so it cannot unload them"
             raise ApiError(409, "not_hosted", f"{message}. Give the backend a `command` or `sleep`")
         present = [b.name for b in ours if b.phase in (*ARRIVING, Phase.RUNNING)]
-        self.supervisor.unload(ours)
+        self.supervisor.unload(ours, by_name=name is not None)
         await asyncio.gather(*map(self.supervisor.until_gone, ours))
         if staying := [b.name for b in ours if b.state is State.UP and not b.settings.command]:
             raise ApiError(409, "not_unloaded", f"{', '.join(staying)} could not be put to sleep")

@@ -66,7 +66,7 @@ def stop_on_signals(turnout: Turnout) -> asyncio.Event:
         if stopping.is_set():
             turnout.server.abort()
         else:
-            logger.info("stopping; running replies may finish")
+            logger.info("stopping; requests under way may finish, unless a second signal comes")
             stopping.set()
 
     def reload() -> None:

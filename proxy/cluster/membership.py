@@ -1,4 +1,4 @@
-"""This process among the replicas of Turnout. It is the one place that asks if there are any."""
+"""This process among the replicas of Turnout. Here alone it is decided whether to use Valkey."""
 
 import contextlib
 from collections.abc import AsyncIterator

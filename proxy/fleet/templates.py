@@ -82,10 +82,15 @@ class EngineRenderer:
 
 @dataclass
 class Replies:
-    """What a model's replies have shown, which no rendering does. The sender keeps it current."""
+    """What a model's replies have shown, which no rendering does."""
 
     splits_reasoning: bool = False  # Its server sends the thinking in a field.
     begins_in_thought: bool = False  # This counts only where the template is not examined.
+
+    def note(self, had_reasoning_field: bool, thought_was_opened: bool | None) -> None:
+        self.splits_reasoning |= had_reasoning_field
+        if thought_was_opened is not None:
+            self.begins_in_thought = thought_was_opened
 
 
 @dataclass

@@ -24,8 +24,8 @@ class Child(Protocol):
     def owns(self, pid: int) -> bool:
         """Whether that process is the command's, or descends from it."""
 
-    async def end(self) -> int:
-        """Ends all of its processes, and gives its status. Its stop command is not run."""
+    async def end(self, *, with_stop_command: bool = False) -> int:
+        """Ends all of its processes, and gives its status."""
 
 
 # It takes a command, its environment, and the stop command to run if Turnout is killed.
@@ -51,10 +51,10 @@ class _Reaped:
             self._known.add(pid)
         return pid in self._known
 
-    async def end(self) -> int:
+    async def end(self, *, with_stop_command: bool = False) -> int:
         process = self._reaper
         assert process.stdin is not None
-        if process.returncode is None and not process.stdin.is_closing():
+        if process.returncode is None and not (with_stop_command or process.stdin.is_closing()):
             process.stdin.write(reaper.STOP_COMMAND_HAS_RUN)
         process.stdin.close()
         while process.returncode is None:  # `wait` would also wait for whoever holds the pipe.

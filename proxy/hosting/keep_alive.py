@@ -76,7 +76,7 @@ class KeepAlive:
         unused = [
             backend
             for backend in {each.backend for each in own}
-            if backend.settings.command and self._supervisor.can_unload(backend)
+            if backend.has_process and self._supervisor.can_unload(backend)
             if not (backend.settings.pinned or backend.in_flight or backend in awaited)
         ]
         self._supervisor.unload(unused)

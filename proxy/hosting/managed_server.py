@@ -231,10 +231,11 @@ class ManagedServer:
         """Acts on the config and the clock. The supervisor calls it in every round."""
         if self.phase is Phase.FAILED and self._now() >= self._retry_at:
             self._enter(Phase.ASLEEP)
-        if self.is_unloading and self.phase is Phase.RUNNING and not self._can_sleep:
+        is_able = self._can_sleep and self._now() >= self._busy_until
+        if self.is_unloading and self.phase is Phase.RUNNING and not is_able:
             self._unloaded_at = math.inf
             self._tools.fleet.backends_changed([self.backend])
-        if self._can_sleep and not self.backend.in_flight and self._now() >= self._busy_until:
+        if is_able and not self.backend.in_flight:
             is_barred = any(map(self._tools.cards.is_disabled, self.cards))
             if reason := StopReason.CONFIG if is_barred else self._why_leave_when_idle():
                 self.leave(reason)

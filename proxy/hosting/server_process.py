@@ -121,15 +121,23 @@ class ServerProcess:
             return
         if self._key_file:
             self._key_file.close()
-        if self._stop_command:  # A container outlives the client that started it.
-            stopper = await self._spawn_child(self._stop_command, self._environment(), ())
-            await wait_at_most(_STOP_COMMAND_SECONDS, self._read_output(stopper))
-            if status := await stopper.end():
-                logger.warning("the stop_command of backend %s exited with %d", self._name, status)
-        await self._child.end()
+        # A container outlives the client that started it.
+        has_run = not self._stop_command or await self._run_stop_command()
+        await self._child.end(with_stop_command=not has_run)
         # If the reaper itself was killed, a worker may be left that holds the pipe open.
         await asyncio.wait([self._reading], timeout=1)
         self._reading.cancel()
+
+    async def _run_stop_command(self) -> bool:
+        """Returns False if it could not be started, as when no file descriptor is left."""
+        try:
+            stopper = await self._spawn_child(self._stop_command, self._environment(), ())
+        except OSError:
+            return False
+        await wait_at_most(_STOP_COMMAND_SECONDS, self._read_output(stopper))
+        if status := await stopper.end():
+            logger.warning("the stop_command of backend %s exited with %d", self._name, status)
+        return True
 
     async def last_words(self) -> str:
         """How it ended, with the lines of its output that best say why."""

@@ -313,12 +313,18 @@ class StartedServer(ManagedServer):
         where = f" on {', '.join(self.placed_on)}" if start.cards else ""
         logger.info("starting backend %s%s", backend.name, where)
         is_alone = not any(tools.ledger.promised_on(card, start.promise) for card in start.cards)
-        problem = await self._load(start)
+        survives = True
+        try:
+            problem = await self._load(start)
+            survives = bool(problem) or await self._survives_its_cache(start)
+        except Exception:  # Whatever goes wrong, the phase must end, or its waiters never would.
+            logger.exception("starting backend %s met a fault in Turnout", backend.name)
+            problem = "Turnout failed, and its log has the details"
         is_called_off = bool(problem) and self._is_closing
         if is_called_off:
             logger.info("backend %s was not started after all: %s", backend.name, problem)
         # A server that died of its saved cache finds none at its next start.
-        if is_called_off or not (problem or await self._survives_its_cache(start)):
+        if is_called_off or not survives:
             await self._end(start)
             self._enter(Phase.STOPPED)
             return
@@ -444,9 +450,13 @@ class StartedServer(ManagedServer):
     async def _stop(self, start: _Start, reason: StopReason, held: Mapping[str, int]) -> None:
         backend = self.backend
         tools = self._tools
-        await self._report_stop(start, reason)
-        if start.slot_files and self._command == backend.settings.server and reason not in _FAULTS:
-            await self._caches.save(backend, start.slot_files)
+        try:
+            await self._report_stop(start, reason)
+            is_sound = self._command == backend.settings.server and reason not in _FAULTS
+            if start.slot_files and is_sound:
+                await self._caches.save(backend, start.slot_files)
+        except Exception:  # Whatever goes wrong, the process must end, and the phase with it.
+            logger.exception("stopping backend %s met a fault in Turnout", backend.name)
         free_before = [tools.ledger.free_now(card) for card in start.cards]
         await start.process.stop()
         for card, free in zip(start.cards, free_before, strict=True):

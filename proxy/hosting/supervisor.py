@@ -132,8 +132,11 @@ class Supervisor:
     def can_unload(self, backend: Backend) -> bool:
         return backend in self._servers and self._servers[backend].is_hosted
 
-    def unload(self, backends: Collection[Backend]) -> None:
-        """Each serves the requests that it has, and leaves. A start is called off."""
+    def unload(self, backends: Collection[Backend], *, by_name: bool = True) -> None:
+        """Each serves the requests that it has, and leaves. A start is called off.
+
+        So is one that is still to come for a waiting request, if the backends were named.
+        """
         starting = {backend for backend in backends if backend.phase is Phase.STARTING}
         # Those who waited for such a start must not start another of the model's servers instead.
         models = self._fleet.catalog.models.values()
@@ -141,14 +144,16 @@ class Supervisor:
         for backend in backends:
             server = self._servers[backend]
             server.unload()
-            if backend in starting | related and isinstance(server, StartedServer):
+            is_called_off = backend in starting | related or (by_name and backend.phase in ABSENT)
+            if is_called_off and isinstance(server, StartedServer):
                 server.call_off()
         self._keep_up()
         self._nudged.set()
 
     async def until_gone(self, backend: Backend) -> None:
-        server = self._servers.get(backend)
-        while server and (server.is_unloading or server.phase is Phase.FALLING_ASLEEP):
+        while server := self._servers.get(backend):
+            if not (server.is_unloading or server.phase is Phase.FALLING_ASLEEP):
+                return
             await asyncio.sleep(_ROUND_SECONDS / 5)
 
     # Watching
@@ -248,7 +253,9 @@ class Supervisor:
             return NoRoom(dict.fromkeys(demand.targets, wait_reasons.CALLED_OFF))
         key = (targets, demand.may_evict, demand.may_evict_only, demand.has_a_fallback)
         if key not in this.answers:
-            this.answers[key] = self._meet(demand, targets, this)
+            # This round may have begun the load already, for a demand that was not alike.
+            has_begun = any(_is_on_its_way(each, demand.targets[each]) for each in targets)
+            this.answers[key] = UnderWay() if has_begun else self._meet(demand, targets, this)
         return this.answers[key]
 
     def _is_called_off(self, target: Target, demand: Demand) -> bool:
@@ -258,8 +265,6 @@ class Supervisor:
         )
 
     def _meet(self, demand: Demand, targets: tuple[Target, ...], this: _Round) -> DemandAnswer:
-        if any(target.backend.phase in ARRIVING for target in targets):
-            return UnderWay()  # This round has begun it for an earlier demand.
         jobs = {
             target: self._servers[target.backend].job_for(
                 target, this.longest_request[target.backend]
@@ -308,8 +313,10 @@ class Supervisor:
             server.begin(job, action, before)
         elif isinstance(action, Prepare):
             this.draining.update(action.drain)
-            for victim in action.evict:
-                self._server(victim).leave(StopReason.EVICTED)
+            for victim in map(self._server, action.evict):
+                # An earlier answer of this round may have led to a lease there.
+                if not victim.backend.in_flight:
+                    victim.leave(StopReason.EVICTED)
             for card in action.reclaim:
                 self._reclaiming.add(card.key)
                 self._tasks.start(self._reclaim(card))
@@ -337,6 +344,11 @@ class Supervisor:
                 self._ledger.expect_back(card, card.comfyui.held, card.reading.free)
         finally:
             self._reclaiming.discard(card.key)
+
+
+def _is_on_its_way(target: Target, tokens: int) -> bool:
+    is_ready = not (target.needs_room or target.is_outgrown_by(tokens))
+    return is_ready or target.backend.phase in ARRIVING
 
 
 def _main_memory() -> int:

@@ -76,7 +76,8 @@ class Sender:
             if draft.step.quirks:
                 self._remember_quirks(attempt, reply.may_end and not attempt.failure)
         reply.end_attempt()
-        _note_thinking(attempt)
+        if attempt.had_reasoning_field or attempt.thought_was_opened is not None:
+            attempt.target.replies.note(attempt.had_reasoning_field, attempt.thought_was_opened)
         if attempt.failure:
             await self._note_failure(draft, attempt, attempt.failure)
         elif not attempt.setback:
@@ -179,7 +180,9 @@ class Sender:
         has_room = target.backend.lifecycle.window.has_room_to_grow
         if tokens > window and (has_room or not budget.may_fit(count)):
             # It asks for room to go on, or a conversation would outgrow it every few turns.
-            return max(tokens, window * 5 // 4)
+            needed = max(tokens, window * 5 // 4)
+            # A server that has less than it was started with would gain nothing by a restart.
+            return needed if target.is_outgrown_by(needed) else 0
         return 0
 
     async def _wake(self, attempt: Attempt) -> None:
@@ -275,13 +278,6 @@ class Sender:
         if failure.cause is Cause.BROKEN and backend.settings.command:
             # If it crashed, the next in line must wait for its restart, and not get this slot.
             await self.fleet.probe_afresh(backend, timeout=1)
-
-
-def _note_thinking(attempt: Attempt) -> None:
-    if attempt.had_reasoning_field:
-        attempt.target.replies.splits_reasoning = True
-    if attempt.thought_was_opened is not None:
-        attempt.target.replies.begins_in_thought = attempt.thought_was_opened
 
 
 async def _examine(attempt: Attempt) -> None:

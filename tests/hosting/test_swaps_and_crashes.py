@@ -8,7 +8,7 @@ from functools import partial
 
 from proxy.fleet.prober import Prober
 from proxy.gpus.procfs import parent_of
-from proxy.hosting import server_process
+from proxy.hosting import server_process, supervisor
 from proxy.scheduling.claim import Claim, Need
 from proxy.scheduling.wait_time import Wait
 from tests.support.cards import GIB
@@ -52,6 +52,27 @@ async def test_a_card_that_was_cleared_goes_to_whom_it_was_cleared_for(box):
     async with always_busy(proxy, "a", priority=1):
         await proxy.chat(model="b")
     assert [name for name, _ in box.placements][:2] == ["a", "b"]
+
+
+async def test_a_server_that_got_a_request_since_the_snapshot_is_not_evicted(box, monkeypatch):
+    proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
+    await proxy.chat(model="a")
+    slots, decide = proxy.backend("a").requests, supervisor.decide
+
+    def decide_too_late(*arguments):
+        decision = decide(*arguments)
+        if getattr(decision.action, "evict", ()):
+            monkeypatch.setattr(supervisor, "decide", decide)
+            slots.take()
+        return decision
+
+    monkeypatch.setattr(supervisor, "decide", decide_too_late)
+    waiting = asyncio.create_task(proxy.chat(model="b"))
+    await until(lambda: slots.taken)
+    await box.pass_time(5)
+    assert proxy.backend("a").phase == "running"
+    slots.give_back()
+    assert (await waiting).content == "I am b"
 
 
 async def test_simultaneous_requests_start_only_one_of_a_models_backends(box):

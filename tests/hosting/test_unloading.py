@@ -1,7 +1,11 @@
 import asyncio
+import errno
+from unittest.mock import AsyncMock
 
 import pytest
+from starlette.responses import Response
 
+from proxy.hosting.started_server import StartedServer
 from tests.support.waiting import until
 
 LEFT = {"on": ["left"]}
@@ -85,3 +89,72 @@ async def test_unloading_everything_makes_room_for_a_request_that_waits(box):
     paused.unlink()
     assert [(await running).content, (await waiting).content] == ["I am a", "I am b"]
     assert await unloading == {"unloaded": ["a"]}
+
+
+async def test_unloading_by_name_also_calls_off_a_start_that_is_still_to_come(box):
+    proxy = await box.proxy({name: box.backend(name, 20, **LEFT) for name in "ab"})
+    paused = box.flag("a.paused")
+    running = asyncio.create_task(proxy.chat(model="a", stream=True))
+    await until(lambda: proxy.backend("a").in_flight)
+    waiting = asyncio.create_task(proxy.chat(model="b"))
+    await proxy.until_queued(1)
+    await proxy.admin("models/b/unload")
+    paused.unlink()
+    assert [(await running).status, (await waiting).status, len(box.starts)] == [200, 503, 1]
+    assert (await proxy.chat(model="b")).content == "I am b"
+
+
+async def test_a_server_that_others_keep_busy_is_not_unloaded_and_goes_on_serving(box):
+    server = await box.lab.server("vllm", others_waiting=1)
+    proxy = await box.proxy({"sim": {"url": server, "sleep": True}})
+    assert "could not be put to sleep" in (await proxy.admin("unload", 409))["error"]["message"]
+    assert (await proxy.chat()).status == 200
+
+
+async def test_an_unload_ends_when_its_backend_is_removed_meanwhile(box):
+    sleeper, other = await box.lab.server("vllm", asleep=True), await box.lab.server("vllm")
+    may_wake = asyncio.Event()
+
+    async def wake(scope, receive, send):
+        await may_wake.wait()
+        await Response()(scope, receive, send)
+
+    sleeper.replaced_routes["/wake_up"] = wake
+    proxy = await box.proxy_with(backends={"a": {"url": sleeper, "sleep": True}})
+    chat = asyncio.create_task(proxy.chat())
+    await until(lambda: proxy.backend("a").phase == "waking")
+    unloading = asyncio.create_task(proxy.admin("unload"))
+    await until(lambda: proxy.backend("a").lifecycle.is_unloading)
+    await proxy.save(backends={"b": {"url": other}})
+    await until(unloading.done)
+    may_wake.set()
+    assert (unloading.result(), (await chat).status) == ({"unloaded": ["a"]}, 200)
+
+
+async def test_a_stop_command_that_cannot_be_started_is_left_to_the_reaper(real_box, monkeypatch):
+    stopped = real_box.lab.folder / "stopped"
+    backend = real_box.backend("sim", 8, stop_command=["touch", str(stopped)], **LEFT)
+    proxy = await real_box.proxy({"sim": backend})
+    assert (await proxy.chat()).status == 200
+    with monkeypatch.context() as patch:
+        short = AsyncMock(side_effect=OSError(errno.EMFILE, "Too many open files"))
+        patch.setattr(asyncio, "create_subprocess_exec", short)
+        assert await proxy.admin("unload") == {"unloaded": ["sim"]}
+    assert stopped.exists()
+    assert (await proxy.chat()).status == 200
+
+
+@pytest.mark.parametrize("method", ["_look_at_its_files", "_report_stop"])
+async def test_a_fault_in_turnout_leaves_no_server_between_two_phases(
+    box, monkeypatch, caplog, method
+):
+    proxy = await box.proxy({"sim": box.backend("sim", 20, **LEFT)})
+    with monkeypatch.context() as patch:
+        patch.setattr(StartedServer, method, AsyncMock(side_effect=RuntimeError("a fault")))
+        assert (await proxy.chat()).status == (200 if method == "_report_stop" else 503)
+        await proxy.admin("unload")
+    assert "met a fault in Turnout" in caplog.text
+    caplog.clear()
+    await box.pass_time(10)
+    assert (proxy.backend("sim").phase, box.used("card1")) == ("stopped", 0)
+    assert (await proxy.chat()).status == 200

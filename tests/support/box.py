@@ -47,7 +47,7 @@ class StandInProcess:
     def owns(self, pid):
         return pid == self.pid
 
-    async def end(self):
+    async def end(self, with_stop_command=False):
         self._stopping.set()
         return await asyncio.shield(self._task)
 
