@@ -28,8 +28,8 @@ from proxy.core.tasks import supervise
 from proxy.fleet.fleet import Fleet
 from proxy.gpus.monitor import GpuMonitor
 from proxy.hosting.child_process import Spawn, spawn_under_reaper
-from proxy.hosting.keep_alive import KeepAlive
-from proxy.hosting.loader import ModelLoader
+from proxy.hosting.client_keep_alive import KeepAlive
+from proxy.hosting.explicit_load import ModelLoader
 from proxy.hosting.named_cards import NamedCards
 from proxy.hosting.saved_kv_caches import SavedKvCaches
 from proxy.hosting.supervisor import Supervisor

@@ -11,7 +11,7 @@ from proxy.relay.draft import need_with
 from proxy.scheduling.balancer import RankedTargets
 from proxy.scheduling.claim import Claim, Need
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 
 
 def _need(model: Model, tokens: int, target: Target) -> Need:

@@ -13,7 +13,7 @@ from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import ARRIVING, Phase
-from proxy.hosting.loader import ModelLoader
+from proxy.hosting.explicit_load import ModelLoader
 from proxy.hosting.supervisor import Supervisor
 from proxy.web.models import find_model
 

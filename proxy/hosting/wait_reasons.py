@@ -5,7 +5,7 @@ from proxy.fleet.lifecycle import Phase
 from proxy.gpus.listing import describe_holders
 from proxy.hosting.load_job import LoadJob, LoadKind, Shortage
 from proxy.hosting.snapshot import CardSnapshot, ServerSnapshot, Snapshot
-from proxy.scheduling.wait_time import Obstacle
+from proxy.scheduling.wait import Obstacle
 
 CALLED_OFF = Obstacle("it was unloaded while it was loading")
 

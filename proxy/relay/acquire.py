@@ -17,7 +17,7 @@ from proxy.relay.record import Action, Record, Step
 from proxy.relay.refusals import error_for, no_backend, raise_if_too_busy
 from proxy.scheduling.claim import Claim, Lease, Refusal, RefusalCause
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 
 
 def _claim(

@@ -21,7 +21,7 @@ from proxy.prediction.model_stats import MOST_TOKENS
 from proxy.prediction.target_stats import Outcome
 from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.capture import Capture
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 
 # Templates' errors come with any status.
 _REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)

@@ -9,7 +9,7 @@ from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS
 from proxy.fleet.catalog import Catalog, Model, Target
 from proxy.prediction.target_stats import Sample
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 
 
 class Need(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
-from proxy.scheduling.wait_time import Obstacle
+from proxy.scheduling.wait import Obstacle
 
 
 class Demand(NamedTuple):

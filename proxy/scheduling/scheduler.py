@@ -16,11 +16,11 @@ from proxy.prediction.target_stats import Outcome
 from proxy.scheduling.balancer import Balancer, RankedTargets
 from proxy.scheduling.claim import Claim, Lease, Refusal, RefusalCause
 from proxy.scheduling.demand import Blocked, Demand, DemandAnswer, NoRoom
-from proxy.scheduling.launch_modes import mode_to_return_to
 from proxy.scheduling.pick import Pick, why_excluded
 from proxy.scheduling.picker import Picker
 from proxy.scheduling.queue import Queue
 from proxy.scheduling.replicas import ReplicaSlots
+from proxy.scheduling.return_to_first_mode import mode_to_return_to
 from proxy.scheduling.waiter import Waiter
 
 _TARGETS_EXPLAINED = 8  # A lease gives reasons for only so many, since most are never read.

@@ -7,7 +7,7 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
 from proxy.scheduling.claim import Claim, Lease, Need, Refusal, RefusalCause
 from proxy.scheduling.demand import DemandAnswer, UnderWay
-from proxy.scheduling.wait_time import Obstacle
+from proxy.scheduling.wait import Obstacle
 
 _BYTES_A_TOKEN = 3
 _USUAL_REPLY = 2048

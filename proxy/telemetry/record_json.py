@@ -8,7 +8,7 @@ from proxy.chat.stops import Stop
 from proxy.core.errors import CANCELLED, LIMIT_CODE, OVERFLOW_CODE
 from proxy.core.jsonio import Json, as_object
 from proxy.relay.record import Attempt, Record
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
 _PROMPT = attrgetter("prompt")

@@ -15,7 +15,7 @@ from proxy.core.errors import LIMIT_CODE, ApiError
 from proxy.core.slots import Slots
 from proxy.core.tasks import wait_at_most
 from proxy.relay.record import Record
-from proxy.scheduling.wait_time import Obstacle, Wait
+from proxy.scheduling.wait import Obstacle, Wait
 from proxy.usage.quotas import REQUESTS, TOKENS, Meter, QuotaCounters, QuotaStatus, limits_of
 from proxy.usage.recorder import UsageRecorder
 from proxy.usage.replicas import HoldResult, ReplicaLimits

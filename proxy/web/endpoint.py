@@ -22,7 +22,7 @@ from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
 from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
-from proxy.hosting.keep_alive import KeepAlive
+from proxy.hosting.client_keep_alive import KeepAlive
 from proxy.relay.capture import Capture
 from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
 from proxy.relay.loop import Relay

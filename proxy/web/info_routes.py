@@ -18,7 +18,7 @@ from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json, as_object
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
-from proxy.hosting.keep_alive import KeepAlive
+from proxy.hosting.client_keep_alive import KeepAlive
 from proxy.relay.capabilities import not_capable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 from proxy.web.access import Gate

@@ -10,7 +10,7 @@ from proxy.fleet.prober import Prober
 from proxy.gpus.procfs import parent_of
 from proxy.hosting import server_process, supervisor
 from proxy.scheduling.claim import Claim, Need
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 from tests.support.cards import GIB
 from tests.support.waiting import until
 

@@ -17,7 +17,7 @@ from proxy.prediction.forecaster import Forecaster
 from proxy.scheduling.claim import Claim, Lease, Need, RefusalCause
 from proxy.scheduling.replicas import ReplicaSlots
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 
 POOL = 100
 PRIORITIES = {"p": 0, "q": 0, "r": 0, "boss": 1}

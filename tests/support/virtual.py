@@ -15,7 +15,7 @@ from proxy.prediction.target_stats import Outcome
 from proxy.scheduling.claim import Claim, Need
 from proxy.scheduling.replicas import ReplicaSlots
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 
 
 class _Jumping(selectors.DefaultSelector):

@@ -9,7 +9,7 @@ from proxy.core.errors import ApiError
 from proxy.core.tasks import spawn
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Model, Target
-from proxy.hosting.loader import ModelLoader
+from proxy.hosting.explicit_load import ModelLoader
 from proxy.hosting.supervisor import Supervisor
 from proxy.upstream.peer import PEER_ERRORS
 

@@ -14,7 +14,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.relay.refusals import no_backend, raise_if_too_busy
 from proxy.scheduling.claim import Claim, Need, Refusal
 from proxy.scheduling.scheduler import Scheduler
-from proxy.scheduling.wait_time import Wait
+from proxy.scheduling.wait import Wait
 from proxy.upstream.peer import PEER_ERRORS
 
 
