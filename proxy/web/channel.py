@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import quote
 
-from starlette.types import Message, Receive, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from proxy.config.schema import Config
 from proxy.config.values import format_size
@@ -13,9 +13,8 @@ from proxy.core.errors import CANCELLED, CANCELLED_CODE, ApiError
 from proxy.core.jsonio import JSON
 from proxy.core.tasks import spawn
 from proxy.upstream.sse import EVENT_STREAM, data_frame
+from proxy.web.connection import BODY_IS_IN, DEPARTURE, Departure
 
-# A reply that is over by then has no need of a task to watch it.
-_UNWATCHED_SECONDS = 0.1
 _STREAM_HEADERS = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
 _ErrorWriter = Callable[[ApiError], bytes]
 
@@ -65,16 +64,18 @@ class Channel:
 
     stream_type = EVENT_STREAM
 
-    def __init__(self, receive: Receive, send: Send, request_id: str, *, has_body: bool) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, request_id: str) -> None:
         """The task that handles the request must be the one that makes this."""
         handler = asyncio.current_task()
         assert handler is not None
         self.handler: asyncio.Task[object] = handler
         self._receive = receive
         self._send = send
-        self._has_body = has_body
+        self._has_body = BODY_IS_IN in scope
+        self._departure: Departure = scope[DEPARTURE]
         self._parts: list[bytes] = []
-        self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._beating: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._interval = 0.0  # Heartbeats come this far apart, or never if it is 0.
         self._last_sent = 0.0
         self._heartbeat: Callable[[], bytes] | None = None
         self._status = 200
@@ -100,16 +101,16 @@ class Channel:
         """The reply is a stream, and from now on its silences are filled."""
         self.headers["content-type"] = self.stream_type
         if self._heartbeat is None:
-            self._last_sent = time.monotonic()
+            self._count_silence_from(time.monotonic())
         self._heartbeat = heartbeat
 
-    def fill_with_spaces(self, heartbeat: float) -> None:
+    def fill_with_spaces(self) -> None:
         """Pads a whole reply.
 
         The first space comes a beat late, so that more failures keep their status.
         """
         self._heartbeat = lambda: b" "
-        self._last_sent = time.monotonic() + heartbeat
+        self._count_silence_from(time.monotonic() + self._interval)
         self._is_padded = True
 
     def put(self, data: bytes) -> None:
@@ -163,31 +164,34 @@ class Channel:
         return {"type": "http.response.start", "status": self._status, "headers": headers}
 
     def start_watching(self, heartbeat: float) -> None:
-        """Cancel the handler when the client leaves, and send the heartbeats."""
-        later = self.handler.get_loop().call_later
-        self._watcher = later(_UNWATCHED_SECONDS, self._start_watcher, heartbeat)
+        """From now on the handler is cancelled if the client leaves, and heartbeats may begin."""
+        if self._departure.has_happened:
+            raise client_left()
+        self._departure.listener = self._note_departure
+        self._interval = heartbeat
 
     def stop_watching(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        # They refer back to the reply, which would then wait for the collector.
-        self._watcher = self._heartbeat = None
+        if self._beating:
+            self._beating.cancel()
+        # These refer back to the reply, which would then wait for the collector.
+        self._departure.listener = self._beating = self._heartbeat = None
 
-    def _start_watcher(self, heartbeat: float) -> None:
-        self._watcher = spawn("watching a client", self._watch(heartbeat))
+    def _note_departure(self) -> None:
+        self.interrupt(client_left())
 
-    async def _watch(self, heartbeat: float) -> None:
-        while True:
-            due = self._last_sent + heartbeat - time.monotonic() if self._heartbeat else heartbeat
-            if due <= 0 < heartbeat and self._heartbeat and not self.sending:
+    def _count_silence_from(self, moment: float) -> None:
+        self._last_sent = moment
+        if self._interval:  # A reply that is over before its first beat needs no task.
+            self._beating = self.handler.get_loop().call_later(self._interval, self._start_beating)
+
+    def _start_beating(self) -> None:
+        self._beating = spawn("sending heartbeats", self._beat())
+
+    async def _beat(self) -> None:
+        while self._heartbeat:
+            due = self._last_sent + self._interval - time.monotonic()
+            if due <= 0 and not self.sending:
                 self.put(self._heartbeat())
                 await self.flush()
-                continue
-            try:
-                async with asyncio.timeout((due if due > 0 else heartbeat) if heartbeat else None):
-                    message = await self._receive()
-            except TimeoutError:
-                continue
-            if message["type"] == "http.disconnect":
-                self.interrupt(client_left())
-                return
+            else:
+                await asyncio.sleep(due if due > 0 else self._interval)

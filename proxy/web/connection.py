@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 LONGEST_HEAD = 1 << 16
 BODY_IS_IN = "turnout.body_is_in"  # The scope has this key once the whole request has been read.
+DEPARTURE = "turnout.departure"  # The scope has its connection's Departure under this key.
 # Java's HTTP client offers this with every request, and the parser would then drop the body.
 _OFFER_OF_HTTP2 = re.compile(rb"\A((?:[^\r]+\r\n)+?)upgrade: *h2c\r\n", re.IGNORECASE)
 
@@ -20,6 +21,14 @@ class ClientTimeouts:
 
     upload: float = 120  # This is for sending a request, or for taking the last bytes of a reply.
     idle: float = 120  # This is for taking any part of a reply that is backed up.
+
+
+@dataclass(slots=True)
+class Departure:
+    """Tells the running request that its client has left. ASGI would need a task to listen."""
+
+    has_happened: bool = False
+    listener: Callable[[], None] | None = None
 
 
 class _JoiningTransport:
@@ -60,6 +69,7 @@ class ClientConnection(HttpToolsProtocol):
     def __init__(self, timeouts: ClientTimeouts, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._timeouts = timeouts
+        self._departure = Departure()
         self._timer: asyncio.TimerHandle | None = None
         self._stall_timer: asyncio.TimerHandle | None = None
         self._since_body = 0  # bytes of a head, or of trailers
@@ -73,6 +83,9 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._departure.has_happened = True
+        if self._departure.listener:
+            self._departure.listener()
         self._unset_keepalive_if_required()
         self._stay_open()
         if self._stall_timer:
@@ -116,6 +129,7 @@ class ClientConnection(HttpToolsProtocol):
         self._since_body = 0
         if self._timer:
             self._stay_open()
+        self.scope[DEPARTURE] = self._departure  # type: ignore[literal-required]
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -125,6 +139,8 @@ class ClientConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self.scope[BODY_IS_IN] = True  # type: ignore[literal-required]
         super().on_message_complete()
+        if not self.pipeline:  # A large body pauses reading, which would hide a departure.
+            self.flow.resume_reading()
 
     def send_400_response(self, msg: str) -> None:
         too_long = f"The request's headers are over {LONGEST_HEAD} bytes."

@@ -34,7 +34,6 @@ from proxy.usage.admission import Admission
 from proxy.usage.token_reservations import most_tokens
 from proxy.web.access import WRONG_KEY, Gate, caller_of
 from proxy.web.channel import Channel
-from proxy.web.connection import BODY_IS_IN
 from proxy.web.end_user import user_in_body, user_in_headers
 from proxy.web.models import find_model, not_allowed
 from proxy.web.pacer import Pacer
@@ -71,7 +70,7 @@ class Endpoint:
         if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
             del headers["x-request-id"]  # It would go into the log.
         record = Record(request_id(headers), scope["path"])
-        channel = Channel(receive, send, record.id, has_body=BODY_IS_IN in scope)
+        channel = Channel(scope, receive, send, record.id)
         if "anthropic-version" in headers:  # Its SDKs read the id from here.
             channel.headers["request-id"] = record.id
         record.interrupt = channel.interrupt
@@ -153,9 +152,9 @@ class Endpoint:
             prefixes = prefixes_of(request.body, headers, scope)
         request = _as_sent_by(request, model, record.client, client, headers, prefixes, scope)
         record.rough_prompt = prefixes.rough_tokens
-        if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:
-            channel.fill_with_spaces(config.heartbeat)
         channel.start_watching(config.heartbeat)
+        if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:
+            channel.fill_with_spaces()
         if api.write_count:
             channel.put(api.write_count(await self.relay.count(request, model)))
             return

@@ -41,6 +41,25 @@ async def test_a_client_that_leaves_closes_the_upstream_request(lab, stream, pau
     assert await proxy.metric("requests_in_flight") == 0
 
 
+@pytest.mark.parametrize("size", [70_000, 300_000, 2_000_000])
+async def test_a_client_that_leaves_after_a_large_body_is_noticed(lab, size):
+    server, proxy = await lab.pair(script=Script(pause_at=0))
+    _, writer = await open_request(proxy, user="x" * size)
+    await until(lambda: server.active)
+    writer.close()
+    await until(lambda: not server.active)
+    await proxy.until_metric("requests_total", 1, outcome="cancelled")
+
+
+@pytest.mark.parametrize("size", [1, 2_000_000])
+async def test_a_client_that_leaves_as_soon_as_it_has_asked_keeps_no_slot(lab, size):
+    server, proxy = await lab.pair(script=Script(pause_at=0))
+    _, writer = await open_request(proxy, user="x" * size)
+    writer.close()
+    await proxy.until_metric("requests_total", 1, outcome="cancelled")
+    await until(lambda: not server.active)
+
+
 async def test_a_client_that_leaves_the_queue_is_never_sent(lab):
     server, proxy = await lab.pair(script=Script(pause_at=0), slots=1)
     running = asyncio.create_task(proxy.chat())
