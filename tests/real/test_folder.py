@@ -81,7 +81,7 @@ async def test_a_prompt_that_outgrows_the_window_is_answered_after_a_restart(lab
     assert (await proxy.chat(model="smollm2", max_tokens=1)).status == 200
     assert proxy.backend("smollm2").lifecycle.measurements.context == 4096
     sysfs.hold("card1", os.getpid(), -taken)
-    await until(lambda: proxy.backend("smollm2").window_after_a_restart)
+    await until(lambda: proxy.backend("smollm2").lifecycle.window.after_a_restart)
     reply = await proxy.chat(words(4200), model="smollm2", max_tokens=1)
     assert (reply.error, reply.usage["prompt_tokens"] > 4200) == (None, True)
 
