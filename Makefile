@@ -192,8 +192,8 @@ bench-team: .venv/.dev .cache/valkey/.done
 bench-routing: .venv/.dev .cache/peer-smg/.done .cache/release-$(RELEASE)/.done
 	$(BIN)/python -m tests.bench.routing $(RELEASE) $(if $(TRACE),"$(TRACE)")
 
-bench-routing-real: .venv/.dev engines .cache/release-$(RELEASE)/.done
-	$(BIN)/python -m tests.bench.real_routing $(RELEASE)
+bench-routing-real: .venv/.dev engines .cache/peer-nginx/.done
+	$(BIN)/python -m tests.bench.real_routing
 
 PROBLEMS ?= 24
 

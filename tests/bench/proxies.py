@@ -44,6 +44,7 @@ def nginx(folder, port, backends):
             server {{
                 listen 127.0.0.1:{port};
                 proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+                proxy_read_timeout 300s;
                 location / {{ proxy_pass http://models; }}
             }}
         }}""")

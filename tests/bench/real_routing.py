@@ -1,10 +1,9 @@
-"""More agents than slots, on two real llama-servers: python -m tests.bench.real_routing RELEASE"""
+"""More agents than slots, on two real llama-servers: python -m tests.bench.real_routing"""
 
 import asyncio
 import itertools
 import random
 import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from tests.bench import proxies
 from tests.support.client import Client, assistant, user
-from tests.support.engines import installed, llama_server, until_answers
+from tests.support.engines import llama_server, until_answers
 
 AGENTS, TURNS, OPENING, STEP = 5, 6, 900, 20  # the last two are in words
 WORDS = ("river", "stone", "lamp", "garden", "window", "copper", "bridge", "winter", "orchard")
@@ -20,15 +19,14 @@ WORDS = ("river", "stone", "lamp", "garden", "window", "copper", "bridge", "wint
 CACHES = {"60 MiB": "60", "8 GiB, the default": "8192"}
 # It changes how much a cached turn saves on the CPU, and so which router wins.
 FLASH_ATTENTION = {"off": "off", "auto, the default": "auto"}
+# Each has the path that answers once it is ready.
 ROUTERS = {
-    "Turnout": proxies.turnout,
-    f"Turnout {sys.argv[1]}": partial(
-        proxies.turnout, python=installed(f"release-{sys.argv[1]}/bin/python")
-    ),
+    "Turnout": (partial(proxies.turnout, model_defaults={"reasoning": "off"}), "/ready"),
+    "Rotation": (proxies.nginx, "/health"),
 }
 
 
-async def agent(client, number, seconds):
+async def agent(client, number, seconds, usages):
     chance, history = random.Random(number), []
     for turn in range(TURNS):
         history.append(user(" ".join(chance.choices(WORDS, k=STEP if turn else OPENING))))
@@ -36,32 +34,33 @@ async def agent(client, number, seconds):
         reply = await client.chat(history, max_tokens=20, ignore_eos=True, temperature=0)
         assert reply.status == 200, reply.error
         seconds.append(time.monotonic() - began)
+        usages.append(reply.usage)
         history.append(assistant(reply.content))
         await asyncio.sleep(chance.uniform(0, 1))  # a tool runs
 
 
-async def measure(folder, router, options):
-    flags, seconds = ("-c", "4096", "-np", "1", *options), []
+async def measure(folder, router, ready_path, options):
+    flags = ("-c", "4096", "-np", "1", *options)
+    seconds, usages = [], []
     async with llama_server(folder, *flags) as first, llama_server(folder, *flags) as second:
         ports = [each.url.rpartition(":")[2] for each in (first, second)]
         async with proxies.running(
             *(router, folder, ports),
-            lambda program, port: until_answers(program, f"http://127.0.0.1:{port}/ready"),
-            model_defaults={"reasoning": "off"},
+            lambda program, port: until_answers(program, f"http://127.0.0.1:{port}{ready_path}"),
         ) as proxy:
             client = Client(f"http://127.0.0.1:{proxy.port}")
             client.http.timeout = 300
-            await asyncio.gather(*(agent(client, n, seconds) for n in range(AGENTS)))
-            cached, total = [await client.metric(f"{n}_tokens_total") for n in ("cached", "prompt")]
+            await asyncio.gather(*(agent(client, n, seconds, usages) for n in range(AGENTS)))
             await client.aclose()
-    return statistics.mean(seconds), cached / total
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    return statistics.mean(seconds), cached / sum(usage["prompt_tokens"] for usage in usages)
 
 
 async def main(folder):
     print(f"| `--flash-attn` | `--cache-ram` | {' | '.join(ROUTERS)} | Ratio |\n{'|---' * 5}|")
     for attention, cache in itertools.product(FLASH_ATTENTION, CACHES):
         options = ("--flash-attn", FLASH_ATTENTION[attention], "--cache-ram", CACHES[cache])
-        results = [await measure(folder, router, options) for router in ROUTERS.values()]
+        results = [await measure(folder, *router, options) for router in ROUTERS.values()]
         cells = " | ".join(f"{mean:.2f} s, {cached:.0%}" for mean, cached in results)
         ratio = results[0][0] / results[1][0]
         print(f"| {attention} | {cache} | {cells} | {ratio:.2f}× |", flush=True)
