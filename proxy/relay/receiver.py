@@ -130,7 +130,7 @@ class Receiver:
                     return  # Leaving the rest unread closes the connection, which frees the slot.
                 if saw_done:
                     self._end_stream()
-                    self._wait_for(_LINGER)
+                    self._wait_for(_LINGER, self._now())
         if not self._done:
             for frame in parser.end():
                 # A line cut short by the end is a break, and says nothing about the JSON.
@@ -164,20 +164,20 @@ class Receiver:
             raise broken(f"its reply is over {format_size(self._limits.reply)}")
         self._signs_seen = self._health.reply_flowed()
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
+        now = self._now()
         if has_output:
-            self._last_output = self._now()
+            self._last_output = now
             self._awaited = "further output"
-            self._timeout = self._wait_for(self._idle)
+            self._timeout = self._idle
+            self._wait_for(self._idle, now)
         elif self._last_output:  # Pings and empty deltas come while it works, but not for ever.
-            idle = self._idle
-            longest = self._longest_without_output
-            left = self._last_output + longest - self._now()
-            self._timeout = idle if self._wait_for(min(idle, left)) == idle else longest
+            left = self._last_output + self._longest_without_output - now
+            self._timeout = self._idle if self._idle <= left else self._longest_without_output
+            self._wait_for(min(self._idle, left), now)
 
-    def _wait_for(self, seconds: float) -> float:
-        due = self._now() + seconds
+    def _wait_for(self, seconds: float, now: float) -> None:
+        due = now + seconds
         slack = seconds * _SLACK
         if not due <= self._due <= due + slack:
             self._due = due + slack
             self._timer.reschedule(self._due)
-        return seconds

@@ -156,9 +156,11 @@ class Attempt:
             if self.usage and self.target.engine.usage_per_choice:
                 usage = self.usage.plus_output(usage.completion, usage.reasoning)
             self.usage = usage
-            self.output = max(self.output, usage.completion)
-            thinking = usage.reasoning or round(usage.completion * share_of_thinking)
-            self.reasoning = max(self.reasoning, thinking)
+            if usage.completion > self.output:
+                self.output = usage.completion
+            if usage.reasoning or share_of_thinking:
+                thinking = usage.reasoning or round(usage.completion * share_of_thinking)
+                self.reasoning = max(self.reasoning, thinking)
 
     def outcome(self) -> Outcome | None:
         """What it showed of its backend's speed and cache. None if that never began the work."""

@@ -113,6 +113,8 @@ class Connection(asyncio.Protocol):
         if self._has_more:
             await asyncio.sleep(0)
         while True:
+            while not (self._arrived or self._ended):
+                await self._news()
             was_full = len(self._arrived) > _MOST_BUFFERED
             piece = self._next_piece()
             if was_full and len(self._arrived) <= _MOST_BUFFERED and not self._wire.is_closing():
@@ -126,8 +128,6 @@ class Connection(asyncio.Protocol):
                 if self._inflater and not self._inflater.eof:
                     raise Unreadable("its gzip ends too soon")
                 return piece
-            if not self._arrived:
-                await self._news()
 
     async def read_all(self, limit: int) -> bytes:
         parts = []
