@@ -31,7 +31,7 @@ def json_within(text: str) -> str | None:
             if error.pos >= len(text.rstrip()) or "Unterminated" in error.msg:
                 return None  # The JSON was cut short, and its inner values are not the answer.
             at = max(error.pos, start.end())
-            false_starts = false_starts + 1
+            false_starts += 1
         except (ValueError, RecursionError):
             return None
     return max(reversed(found), key=len, default=None)

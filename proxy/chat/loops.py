@@ -57,7 +57,7 @@ class LoopWatch:
         matched.append(bytes(self._fresh[:_LOOK_BYTES]))
         del self._fresh[:_LOOK_BYTES]
         self._pieces = 0
-        self._looks = self._looks + 1
+        self._looks += 1
         if self._looks < _LOOKS_FOR_WORDS:
             return False
         unit = repeated_unit(b"".join(list(matched)[-_LOOKS_FOR_WORDS:]))

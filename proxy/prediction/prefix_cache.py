@@ -86,7 +86,7 @@ class PrefixCache:
                     break
                 if (entry := self.entries[depth]).wanted_until > now:
                     loss = (here.value - beyond.value) * entry.returning
-                    count = count + loss
+                    count += loss
                     size = size + loss * entry.size
         return count, size
 

@@ -40,8 +40,8 @@ class ChartPoints:
     def sample(self, output: int) -> None:
         """Call this once a second, with the tokens that were written in that second."""
         point = self._now
-        point.samples = point.samples + 1
-        point.output = point.output + output
+        point.samples += 1
+        point.output += output
         point.queued = max(point.queued, self._queued())
         if point.samples == _SAMPLES_A_POINT:
             self._now = _Point()

@@ -58,8 +58,8 @@ def log_fields(record: Record) -> Json:
     clamped_to = rescue = None
     looped = was_repaired = False
     for attempt in attempts:
-        output = output + attempt.output
-        reasoning = reasoning + attempt.reasoning
+        output += attempt.output
+        reasoning += attempt.reasoning
         dropped = attempt.dropped or dropped
         looped = looped or attempt.stopped is Stop.LOOP
         was_repaired = was_repaired or bool(attempt.repairs)

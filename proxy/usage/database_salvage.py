@@ -127,7 +127,7 @@ def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
         if _can_read(old, table, first, last):
             copies(first, last, "ASC")
             continue
-        failures = failures + 1
+        failures += 1
         is_whole = False
         if first < last:
             middle = (first + last) // 2
