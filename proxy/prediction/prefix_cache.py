@@ -87,7 +87,7 @@ class PrefixCache:
                 if (entry := self.entries[depth]).wanted_until > now:
                     loss = (here.value - beyond.value) * entry.returning
                     count += loss
-                    size = size + loss * entry.size
+                    size += loss * entry.size
         return count, size
 
 
