@@ -139,12 +139,13 @@ class SimulatedServer:
             scope["path"], dict(request.headers), content, dict(request.query_params)
         )
         is_work = scope["method"] == "POST" and received.path.startswith("/v1/")
-        (self.requests if is_work else self.side_requests).append(received)
-        if is_work:
-            self._working.add(id(received))
-        self.most_active = max(self.most_active, self.active)
 
         async def answer() -> None:
+            # Its answer is chosen before anyone who sees it here can change the settings.
+            (self.requests if is_work else self.side_requests).append(received)
+            if is_work:
+                self._working.add(id(received))
+            self.most_active = max(self.most_active, self.active)
             await self._answer(received, is_work, scope, send)
             # It goes at once, or the next request could be counted beside it.
             self._working.discard(id(received))
