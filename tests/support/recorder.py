@@ -13,7 +13,10 @@ _CALL_ID = re.compile(r"(?:call|toolu|fc)_\w{8,}")
 
 
 def _key(method, path, content):
-    body = _CALL_ID.sub("ID", json.dumps(json.loads(content or "null"), sort_keys=True))
+    request = json.loads(content or "null")
+    if request and request.get("cache_prompt"):  # That is llama-server's default.
+        del request["cache_prompt"]
+    body = _CALL_ID.sub("ID", json.dumps(request, sort_keys=True))
     return f"{method} {path} {hashlib.sha256(body.encode()).hexdigest()[:16]}"
 
 
