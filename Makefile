@@ -152,7 +152,7 @@ sglang := sglang==1.0.1
 	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
 	touch $@
 
-.PHONY: bench bench-team bench-routing bench-routing-real bench-rescue bench-loops bench-estimate
+.PHONY: bench bench-team bench-routing bench-routing-real bench-rescue bench-tools bench-loops bench-estimate
 
 PEERS := smg vllm-router litellm
 smg := smg==1.13.0
@@ -199,6 +199,23 @@ PROBLEMS ?= 24
 
 bench-rescue: .venv/.dev .cache/llama-recent/.done .cache/thinker/SmolLM3-3B.gguf
 	$(BIN)/python -m tests.bench.rescue $(PROBLEMS)
+	$(BIN)/python -m tests.bench.budgets $(PROBLEMS)
+
+CASES ?= 200
+
+bench-tools: .venv/.dev .cache/llama-recent/.done .cache/thinker/SmolLM3-3B.gguf .cache/bfcl/.done \
+		.cache/peer-forge/.done .cache/release-$(RELEASE)/.done
+	$(BIN)/python -m tests.bench.tools $(CASES) $(RELEASE)
+
+# Only its cases and its checker are used, and they need none of its dependencies.
+.cache/bfcl/.done: | .venv/.dev
+	$(BIN)/$(PIP_INSTALL) --no-deps --upgrade --target $(@D) bfcl-eval==2026.3.23
+	touch $@
+
+.cache/peer-forge/.done:
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=3.12 pip
+	$(@D)/bin/$(PIP_INSTALL) forge-guardrails==0.10.0
+	touch $@
 
 # FOLDERS holds the texts. By default they are the packages in .venv/.
 bench-loops: .venv/.dev

@@ -1,73 +1,28 @@
 """One choice of a reply, from what the backend wrote to what the client gets."""
 
-from dataclasses import dataclass, field
-
 from proxy.chat.answer_check import AnswerCheck, Suspicion
+from proxy.chat.budget_watch import BudgetWatch
 from proxy.chat.calls.calls_in_text import CallExtractor
-from proxy.chat.calls.declared import Tools
 from proxy.chat.calls.formats import Call
-from proxy.chat.calls.normalize import CallNormalizer, new_call_id, true_finish
+from proxy.chat.calls.held import HeldCalls
+from proxy.chat.calls.normalize import CallNormalizer, Fragments, new_call_id, true_finish
+from proxy.chat.calls.second_try import calls_from
+from proxy.chat.calls.unread import UnreadCalls
 from proxy.chat.events import Event, Finish, Promotion, ToolCall
+from proxy.chat.growing_text import GrowingText
 from proxy.chat.json_answer import JsonFilter, json_within, only_json
 from proxy.chat.loops import LoopWatch
 from proxy.chat.presenter import Presenter
+from proxy.chat.reply_options import RepairLog, ReplyOptions
 from proxy.chat.rescue import answer_within
 from proxy.chat.splitter import Piece, Splitter, stray_closer
 from proxy.chat.stops import Stop
-from proxy.config.marker_families import Markers
-from proxy.config.repair_names import ALL_REPAIRS, Repair
+from proxy.config.repair_names import Repair
 from proxy.config.schema import Mode
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 
-_FEWEST_BYTES_A_TOKEN = 2
 _SENTENCE_ENDS = tuple(each.encode() for each in '.!?。！？"”)]}*`$')
-
-
-@dataclass(slots=True)
-class ReplyOptions:
-    """What the config and the request together ask of a reply."""
-
-    mode: Mode = "separate"
-    markers: tuple[Markers, ...] = ()
-    may_follow_up: bool = False
-    tools: Tools = field(default_factory=dict)
-    wants_json: bool = False
-    may_be_blank: bool = False  # It continues a message, which may have been complete.
-    stops_loops: bool = False
-    repairs: frozenset[Repair] = ALL_REPAIRS
-
-
-class RepairLog:
-    """The repairs that may be made to a choice, and those made since the reply last asked."""
-
-    def __init__(self, allowed: frozenset[Repair]) -> None:
-        self._allowed = allowed
-        self._made: list[Repair] = []
-
-    def use(self, repair: Repair) -> bool:
-        """Whether it is allowed, in which case it is noted as made."""
-        if repair in self._allowed:
-            self._made.append(repair)
-        return repair in self._allowed
-
-    def take(self) -> list[Repair]:
-        made = self._made
-        self._made = []
-        return made
-
-
-class GrowingText(bytearray):
-    """A list of tokens would take fifteen times the memory, in every open stream."""
-
-    __slots__ = ()
-
-    def add(self, text: str) -> None:
-        self.extend(text.encode("utf-8", "surrogatepass"))
-
-    @property
-    def text(self) -> str:
-        return self.decode("utf-8", "surrogatepass")
 
 
 class Choice:
@@ -83,20 +38,24 @@ class Choice:
         reply_options: ReplyOptions,
         *,
         opened: bool = False,
-        budget: int | None = None,
+        budget: BudgetWatch | None = None,
     ) -> None:
-        """`budget` is the number of tokens at which the engine will end the thought."""
         self._budget = budget
         self.index = index
         self._options = reply_options
         self.repairs = RepairLog(reply_options.repairs)
         self._raw = reply_options.mode == "raw"
+        self._answer = GrowingText()
         self._splitter = Splitter(() if self._raw else reply_options.markers, opened=opened)
-        self._calls_in_thought = self._calls_in_answer = None
+        self._calls_in_thought = self._calls_in_answer = self._unread = self.held = None
         if reply_options.tools and not self._raw:
             self._calls_in_thought = CallExtractor(reply_options.tools)
             if Repair.CALL_IN_TEXT in reply_options.repairs and not reply_options.wants_json:
                 self._calls_in_answer = CallExtractor(reply_options.tools)
+            if self._calls_in_answer and Repair.INVALID_CALL in reply_options.call_checks:
+                self._unread = UnreadCalls(reply_options.tools, self._answer)
+            if reply_options.call_checks:
+                self.held = HeldCalls(index, reply_options, self.repairs)
         self._calls: CallNormalizer | None = None
         self._watch = LoopWatch() if reply_options.stops_loops else None
         self.stopped: Stop | None = None
@@ -107,7 +66,6 @@ class Choice:
         self._space = ""  # white space that counts only if more reasoning follows
         self._blank_answer = ""  # white space that counts only if an answer follows
         self._reasoning = GrowingText()
-        self._answer = GrowingText()
         # This and the written content are untrimmed, as the backend sent them.
         self.written_reasoning = GrowingText()
         self.written_content = GrowingText()
@@ -161,6 +119,19 @@ class Choice:
         return self._mode == "content" and self.has_reasoning
 
     @property
+    def thought_was_closed(self) -> bool:
+        """Whether the engine has ended the thought with Turnout's closing sentence."""
+        return self._budget is not None and self._budget.was_closed
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self._budget is not None and (self._budget.was_closed or self._budget.was_stopped)
+
+    @property
+    def call_fault(self) -> Repair | None:
+        return self.held.fault if self.held else None
+
+    @property
     def uses_markers(self) -> bool:
         return self._splitter.found_markers
 
@@ -203,10 +174,27 @@ class Choice:
         if not self._raw and self._options.repairs:
             self._calls = self._calls or CallNormalizer(self._options.tools, self.repairs.use)
             ready = self._calls.add(position, fragment)
-        out += [ToolCall(self.index, *each) for each in ready]
+        self._pass_on(ready, out)
         arguments = as_object(fragment.get("function")).get("arguments")
         if self._watch and arguments and self._watch.feed(str(arguments)):
             self._stop(Stop.LOOP)
+
+    def _pass_on(self, ready: Fragments, out: list[Event]) -> None:
+        if self.held:
+            self.held.add(ready, out)
+        else:
+            out += [ToolCall(self.index, *each) for each in ready]
+
+    def keep_budget(self, now: float) -> None:
+        """Stops a thought that is over its budget, unless it has ended or is writing a call."""
+        if not self._budget or self.following_up or self.finish or self.is_answering:
+            return
+        has_ended = self.uses_markers and not self._splitter.in_block
+        if not self._reasoning or has_ended or not self._budget.is_spent(now):
+            return
+        if not (self._calls_in_thought and self._calls_in_thought.is_holding_markup):
+            self._budget.was_stopped = True
+            self._stop(Stop.BUDGET)
 
     def _stop(self, why: Stop) -> None:
         self.stopped = why
@@ -215,23 +203,44 @@ class Choice:
     def end_attempt(self, out: list[Event], *, at_limit: bool = False) -> None:
         """The backend has finished this choice: nothing stays held back."""
         self._end_content(out)
+        if self._budget:
+            self._show_thought(self._budget.end(), out)
+        at_limit = at_limit or self.finish_reason == "length"
         if not self.has_calls:
-            self._free_calls(out)
+            self._free_calls(out, at_limit)
         if self._check and self._check.is_derailed and not self.has_answer:
             self._stop(Stop.DERAILED)
         self._flush_held_reasoning(out)
         self._flush_held_answer(out)
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
-        reason = self.finish_reason
-        if self._calls or (reason == "tool_calls" and not self.has_calls and not self._raw):
-            self._end_calls(out, at_limit or reason == "length")
+        claims_calls = self.finish_reason == "tool_calls" and not self.has_calls and not self._raw
+        is_unfinished = (bool(self._calls) or claims_calls) and self._end_calls(out, at_limit)
+        if self.held:
+            self.held.judge(is_cut=at_limit and is_unfinished and self.has_calls)
+            if not self.held.fault:
+                self._release_calls(self.held, out)
 
-    def _free_calls(self, out: list[Event]) -> None:
+    def _release_calls(self, held: HeldCalls, out: list[Event]) -> None:
+        if held.release(out) and not self.has_calls:
+            self.has_calls = True
+            self._finish_with("tool_calls")
+
+    def take_second_try(self, second: "Choice", events: list[Event]) -> None:
+        """`second` is a choice of its own, whose events were sent nowhere."""
+        assert self.held
+        calls = calls_from(events, second.answer)
+        is_an_answer = not calls and second.has_answer and "{" not in second.answer
+        if self.held.offer(calls, is_an_answer=is_an_answer):
+            self.has_calls = True
+            self._finish_with("tool_calls")
+
+    def _free_calls(self, out: list[Event], at_limit: bool) -> None:
         calls: list[Call] = []
         if self._answer and self._calls_in_answer:
             rest, calls = self._calls_in_answer.end(self.answer)
             self._show_answer(rest, out)
+            self._end_unread(out, at_limit and not calls)
             if calls:
                 self.repairs.use(Repair.CALL_IN_TEXT)
         elif not self._answer and self._calls_in_thought:
@@ -246,13 +255,24 @@ class Choice:
             fragment = {"id": new_call_id(), "type": "function", "function": function}
             self.add_call(position, fragment, out)
 
-    def _end_calls(self, out: list[Event], at_limit: bool) -> None:
+    def _end_unread(self, out: list[Event], is_cut: bool) -> None:
+        if self._unread and self.held:
+            markup, meant = self._unread.end(was_cut=is_cut)
+            if meant and self.held.add_unread(markup, meant, is_cut=is_cut):
+                self._presenter.close(out)
+                out = self.held.text
+            self._present(markup, out)
+
+    def _end_calls(self, out: list[Event], at_limit: bool) -> bool:
+        """Returns whether the last call is unfinished."""
         ready, is_cut = self._calls.end(at_limit=at_limit) if self._calls else ([], at_limit)
-        out += [ToolCall(self.index, *each) for each in ready]
+        if ready:
+            self._pass_on(ready, out)
         self._calls = None
         reason = true_finish(self.finish_reason, has_calls=self.has_calls, is_cut=is_cut)
         if reason != self.finish_reason and self.repairs.use(Repair.FINISH_REASON):
             self._finish_with(reason)
+        return is_cut
 
     def _finish_with(self, reason: str | None) -> None:
         self.finish = Finish(self.index, reason, self.finish.extra if self.finish else {})
@@ -264,7 +284,9 @@ class Choice:
         self._flush_held_answer(out)
         if self._json and (text := self._json.end()):
             self._presenter.answer(text, out)
-        self.close(out)
+        if self.held:
+            self.held.release_text(out)
+        self._close_text(out)
 
     def _end_content(self, out: list[Event]) -> None:
         if not self._splitter.passes_all:
@@ -298,7 +320,7 @@ class Choice:
         if self._freed_calls:
             return "tool_call"
         if not self.is_empty:
-            return "follow_up" if self.following_up else None
+            return "follow_up" if self.following_up and not self.is_over_budget else None
         if self.shows_reasoning_as_content:
             return "promote"
         # Half a thought is no answer, unless the model itself had nothing to add to it.
@@ -322,6 +344,11 @@ class Choice:
         return True
 
     def close(self, out: list[Event]) -> None:
+        self._close_text(out)
+        if self.held:
+            self.held.release(out)
+
+    def _close_text(self, out: list[Event]) -> None:
         if self._blank_answer and not self._answer and not self._reasoning:
             self._presenter.answer(self._blank_answer, out)
         self._presenter.close(out)
@@ -340,8 +367,10 @@ class Choice:
         """An engine does not say that a budget has cut the thought, so the signs must do."""
         if self._raw or self._mode == "content":
             return None
+        if self.thought_was_closed:
+            return self._check_for(Suspicion.CONTINUED, last_chance=not self._options.may_follow_up)
         ends_its_line = "\n" in self._space
-        is_spent = self._budget and len(self._reasoning) >= _FEWEST_BYTES_A_TOKEN * self._budget
+        is_spent = self._budget and self._budget.may_have_been_cut
         looks_cut = is_spent or not (ends_its_line or self._reasoning.endswith(_SENTENCE_ENDS))
         if ends_its_line and not looks_cut:
             return None
@@ -355,6 +384,9 @@ class Choice:
         return AnswerCheck(markers, suspicion, last_chance=last_chance, may_sign_off=may_sign_off)
 
     def _think(self, text: str, out: list[Event]) -> None:
+        self._show_thought(self._budget.feed(text) if self._budget else text, out)
+
+    def _show_thought(self, text: str, out: list[Event]) -> None:
         self._show_reasoning(
             self._calls_in_thought.feed(text) if self._calls_in_thought else text, out
         )
@@ -376,6 +408,8 @@ class Choice:
     def _flush_held_answer(self, out: list[Event]) -> None:
         if self._calls_in_answer:
             self._show_answer(self._calls_in_answer.give_up(), out)
+        if self._unread:
+            self._present(self._unread.give_up(), out)
 
     def _say(self, text: str, out: list[Event]) -> None:
         if not self._answer and not self._raw:
@@ -388,5 +422,15 @@ class Choice:
         self._show_answer(self._calls_in_answer.feed(text) if self._calls_in_answer else text, out)
 
     def _show_answer(self, text: str, out: list[Event]) -> None:
-        if shown := self._json.feed(text) if self._json else text:
-            self._presenter.answer(shown, out)
+        if self._json:
+            text = self._json.feed(text)
+        elif self._unread:
+            text = self._unread.feed(text)
+        self._present(text, out)
+
+    def _present(self, text: str, out: list[Event]) -> None:
+        if text and self.held and self.held.awaits_a_call and not self.has_calls:
+            self._presenter.close(out)
+            out = self.held.text
+        if text:
+            self._presenter.answer(text, out)

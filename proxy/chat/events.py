@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from proxy.chat.history import REASONING_FIELDS, reasoning_in
 from proxy.chat.json_answer import ObjectScan
@@ -66,6 +66,17 @@ class Finish:
 
 
 Event = Reasoning | Text | ToolCall | Promotion | Extra | Finish
+
+
+def joined(earlier: Any, later: Any) -> Any:
+    """Adds a later piece of a field to the earlier ones, which it may change in place."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        earlier |= {key: joined(earlier.get(key), value) for key, value in later.items()}
+    elif type(later) is type(earlier) in (str, list):
+        earlier += later
+    elif later is not None:
+        return later
+    return earlier
 
 
 def _count(value: object) -> int:

@@ -1,7 +1,6 @@
 """What a client asked and who asked it, and what that means however it is spelt."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -11,8 +10,9 @@ from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
 from proxy.core.jsonio import JSON, Json, as_object, objects_in, positive_int
 
 _HIDDEN = ReasoningSettings(mode="hide")
-# A budget this small breaks the closing marker in two, so it is taken as "off".
-_SMALLEST_BUDGET = 2
+_JSON_FIELDS = frozenset(("response_format", "structured_outputs", "json_schema", "guided_json"))
+# Engines refuse these in a stream, or leave them out of it.
+_ONLY_IN_WHOLE_REPLIES = ("prompt_logprobs", "use_beam_search", "best_of", "audio", "functions")
 
 
 class Kind(Enum):
@@ -59,67 +59,8 @@ class Request(NamedTuple):
         return _HIDDEN.over(settings) if settings.mode == "separate" else settings
 
 
-@dataclass(frozen=True, slots=True)
-class Thinking:
-    off: bool = False
-    effort: str | None = None
-    budget: int | None = None
-
-    @property
-    def level(self) -> str | None:
-        """The effort as it is sent. No open model knows `minimal`."""
-        return "low" if self.effort == "minimal" else self.effort
-
-
-OFF = Thinking(off=True)
-AS_IT_LIKES = Thinking()
-_JSON_FIELDS = frozenset(("response_format", "structured_outputs", "json_schema", "guided_json"))
-_BUDGET_FIELDS = ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
-_THINKING_FIELDS = frozenset(
-    (
-        *("chat_template_kwargs", "reasoning", "thinking", "reasoning_effort", "enable_thinking"),
-        *("think", *_BUDGET_FIELDS),
-    )
-)
-
-
-def wanted_thinking(body: Json, settings: ReasoningSettings) -> Thinking:
-    """The least thinking that the request or the settings ask for."""
-    if _THINKING_FIELDS.isdisjoint(body) and settings.budget is None:
-        return OFF if settings.thinking == "off" else AS_IT_LIKES
-    template = as_object(body.get("chat_template_kwargs"))
-    reasoning = as_object(body.get("reasoning"))
-    thinking = as_object(body.get("thinking"))
-    effort = body.get("reasoning_effort") or reasoning.get("effort")
-    switches = (
-        *(template.get("enable_thinking"), template.get("thinking")),
-        *(body.get("enable_thinking"), body.get("think"), reasoning.get("enabled")),
-    )
-    budgets = (
-        *map(body.get, _BUDGET_FIELDS),
-        *(settings.budget, reasoning.get("max_tokens"), thinking.get("budget_tokens")),
-    )
-    budget = min((b for b in budgets if type(b) is int and b >= 0), default=None)
-    if (
-        settings.thinking == "off"
-        or effort == "none"
-        or thinking.get("type") == "disabled"
-        or any(switch is False or switch == "false" for switch in switches)
-        or (budget is not None and budget < _SMALLEST_BUDGET)
-    ):
-        return OFF
-    effort = effort if isinstance(effort, str) else None
-    return Thinking(effort=effort, budget=budget) if effort or budget else AS_IT_LIKES
-
-
 def choices_in(body: Json) -> int:
     return positive_int(body.get("n_cmpl")) or positive_int(body.get("n")) or 1
-
-
-def asks_for_thinking(body: Json) -> bool:
-    """Whether it switches thinking on, for a server whose default is off."""
-    template = as_object(body.get("chat_template_kwargs"))
-    return template.get("enable_thinking") is True or template.get("thinking") is True
 
 
 def thought_reaches_content(body: Json, *, usually: bool) -> bool:
@@ -172,3 +113,16 @@ def declared_tools(body: Json) -> dict[str, Json]:
 
 def forces_tool_call(body: Json) -> bool:
     return body.get("tool_choice") not in (None, "auto", "none")
+
+
+def requires_a_call(body: Json) -> bool:
+    """A list of allowed tools requires one only if its mode says so."""
+    choice = as_object(body.get("tool_choice"))
+    mode = as_object(choice.get("allowed_tools") or choice).get("mode")
+    return forces_tool_call(body) and mode != "auto"
+
+
+def can_be_streamed(body: Json) -> bool:
+    """Whether a stream would give all that this request asks of a whole reply."""
+    is_refused = body.get("logprobs") and body.get("tools")  # by llama.cpp
+    return not (is_refused or any(map(body.get, _ONLY_IN_WHOLE_REPLIES)))

@@ -12,9 +12,15 @@ CLOSING = (
     "\n\nMy time to think is up, so I will now write the answer itself, as briefly as I can.\n"
 )
 CLOSING_WITH_TOOLS = "\n\nMy time to think is up, so I will now act on what I have worked out.\n"
-# A small model may repeat either of Turnout's closing sentences.
+ASKING = (
+    "Your time to think is up. Now write the answer itself, as briefly as you can, "
+    "in the language of my request."
+)
+ASKING_WITH_TOOLS = "Your time to think is up. Now act on what you have worked out."
+# A small model may repeat any of these sentences.
 ECHO = re.compile(
-    r"(?:(?:my )?time to think is up|I will now (?:write the answer|act on what))[^.:\n]*[.:]?\s*",
+    r"(?:(?:my |your )?time to think is up|I will now (?:write the answer|act on what))"
+    r"[^.:\n]*[.:]?\s*",
     re.IGNORECASE,
 )
 _END_OF_A_LOOP = 200
@@ -94,6 +100,10 @@ def answer_within(thought: str, families: tuple[Markers, ...]) -> str:
     return ending or _without_marks(thought, families).strip()
 
 
+def closing(*, has_tools: bool) -> str:
+    return CLOSING_WITH_TOOLS if has_tools else CLOSING
+
+
 def closed_thought(thought: str, *, has_looped: bool, has_tools: bool) -> str:
     """The model's own text, and then a last line that makes it stop thinking.
 
@@ -101,4 +111,11 @@ def closed_thought(thought: str, *, has_looped: bool, has_tools: bool) -> str:
     """
     if has_looped:  # One round of the loop is kept.
         thought = thought[: thought.find(thought[-_END_OF_A_LOOP:]) + _END_OF_A_LOOP]
-    return thought + (CLOSING_WITH_TOOLS if has_tools else CLOSING)
+    last_line = closing(has_tools=has_tools)
+    return thought.partition(last_line.rstrip())[0] + last_line
+
+
+def handed_back(thought: str, *, has_tools: bool) -> tuple[Json, ...]:
+    """The turns that give a model its own thought, where no engine can go on from that."""
+    asking = ASKING_WITH_TOOLS if has_tools else ASKING
+    return {"role": "assistant", "content": thought}, {"role": "user", "content": asking}

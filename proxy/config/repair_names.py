@@ -7,6 +7,7 @@ class Repair(StrEnum):
     # These repair a request.
     EFFORT_LEVEL = auto()
     TEMPLATE_ARGUMENTS = auto()
+    THINKING_BUDGET = auto()
     STREAM_OPTIONS = auto()
     EMPTY_TOOLS = auto()
     NAMED_TOOL_CHOICE = auto()
@@ -48,6 +49,9 @@ class Repair(StrEnum):
     CALL_ID = auto()
     CALL_NAME = auto()
     CALL_ARGUMENTS = auto()
+    ARGUMENT_TYPES = auto()
+    INVALID_CALL = auto()
+    REQUIRED_CALL = auto()
     FINISH_REASON = auto()
     UNPARSED_OUTPUT = auto()
 

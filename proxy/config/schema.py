@@ -39,7 +39,7 @@ from proxy.config.values import (
     Size,
     SizeOrAuto,
     Tokens,
-    TokensOrZero,
+    TokensOrTime,
     Url,
     ValkeyUrl,
     WebOrigin,
@@ -239,6 +239,9 @@ def _markers(value: object) -> tuple[Markers, ...]:
     return FAMILIES[name]
 
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
 class ReasoningSettings(Section):
     mode: Annotated[Mode, one_of(*MODES)] = "separate"
     field: Annotated[str, one_of("reasoning_content", "reasoning")] = "reasoning_content"
@@ -249,7 +252,8 @@ class ReasoningSettings(Section):
         Literal["auto", "off"],
         one_of("auto", "off", no="off", false="off", on="auto", yes="auto", true="auto"),
     ] = "auto"
-    budget: TokensOrZero | None = None
+    budget: TokensOrTime | None = None
+    efforts: dict[Annotated[str, one_of(*EFFORTS)], TokensOrTime] = Field(default_factory=dict)
     markers: Annotated[
         tuple[Markers, ...], PlainValidator(_markers, json_schema_input_type=str | list[str])
     ] = FAMILIES["auto"]

@@ -130,6 +130,28 @@ def parse_tokens(value: object) -> int:
     return tokens
 
 
+class ThinkingBudget(NamedTuple):
+    tokens: int | None = None
+    seconds: float | None = None
+
+
+def _thinking_budget(value: object) -> ThinkingBudget:
+    """`2m` is minutes, and `2M` is tokens."""
+    if isinstance(value, ThinkingBudget):
+        return value
+    text = _text(value, "a number of tokens, or a time")
+    try:
+        if text == "0":
+            return ThinkingBudget(tokens=0)
+        if re.fullmatch(r"[\d.,_ ]+[kKM]?", text):
+            return ThinkingBudget(tokens=parse_tokens(text))
+        seconds = parse_duration(text)
+    except ValueError:
+        hint = "write tokens like 2000 or 2K, or a time like 20s or 2m"
+        raise ValueError(f"`{value}` is not a thinking budget; {hint}") from None
+    return ThinkingBudget(seconds=seconds) if seconds else ThinkingBudget(tokens=0)
+
+
 def file_path(text: str) -> Path:
     """`~name` stays as it is when there is no such user, where `Path.expanduser` raises."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
@@ -254,7 +276,7 @@ Size = Annotated[int, _written(parse_size)]
 SizeOrAuto = Annotated[int | None, _written(_size_or_auto)]
 Moment = Annotated[datetime, BeforeValidator(_moment, json_schema_input_type=str)]
 Tokens = Annotated[int, _written(parse_tokens)]
-TokensOrZero = Annotated[int, _written(lambda v: 0 if v in (0, "0") else parse_tokens(v))]
+TokensOrTime = Annotated[ThinkingBudget, _written(_thinking_budget)]
 WebOrigin = Annotated[str, BeforeValidator(_origin)]
 Url = Annotated[str, BeforeValidator(parse_url)]
 ValkeyUrl = Annotated[str, BeforeValidator(_valkey_url)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from proxy.chat.repairs.table import Quirks
-from proxy.chat.request import Thinking
+from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import PUBLISHED, Capabilities, Capability, known
 from proxy.core import promtext
 from proxy.core.jsonio import Json, as_object, positive_int
@@ -125,6 +125,7 @@ class Engine:
     counts_tokens: ClassVar[bool] = False
     renders_prompts: ClassVar[bool] = False
     has_budget: ClassVar[bool] = False
+    constrains_output: ClassVar[bool] = False  # It holds a reply to a schema, even beside tools.
     # The engine lacks these, whatever its model can do.
     lacks: ClassVar[tuple[Capability, ...]] = ()
     ignored_fields: ClassVar[frozenset[str]] = frozenset()

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from zlib import crc32
 
 from proxy.chat.repairs.table import Quirk
-from proxy.chat.request import Thinking
+from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import Capabilities, known, shown_by_template
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
@@ -115,6 +115,7 @@ class LlamaCpp(Engine):
     counts_tokens = True
     renders_prompts = True
     has_budget = True
+    constrains_output = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
     ignored_fields = frozenset(("echo", "best_of", "suffix")).union(
         fields.HOSTED, fields.OLD_TOOLS, fields.SPEECH, fields.VLLM_GRAMMARS, fields.SGLANG_GRAMMARS
@@ -157,8 +158,7 @@ class LlamaCpp(Engine):
             return
         if thinking.budget:
             body["thinking_budget_tokens"] = thinking.budget
-            # It would close the thought in mid-line, which sends a model off its rails.
-            body.setdefault("reasoning_budget_message", "\n")
+            body.setdefault("reasoning_budget_message", thinking.closing)
             if "reasoning_budget_tokens" in body:  # Later builds read this field first.
                 body["reasoning_budget_tokens"] = thinking.budget
         if thinking.effort and facts.template_reads_effort:

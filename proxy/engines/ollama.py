@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 from dataclasses import replace
 
 from proxy.chat.repairs.table import Quirk
-from proxy.chat.request import Thinking
+from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import Capability, known
 from proxy.config.repair_names import Repair
 from proxy.core.jsonio import Json, as_object, objects_in, positive_int
@@ -48,6 +48,7 @@ class Ollama(Engine):
     )
     cuts_long_prompts = True
     renders_prompts = True
+    constrains_output = True
     window_needs_loading = True
     takes_any_request_id = True
 

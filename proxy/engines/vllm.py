@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from proxy.chat.request import Thinking
+from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import Capability
 from proxy.core.jsonio import Json, objects_in, positive_int
 from proxy.engines import ignored_fields as fields
@@ -33,6 +33,7 @@ class VllmDialect(Engine):
         *("reasoning_effort", "chat_template_kwargs", "chat_template", "continue_final_message"),
     )
     has_budget = True
+    constrains_output = True
     lacks: ClassVar[tuple[Capability, ...]] = (Capability.LLAMACPP_ROUTES,)
     ignored_fields = frozenset(("grammar",)) | fields.HOSTED | fields.OLD_TOOLS
     takes_cache_salt = True

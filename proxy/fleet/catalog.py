@@ -81,7 +81,12 @@ class Target:
         self.capabilities = {**backend.command.capabilities, **facts.capabilities, **denied}
         # Targets with one dialect are sent the same body, with one shape they give it the same
         # room, and with one vocabulary they count it alike.
-        thinking = (facts.can_think, facts.template_reads_effort, template.frame)
+        thinking = (
+            facts.can_think,
+            facts.template_reads_effort,
+            template.reads_effort,
+            template.frame,
+        )
         self.dialect = (engine, self.upstream_name, *thinking, self.quirks)
         self.shape = (*self.dialect, self.cap, self.window, self.shares_context)
         self.vocabulary: Vocabulary = (self.engine.name, self.upstream_name, facts.fingerprint)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from proxy.chat.history import rewrite_history
-from proxy.chat.request import OFF
 from proxy.chat.templates.examination import Refused, examine
 from proxy.chat.templates.facts import UNKNOWN_TEMPLATE, Template
+from proxy.chat.thinking import OFF, Thinking
 from proxy.config.schema import ReasoningSettings
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
@@ -57,6 +57,11 @@ class EngineRenderer:
         elif thinking:
             body["chat_template_kwargs"] = {"enable_thinking": True, "thinking": True}
         return await self._rendered(body, tries=2)
+
+    async def at_effort(self, body: Json, level: str) -> str:
+        body = {**body, "reasoning_effort": level}
+        self.engine.apply_thinking(body, Thinking(effort=level), self.facts)
+        return await self.prompt(body)
 
     async def _rendered(self, body: Json, tries: int) -> str:
         if not self.may_ask():

@@ -3,27 +3,28 @@
 What a target has refused is read from the request's earlier attempts.
 """
 
+import math
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.chat import hosted_tools, media
-from proxy.chat.choice import ReplyOptions
 from proxy.chat.history import has_soft_switch, is_continuation, rewrite_history, without_empty_tail
 from proxy.chat.repairs.table import Quirks, mended
+from proxy.chat.reply_options import ReplyOptions
 from proxy.chat.request import (
-    AS_IT_LIKES,
-    OFF,
     Kind,
     Request,
     asks_for_json,
-    asks_for_thinking,
+    can_be_streamed,
     choices_in,
     declared_tools,
+    requires_a_call,
     thought_reaches_content,
-    wanted_thinking,
 )
+from proxy.chat.rescue import closing
 from proxy.chat.templates.facts import Situation
+from proxy.chat.thinking import AS_IT_LIKES, OFF, Thinking, asks_for_thinking, wanted_thinking
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ModelSettings
@@ -55,6 +56,7 @@ _MESSAGES_MENDED_AT_ONCE = 300  # Mending this many takes a few milliseconds.
 _MORE_THAN_ANY_POOL = 1 << 40
 # A smaller output limit marks a probe or a benchmark, which wants no answer.
 _SMALLEST_REAL_LIMIT = 16
+_NO_CHECKS = frozenset[Repair]()
 WRITING = (Kind.CHAT, Kind.COMPLETION)
 _COMPLETION = (Capability.COMPLETION,)
 _OF_MEDIA = frozenset((Capability.VISION, Capability.AUDIO))
@@ -84,7 +86,7 @@ class Draft:
         self.dropped = dropped  # how many of its oldest messages are left out
         self.body = _with_parameters(request.body, model.settings)
         self.reasoning = request.reasoning_on(model.settings)
-        self.thinking = wanted_thinking(self.body, self.reasoning)
+        self._thinking = wanted_thinking(self.body, self.reasoning)
         self._requested_limit = requested_limit(self.body)
         self.messages: list[Json] = []
         if request.kind is Kind.CHAT:
@@ -143,39 +145,75 @@ class Draft:
     def reply_options(self) -> ReplyOptions:
         settings = self.reasoning
         body = self.body
+        tools = declared_tools(body)
         return ReplyOptions(
             mode=settings.mode,
             markers=settings.markers,
             may_follow_up=self.may_follow_up,
-            tools=declared_tools(body),
+            tools=tools,
+            call_checks=self._call_checks() if tools else _NO_CHECKS,
             wants_json=asks_for_json(body),
             may_be_blank=is_continuation(self.messages),
             stops_loops=self.stops_loops,
             repairs=self.model.settings.repair,
         )
 
+    def _call_checks(self) -> frozenset[Repair]:
+        checks = {Repair.ARGUMENT_TYPES}
+        if self._may_ask_again and not is_continuation(self.messages):
+            checks.add(Repair.INVALID_CALL)
+            checks.update([Repair.REQUIRED_CALL] * requires_a_call(self.body))
+        return self.model.settings.repair & checks
+
     @property
-    def may_follow_up(self) -> bool:
+    def _may_ask_again(self) -> bool:
         limit = self._requested_limit
         return (
-            self.reasoning.on_empty == "auto"
-            and self.reasoning.mode != "raw"
+            self.reasoning.mode != "raw"
             and not self.body.get("ignore_eos")
             and (limit is None or limit >= _SMALLEST_REAL_LIMIT)
+        )
+
+    @property
+    def may_follow_up(self) -> bool:
+        return self.reasoning.on_empty == "auto" and self._may_ask_again
+
+    def thinking_on(self, target: Target) -> Thinking:
+        thinking = self._thinking
+        if thinking.effort and not target.template.reads_effort:
+            thinking = thinking.within_its_effort(self.reasoning.efforts)
+        if thinking.budget and self.reasoning.mode != "raw":
+            return replace(thinking, closing=closing(has_tools=bool(declared_tools(self.body))))
+        return thinking
+
+    def may_stop_thinking_on(self, target: Target) -> bool:
+        """Whether there is a budget that Turnout may have to keep by itself."""
+        if self._thinking is AS_IT_LIKES or self.request.kind is not Kind.CHAT:
+            return False
+        thinking = self.thinking_on(target)
+        can_run_out = thinking.budget and thinking.budget < (self.highest_limit or math.inf)
+        is_seen = self.request.streamed or can_be_streamed(self.body)
+        return bool(thinking.seconds or can_run_out) and is_seen and self._may_ask_again
+
+    def is_streamed_from(self, target: Target) -> bool:
+        """A whole reply is fetched as a stream if its thought must be watched."""
+        return self.request.streamed or (
+            not self.step.follow_up and self.may_stop_thinking_on(target)
         )
 
     def is_opened_on(self, target: Target) -> bool:
         """Whether the reply's content begins inside a thought, with no opening marker."""
         if is_continuation(self.messages):
             return False
+        is_off = self.thinking_on(target).off
         if (given := self.reasoning.opened) is not None:
-            return given and not self.thinking.off
+            return given and not is_off
         if target.template.is_examined:
-            switch = False if self.thinking.off else asks_for_thinking(self.body) or None
+            switch = False if is_off else asks_for_thinking(self.body) or None
             situation = Situation(switch, after_a_result=self.messages[-1]["role"] == "tool")
             opens = target.template.opens_thought(situation, self.reasoning.markers)
         else:
-            opens = target.replies.begins_in_thought and not self.thinking.off
+            opens = target.replies.begins_in_thought and not is_off
         return (
             opens
             and thought_reaches_content(self.body, usually=not target.replies.splits_reasoning)
@@ -206,6 +244,10 @@ class Draft:
         quirks = self.quirks_on(target)
         if quirks and self.request.kind is Kind.CHAT:
             body, self.repairs[target.dialect] = mended(body, quirks, self.model.settings.repair)
+        if self.step.follow_up and (wanted := self.step.follow_up.response_format):
+            # The tools stay as they were mended, so that the prompt does too.
+            body = {**body, "response_format": wanted}
+            body.pop("tool_choice", None)
         if (partial := self.step.partial) is None:
             return body
         if partial.reasoning and (frame := target.template.frame):
@@ -218,7 +260,9 @@ class Draft:
         step = self.step
         kind = self.request.kind
         body = {**self.body, "model": target.upstream_name}
-        if self.request.streamed:  # Usage is always asked for, and passed on only if wanted.
+        if self.is_streamed_from(target):
+            body["stream"] = True
+            # Usage is always asked for, and passed on only if wanted.
             body["stream_options"] = as_object(body.get("stream_options")) | engine.stream_options
         elif kind is Kind.CHAT:
             body.pop("stream", None)
@@ -229,10 +273,11 @@ class Draft:
         if kind is not Kind.CHAT:
             body.pop("response_fields", None)  # It could hide the counts, so the reply applies it.
             return body
-        body["messages"] = rewrite_history(self.messages, self.reasoning, engine.history_field)
+        messages = [*self.messages, *step.follow_up.messages] if step.follow_up else self.messages
+        body["messages"] = rewrite_history(messages, self.reasoning, engine.history_field)
         if "tools" in body and "tools" in engine.ignored_fields:
             hosted_tools.replace_by_a_note(body)
-        thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking
+        thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking_on(target)
         if thinking is not AS_IT_LIKES:
             engine.apply_thinking(body, thinking, target.facts)
         if step.follow_up:

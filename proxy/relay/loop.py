@@ -28,7 +28,8 @@ def _is_awake(target: Target) -> bool:
 def _guess_unseen_output(draft: Draft, record: Record, sample: Sample) -> None:
     """A server never says how much it has written of a whole reply that is not complete."""
     attempt = record.attempts[-1]
-    is_unseen = draft.request.kind in WRITING and not draft.request.streamed and not attempt.usage
+    is_seen = draft.request.streamed or attempt.usage or attempt.has_output
+    is_unseen = draft.request.kind in WRITING and not is_seen
     attempt.guessed_output = 0
     if is_unseen and (attempt.guessed_prompt or not attempt.ended) and not attempt.is_complete:
         seconds = (attempt.ended or time.monotonic()) - attempt.began - attempt.examining
@@ -64,7 +65,7 @@ class Relay:
                 try:
                     while True:
                         await self.sender.send(draft, target, reply, record)
-                        if record.attempts[-1].was_refused:
+                        if record.attempts[-1].was_refused or reply.has_faulty_calls:
                             step = await asyncio.to_thread(next_step, draft, reply, record.attempts)
                         else:
                             step = next_step(draft, reply, record.attempts)

@@ -49,6 +49,7 @@ class Receiver:
     ) -> None:
         self._translate = translate
         self._request = request = draft.request
+        self._asked_for_a_stream = draft.is_streamed_from(attempt.target)
         self._reply = reply
         self._attempt = attempt
         self._limits = limits
@@ -102,7 +103,13 @@ class Receiver:
             raise Failed(failure_from_response(status, await answer.read_all(_LONGEST_ERROR_BODY)))
         if kind == b"text/html":
             raise broken("it sent an HTML page in place of JSON")
-        if self._request.streamed or (is_media and is_stream):
+        # A server may give a whole reply all the same, which a client that asked for one can have.
+        has_frames = is_stream or kind == _LINES
+        if (
+            self._request.streamed
+            or (self._asked_for_a_stream and has_frames)
+            or (is_media and is_stream)
+        ):
             await self._read_frames(answer, LineParser() if kind == _LINES else FrameParser())
         elif is_media and not kind.endswith(b"json"):
             while data := await answer.read():
@@ -163,6 +170,8 @@ class Receiver:
         if self._size > self._limits.reply:
             raise broken(f"its reply is over {format_size(self._limits.reply)}")
         self._signs_seen = self._health.reply_flowed()
+        if self._request.kind is Kind.CHAT and not self._request.streamed:
+            return  # A whole reply has one timeout, however it is fetched.
         # Until the first token only its own timeout runs, so a long prompt never seems idle.
         now = self._now()
         if has_output:

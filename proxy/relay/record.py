@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from time import monotonic, time
 from typing import NamedTuple
 
@@ -35,12 +35,28 @@ class Action(Enum):
     FAIL = auto()
 
 
+class Purpose(StrEnum):
+    """Why a choice is asked for again."""
+
+    EMPTY_REPLY = auto()
+    BUDGET = auto()
+    INVALID_CALL = auto()
+    REQUIRED_CALL = auto()
+
+
 class FollowUp(NamedTuple):
     """Which choice is asked for again, and how. Its step holds any text to go on from."""
 
     choice: int
-    thinks: bool
+    purpose: Purpose
+    thinks: bool  # Otherwise thinking is switched off.
     is_last: bool = True  # No other way of asking comes after it.
+    messages: tuple[Json, ...] = ()  # These follow the conversation.
+    response_format: Json | None = None
+
+    @property
+    def is_for_a_call(self) -> bool:
+        return self.purpose in (Purpose.INVALID_CALL, Purpose.REQUIRED_CALL)
 
 
 class Step(NamedTuple):
@@ -105,6 +121,11 @@ class Attempt:
     @property
     def spent_before(self) -> int:
         return max(self.step.spent, self.resumed_after)
+
+    @property
+    def purpose(self) -> Purpose | None:
+        """Why its choice was asked for again, if it was."""
+        return self.step.follow_up.purpose if self.step.follow_up else None
 
     @property
     def is_clamped(self) -> bool:
@@ -187,6 +208,7 @@ class Ending(NamedTuple):
     finish_reason: str | None = None
     rescues: tuple[str, ...] = ()  # what was done about each choice that was empty
     hint: str | None = None  # for the operator
+    is_over_budget: bool = False  # A thought was ended for that reason, as far as can be told.
 
 
 class Used(NamedTuple):
@@ -298,7 +320,7 @@ class Record:
             if attempt.setback:
                 own = Usage.of(0, attempt.output) if attempt.has_output else None
             elif attempt.stopped and not own:  # It was closed before the engine could say.
-                own = Usage.of(attempt.guessed_prompt, attempt.output)
+                own = Usage.of(attempt.prompt or attempt.guessed_prompt, attempt.output)
             if own:
                 total = total.plus_output(own.completion, own.reasoning) if total else own
         return total

@@ -106,6 +106,9 @@ class Sender:
             raise
         if not attempt.usage:
             self._guess_prompt(draft, attempt)
+            if attempt.stopped is Stop.BUDGET and (fit := draft.fit_on(target)):
+                count = await self.counter.count(fit.prompt, target, None, picked=True)
+                attempt.prompt = count.tokens if count.is_exact else 0
         elif target.engine.usage_per_choice:
             await self._count_every_choice(draft, attempt, attempt.usage, reply.outputs)
 
@@ -244,7 +247,7 @@ class Sender:
             target = attempt.target
             if failure is None:
                 break
-            is_twin = target.vocabulary == last.target.vocabulary and not following.step.is_mended
+            is_twin = target.vocabulary == last.target.vocabulary and not following.step.keeps_lease
             if failure.cause is Cause.ERROR and is_twin:
                 target.backend.health.request_failed(f"HTTP {failure.status}")
                 self.fleet.health_changed(target.backend)
@@ -306,7 +309,7 @@ async def _within_the_cap(fit: PromptFit, attempt: Attempt, headers: dict[str, s
 
 async def _ask_why(request: Request, body: Json, target: Target) -> None:
     """Raises the refusal that a stream hid. The same request for a whole reply is told it."""
-    if request.streamed and target.engine.hides_errors_in_streams and not request.encode_form:
+    if body.get("stream") and target.engine.hides_errors_in_streams and not request.encode_form:
         with failures_of_side_call("say why its stream ended"):
             async with asyncio.timeout(target.timeouts.first_token):
                 shortest = with_limit(body, 1, target.engine.limit_field)

@@ -24,6 +24,7 @@ from proxy.fleet.catalog import Catalog
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import REASONS_TO_SLEEP, StopReason
+from proxy.relay.record import Purpose
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import NO_BACKEND
 from proxy.usage.quotas import Meter, QuotaCounters, limits_of
@@ -118,6 +119,16 @@ class Metrics:
             "empty_replies", "Replies with no answer, by what was done.", "model", "action"
         )
         self.repairs = counter("repairs", "Requests or replies that were mended.", "model", "kind")
+        self.follow_ups = counter(
+            "follow_ups", "Requests that asked a model again, by why.", "model", "reason"
+        )
+        self.follow_up_tokens = counter(
+            "follow_up_tokens", "Output tokens of those requests.", "model", "reason"
+        )
+        self.follow_up_seconds = counter(
+            "follow_up_seconds", "Time that those requests took.", "model", "reason"
+        )
+        self.over_budget = counter("over_budget", "Thoughts that a budget ended.", "model")
         self.loops = counter("loops", "Streams that were stopped in a loop.", "model")
         self.context_actions = counter(
             "context_actions", "Requests changed or refused for their size.", "model", "action"
@@ -198,7 +209,11 @@ class Metrics:
         for name, model in catalog.models.items():
             for action in ("follow_up", "promote", "tool_call", "keep"):
                 self.empty_replies.labels(name, action)
+            for purpose in Purpose:
+                for counter in (self.follow_ups, self.follow_up_tokens, self.follow_up_seconds):
+                    counter.labels(name, purpose)
             self.loops.labels(name)
+            self.over_budget.labels(name)
             for action in ("clamp", "truncate", "reroute", "reject"):
                 self.context_actions.labels(name, action)
             for target in model.targets:

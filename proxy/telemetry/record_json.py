@@ -7,7 +7,7 @@ from operator import attrgetter
 from proxy.chat.stops import Stop
 from proxy.core.errors import CANCELLED, LIMIT_CODE, OVERFLOW_CODE
 from proxy.core.jsonio import Json, as_object
-from proxy.relay.record import Attempt, Record
+from proxy.relay.record import Attempt, Purpose, Record
 from proxy.scheduling.wait import Wait
 from proxy.telemetry.privacy import private_text, without_quotes_from
 
@@ -65,7 +65,7 @@ def log_fields(record: Record) -> Json:
         was_repaired = was_repaired or bool(attempt.repairs)
         if attempt.is_clamped:
             clamped_to = attempt.limit
-        if attempt.step.follow_up:
+        if attempt.step.follow_up and attempt.purpose is Purpose.EMPTY_REPLY:
             rescue = "follow_up"  # This holds even if the follow-up was never finished.
     for name, value in (
         ("queued", int(record.waited * 100) / 100),
@@ -79,6 +79,8 @@ def log_fields(record: Record) -> Json:
         ("empty_reply", record.ending.rescues[-1] if record.ending.rescues else rescue),
         ("repaired", was_repaired and ",".join(record.repairs())),
         ("looped", looped),
+        ("over_budget", record.ending.is_over_budget),
+        *(_follow_ups(attempts) if len(attempts) > 1 else ()),
         *(_trouble(record) if error or len(attempts) > 1 else ()),
         *(record.caller.items() if record.caller else ()),
         ("id", record.id),
@@ -86,6 +88,19 @@ def log_fields(record: Record) -> Json:
         if value:
             fields[name] = value
     return fields
+
+
+def seconds_of(attempt: Attempt) -> float:
+    return (attempt.ended or time.monotonic()) - attempt.began
+
+
+def _follow_ups(attempts: list[Attempt]) -> list[tuple[str, object]]:
+    again = [attempt for attempt in attempts if attempt.purpose]
+    return [
+        ("follow_ups", ",".join(str(each.purpose) for each in again if not each.step.is_mended)),
+        ("follow_up_tokens", sum(each.output for each in again)),
+        ("follow_up_seconds", _seconds(sum(map(seconds_of, again)))),
+    ]
 
 
 def _causes_of_retries(record: Record) -> str:
@@ -111,6 +126,7 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
     setback = attempt.setback
     return {
         "step": attempt.step.action.name.lower(),
+        "purpose": attempt.purpose,
         "model": attempt.model.name,
         "backend": attempt.target.backend.name,
         "began": _seconds(attempt.began - began),

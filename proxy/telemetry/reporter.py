@@ -16,7 +16,7 @@ from proxy.fleet.backend import Backend
 from proxy.relay.record import Record
 from proxy.telemetry.chart_points import ChartPoints
 from proxy.telemetry.metrics import Metrics
-from proxy.telemetry.record_json import for_the_disk, log_fields, retries_of
+from proxy.telemetry.record_json import for_the_disk, log_fields, retries_of, seconds_of
 from proxy.telemetry.request_log import RequestLog
 from proxy.telemetry.running_requests import Counted, RunningRequests
 from proxy.usage.recorder import UsageRecorder
@@ -113,6 +113,14 @@ class Reporter:
             if more := attempt.reasoning - reasoning:
                 self._metrics.reasoning.labels(*labels).inc(more)
 
+    def _count_follow_ups(self, record: Record) -> None:
+        for attempt in record.attempts:
+            if attempt.purpose:
+                labels = (attempt.model.name, attempt.purpose)
+                self._metrics.follow_ups.labels(*labels).inc(not attempt.step.is_mended)
+                self._metrics.follow_up_tokens.labels(*labels).inc(attempt.output)
+                self._metrics.follow_up_seconds.labels(*labels).inc(seconds_of(attempt))
+
     def _count(self, record: Record, fields: Json) -> None:
         metrics = self._metrics
         pair = (fields["model"], fields["backend"])
@@ -131,7 +139,10 @@ class Reporter:
                 metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
+        if "over_budget" in fields:
+            metrics.over_budget.labels(fields["model"]).inc()
         if len(record.attempts) > 1:
+            self._count_follow_ups(record)
             for attempt in retries_of(record):
                 metrics.retries.labels(attempt.target.backend.name, str(attempt.setback)).inc()
         counted_on, prompt, cached = record.counted_prompt()

@@ -18,6 +18,15 @@ _ACTIVITIES = {
     "failure": "attempts that failed",
 }
 _STEPS = {"follow_up": "Asking again for the answer: ", "resume": "Going on after the break: "}
+_PURPOSES = {
+    "budget": "Asking for the answer, after the thinking budget: ",
+    "invalid_call": "Asking again for a valid call: ",
+    "required_call": "Asking again for the required call: ",
+}
+_CALL_FAULTS = {
+    "invalid_call": "A tool call did not match its schema, or could not be read.",
+    "required_call": "A tool call was required, and the model made none.",
+}
 _RESCUES = {
     "follow_up": "The model wrote only reasoning, so Turnout asked it again for the answer.",
     "promote": "The model wrote only reasoning, so Turnout made that the answer.",
@@ -72,7 +81,8 @@ def _speed(tokens: float, seconds: float) -> str:
 
 
 def _work(attempt: Json, now: float) -> Iterator[Span]:
-    who = _STEPS.get(attempt["step"], "") + attempt["backend"]
+    why = _PURPOSES.get(attempt.get("purpose", "")) or _STEPS.get(attempt["step"], "")
+    who = why + attempt["backend"]
     began = attempt["began"]
     ended = now if attempt["ended"] is None else attempt["ended"]
     if loading := attempt["loading_seconds"]:
@@ -130,6 +140,21 @@ def _why_there(request: Json) -> Iterator[str]:
         yield f"It was predicted to take {predicted:.2f} s on {backend}."
 
 
+def _follow_ups(request: Json) -> Iterator[str]:
+    if "follow_ups" not in request:
+        return
+    purposes = request["follow_ups"].split(",")
+    for purpose, fault in _CALL_FAULTS.items():
+        if purpose in request.get("repaired", "").split(","):
+            yield f"{fault} Turnout asked again, and the client got the new call."
+        elif purpose in purposes and request["finish_reason"]:
+            yield f"{fault} Asking again did not help, so the client got the first reply."
+    tokens = request.get("follow_up_tokens", 0)
+    seconds = request.get("follow_up_seconds", 0)
+    requests = "1 more request" if len(purposes) == 1 else f"{len(purposes)} more requests"
+    yield f"Asking again took {requests}, {tokens:,} output tokens and {seconds:.2f} s."
+
+
 def _what_happened(request: Json) -> Iterator[str]:
     if prompt := request.get("prompt_tokens"):
         cached = request.get("cached_tokens")
@@ -146,6 +171,7 @@ def _what_happened(request: Json) -> Iterator[str]:
         ("clamped_to", "Its output limit was lowered to {:,} tokens, to fit the window or a cap."),
         ("dropped_messages", "{:,} old messages were dropped to fit the window."),
         ("omitted", "These were left out in translation: {}."),
+        ("over_budget", "The thinking budget ran out, so the thought was ended there."),
         ("looped", "The model kept repeating itself, so Turnout stopped it."),
     ):
         if value := request.get(field):
@@ -154,6 +180,7 @@ def _what_happened(request: Json) -> Iterator[str]:
         yield "After its thought was cut, the model wrote no proper answer, so that was withheld."
     if rescue := _RESCUES.get(request.get("empty_reply", "")):
         yield rescue
+    yield from _follow_ups(request)
     if reason := request["finish_reason"]:
         yield f"{_FINISHES.get(reason, '')} Its finish reason is '{reason}'.".lstrip()
 

@@ -24,11 +24,12 @@ from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet
 from proxy.hosting.client_keep_alive import KeepAlive
 from proxy.relay.capture import Capture
+from proxy.relay.chat_reply import ChatReply
 from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, WrittenCompletionReply
 from proxy.relay.loop import Relay
 from proxy.relay.plain_replies import EmbeddingsReply, PlainReply, WrittenReply
 from proxy.relay.record import Record
-from proxy.relay.reply import ChatReply, Reply
+from proxy.relay.reply import Reply
 from proxy.telemetry.reporter import Reporter
 from proxy.usage.admission import Admission
 from proxy.usage.token_reservations import most_tokens

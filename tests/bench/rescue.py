@@ -5,8 +5,6 @@ Every reply is kept in .cache/, so a run that was stopped goes on where it was.
 
 import asyncio
 import contextlib
-import re
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -14,12 +12,13 @@ from typing import NamedTuple
 from unittest import mock
 
 from proxy.chat import rescue
-from proxy.relay import steps
+from proxy.relay import follow_ups
+from tests.bench.answers import judged, print_results
+from tests.bench.paired import gain
 from tests.bench.problems import problems
 from tests.support.engines import ROOT, thinker_server
 from tests.support.lab import Lab
 from tests.support.recorder import Recorder
-from tests.support.thinker import is_polluted
 
 LIMIT, SLOTS = 300, 4
 REPLIES = ROOT / ".cache/bench-rescue.jsonl.gz"
@@ -38,38 +37,11 @@ WAYS = {
         patch=lambda: mock.patch.object(rescue, "CLOSING", "\n")
     ),
     "Ask again with thinking off": Way(
-        patch=lambda: mock.patch.object(steps, "thought_to_continue", lambda *_: None)
+        patch=lambda: mock.patch.object(follow_ups, "thought_to_continue", lambda *_: None)
     ),
     "Copy the reasoning": Way(on_empty="promote"),
     "Thinking off from the start": Way("off"),
 }
-
-
-class Result(NamedTuple):
-    is_right: bool
-    is_polluted: bool
-    is_empty: bool
-    is_cut: bool
-    tokens: int
-
-
-def final_number(text):
-    """The one that the answer marks as its result, or else its last."""
-    text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
-    marked = re.findall(r"(?:boxed\{|Answer\W)[^\d]{0,120}(\d+(?:\.\d+)?)", text)
-    return float((marked or re.findall(r"\d+(?:\.\d+)?", text) or ["nan"])[-1])
-
-
-def judged(reply, answer):
-    assert reply.status == 200, reply.error
-    text = reply.content
-    return Result(
-        final_number(text) == answer,
-        is_polluted(text),
-        not text.strip(),
-        reply.finish == "length",
-        reply.usage["completion_tokens"],
-    )
 
 
 async def measure(folder, cases):
@@ -98,22 +70,10 @@ async def measure(folder, cases):
     return results
 
 
-def gain(theirs, ours):
-    """How many more they got right, and the standard error of that."""
-    gains = [b.is_right - a.is_right for a, b in zip(ours, theirs, strict=True)]
-    return sum(gains), statistics.stdev(gains) * len(gains) ** 0.5
-
-
 def report(results):
     """Whether the default was clean, and within two standard errors of every other way."""
-    titles = ("Way", "Right", "Against the default", "Polluted", "Empty", "Cut", "Output tokens")
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     ours = results[DEFAULT]
-    for name, theirs in results.items():
-        right, polluted, empty, cut, tokens = map(sum, zip(*theirs, strict=True))
-        against = "" if theirs is ours else "{:+} ± {:.1f}".format(*gain(theirs, ours))
-        cells = (name, f"{right} of {len(theirs)}", against, polluted, empty, cut)
-        print(f"| {' | '.join(map(str, cells))} | {tokens / len(theirs):.0f} |")
+    print_results(results, ours)
     gains = (gain(theirs, ours) for theirs in results.values())
     is_beaten = any(more > 2 * error for more, error in gains)
     return not is_beaten and not any(each.is_polluted for each in ours)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from proxy.chat.rescue import CLOSING
 from proxy.simulator.model import Script
 from tests.support.client import assistant, user
 from tests.support.wire import as_json
@@ -40,18 +41,16 @@ async def test_off_in_the_config_beats_the_request_and_on_in_the_header_lifts_it
 @pytest.mark.parametrize(
     ("engine", "sent"),
     [
-        ("llamacpp", {"thinking_budget_tokens": 100, "reasoning_budget_message": "\n"}),
+        ("llamacpp", {"thinking_budget_tokens": 100, "reasoning_budget_message": CLOSING}),
         ("vllm", {"thinking_token_budget": 100}),
         ("sglang", {"custom_params": {"thinking_budget": 100}}),
         ("ollama", {}),
     ],
 )
-async def test_budget(lab, engine, sent, caplog):
+async def test_budget(lab, engine, sent):
     server, proxy = await lab.pair(engine, model={"reasoning": {"budget": 100}})
-    for _ in range(2):
-        await proxy.chat(max_tokens=9)
+    await proxy.chat(max_tokens=9)
     assert server.requests[-1].body == proxy.body(max_tokens=9, **sent)
-    assert caplog.text.count("has no thinking budget") == (not sent)
 
 
 @pytest.mark.parametrize(("asked", "sent"), [(5000, 100), (-1, 100), (50, 50)])

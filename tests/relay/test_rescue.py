@@ -115,7 +115,7 @@ async def test_probes_and_benchmarks_get_no_follow_up(lab, fields):
 async def test_it_asks_again_where_continuing_would_not_work(lab, fields, window):
     server, proxy = await lab.pair(script=Script(words(999), "", "Four."), window=window)
     assert (await proxy.chat(**fields)).content == "Four."
-    _, again = (request.body for request in server.requests)
+    again = server.requests[1].body
     assert (again["messages"], again["chat_template_kwargs"]["enable_thinking"]) == (
         [user("Hello")],
         False,

@@ -187,7 +187,7 @@ async def test_output_that_did_not_parse_is_asked_for_again(
 
 
 async def test_it_is_not_asked_for_again_once_the_client_has_a_call(lab):
-    server, proxy = await lab.pair()
+    server, proxy = await lab.pair(model={"repair": "unparsed_output"})
     error = frame({"error": {"message": UNPARSED, "code": 500}})
     server.next_replies.append(raw(chunk(tool_calls=[sound(arguments='{"pa')]), error))
     reply = await proxy.chat(stream=True, tools=TOOLS)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from proxy.chat.choice import Choice, ReplyOptions
+from proxy.chat.choice import Choice
 from proxy.chat.events import Reasoning, Text, ToolCall
+from proxy.chat.reply_options import ReplyOptions
 from proxy.config.schema import ReasoningSettings
 
 points = st.lists(st.integers(0, 999), max_size=12)

@@ -7,7 +7,17 @@ from itertools import starmap
 
 from proxy.apis.api import Api, Reading, Upload, check_types, required_objects
 from proxy.apis.openai.errors import error_body
-from proxy.chat.events import Event, Extra, Finish, Promotion, Reasoning, Text, ToolCall, Usage
+from proxy.chat.events import (
+    Event,
+    Extra,
+    Finish,
+    Promotion,
+    Reasoning,
+    Text,
+    ToolCall,
+    Usage,
+    joined,
+)
 from proxy.chat.request import Kind, Request
 from proxy.config.values import LIMIT_FIELDS
 from proxy.core import jsonio
@@ -149,24 +159,23 @@ class ChatWriter:
         texts: list[str] = []
         thoughts: list[str] = []
         calls: dict[int, Json] = {}
+        fields: Json = {}
         for event in events:
             if type(event) is Text:
                 texts.append(event.text)
             elif type(event) is Extra:
-                earlier = choice.get("logprobs")
-                choice |= event.of_choice
-                message |= event.of_message
-                if earlier:
-                    choice["logprobs"] = _joined_logprobs(earlier, event.of_choice.get("logprobs"))
+                joined(choice, event.of_choice)
+                joined(fields, event.of_message)
             elif type(event) is Finish:
                 choice |= event.extra
                 choice["finish_reason"] = event.reason
             elif type(event) is Reasoning:
                 thoughts.append(event.text)
             elif type(event) is ToolCall:
-                calls[event.position] = _joined_call(calls.get(event.position), event.fragment)
+                calls[event.position] = joined(calls.get(event.position), event.fragment)
             elif type(event) is Promotion:
                 thoughts.clear()  # Chat views would otherwise show the text twice.
+        message |= fields
         if calls:
             message["tool_calls"] = list(calls.values())
         if texts:
@@ -181,20 +190,3 @@ def _with_extra(entry: Json, extra: Extra | None) -> Json:
         entry |= extra.of_choice
         entry["delta"] |= extra.of_message
     return entry
-
-
-def _joined_call(call: Json | None, fragment: Json) -> Json:
-    if call is None:
-        return fragment
-    function = as_object(call.get("function"))
-    more = as_object(fragment.get("function"))
-    joined = {key: function.get(key, "") + text for key, text in more.items()}
-    return {**call, "function": function | joined}
-
-
-def _joined_logprobs(first: object, second: object) -> Json:
-    """A follow-up's tokens come after those of the first reply."""
-    before = as_object(first)
-    after = as_object(second)
-    both = [k for k in after if isinstance(after[k], list) and isinstance(before.get(k), list)]
-    return before | after | {key: before[key] + after[key] for key in both}

@@ -8,8 +8,8 @@ from proxy.chat.calls.declared import Tools
 from proxy.chat.calls.formats import BARE, CLOSERS, READERS, Call
 from proxy.chat.splitter import possible_marker_start
 
-_MARKS = "|".join(re.escape(mark) for mark in READERS if mark != BARE)
-_OPENER = re.compile(_MARKS + r'|\{(?=\s*(?:"name"|"type"|(?:"[a-z]{0,4})?\Z))')
+MARKS = "|".join(re.escape(mark) for mark in READERS if mark != BARE)
+_OPENER = re.compile(MARKS + r"""|\{(?=\s*(?:"name"|'name'|"type"|(?:["'][a-z]{0,4})?\Z))""")
 _WORTH_A_LOOK = re.compile(r"[<\[{]|\s\Z")
 _FENCE = re.compile(r"^ {0,3}(?:```|~~~)", re.MULTILINE)
 _INSIDE_JSON = ("[", ",", "(", "=", '":')
@@ -48,6 +48,14 @@ def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[C
     return None
 
 
+def only_calls(text: str, tools: Tools) -> list[Call]:
+    """The calls of a text that holds nothing else."""
+    try:
+        return _calls_to_the_end(Cursor(text, tools))
+    except (NotACall, Unfinished):
+        return []
+
+
 def first_calls_in(prompt: str, tools: Tools) -> str | None:
     """The markup of the first calls in a prompt, if they are in a format that can be read back."""
     cursor = Cursor(prompt, tools)
@@ -63,7 +71,7 @@ def first_calls_in(prompt: str, tools: Tools) -> str | None:
     return prompt[opener.start() : end] if has_calls else None
 
 
-def _is_quoted(markup: str, before: str) -> bool:
+def is_quoted(markup: str, before: str) -> bool:
     line = before.rpartition("\n")[2]
     return (
         len(_FENCE.findall(before)) % 2 == 1
@@ -81,6 +89,10 @@ class CallExtractor:
         self._tools = tools
         self._held: list[str] = []
         self._until_next_parse = 0
+
+    @property
+    def is_holding_markup(self) -> bool:
+        return bool(self._held and _OPENER.search(self._held[0]))
 
     def feed(self, text: str) -> str:
         if not self._held and not _WORTH_A_LOOK.search(text):
@@ -102,7 +114,7 @@ class CallExtractor:
         text = self.give_up()
         if found := _closing_calls(text, self._tools, final=True):
             start, calls = found
-            if not answer or not _is_quoted(text[start:], answer.removesuffix(text[start:])):
+            if not answer or not is_quoted(text[start:], answer.removesuffix(text[start:])):
                 return text[:start].rstrip(), calls
         return text, []
 

@@ -8,7 +8,7 @@ from typing import Any
 from proxy.chat.calls.declared import Tools, declared_name
 
 _SPACE = re.compile(r"\s*")
-_NAME = re.compile(r'[^\s<>{\["]{0,200}')
+_NAME = re.compile(r"""[^\s<>{(\["']{0,200}""")
 # An error this near the end of the text may be only a literal or an escape cut in two.
 _LONGEST_JSON_TOKEN = 16
 _FIRST_SLICE = 1024

@@ -1,10 +1,10 @@
 """What a request's tools say about a name or a value that a model wrote."""
 
 import re
-from functools import reduce
 from itertools import islice
 from typing import Any
 
+from proxy.chat.schema_walk import referenced
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object, objects_in
 
@@ -22,20 +22,6 @@ def declared_name(written: str, tools: Tools) -> str | None:
     bare = match[1] if (match := _BEFORE_A_MARKER.match(written)) else ""
     names = (bare, _CALL_NUMBER.sub("", bare.removeprefix("functions.")))
     return next((name for name in names if name in tools), None)
-
-
-def referenced(reference: object, root: object) -> object:
-    """What a `$ref` within the same schema points to, or None."""
-
-    def inside(outer: object, key: str) -> object:
-        if isinstance(outer, list):
-            is_within = key.isdecimal() and int(key[:9]) < len(outer)
-            return outer[int(key[:9])] if is_within else None
-        return as_object(outer).get(key.replace("~1", "/").replace("~0", "~"))
-
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    return reduce(inside, reference.split("/")[1:], root)
 
 
 def _types_of(schema: Json, root: Json) -> list[Any]:

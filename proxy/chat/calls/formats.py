@@ -61,9 +61,11 @@ def _bare_json(cursor: Cursor) -> list[Call]:
     if cursor.take_if('"type"'):
         for part in (":", '"function"', ","):
             cursor.take(part)
-    for part in ('"name"', ":", '"'):
-        cursor.take(part)
+    # A Python dict is not read, but it is held until its name is known.
+    for parts in (('"name"', "'name'"), (":",), ('"', "'")):
+        cursor.take(*parts)
     name = cursor.tool_name()
+    cursor.take('"', "'")
     cursor.at = start
     written = cursor.json_value()
     call = _call(name, written.get("arguments", written.get("parameters")), cursor)
@@ -222,6 +224,7 @@ READERS: dict[str, Callable[[Cursor], list[Call]]] = {
         ("<｜tool▁calls▁begin｜>", "<|tool_calls_section_begin|>", "<|end|>"), _wrapper
     ),
 }
+WRAPPERS = tuple(mark for mark, reader in READERS.items() if reader is _wrapper)
 # What may stand between calls and after them.
 CLOSERS = (
     *("</tool_call>", "<tool_call|>", "<|tool_response>", "<|call|>", "<|eom_id|>", "</s>", ";"),

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 
 from proxy.chat.request import forces_tool_call
+from proxy.config.schema import EFFORTS
 from proxy.core.jsonio import Json, as_object, objects_in
 
-_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_LEVELS = ("none", *EFFORTS)
 _LIST_OF_LEVELS = re.compile(
     r"(?:supported \w+(?: are|:)|must be|should be|expected one of)(.*?)(?:\bgot\b|$)",
     re.IGNORECASE | re.MULTILINE,
@@ -47,6 +48,11 @@ def effort_level(body: Json, accepted: Sequence[str]) -> Json:
 
 def template_arguments(body: Json) -> Json:
     return _without(body, "chat_template_kwargs")
+
+
+def thinking_budget(body: Json) -> Json:
+    """Turnout keeps the budget by itself then."""
+    return _without(body, "thinking_token_budget")
 
 
 def stream_options(body: Json) -> Json:

@@ -1,24 +1,10 @@
 """The schemas of tools and of JSON formats, where an engine cannot make a grammar of them."""
 
 import re
-from collections.abc import Callable
 
-from proxy.chat.calls.declared import referenced
+from proxy.chat.schema_walk import LISTS, MAPS, SchemaMend, referenced, walk
 from proxy.core.jsonio import Json, as_object, objects_in
 
-# Keywords that hold schemas. Under any other, and as a property's name, `pattern` is only data.
-_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SINGLES = (
-    "items",
-    "additionalProperties",
-    "contains",
-    "propertyNames",
-    "not",
-    "if",
-    "then",
-    "else",
-)
 _TYPES = {
     **{
         name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")
@@ -34,8 +20,8 @@ _TYPES = {
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SHAPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(_MAPS, (dict,)),
-    **dict.fromkeys((*_LISTS, "required", "enum"), (list,)),
+    **dict.fromkeys(MAPS, (dict,)),
+    **dict.fromkeys((*LISTS, "required", "enum"), (list,)),
     **dict.fromkeys(_COUNTS, (int,)),
     **dict.fromkeys(_LIMITS, (int, float)),
     **dict.fromkeys(("pattern", "format", "description"), (str,)),
@@ -48,32 +34,16 @@ _CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.?|[^\]\\])*+(?:\]|\Z)|\\.", re.DOTALL)
 _UNKNOWN_ESCAPE = re.compile(r"\\(?![nrtxu])[A-Za-z0-9]")
 _BEYOND_A_GRAMMAR = re.compile(r"\(\?(?!:)|[*+?}]\?|\{\d*,?\d{4}|.\^|\$.")
 
-_SchemaMend = Callable[[Json, Json], Json]  # given one schema, and the root that it is part of
 
-
-def _walk(schema: object, root: Json, mend: _SchemaMend) -> object:
-    if not isinstance(schema, dict):
-        return schema
-    schema = mend(dict(schema), root)
-    for key, value in schema.items():
-        if key in _MAPS and isinstance(value, dict):
-            schema[key] = {name: _walk(each, root, mend) for name, each in value.items()}
-        elif key in _LISTS + _SINGLES and isinstance(value, list):
-            schema[key] = [_walk(each, root, mend) for each in value]
-        elif key in _SINGLES:
-            schema[key] = _walk(value, root, mend)
-    return schema
-
-
-def _at(holder: object, path: tuple[str, ...], mend: _SchemaMend) -> object:
+def _at(holder: object, path: tuple[str, ...], mend: SchemaMend) -> object:
     if not path:
-        return _walk(holder, as_object(holder), mend)
+        return walk(holder, as_object(holder), mend)
     if not isinstance(holder, dict) or path[0] not in holder:
         return holder
     return {**holder, path[0]: _at(holder[path[0]], path[1:], mend)}
 
 
-def _in_every_schema(body: Json, mend: _SchemaMend) -> Json:
+def _in_every_schema(body: Json, mend: SchemaMend) -> Json:
     for path in (("response_format", "json_schema", "schema"), ("response_format", "schema")):
         body = as_object(_at(body, path, mend))
     if tools := objects_in(body.get("tools")):
@@ -141,9 +111,9 @@ def _well_shaped(schema: Json, root: Json) -> Json:
         schema["prefixItems"] = schema.pop("items")
     if "items" in schema:
         schema["items"] = _as_schema(schema["items"])
-    for key in schema.keys() & _MAPS:
+    for key in schema.keys() & MAPS:
         schema[key] = {name: _as_schema(each) for name, each in schema[key].items()}
-    for key in schema.keys() & _LISTS:
+    for key in schema.keys() & LISTS:
         schema[key] = list(map(_as_schema, schema[key]))
     return schema
 

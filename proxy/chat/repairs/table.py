@@ -119,6 +119,7 @@ TABLE: dict[Repair, _RepairRow] = {
     Repair.TEMPLATE_ARGUMENTS: _of_body(
         fields.template_arguments, r"chat_template(?:_kwargs)?\W{0,2} is not supported"
     ),
+    Repair.THINKING_BUDGET: _of_body(fields.thinking_budget, r"thinking_token_budget"),
     Repair.STREAM_OPTIONS: _of_body(fields.stream_options, r"stream.options.{0,30} only"),
     Repair.EMPTY_TOOLS: _of_body(
         fields.empty_tools,

@@ -40,6 +40,8 @@ class Renderer(Protocol):
 
     async def prompt(self, body: Json, thinking: bool | None = None) -> str: ...
 
+    async def at_effort(self, body: Json, level: str) -> str: ...
+
     async def continued(self, body: Json, thought: str) -> str | None:
         """The prompt that goes on after this closed thought, if the engine can make one."""
 
@@ -56,6 +58,7 @@ async def examine(renderer: Renderer) -> Template:
     off = prompts[Situation(False)]
     thoughts = await _accepted(renderer, _with_thoughts(), quirks)
     frame = await _frame(renderer, question, usual)
+    reads_effort = await _reads_effort(renderer, question)
     await renderer.prompt(question)  # A server that has begun to refuse everything shows nothing.
     return Template(
         is_examined=True,
@@ -66,6 +69,7 @@ async def examine(renderer: Renderer) -> Template:
         keeps_earlier_reasoning=_EARLIER_THOUGHT in thoughts,
         endings={each: text.rstrip()[-_LENGTH_OF_AN_ENDING:] for each, text in prompts.items()},
         has_switch=bool(off) and off != (on or usual),
+        reads_effort=reads_effort,
         switch_changes_start=bool(off) and _start(off) != _start(on or usual),
         frame=frame,
     )
@@ -155,6 +159,14 @@ def _with_thoughts() -> Json:
         calling("a", reasoning_content=_THOUGHT),
         result(),
     )
+
+
+async def _reads_effort(renderer: Renderer, question: Json) -> bool:
+    try:
+        low, high = [await renderer.at_effort(question, level) for level in ("low", "high")]
+    except Refused:
+        return False
+    return low != high
 
 
 async def _frame(renderer: Renderer, question: Json, usual: str) -> ThoughtFrame | None:

@@ -44,6 +44,7 @@ class Template:
     keeps_earlier_reasoning: bool = True
     endings: Mapping[Situation, str] = field(default_factory=dict)  # Its prompts end with these.
     has_switch: bool = True  # Thinking can be switched off.
+    reads_effort: bool = False  # Its prompt changes with the level of effort.
     # The switch changes the start of the prompt, so that the engine's cache is lost.
     switch_changes_start: bool = False
     frame: ThoughtFrame | None = (

@@ -1,0 +1,169 @@
+"""Checking a call's arguments against its tool's schema, in a time that has a bound.
+
+A schema is a user's input, and the check runs on the event loop. Whatever could be slow gets no
+check at all, and so does a schema that is not valid.
+"""
+
+import re
+from itertools import islice
+from typing import NamedTuple
+
+import jsonschema_rs
+
+from proxy.chat.calls.declared import Tools
+from proxy.chat.schema_walk import LISTS, MAPS, SINGLES, referenced, walk
+from proxy.core import jsonio
+from proxy.core.jsonio import Json, as_object
+
+# A schema's size is counted in subschemas, once its references are written out.
+_LARGEST_SCHEMA = 2000
+_BYTES_FOR_A_SUBSCHEMA = 32
+# A step is one subschema tried on one value. All the calls of a choice share these.
+_MOST_STEPS = 300_000
+_STEPS_TO_COMPILE = 20  # for each subschema
+_FEWEST_STEPS_A_VALUE = 30
+_MOST_PROBLEMS = 5
+_LONGEST_PROBLEM = 300
+_IGNORED = frozenset(
+    (
+        *("description", "title", "default", "examples", "format"),
+        *("$comment", "$id", "$schema", "$defs", "definitions"),
+    )
+)
+_HOLDERS = frozenset((*MAPS, *LISTS, *SINGLES))
+_HIDDEN_FROM_THE_WALK = re.compile(rb'"(?:\$\w*[rR]ef|pattern|patternProperties)":')
+# A group that is repeated, and ends with a repeat or holds a choice, can backtrack.
+_BACKTRACKS = re.compile(r"(?:[*+}?]|\|[^()|]*)\)+[*+{]")
+_COUNTED_REPEAT = re.compile(r"(\d{1,9}),?\}")
+_LINEAR_PATTERNS = jsonschema_rs.RegexOptions()
+
+
+class _Unchecked(Exception):
+    pass
+
+
+class _Inliner:
+    """Writes out one schema's references, and measures it. A recursive one grows too large."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.pattern_size = 0
+
+    def __call__(self, written: Json, root: Json) -> Json:
+        self._grow(1 + len(written) // _BYTES_FOR_A_SUBSCHEMA)
+        schema = {key: value for key, value in written.items() if key not in _IGNORED}
+        if "$ref" in schema:
+            if not isinstance(target := referenced(schema.pop("$ref"), root), dict):
+                raise _Unchecked
+            return self({"allOf": [schema, target]} if schema else target, root)
+        if schema.pop("nullable", None) is True:  # This is OpenAPI's spelling.
+            return {"anyOf": [schema, {"type": "null"}]}
+        for key, value in schema.items():
+            self._measure(key, value)
+        return schema
+
+    def _measure(self, key: str, value: object) -> None:
+        if key == "pattern":
+            self._measure_pattern(str(value))
+        elif key in _HOLDERS and isinstance(value, dict | list):
+            self._grow(len(value) // _BYTES_FOR_A_SUBSCHEMA)
+            for pattern in value if key == "patternProperties" else ():
+                self._measure_pattern(str(pattern))
+        else:
+            data = jsonio.dumps({key: value})
+            self._grow(len(data) // _BYTES_FOR_A_SUBSCHEMA)
+            if _HIDDEN_FROM_THE_WALK.search(data):
+                raise _Unchecked
+
+    def _measure_pattern(self, pattern: str) -> None:
+        self._grow(len(pattern))
+        repeats = sum(map(int, _COUNTED_REPEAT.findall(pattern)))
+        self._grow(repeats // _BYTES_FOR_A_SUBSCHEMA)
+        self.pattern_size += len(pattern) + repeats
+        if _BACKTRACKS.search(pattern):
+            raise _Unchecked
+
+    def _grow(self, size: int) -> None:
+        self.size += size
+        if self.size > _LARGEST_SCHEMA:
+            raise _Unchecked
+
+
+class _Compiled(NamedTuple):
+    schema: Json
+    validator: jsonschema_rs.Validator
+    size: int
+    pattern_size: int
+
+
+def _values_in(arguments: Json, most: int) -> int:
+    """It stops counting once there are more than `most`."""
+    values: list[object] = [arguments]
+    for value in islice(values, most):
+        if isinstance(value, dict | list):
+            values += islice(value.values() if isinstance(value, dict) else value, most)
+        if len(values) > most:
+            break
+    return len(values)
+
+
+def _described(error: jsonschema_rs.ValidationError) -> str:
+    """A long message begins with the value, and ends with what is wrong with it."""
+    place = ".".join(map(str, error.instance_path))[:_LONGEST_PROBLEM]
+    message = error.message
+    if len(message) > _LONGEST_PROBLEM:
+        message = f"{message[: _LONGEST_PROBLEM // 2]}…{message[-_LONGEST_PROBLEM // 2 :]}"
+    return f"`{place}`: {message}" if place else message
+
+
+class ArgumentChecker:
+    """Owns the compiled schemas of one choice's calls, and the steps that are left for them."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._compiled: dict[str, _Compiled | None] = {}
+        self._steps_left = _MOST_STEPS
+
+    def schema_of(self, name: str) -> Json | None:
+        """The tool's schema with no references or descriptions, or None if it gets no check."""
+        compiled = self._compiled_for(name)
+        return compiled.schema if compiled else None
+
+    def problems(self, name: str, arguments: Json, length: int) -> list[str]:
+        """`length` is that of the arguments as text. What gets no check has no problems."""
+        if not (compiled := self._compiled_for(name)):
+            return []
+        steps_a_value = max(compiled.size, _FEWEST_STEPS_A_VALUE)
+        steps = steps_a_value * _values_in(arguments, self._steps_left // steps_a_value + 1)
+        steps += compiled.pattern_size * length // _BYTES_FOR_A_SUBSCHEMA
+        if steps > self._steps_left:
+            return []
+        self._steps_left -= steps
+        try:
+            if compiled.validator.is_valid(arguments):
+                return []
+            errors = compiled.validator.iter_errors(arguments)
+            return list(map(_described, islice(errors, _MOST_PROBLEMS)))
+        except ValueError:  # The library cannot take half of a surrogate pair.
+            return []
+
+    def _compiled_for(self, name: str) -> _Compiled | None:
+        if name not in self._compiled:
+            self._compiled[name] = self._compile(self._tools[name])
+        return self._compiled[name]
+
+    def _compile(self, parameters: Json) -> _Compiled | None:
+        if self._steps_left <= 0:
+            return None
+        inliner = _Inliner()
+        draft = {"$schema": parameters["$schema"]} if "$schema" in parameters else {}
+        try:
+            schema = as_object(walk(parameters, parameters, inliner))
+            validator = jsonschema_rs.validator_for(
+                schema | draft, pattern_options=_LINEAR_PATTERNS, offline=True
+            )
+        except (_Unchecked, RecursionError, ValueError):
+            return None
+        finally:
+            self._steps_left -= min(inliner.size, _LARGEST_SCHEMA) * _STEPS_TO_COMPILE
+        return _Compiled(schema, validator, inliner.size, inliner.pattern_size)
