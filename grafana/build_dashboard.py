@@ -154,6 +154,14 @@ ROWS: dict[str, list[Panel]] = {
             {"{{model}} {{kind}}": f"60 * ({REPAIRS} or {LOOPS})"},
         ),
         per_minute(
+            *("Seconds spent asking again", "For an answer, or for a call that can be used."),
+            *("follow_up_seconds_total", MODEL, "model", "reason"),
+        ),
+        per_minute(
+            *("Thoughts ended by a budget", "By llama.cpp or by Turnout."),
+            *("over_budget_total", MODEL, "model"),
+        ),
+        per_minute(
             *("Requests changed for their size", "Clamped, truncated, rerouted or rejected."),
             *("context_actions_total", MODEL, "model", "action"),
         ),

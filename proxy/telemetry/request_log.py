@@ -18,7 +18,7 @@ from proxy.usage.recorder import UsageRecorder
 
 _REMEMBERED = 200
 _OVERHEAD_OF_A_CAPTURE = 2000
-_SIGNS_OF_TROUBLE = frozenset(("retried", "empty_reply", "repaired", "looped"))
+_SIGNS_OF_TROUBLE = frozenset(("retried", "empty_reply", "repaired", "looped", "follow_ups"))
 
 
 def _suits(search: RequestFilter, record: Record) -> bool:

@@ -76,6 +76,23 @@ async def test_markers_switches_sockets_and_mistakes(lab, start_llama):
     assert await proxy.metric("retries_total") == 0
 
 
+@pytest.mark.parametrize("build", ["llama", "llama-recent"])
+async def test_a_required_call_is_made_and_a_time_ends_a_thought(lab, start_llama, build):
+    model = {"defaults": {"temperature": 0, "max_tokens": 60}}
+    proxy = await lab.proxy(await start_llama(build=build), model=model)
+    capital = tool("capital", city={"enum": ["Paris", "Rome"]})
+    capital["function"]["parameters"]["required"] = ["city"]
+    for stream in (False, True):
+        fields = {"tools": [capital], "tool_choice": "required", "reasoning_effort": "none"}
+        ((name, arguments),) = (await proxy.chat(QUESTION, stream=stream, **fields)).calls
+        assert (name, arguments["city"] in ("Paris", "Rome")) == ("capital", True)
+    await proxy.save(models={"sim": {"backends": "a", "reasoning": {"budget": "1ms"}, **model}})
+    for stream in (False, True):
+        reply = await proxy.chat(QUESTION, stream=stream)
+        assert reply.reasoning and reply.content and "time to think" not in reply.response.text
+    await proxy.until_metric("follow_ups_total", 2, reason="budget")
+
+
 async def test_the_count_equals_the_engines_own(lab, start_llama):
     """A refusal shows the count, so each prompt goes to a tiny cap and then to the real one."""
     models = {"sim": "a", "tiny": {"backends": "a", "context": 8}}

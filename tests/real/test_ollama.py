@@ -2,7 +2,7 @@ import json
 import time
 from itertools import product
 
-from tests.support.client import assistant, user, words
+from tests.support.client import assistant, tool, user, words
 from tests.support.waiting import until
 
 QUESTION = "What is the capital of France?"
@@ -27,6 +27,19 @@ async def test_a_reply_that_only_thinks_is_rescued_and_thinking_can_be_switched_
     )
     assert (off.reasoning, off.usage["completion_tokens"]) == ("", 3)
     assert (await proxy.chat(QUESTION, reasoning_effort="minimal", max_tokens=1)).status == 200
+
+
+async def test_a_budget_holds_and_a_required_call_is_made_though_it_has_neither(lab, ollama):
+    proxy = await lab.proxy(ollama, model={"defaults": {"temperature": 0, "max_tokens": 60}})
+    capital = tool("capital", city={"enum": ["Paris", "Rome"]})
+    capital["function"]["parameters"]["required"] = ["city"]
+    for stream in (False, True):
+        reply = await proxy.chat(QUESTION, stream=stream, thinking_budget_tokens=4)
+        assert (reply.reasoning, "Paris" in reply.content) == ("The capital of France", True)
+        fields = {"tools": [capital], "tool_choice": "required", "reasoning_effort": "none"}
+        ((name, arguments),) = (await proxy.chat(QUESTION, stream=stream, **fields)).calls
+        assert (name, arguments["city"] in ("Paris", "Rome")) == ("capital", True)
+    await proxy.until_metric("repairs_total", 2, kind="required_call")
 
 
 async def test_a_prompt_that_it_would_cut_is_refused_even_before_the_model_is_loaded(lab, ollama):

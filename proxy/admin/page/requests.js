@@ -40,6 +40,8 @@ function describe(request, element) {
       RESCUES[request.empty_reply],
       request.repaired && `repaired: ${request.repaired}`,
       request.looped && "stopped in a loop",
+      request.over_budget && "thinking budget ran out",
+      request.follow_ups?.includes("_call") && "asked again for a call",
       request.retried && "tried again",
       request.clamped_to && `output limit lowered to ${number(request.clamped_to)}`,
       request.omitted && `left out: ${request.omitted}`,
