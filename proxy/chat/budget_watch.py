@@ -32,7 +32,7 @@ class BudgetWatch:
         self._tokens = self._length = 0
         self._began: float | None = None
         self.was_closed = False  # The engine has ended the thought with the closing sentence.
-        self.was_stopped = False  # Turnout has ended it.
+        self._was_stopped = False
 
     def feed(self, text: str) -> str:
         """Returns what the model itself wrote."""
@@ -56,6 +56,13 @@ class BudgetWatch:
     def may_have_been_cut(self) -> bool:
         """Whether the thought is long enough for the engine to have ended it."""
         return self._length >= _FEWEST_CHARACTERS_A_TOKEN * (self._engine_budget or math.inf)
+
+    @property
+    def has_ended_the_thought(self) -> bool:
+        return self.was_closed or self._was_stopped
+
+    def note_stop(self) -> None:
+        self._was_stopped = True
 
     def is_spent(self, now: float) -> bool:
         """The time runs from the first call, so that reading the prompt does not count."""

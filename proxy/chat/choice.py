@@ -46,6 +46,7 @@ class Choice:
         self.repairs = RepairLog(reply_options.repairs)
         self._raw = reply_options.mode == "raw"
         self._answer = GrowingText()
+        self._text_beside_calls = GrowingText()
         self._splitter = Splitter(() if self._raw else reply_options.markers, opened=opened)
         self._calls_in_thought = self._calls_in_answer = self._unread = self.held = None
         if reply_options.tools and not self._raw:
@@ -125,7 +126,7 @@ class Choice:
 
     @property
     def is_over_budget(self) -> bool:
-        return self._budget is not None and (self._budget.was_closed or self._budget.was_stopped)
+        return self._budget is not None and self._budget.has_ended_the_thought
 
     @property
     def call_fault(self) -> Repair | None:
@@ -166,6 +167,7 @@ class Choice:
     def add_call(self, position: int, fragment: Json, out: list[Event]) -> None:
         if not self.has_calls:
             self._end_content(out)
+            self._end_thought(out)
             self._flush_held_reasoning(out)
             self._flush_held_answer(out)
             self._presenter.close(out)
@@ -193,7 +195,7 @@ class Choice:
         if not self._reasoning or has_ended or not self._budget.is_spent(now):
             return
         if not (self._calls_in_thought and self._calls_in_thought.is_holding_markup):
-            self._budget.was_stopped = True
+            self._budget.note_stop()
             self._stop(Stop.BUDGET)
 
     def _stop(self, why: Stop) -> None:
@@ -203,8 +205,7 @@ class Choice:
     def end_attempt(self, out: list[Event], *, at_limit: bool = False) -> None:
         """The backend has finished this choice: nothing stays held back."""
         self._end_content(out)
-        if self._budget:
-            self._show_thought(self._budget.end(), out)
+        self._end_thought(out)
         at_limit = at_limit or self.finish_reason == "length"
         if not self.has_calls:
             self._free_calls(out, at_limit)
@@ -217,7 +218,8 @@ class Choice:
         claims_calls = self.finish_reason == "tool_calls" and not self.has_calls and not self._raw
         is_unfinished = (bool(self._calls) or claims_calls) and self._end_calls(out, at_limit)
         if self.held:
-            self.held.judge(is_cut=at_limit and is_unfinished and self.has_calls)
+            is_cut = at_limit and is_unfinished and self.has_calls
+            self.held.judge(was_stopped=is_cut or self.finish_reason == "content_filter")
             if not self.held.fault:
                 self._release_calls(self.held, out)
 
@@ -225,6 +227,11 @@ class Choice:
         if held.release(out) and not self.has_calls:
             self.has_calls = True
             self._finish_with("tool_calls")
+
+    @property
+    def text_beside_calls(self) -> str:
+        """The answer, without the calls that were read from it."""
+        return self._text_beside_calls.text
 
     def take_second_try(self, second: "Choice", events: list[Event]) -> None:
         """`second` is a choice of its own, whose events were sent nowhere."""
@@ -258,10 +265,8 @@ class Choice:
     def _end_unread(self, out: list[Event], is_cut: bool) -> None:
         if self._unread and self.held:
             markup, meant = self._unread.end(was_cut=is_cut)
-            if meant and self.held.add_unread(markup, meant, is_cut=is_cut):
-                self._presenter.close(out)
-                out = self.held.text
-            self._present(markup, out)
+            are_calls = bool(meant) and self.held.add_unread(markup, meant, is_cut=is_cut)
+            self._present(markup, out, may_be_replaced=are_calls)
 
     def _end_calls(self, out: list[Event], at_limit: bool) -> bool:
         """Returns whether the last call is unfinished."""
@@ -358,6 +363,7 @@ class Choice:
             if piece.is_reasoning:
                 self._think(piece.text, out)
                 continue
+            self._end_thought(out)
             if self._reasoning and not (self._check or self._answer or self.has_calls):
                 self._check = self._check_after_the_thought()
             if text := self._check.feed(piece.text) if self._check else piece.text:
@@ -385,6 +391,10 @@ class Choice:
 
     def _think(self, text: str, out: list[Event]) -> None:
         self._show_thought(self._budget.feed(text) if self._budget else text, out)
+
+    def _end_thought(self, out: list[Event]) -> None:
+        if self._budget and (text := self._budget.end()):
+            self._show_thought(text, out)
 
     def _show_thought(self, text: str, out: list[Event]) -> None:
         self._show_reasoning(
@@ -428,9 +438,15 @@ class Choice:
             text = self._unread.feed(text)
         self._present(text, out)
 
-    def _present(self, text: str, out: list[Event]) -> None:
-        if text and self.held and self.held.awaits_a_call and not self.has_calls:
-            self._presenter.close(out)
-            out = self.held.text
-        if text:
-            self._presenter.answer(text, out)
+    def _present(self, text: str, out: list[Event], *, may_be_replaced: bool = False) -> None:
+        if not text:
+            return
+        if self.held:
+            self._text_beside_calls.add(text)
+            if may_be_replaced or (self.held.awaits_a_call and not self.has_calls):
+                self._presenter.close(out)
+                events: list[Event] = []
+                self._presenter.answer(text, events)
+                self.held.hold_text(events)
+                return
+        self._presenter.answer(text, out)

@@ -294,7 +294,11 @@ def _repairs(value: object) -> frozenset[Repair]:
     if str(value).lower() in _SWITCHES:
         return ALL_REPAIRS if _SWITCHES[str(value).lower()] else frozenset()
     if isinstance(value, dict):
-        raise ValueError("expected true, false, or a list of the repairs to allow")
+        if any(str(each).lower() not in _SWITCHES for each in value.values()):
+            raise ValueError("each repair takes true or false, as in {invalid_call: false}")
+        off = [name for name, each in value.items() if not _SWITCHES[str(each).lower()]]
+        _repairs(list(value))
+        return ALL_REPAIRS - _repairs(off)
     written = value if isinstance(value, list) else str(value).split(",")
     names = [str(each).strip().lower().replace("-", "_") for each in written]
     for name in names:
@@ -313,7 +317,9 @@ class ModelDefaults(Section):
     resume: bool | None = None
     repair: Annotated[
         frozenset[Repair],
-        PlainValidator(_repairs, json_schema_input_type=bool | tuple[Repair, ...]),
+        PlainValidator(
+            _repairs, json_schema_input_type=bool | tuple[Repair, ...] | dict[Repair, bool]
+        ),
     ] = ALL_REPAIRS
     loops: Annotated[Literal["stop", "keep"], one_of("stop", "keep")] = "stop"
     capabilities: Annotated[tuple[_Published, ...], OneOrMore] | None = None

@@ -198,7 +198,7 @@ class Draft:
     def is_streamed_from(self, target: Target) -> bool:
         """A whole reply is fetched as a stream if its thought must be watched."""
         return self.request.streamed or (
-            not self.step.follow_up and self.may_stop_thinking_on(target)
+            not (self.step.follow_up or self.step.is_whole) and self.may_stop_thinking_on(target)
         )
 
     def is_opened_on(self, target: Target) -> bool:

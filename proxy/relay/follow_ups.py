@@ -9,12 +9,14 @@ from proxy.chat.request import declared_tools, forces_format, forces_tool_call
 from proxy.chat.rescue import closed_thought, handed_back
 from proxy.chat.stops import Stop
 from proxy.engines.base import Partial
+from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Target
 from proxy.relay.draft import Draft
 from proxy.relay.record import Action, Attempt, FollowUp, Purpose, Step
 from proxy.relay.reply import Reply
 
 _MORE_TRIES_FOR_A_CALL = 2
+_FAULTS_OF_THE_REQUEST = (Cause.OVERFLOW, Cause.UNPARSED)
 
 
 def next_follow_up(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step | None:
@@ -113,6 +115,8 @@ def _for_a_call(
     if has_declined or len(tried) >= _MORE_TRIES_FOR_A_CALL:
         return None
     last = attempts[-1]
+    if last.setback and not last.was_refused and last.setback not in _FAULTS_OF_THE_REQUEST:
+        return None
     target = last.target
     wanted = None
     if target.engine.constrains_output and not tried and not forces_format(draft.body):
@@ -124,11 +128,13 @@ def _for_a_call(
     # Under a constraint the same prompt is enough, unless the model must see what it has written.
     has_more = len(held.faulty) < len(held.calls) or held.is_cut or (thought and not goes_on)
     messages = tried[-1].messages if tried and not last.setback else ()
-    if not wanted or has_more or (held.calls and choice.answer.strip() != held.markup.strip()):
-        messages += tuple(second_try.telling(held, choice.answer, thought))
+    text = choice.text_beside_calls
+    if not wanted or has_more or (held.calls and text.strip() != held.markup.strip()):
+        messages += tuple(second_try.telling(held, text, thought))
         is_shown = target.template.keeps_reasoning and messages[-1]["role"] == "tool"
         thought = second_try.THOUGHT if is_shown else thought
-    # A model that has thought need not think again, unless the switch would lose the cached prompt.
-    thinks = goes_on or not choice.has_reasoning or target.template.switch_changes_start
+    # A second thought would escape a budget, and is otherwise worth only the cached prompt.
+    is_needless = choice.has_reasoning and not target.template.switch_changes_start
+    thinks = goes_on or not (is_needless or draft.may_stop_thinking_on(target))
     follow_up = FollowUp(choice.index, purpose, thinks, messages=messages, response_format=wanted)
     return on_the_same_lease(last, follow_up, Partial(thought, "") if goes_on else None)

@@ -70,6 +70,7 @@ class Step(NamedTuple):
     # These are tried on that lease's target, in place of those that it is known for.
     quirks: Quirks = ()
     is_mended: bool = False  # It repeats a step that was refused, with one more repair.
+    is_whole: bool = False  # A whole reply is not fetched as a stream, even to keep a budget.
     ruled_out: tuple["Attempt", ...] = ()  # Their targets are not asked again.
 
 

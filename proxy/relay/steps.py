@@ -31,6 +31,8 @@ def next_step(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step:
         return next_follow_up(draft, reply, attempts) or _FINISH
     if (quirks := _remedy(draft, attempts)) is not None:
         return last.step._replace(keeps_lease=True, quirks=quirks, is_mended=True)
+    if _refused_our_stream(draft, last):
+        return last.step._replace(keeps_lease=True, is_mended=True, is_whole=True)
     is_too_large = draft.request.cuts_inputs and batch_size_in(last.failure)
     if is_too_large and not last.step.is_mended:
         return last.step._replace(keeps_lease=True, is_mended=True)
@@ -47,8 +49,7 @@ def _after_a_setback(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Ste
     setbacks = sum(each.setback not in (None, Cause.OVERFLOW) for each in attempts)
     has_tries_left = setbacks - _remedies(attempts) < MAX_FAILURES
     if follow_up and follow_up.is_for_a_call:  # Whatever failed, the first reply stands.
-        is_alive = last.was_refused or last.setback in (Cause.OVERFLOW, Cause.UNPARSED)
-        return (is_alive and next_follow_up(draft, reply, attempts)) or _FINISH
+        return next_follow_up(draft, reply, attempts) or _FINISH
     if follow_up and not (choice := reply.choices[follow_up.choice]).has_answer:
         if last.setback in (Cause.OVERFLOW, Cause.MISTAKE):
             if follow_up.thinks or follow_up.messages:  # It would not take the thought back.
@@ -62,6 +63,16 @@ def _after_a_setback(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Ste
     if is_hopeless or not has_tries_left:
         return _FAIL
     return _resumption(draft, reply, last) if reply.delivered else BEGIN
+
+
+def _refused_our_stream(draft: Draft, last: Attempt) -> bool:
+    """The client asked for a whole reply, and should not lose it for the sake of a budget."""
+    is_ours = not draft.request.streamed and draft.is_streamed_from(last.target)
+    return (
+        is_ours
+        and last.was_refused
+        and "stream" in str(last.failure and last.failure.message).lower()
+    )
 
 
 def _count(cause: Cause, attempts: list[Attempt]) -> int:

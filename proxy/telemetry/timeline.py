@@ -178,7 +178,9 @@ def _what_happened(request: Json) -> Iterator[str]:
             yield words.format(value)
     if any(each["stopped"] == "derailed" for each in request["attempts"]):
         yield "After its thought was cut, the model wrote no proper answer, so that was withheld."
-    if rescue := _RESCUES.get(request.get("empty_reply", "")):
+    if request.get("over_budget") and request.get("empty_reply") == "keep":
+        yield "Asking for the answer after that did not work, so the reply has none."
+    elif rescue := _RESCUES.get(request.get("empty_reply", "")):
         yield rescue
     yield from _follow_ups(request)
     if reason := request["finish_reason"]:

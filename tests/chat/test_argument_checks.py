@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from proxy.chat.calls.retyping import retyped
+from proxy.chat.calls.retyping import Retyper
 from proxy.chat.calls.validation import ArgumentChecker
 
 STRING, INTEGER, NUMBER = ({"type": name} for name in ("string", "integer", "number"))
@@ -26,7 +26,7 @@ def problems(parameters, arguments):
 
 
 def mended(parameters, arguments):
-    return retyped(arguments, ArgumentChecker({"t": parameters}).schema_of("t"))
+    return Retyper().retyped(arguments, ArgumentChecker({"t": parameters}).schema_of("t"))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_value_gets_its_declared_type(schema, written, meant):
         *((NUMBER, each) for each in ("NaN", "1e999", "5 km", [1, 2], [])),
         *((BOOLEAN, each) for each in ("yes", 1, "1")),
         *((STRING, each) for each in (3.10, {"a": 1}, ["a", "b"])),
-        *((STRINGS, each) for each in ("a, b", "", "[a]", "none", "{1, 2}", '["a"')),
+        *((STRINGS, each) for each in ("a, b", "ls -l", "", "[a]", "none", "{1, 2}", '["a"')),
         ({"enum": ["celsius"]}, "kelvin"),
     ],
 )
@@ -143,19 +143,17 @@ def nested(levels):
         holding(INTEGER, unevaluatedProperties={"$ref": "#"}),
         holding(INTEGER, **{"$dynamicRef": "#"}),
         doubling(60),
+        {"allOf": [holding(INTEGER)], "unevaluatedProperties": False},
         holding({"enum": list(range(100_000))}),
         {"properties": {str(n): STRING for n in range(5000)}, "required": ["y"]},
-        holding({"pattern": "^(a+)+$"}),
-        holding({"pattern": "^(a|aa)*$"}),
-        holding({"pattern": "^(?=b)"}),
-        holding({"pattern": r"^(b)\1$"}),
-        holding({"pattern": "^b{900000}$"}),
+        holding({"not": {"pattern": "^(a+)+$"}}),
+        holding({"oneOf": [{"pattern": "^(a+)+$"}, STRING]}),
         holding({"pattern": "("}),
         {"patternProperties": {"^(x*)*$": INTEGER}},
     ],
 )
 def test_a_schema_that_is_invalid_or_could_be_slow_gets_no_check(parameters):
-    assert problems(parameters, {"x": "a" * 40 + "!"}) == []
+    assert problems(parameters, {"x": "a" * 40 + "!"}) is None
 
 
 @pytest.mark.parametrize(
@@ -163,7 +161,7 @@ def test_a_schema_that_is_invalid_or_could_be_slow_gets_no_check(parameters):
     [
         doubling(5),
         holding(nested(100)),
-        holding({"pattern": r"^\p{L}{1,64}$"}),
+        holding({"pattern": r"^[\w.-]{1,64}$"}),
         {"properties": {"pattern": STRING, "$ref": STRING, "x": INTEGER}},
         {"$schema": "http://json-schema.org/draft-07/schema#", **holding(INTEGER)},
         holding({"type": "integer", "description": None}),
@@ -173,20 +171,45 @@ def test_their_harmless_relatives_are_checked(parameters):
     assert problems(parameters, {"x": "a" * 40 + "!"})
 
 
+@pytest.mark.parametrize(
+    "pattern", ["^(a+)+$", "^(a|aa)*$", "^(?=b)", r"^(b)\1$", "^b{900000}$", r"^\p{L}{150}$"]
+)
+def test_a_pattern_that_could_be_slow_is_left_out_and_the_rest_is_checked(pattern):
+    parameters = holding({"type": "string", "pattern": pattern})
+    assert problems(parameters, {"x": "a" * 40 + "!"}) == []
+    assert problems(parameters, {"x": 1})
+
+
+def test_a_problem_says_what_each_alternative_lacks():
+    (problem,) = problems(holding({"anyOf": [INTEGER, NULL]}), {"x": ""})
+    assert problem == '`x`: "" is not of type "integer", or "" is not of type "null"'
+
+
 def test_a_remote_reference_fetches_nothing(tmp_path):
     (tmp_path / "s.json").write_text(json.dumps(INTEGER))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/s.json"
         for place in (url, (tmp_path / "s.json").as_uri()):
             for parameters in (holding({"$ref": place}), {"$schema": place}):
-                assert problems(parameters, {"x": "a"}) == []
+                assert problems(parameters, {"x": "a"}) is None
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
 
+def test_a_long_value_that_fails_many_subschemas_is_not_quoted_for_each():
+    many = holding({"allOf": [{"maxLength": n} for n in range(1000)]})
+    assert problems(many, {"x": "a" * 50_000}) == ["its arguments do not match the schema"]
+
+
+def test_retyping_gives_up_where_it_would_take_long():
+    many = {"type": "array", "items": {"anyOf": [INTEGER] * 900}}
+    quoted = {"x": json.dumps(["1"] * 1000)}
+    assert mended(holding(many), quoted) == quoted
+
+
 def test_the_calls_of_one_choice_share_a_limit_of_work():
     checker = ArgumentChecker({"t": holding({"type": "array", "items": INTEGER})})
-    assert checker.problems("t", {"x": ["a"] * 100_000}, 500_000) == []
+    assert checker.problems("t", {"x": ["a"] * 100_000}, 500_000) is None
     found = [bool(checker.problems("t", {"x": ["a"] * 4000}, 20_000)) for _ in range(4)]
     assert found == [True, True, False, False]

@@ -277,7 +277,8 @@ def test_a_full_file_of_version_1_opens_whole():
         ("repair: false", "it belongs on a model"),
         ("model_defaults: {heartbeat_whole: true}", "it belongs at the top level"),
         ("model_defaults: {repair: flase}", "`false`"),
-        ("model_defaults: {repair: {late_system: no}}", "a list of the repairs"),
+        ("model_defaults: {repair: {late_system: 3}}", "takes true or false"),
+        ("model_defaults: {repair: {late_sistem: yes}}", "`late_system`"),
     ],
 )
 def test_a_key_in_the_wrong_place_or_form_gets_the_fix(line, words):

@@ -10,7 +10,7 @@ from tests.support.engines import llama_server, ollama_server
 @pytest.fixture
 async def start_llama(tmp_path):
     async with contextlib.AsyncExitStack() as stack:
-        yield lambda *flags: stack.enter_async_context(llama_server(tmp_path, *flags))
+        yield lambda *flags, **how: stack.enter_async_context(llama_server(tmp_path, *flags, **how))
 
 
 @pytest.fixture

@@ -103,6 +103,11 @@ async def test_nor_does_one_in_which_the_limit_falls(lab, written):
     assert server.requests[1].body["messages"][1]["reasoning_content"].count(CLOSING) == 1
 
 
+async def test_a_thought_that_ends_as_that_sentence_begins_keeps_its_end(lab):
+    _, proxy = await lab.pair(script=Script("It is 5 PM", "Five."), model=budget(99, mode="inline"))
+    assert (await proxy.chat(stream=True)).content == "<think>It is 5 PM</think>Five."
+
+
 async def test_raw_gets_no_words_of_ours_and_is_left_to_the_engine(lab):
     server, proxy = await lab.pair(script=ENDLESS, model=budget(20, mode="raw"))
     assert (await proxy.chat()).content == "Thought through."
@@ -190,6 +195,21 @@ async def test_a_server_that_will_not_stream_keeps_its_answer(lab):
     server, proxy = await lab.pair("ollama", model=budget(10))
     server.next_replies.append(whole(reasoning=words(99), content="Four."))
     assert ((await proxy.chat()).content, len(server.requests)) == ("Four.", 1)
+
+
+async def test_so_does_one_that_refuses_to(lab):
+    server, proxy = await lab.pair(model=budget(10))
+    server.next_replies.append(failing(500, "Cannot use tools with stream"))
+    assert (await proxy.chat(tools=[tool("clock")])).content == "Paris."
+    assert [each.body.get("stream") for each in server.requests] == [True, None]
+
+
+async def test_a_field_that_every_chunk_repeats_comes_once(lab):
+    server, proxy = await lab.pair(model=budget(10))
+    server.next_replies.append(raw(*[chunk(content="a", name="bot")] * 3, STOP))
+    assert (await proxy.chat()).messages() == [
+        {"role": "assistant", "content": "aaa", "name": "bot"}
+    ]
 
 
 EFFORTS = {"reasoning": {"efforts": {"minimal": 0, "low": 10, "high": 30}}}

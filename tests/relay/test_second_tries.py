@@ -148,6 +148,51 @@ async def test_a_second_try_that_loses_a_call_does_not_count(lab, stream):
 
 
 @both_ways
+async def test_a_broken_call_before_a_good_one_that_is_much_like_it(lab, stream):
+    alike = LOFT | {"to": 20}
+    first = says(stream, content=as_text(HALL).replace("}}", "}") + as_text(alike))
+    reply = await ask(lab, stream, first, says(stream, HALL))
+    assert (reply.content, reply.calls) == ("", heats(HALL, alike))
+
+
+@both_ways
+async def test_a_call_that_was_put_right_counts_even_if_another_never_is(lab, stream):
+    hopeless = {"room": "loft", "to": 98}
+    replies = (says(stream, *each) for each in ((TOO_HOT, hopeless), (HALL, hopeless), (hopeless,)))
+    assert (await ask(lab, stream, *replies)).calls == heats(HALL, hopeless)
+
+
+async def test_a_reply_that_a_filter_ended_is_not_pressed_for_a_call(lab):
+    reply = await ask(
+        lab, False, says(False, content="I", finish="content_filter"), tool_choice="required"
+    )
+    assert (reply.content, reply.finish) == ("I", "content_filter")
+
+
+@both_ways
+async def test_a_second_try_neither_adds_calls_nor_changes_the_tool(lab, stream):
+    other = says(stream, content=as_text({}, "clock"))
+    reply = await ask(lab, stream, says(stream, TOO_HOT), other, says(stream, LOFT, HALL))
+    assert reply.calls == heats(HALL)
+
+
+@both_ways
+async def test_a_call_from_text_is_asked_for_as_one_from_the_engine_is(lab, stream):
+    written = says(stream, content=as_text(TOO_HOT))
+    _, constrained, told = (await ask(lab, stream, written, written, says(stream, HALL))).sent
+    assert constrained["messages"] == [user("Hello")]
+    assert json.dumps(told["messages"][1]).count("hall") == 1
+
+
+async def test_a_second_try_does_not_think_beyond_a_budget(lab):
+    model = {"reasoning": {"budget": "9s"}}
+    reply = await ask(
+        lab, True, says(True, TOO_HOT), says(True, HALL), engine="ollama", model=model
+    )
+    assert reply.sent[1]["reasoning_effort"] == "none"
+
+
+@both_ways
 async def test_the_model_goes_on_from_its_thought_which_the_client_gets_once(lab, stream):
     second = says(stream, thought="Again.", content=constrained(HALL))
     reply = await ask(lab, stream, says(stream, TOO_HOT, thought="It is cold.\n"), second)
@@ -170,7 +215,8 @@ async def test_where_no_engine_goes_on_from_a_thought_it_is_shown_and_not_repeat
         as_text(HALL).replace("}}", "}"),
         as_text(HALL).replace("20", "4*5"),
         as_text(HALL).replace('"', "'"),
-        as_text(HALL).replace("}}\n</tool_call>\n", ""),
+        as_text(HALL).replace("}\n</tool_call>\n", ""),
+        as_text(HALL).replace("}}", "}}}"),
         str({"name": "heat", "arguments": HALL}),
         '<tool_call>heat(room="hall", to=20)</tool_call>',
         '<tool_call>{"name": "heat", "room": "hall", "to": 20}</tool_call>',
@@ -209,8 +255,11 @@ async def test_arguments_that_lack_their_end_are_asked_for_again_unless_the_limi
 
 
 @both_ways
-async def test_a_run_that_the_limit_cut_keeps_its_whole_calls_and_gets_the_rest(lab, stream):
-    cut = says(stream, content=as_text(LOFT) + as_text(HALL)[:45], finish="length")
+@pytest.mark.parametrize("length", [11, 24, 45])
+async def test_a_run_that_the_limit_cut_keeps_its_whole_calls_and_gets_the_rest(
+    lab, stream, length
+):
+    cut = says(stream, content=as_text(LOFT) + as_text(HALL)[:length], finish="length")
     reply = await ask(lab, stream, cut, says(stream, content=constrained(HALL, LOFT | {"to": 1})))
     assert reply.calls == heats(LOFT, HALL, LOFT | {"to": 1})
     assert (reply.content, reply.finish) == ("", "tool_calls")
@@ -231,6 +280,10 @@ BROKEN = as_text(HALL).replace("}}", "}")
         f"A broken call looks so:\n```\n{BROKEN}```",
         f"{BROKEN}That is how a call looks.",
         f"{as_text(HALL)}That is how a call looks.",
+        'I could send <tool_call>{"name": "heat", "arguments": {...}} but you said no (twice)',
+        "<function=heat> and then the room. But it is warm, so I will not.",
+        f"[TOOL_CALLS]heat[ARGS]{json.dumps(HALL)}\nThat is how a call looks (roughly)",
+        as_text(HALL).replace("</tool_call>", "") + "Shall I run this?",
         "For example:\n" + str({"name": "heat", "arguments": HALL}),
         str({"name": "heat", "description": "It heats."}),
         json.dumps({"name": "heat", "parameters": {"type": "object"}}),
@@ -294,7 +347,9 @@ async def test_where_it_is_not_asked_for_again(lab, model, fields):
     assert reply.calls == heats(TOO_HOT)
 
 
-@pytest.mark.parametrize(("repair", "is_held"), [(True, True), ("call_id", False)])
+@pytest.mark.parametrize(
+    ("repair", "is_held"), [(True, True), ({"argument_types": False, "invalid_call": "off"}, False)]
+)
 async def test_a_stream_holds_a_call_with_heartbeats_unless_those_repairs_are_off(
     lab, repair, is_held
 ):

@@ -164,8 +164,8 @@ class ChatWriter:
             if type(event) is Text:
                 texts.append(event.text)
             elif type(event) is Extra:
-                joined(choice, event.of_choice)
-                joined(fields, event.of_message)
+                joined(choice, _news(event.of_choice, choice))
+                joined(fields, _news(event.of_message, fields))
             elif type(event) is Finish:
                 choice |= event.extra
                 choice["finish_reason"] = event.reason
@@ -183,6 +183,11 @@ class ChatWriter:
         if thoughts:
             message[self._reasoning_field] = "".join(thoughts)
         return choice
+
+
+def _news(fields: Json, earlier: Json) -> Json:
+    """A stream may repeat a name or the like in every chunk."""
+    return {k: v for k, v in fields.items() if not (isinstance(v, str) and v == earlier.get(k))}
 
 
 def _with_extra(entry: Json, extra: Extra | None) -> Json:

@@ -48,27 +48,26 @@ def _closing_calls(text: str, tools: Tools, *, final: bool) -> tuple[int, list[C
     return None
 
 
-def only_calls(text: str, tools: Tools) -> list[Call]:
-    """The calls of a text that holds nothing else."""
-    try:
-        return _calls_to_the_end(Cursor(text, tools))
-    except (NotACall, Unfinished):
-        return []
+def leading_calls(text: str, tools: Tools) -> tuple[list[Call], str]:
+    """The calls with which a text begins, and the rest of it."""
+    cursor = Cursor(text, tools)
+    calls: list[Call] = []
+    end = 0
+    with contextlib.suppress(NotACall, Unfinished, RecursionError):
+        while True:
+            if reader := READERS.get(cursor.take(*READERS, *CLOSERS)):
+                calls += reader(cursor)
+            end = cursor.at
+    return calls, text[end:]
 
 
 def first_calls_in(prompt: str, tools: Tools) -> str | None:
     """The markup of the first calls in a prompt, if they are in a format that can be read back."""
-    cursor = Cursor(prompt, tools)
-    has_calls = False
     if not (opener := _OPENER.search(prompt)):
         return None
-    cursor.at = end = opener.start()
-    with contextlib.suppress(NotACall, Unfinished):
-        while True:
-            if reader := READERS.get(cursor.take(*READERS, *CLOSERS)):
-                has_calls = bool(reader(cursor)) or has_calls
-            end = cursor.at
-    return prompt[opener.start() : end] if has_calls else None
+    markup = prompt[opener.start() :]
+    calls, rest = leading_calls(markup, tools)
+    return markup.removesuffix(rest) if calls else None
 
 
 def is_quoted(markup: str, before: str) -> bool:

@@ -224,7 +224,6 @@ READERS: dict[str, Callable[[Cursor], list[Call]]] = {
         ("<｜tool▁calls▁begin｜>", "<|tool_calls_section_begin|>", "<|end|>"), _wrapper
     ),
 }
-WRAPPERS = tuple(mark for mark, reader in READERS.items() if reader is _wrapper)
 # What may stand between calls and after them.
 CLOSERS = (
     *("</tool_call>", "<tool_call|>", "<|tool_response>", "<|call|>", "<|eom_id|>", "</s>", ";"),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from proxy.chat.calls.normalize import Fragments, new_call_id
-from proxy.chat.calls.retyping import retyped
+from proxy.chat.calls.retyping import Retyper
 from proxy.chat.calls.unread import MOST_CALLS, MeantCall
 from proxy.chat.calls.validation import ArgumentChecker
 from proxy.chat.events import Event, ToolCall, joined
@@ -79,10 +79,12 @@ class HeldCalls:
         self._checks = options.call_checks
         self._repairs = repairs
         self.checker = ArgumentChecker(options.tools)
-        self._first: dict[int, HeldCall] = {}
+        self._retyper = Retyper()
+        # These are the first try's calls, until better ones take their place.
+        self._to_send: dict[int, HeldCall] = {}
         self.calls: list[HeldCall] = []  # the best so far
         # The client gets this text only if no call takes its place.
-        self.text: list[Event] = []
+        self._text: list[Event] = []
         self.markup = ""  # The part of that text in which calls could not be read.
         self.is_cut = False  # The output limit fell inside that markup.
         self.fault: Repair | None = None
@@ -90,17 +92,20 @@ class HeldCalls:
 
     @property
     def awaits_a_call(self) -> bool:
-        return Repair.REQUIRED_CALL in self._checks and not self._first
+        return Repair.REQUIRED_CALL in self._checks and not self._to_send
 
     @property
     def faulty(self) -> list[HeldCall]:
         return [call for call in self.calls if call.problems]
 
+    def hold_text(self, events: list[Event]) -> None:
+        self._text += events
+
     def add(self, fragments: Fragments, out: list[Event]) -> None:
         if not self.markup:
             self.release_text(out)
         for position, fragment in fragments:
-            absorb(self._first, position, fragment)
+            absorb(self._to_send, position, fragment)
 
     def add_unread(self, markup: str, meant: list[MeantCall], *, is_cut: bool) -> bool:
         """Returns whether they are taken as calls. One call that fills the limit would again."""
@@ -119,20 +124,20 @@ class HeldCalls:
             self.calls, self.markup, self.is_cut = calls, markup, is_cut
         return bool(calls)
 
-    def judge(self, *, is_cut: bool) -> None:
-        """The backend has finished. `is_cut` says that the limit fell inside its last call."""
-        for call in self._first.values():
+    def judge(self, *, was_stopped: bool) -> None:
+        """The backend has finished. `was_stopped` says that a limit or a filter ended it."""
+        for call in self._to_send.values():
             self._check(call)
-        self.calls += self._first.values()
+        self.calls += self._to_send.values()
         is_called = any(call.name in self._tools or "custom" in call.head for call in self.calls)
-        may_ask = not is_cut and len(self.calls) <= MOST_CALLS
+        may_ask = not was_stopped and len(self.calls) <= MOST_CALLS
         self.fault = None
         if Repair.REQUIRED_CALL in self._checks and not is_called and may_ask:
             self.calls = []
             self.fault = Repair.REQUIRED_CALL
         elif Repair.INVALID_CALL in self._checks and self.faulty and may_ask:
             self.fault = Repair.INVALID_CALL
-        elif self.markup:
+        elif self.markup and not self.faulty:
             self._repairs.use(Repair.CALL_IN_TEXT)
             self._take_the_best()
 
@@ -144,11 +149,12 @@ class HeldCalls:
             call.problems = [_NOT_AN_OBJECT]
             return
         call.values = values
-        call.problems = self.checker.problems(call.name, values, len(text))
+        call.problems = self.checker.problems(call.name, values, len(text)) or []
         schema = call.problems and self.checker.schema_of(call.name)
         if schema and Repair.ARGUMENT_TYPES in self._checks and not jsonio.is_too_deep(values):
-            call.values = retyped(values, schema)
-            call.problems = self.checker.problems(call.name, call.values, len(text))
+            call.values = self._retyper.retyped(values, schema)
+            left = self.checker.problems(call.name, call.values, len(text))
+            call.problems = call.problems if left is None else left
             if not call.problems:
                 call.arguments[:] = jsonio.dumps(call.values)
                 call.was_retyped = True
@@ -162,29 +168,37 @@ class HeldCalls:
             self._check(call)
         kept = [call for call in self.calls if not call.problems]
         fresh = [call for call in offered if not any(map(call.is_like, kept))]
-        if len(fresh) >= len(self.faulty) and (self.is_cut or not kept):
+        if len(fresh) >= len(self.faulty) and (self.is_cut or self.fault is Repair.REQUIRED_CALL):
             self.calls = kept + fresh
         else:
             self.calls = _replaced(self.calls, fresh)
+        if self.faulty and self.fault is Repair.INVALID_CALL and not self.markup:
+            self._take_those_put_right()
         if not self.calls or self.faulty:
             return False
         self._repairs.use(self.fault)
         self._take_the_best()
         return True
 
+    def _take_those_put_right(self) -> None:
+        for position, call in zip(list(self._to_send), self.calls, strict=True):
+            if self._to_send[position].problems and not call.problems:
+                self._to_send[position] = call
+                self._repairs.use(Repair.INVALID_CALL)
+
     def _take_the_best(self) -> None:
-        self._first = dict(enumerate(self.calls))
-        self.text = []
+        self._to_send = dict(enumerate(self.calls))
+        self._text = []
         self.fault = None
 
     def release_text(self, out: list[Event]) -> None:
-        out += self.text
-        self.text = []
+        out += self._text
+        self._text = []
 
     def release(self, out: list[Event]) -> bool:
         """Gives the first try, unless a second has replaced it. Returns whether it has calls."""
         self.release_text(out)
-        calls, self._first = self._first, {}
+        calls, self._to_send = self._to_send, {}
         self.calls, self.markup = [], ""
         for position, call in calls.items():
             out += (ToolCall(self._choice, position, each) for each in call.fragments())
@@ -196,8 +210,10 @@ class HeldCalls:
 def _replaced(calls: list[HeldCall], fresh: list[HeldCall]) -> list[HeldCall]:
     """Each fresh call stands for the one that it is most like, and replaces a faulty one."""
     result = list(calls)
+    faulty = {at for at, call in enumerate(calls) if call.problems}
+    # A model that was asked for only the faulty calls may write the others again too.
+    open_places = set(range(len(calls))) if len(fresh) > len(faulty) else faulty
     pairs = product(range(len(calls)), range(len(fresh)))
-    open_places = set(range(len(calls)))
     unused = set(range(len(fresh)))
 
     def closeness(pair: tuple[int, int]) -> tuple[int, bool]:

@@ -22,17 +22,11 @@ _ALTERNATIVES = ("anyOf", "oneOf", "allOf")
 _WRAPPERS = ("arguments", "parameters", "properties")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _LONGEST_PYTHON_LITERAL = 4096
+_MOST_STEPS = 20_000  # A step is one subschema tried on one value, or one character read.
+_ENUM_VALUES_IN_A_STEP = 16
 _LARGEST_EXACT_FLOAT = 1 << 53
-# Such a text might be several items, or none.
-_MAY_BE_A_LIST = re.compile(r"[,;|\n，、]|\A\s*(?:[\[({]|\Z)")
-
-
-def _options(schemas: list[Json]) -> list[Json]:
-    """These schemas, and all of their alternatives."""
-    options = list(schemas)
-    for option in options:
-        options += (each for key in _ALTERNATIVES for each in objects_in(option.get(key)))
-    return options
+# Such a text might be several items, as a command with its arguments is, or none.
+_MAY_BE_A_LIST = re.compile(r"[,;|\s，、]|\A(?:[\[({]|\Z)")
 
 
 def _types_of(options: list[Json]) -> set[str]:
@@ -93,18 +87,6 @@ def _stands_for_no_single_item(text: str) -> bool:
     return text.strip().lower() in ("null", "none") or bool(_MAY_BE_A_LIST.search(text))
 
 
-def _retyped(value: Any, schemas: list[Json]) -> Any:
-    options = _options(schemas)
-    types = _types_of(options)
-    if not _has_type(value, types):
-        value = next((each for each in _readings(value) if _has_type(each, types)), value)
-    if isinstance(value, dict) and options:
-        return _retyped_members(value, options)
-    if isinstance(value, list) and options:
-        return [_retyped(each, _for_item(at, options)) for at, each in enumerate(value)]
-    return value
-
-
 def _for_item(position: int, options: list[Json]) -> list[Json]:
     found = []
     for option in options:
@@ -114,26 +96,70 @@ def _for_item(position: int, options: list[Json]) -> list[Json]:
     return objects_in(found)
 
 
-def _retyped_members(members: Json, options: list[Json]) -> Json:
-    """A null that the schema does not allow, for a member that it does not require, is left out."""
-    kept = {}
-    for key, value in members.items():
-        schemas = objects_in(
-            [
-                as_object(option.get("properties")).get(key, option.get("additionalProperties"))
-                for option in options
-            ]
-        )
-        is_unwanted = value is None and not _has_type(None, _types_of(_options(schemas)))
-        if not is_unwanted or any(key in option.get("required", ()) for option in options):
-            kept[key] = _retyped(value, schemas)
-    return kept
+def _for_member(key: str, options: list[Json]) -> list[Json]:
+    others = (option.get("additionalProperties") for option in options)
+    listed = (as_object(option.get("properties")) for option in options)
+    return objects_in([own.get(key, other) for own, other in zip(listed, others, strict=True)])
 
 
-def retyped(arguments: Json, schema: Json) -> Json:
-    """The schema must be valid, and have no references."""
-    key = next(iter(arguments), "")
-    if len(arguments) == 1 and key in _WRAPPERS and key not in schema.get("properties", (key,)):
-        inner = _retyped(arguments[key], [{"type": "object"}])
-        arguments = inner if isinstance(inner, dict) else arguments
-    return _retyped_members(arguments, _options([schema]))
+class _TooMuchWork(Exception):
+    pass
+
+
+class Retyper:
+    """Owns the steps that are left for one choice's calls, since it runs on the event loop."""
+
+    def __init__(self) -> None:
+        self._steps_left = _MOST_STEPS
+
+    def retyped(self, arguments: Json, schema: Json) -> Json:
+        """The schema must be valid, and have no references."""
+        key = next(iter(arguments), "")
+        try:
+            if (
+                len(arguments) == 1
+                and key in _WRAPPERS
+                and key not in schema.get("properties", (key,))
+            ):
+                inner = self._value(arguments[key], [{"type": "object"}])
+                arguments = inner if isinstance(inner, dict) else arguments
+            return self._members(arguments, self._options([schema]))
+        except (_TooMuchWork, RecursionError):
+            return arguments
+
+    def _spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise _TooMuchWork
+
+    def _options(self, schemas: list[Json]) -> list[Json]:
+        """These schemas, and all of their alternatives."""
+        options = list(schemas)
+        for option in options:
+            options += (each for key in _ALTERNATIVES for each in objects_in(option.get(key)))
+            self._spend(1 + len(option.get("enum", ())) // _ENUM_VALUES_IN_A_STEP)
+        return options
+
+    def _value(self, value: Any, schemas: list[Json]) -> Any:
+        options = self._options(schemas)
+        types = _types_of(options)
+        if not _has_type(value, types):
+            self._spend(min(len(str(value)), _LONGEST_PYTHON_LITERAL))
+            value = next((each for each in _readings(value) if _has_type(each, types)), value)
+        if not options or not isinstance(value, dict | list):
+            return value
+        if isinstance(value, dict):
+            return self._members(value, options)
+        self._spend(len(options) * len(value))
+        return [self._value(each, _for_item(at, options)) for at, each in enumerate(value)]
+
+    def _members(self, members: Json, options: list[Json]) -> Json:
+        """A null that is not allowed, for a member that is not required, is left out."""
+        self._spend(len(options) * len(members))
+        kept = {}
+        for key, value in members.items():
+            schemas = _for_member(key, options)
+            is_unwanted = value is None and not _has_type(None, _types_of(self._options(schemas)))
+            if not is_unwanted or any(key in option.get("required", ()) for option in options):
+                kept[key] = self._value(value, schemas)
+        return kept

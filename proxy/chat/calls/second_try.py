@@ -42,7 +42,8 @@ def format_for(held: HeldCalls, tools: Iterable[str]) -> Json:
 
 
 def _error(call: HeldCall) -> str:
-    return f"Error in the call to {call.name}: {'; '.join(call.problems)}."
+    which = f"the call to {call.name}" if call.name else "the last call"
+    return f"Error in {which}: {'; '.join(call.problems)}."
 
 
 def telling(held: HeldCalls, answer: str, thought: str) -> Messages:

@@ -4,9 +4,9 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
-from proxy.chat.calls.calls_in_text import MARKS, is_quoted, only_calls
+from proxy.chat.calls.calls_in_text import MARKS, is_quoted, leading_calls
 from proxy.chat.calls.declared import Tools, declared_name
-from proxy.chat.calls.formats import CLOSERS, WRAPPERS
+from proxy.chat.calls.formats import CLOSERS
 from proxy.chat.growing_text import GrowingText
 from proxy.chat.json_answer import only_json
 from proxy.core.jsonio import Json
@@ -22,6 +22,8 @@ _OPENS_AS_JSON = re.compile(rf"(?:(?:{MARKS})\s*+)+(?:[\[{{]|\Z)")
 _HAS_ARGUMENTS = re.compile(r"""["']arguments["']\s*:""")
 _TAGS = tuple(closer for closer in CLOSERS if closer.startswith("<"))
 _WORDS_AFTER_A_CLOSER = re.compile(rf"(?:{'|'.join(map(re.escape, _TAGS))})\s*+[^<\[{{;]")
+_CALL_ENDS = ("}", "]", ")", ">", "},")
+_SENTENCE_ENDS = tuple(".:!?。：！？>")
 _LONGEST_CLOSER = 64
 _MOST_OPENERS = 32  # A text that names more marks than this only talks about them.
 MOST_CALLS = 64  # A longer run is not asked for again.
@@ -30,6 +32,12 @@ MOST_CALLS = 64  # A longer run is not asked for again.
 class MeantCall(NamedTuple):
     name: str
     arguments: Json | None  # It is None if they could not be read.
+
+
+def _is_an_example(markup: str, before: str) -> bool:
+    """A tag in mid-sentence is only being talked about, and so is a bare call after any words."""
+    words = before.strip() if markup.startswith("{") else before.rpartition("\n")[2].strip()
+    return bool(words) and (markup.startswith("{") or not words.endswith(_SENTENCE_ENDS))
 
 
 class UnreadCalls:
@@ -63,9 +71,7 @@ class UnreadCalls:
             markup = text[opener.start() :]
             if _OPENS_AS_JSON.match(markup) or self._names_in(markup):
                 before = self._answer.text.rpartition(markup)[0]
-                # With no tag, what follows words may be only an example.
-                is_an_example = markup.startswith("{") and before.strip()
-                if not is_an_example and not is_quoted(markup, before):
+                if not _is_an_example(markup, before) and not is_quoted(markup, before):
                     return len(text[: opener.start()].rstrip())
         return len(text)
 
@@ -100,13 +106,18 @@ class UnreadCalls:
         return held, calls
 
     def _calls_in(self, markup: str, was_cut: bool) -> list[MeantCall] | None:
-        if calls := only_calls(markup, self._tools):
+        calls, rest = leading_calls(markup, self._tools)
+        if calls and not rest:
             return [MeantCall(*call) for call in calls]
+        if calls and rest.lstrip()[0].isalnum():  # Words follow it.
+            return None
         names = self._names_in(markup)
-        if markup.startswith("{"):  # An answer can be such JSON too, or such a dict.
-            is_a_call = _HAS_ARGUMENTS.search(markup) and not only_json(markup)
-            if not was_cut and not (is_a_call and markup.endswith(("}", "]", ",", *_TAGS))):
-                return None
-        if not names and not was_cut and not markup.startswith(WRAPPERS):
+        if was_cut:  # The limit can fall before the name.
+            return [MeantCall(name, None) for name in names or [""]]
+        # An answer can be such JSON too, or such a dict.
+        is_data = markup.startswith("{") and (
+            not _HAS_ARGUMENTS.search(markup) or only_json(markup)
+        )
+        if is_data or not (names and markup.endswith(_CALL_ENDS)):
             return None
         return [MeantCall(name, None) for name in names]

@@ -1,7 +1,7 @@
 """Checking a call's arguments against its tool's schema, in a time that has a bound.
 
 A schema is a user's input, and the check runs on the event loop. Whatever could be slow gets no
-check at all, and so does a schema that is not valid.
+check, and neither does a schema that is not valid.
 """
 
 import re
@@ -22,6 +22,9 @@ _BYTES_FOR_A_SUBSCHEMA = 32
 _MOST_STEPS = 300_000
 _STEPS_TO_COMPILE = 20  # for each subschema
 _FEWEST_STEPS_A_VALUE = 30
+_BYTES_READ_IN_A_STEP = 1024
+_SIZE_OF_A_PATTERN = 80
+_SIZE_OF_A_CHOICE = 4  # Each level of `anyOf` or `oneOf` tries those below it once more.
 _MOST_PROBLEMS = 5
 _LONGEST_PROBLEM = 300
 _IGNORED = frozenset(
@@ -31,10 +34,19 @@ _IGNORED = frozenset(
     )
 )
 _HOLDERS = frozenset((*MAPS, *LISTS, *SINGLES))
-_HIDDEN_FROM_THE_WALK = re.compile(rb'"(?:\$\w*[rR]ef|pattern|patternProperties)":')
-# A group that is repeated, and ends with a repeat or holds a choice, can backtrack.
-_BACKTRACKS = re.compile(r"(?:[*+}?]|\|[^()|]*)\)+[*+{]")
+# The walk does not reach what these hold, and nested `unevaluated…` takes exponential time.
+_NOT_MEASURED = re.compile(rb'"(?:\$\w*[rR]ef|pattern|patternProperties|unevaluated\w+)":')
+# Repeated groups, lookarounds and backreferences backtrack, and Unicode's classes compile slowly.
+_MAY_BE_SLOW = re.compile(r"\)[*+{]|\(\?[=!<]|\\[1-9kpP]")
+_LARGEST_PATTERN = 600  # Each counted repeat adds its count to the length.
+_MOST_PATTERNS = 12
+# Beneath these, a pattern that is left out could make a valid call invalid.
+_INVERTING = frozenset(("not", "oneOf", "if", "maxContains"))
 _COUNTED_REPEAT = re.compile(r"(\d{1,9}),?\}")
+_NO_ALTERNATIVE = (
+    jsonschema_rs.ValidationErrorKind.AnyOf,
+    jsonschema_rs.ValidationErrorKind.OneOfNotValid,
+)
 _LINEAR_PATTERNS = jsonschema_rs.RegexOptions()
 
 
@@ -48,6 +60,8 @@ class _Inliner:
     def __init__(self) -> None:
         self.size = 0
         self.pattern_size = 0
+        self._patterns = 0
+        self._has_left_out = self._inverts = False
 
     def __call__(self, written: Json, root: Json) -> Json:
         self._grow(1 + len(written) // _BYTES_FOR_A_SUBSCHEMA)
@@ -58,30 +72,39 @@ class _Inliner:
             return self({"allOf": [schema, target]} if schema else target, root)
         if schema.pop("nullable", None) is True:  # This is OpenAPI's spelling.
             return {"anyOf": [schema, {"type": "null"}]}
-        for key, value in schema.items():
-            self._measure(key, value)
+        if "pattern" in schema and not self._admits(str(schema["pattern"])):
+            del schema["pattern"]
+            self._has_left_out = True
+        self._inverts |= not _INVERTING.isdisjoint(schema)
+        if self._has_left_out and self._inverts:
+            raise _Unchecked
+        for key in schema.keys() - {"pattern"}:
+            self._measure(key, schema[key])
         return schema
 
     def _measure(self, key: str, value: object) -> None:
-        if key == "pattern":
-            self._measure_pattern(str(value))
-        elif key in _HOLDERS and isinstance(value, dict | list):
+        if key in _HOLDERS and isinstance(value, dict | list):
             self._grow(len(value) // _BYTES_FOR_A_SUBSCHEMA)
-            for pattern in value if key == "patternProperties" else ():
-                self._measure_pattern(str(pattern))
+            self._grow(_SIZE_OF_A_CHOICE * (key in ("anyOf", "oneOf")))
+            if key == "patternProperties" and not all(map(self._admits, map(str, value))):
+                raise _Unchecked
         else:
             data = jsonio.dumps({key: value})
             self._grow(len(data) // _BYTES_FOR_A_SUBSCHEMA)
-            if _HIDDEN_FROM_THE_WALK.search(data):
+            if _NOT_MEASURED.search(data):
                 raise _Unchecked
 
-    def _measure_pattern(self, pattern: str) -> None:
-        self._grow(len(pattern))
-        repeats = sum(map(int, _COUNTED_REPEAT.findall(pattern)))
-        self._grow(repeats // _BYTES_FOR_A_SUBSCHEMA)
-        self.pattern_size += len(pattern) + repeats
-        if _BACKTRACKS.search(pattern):
-            raise _Unchecked
+    def _admits(self, pattern: str) -> bool:
+        """Whether this pattern is checked, in which case it is counted."""
+        if len(pattern) > _LARGEST_PATTERN or self._patterns >= _MOST_PATTERNS:
+            return False
+        size = len(pattern) + sum(map(int, _COUNTED_REPEAT.findall(pattern)))
+        if size > _LARGEST_PATTERN or _MAY_BE_SLOW.search(pattern):
+            return False
+        self._patterns += 1
+        self.pattern_size += size
+        self._grow(_SIZE_OF_A_PATTERN)
+        return True
 
     def _grow(self, size: int) -> None:
         self.size += size
@@ -111,6 +134,8 @@ def _described(error: jsonschema_rs.ValidationError) -> str:
     """A long message begins with the value, and ends with what is wrong with it."""
     place = ".".join(map(str, error.instance_path))[:_LONGEST_PROBLEM]
     message = error.message
+    if isinstance(error.kind, _NO_ALTERNATIVE):  # Its own message says only that none fits.
+        message = ", or ".join(errors[0].message for errors in error.kind.context[:4] if errors)
     if len(message) > _LONGEST_PROBLEM:
         message = f"{message[: _LONGEST_PROBLEM // 2]}…{message[-_LONGEST_PROBLEM // 2 :]}"
     return f"`{place}`: {message}" if place else message
@@ -129,23 +154,30 @@ class ArgumentChecker:
         compiled = self._compiled_for(name)
         return compiled.schema if compiled else None
 
-    def problems(self, name: str, arguments: Json, length: int) -> list[str]:
-        """`length` is that of the arguments as text. What gets no check has no problems."""
+    def problems(self, name: str, arguments: Json, length: int) -> list[str] | None:
+        """It is None if they get no check. `length` is that of the arguments as text."""
         if not (compiled := self._compiled_for(name)):
-            return []
+            return None
         steps_a_value = max(compiled.size, _FEWEST_STEPS_A_VALUE)
         steps = steps_a_value * _values_in(arguments, self._steps_left // steps_a_value + 1)
         steps += compiled.pattern_size * length // _BYTES_FOR_A_SUBSCHEMA
-        if steps > self._steps_left:
-            return []
-        self._steps_left -= steps
+        if not self._spend(steps + compiled.size * length // _BYTES_READ_IN_A_STEP):
+            return None
         try:
             if compiled.validator.is_valid(arguments):
                 return []
+            # The library makes all errors at once, and each has a copy of its value.
+            if not self._spend(compiled.size * length // _BYTES_FOR_A_SUBSCHEMA):
+                return ["its arguments do not match the schema"]
             errors = compiled.validator.iter_errors(arguments)
             return list(map(_described, islice(errors, _MOST_PROBLEMS)))
         except ValueError:  # The library cannot take half of a surrogate pair.
-            return []
+            return None
+
+    def _spend(self, steps: int) -> bool:
+        if is_affordable := steps <= self._steps_left:
+            self._steps_left -= steps
+        return is_affordable
 
     def _compiled_for(self, name: str) -> _Compiled | None:
         if name not in self._compiled:
