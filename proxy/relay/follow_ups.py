@@ -125,12 +125,10 @@ def _for_a_call(
     thought = choice.written_reasoning.text if goes_on else choice.reasoning
     if choice.following_up and goes_on:
         thought = closed_thought(thought, has_looped=False, has_tools=True)
-    # Under a constraint the same prompt is enough, unless the model must see what it has written.
-    has_more = len(held.faulty) < len(held.calls) or held.is_cut or (thought and not goes_on)
     messages = tried[-1].messages if tried and not last.setback else ()
-    text = choice.text_beside_calls
-    if not wanted or has_more or (held.calls and text.strip() != held.markup.strip()):
-        messages += tuple(second_try.telling(held, text, thought))
+    # A model that does not see its call again changes the values that were right.
+    if held.calls or not wanted or (thought and not goes_on):
+        messages += tuple(second_try.telling(held, choice.text_beside_calls, thought))
         is_shown = target.template.keeps_reasoning and messages[-1]["role"] == "tool"
         thought = second_try.THOUGHT if is_shown else thought
     # A second thought would escape a budget, and is otherwise worth only the cached prompt.

@@ -22,7 +22,8 @@ def holding(schema, **more):
 
 
 def problems(parameters, arguments):
-    return ArgumentChecker({"t": parameters}).problems("t", arguments, len(json.dumps(arguments)))
+    found = ArgumentChecker({"t": parameters}).problems("t", arguments, len(json.dumps(arguments)))
+    return found and [each.text for each in found]
 
 
 def mended(parameters, arguments):

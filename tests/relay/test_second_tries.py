@@ -84,14 +84,22 @@ async def test_values_in_quotes_get_their_types_with_one_request(lab, stream, is
 
 @both_ways
 @pytest.mark.parametrize("engine", ["llamacpp", "vllm", "sglang", "ollama"])
-async def test_an_invalid_call_is_constrained_on_the_same_prompt(lab, stream, engine):
+async def test_an_invalid_call_is_constrained_after_the_same_prompt(lab, stream, engine):
     second = says(stream, content=constrained(HALL))
     reply = await ask(lab, stream, says(stream, TOO_HOT), second, engine=engine)
     assert (reply.calls, reply.content, reply.finish) == (heats(HALL), "", "tool_calls")
     first, again = reply.sent
     schema = again.pop("response_format")["json_schema"]["schema"]
     assert schema["properties"]["arguments"] == HEAT["function"]["parameters"]
-    assert again | {"max_tokens": 0} == first | {"max_tokens": 0}
+    assert (again["tools"], again["messages"][:1]) == (first["tools"], first["messages"])
+    assert "maximum of 30" in again["messages"][2]["content"]
+
+
+async def test_the_constraint_keeps_the_optional_arguments_that_were_right(lab):
+    tools = [tool("heat", room={"type": "string"}, to={"maximum": 30}, fan={"type": "boolean"})]
+    reply = await ask(lab, False, says(False, TOO_HOT), says(False, HALL), tools=tools)
+    schema = reply.sent[1]["response_format"]["json_schema"]["schema"]
+    assert schema["properties"]["arguments"]["required"] == ["room"]
 
 
 @both_ways
@@ -179,8 +187,7 @@ async def test_a_second_try_neither_adds_calls_nor_changes_the_tool(lab, stream)
 @both_ways
 async def test_a_call_from_text_is_asked_for_as_one_from_the_engine_is(lab, stream):
     written = says(stream, content=as_text(TOO_HOT))
-    _, constrained, told = (await ask(lab, stream, written, written, says(stream, HALL))).sent
-    assert constrained["messages"] == [user("Hello")]
+    _, told = (await ask(lab, stream, written, says(stream, HALL))).sent
     assert json.dumps(told["messages"][1]).count("hall") == 1
 
 
@@ -198,7 +205,7 @@ async def test_the_model_goes_on_from_its_thought_which_the_client_gets_once(lab
     reply = await ask(lab, stream, says(stream, TOO_HOT, thought="It is cold.\n"), second)
     assert (reply.reasoning, reply.calls) == ("It is cold.", heats(HALL))
     assert reply.sent[1]["messages"][1]["reasoning_content"] == "It is cold.\n"
-    assert reply.sent[1]["continue_final_message"] == "content"
+    assert reply.sent[1]["continue_final_message"] == "content"  # So it cannot think again.
 
 
 async def test_where_no_engine_goes_on_from_a_thought_it_is_shown_and_not_repeated(lab):

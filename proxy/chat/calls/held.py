@@ -6,7 +6,7 @@ from itertools import product
 from proxy.chat.calls.normalize import Fragments, new_call_id
 from proxy.chat.calls.retyping import Retyper
 from proxy.chat.calls.unread import MOST_CALLS, MeantCall
-from proxy.chat.calls.validation import ArgumentChecker
+from proxy.chat.calls.validation import ArgumentChecker, Problem
 from proxy.chat.events import Event, ToolCall, joined
 from proxy.chat.growing_text import GrowingText
 from proxy.chat.reply_options import RepairLog, ReplyOptions
@@ -16,9 +16,16 @@ from proxy.core.jsonio import Json, as_object
 
 # Arguments go out in pieces, as clients with small read buffers expect.
 _LONGEST_PIECE = 8192
-_NOT_AN_OBJECT = "its arguments are not a valid JSON object"
-_UNREAD = "it is not written in the right form, so it could not be read"
 _CUT = "it was cut off before its end"
+
+
+def _why_unread(written: str) -> str:
+    """A small model that is told only that its call is wrong writes it again letter for letter."""
+    if written.count("{'") > written.count('{"'):
+        return 'it has single quotes, but JSON needs double quotes, as in {"key": "value"}'
+    if (missing := written.count("{") - written.count("}")) > 0:
+        return f"it is not valid JSON, because it needs {missing} more closing brace }} at its end"
+    return "it could not be read. Keep to the exact form of a call, and write only plain values"
 
 
 @dataclass(slots=True)
@@ -26,7 +33,7 @@ class HeldCall:
     head: Json  # This is its fragments joined, without the arguments.
     arguments: GrowingText = field(default_factory=GrowingText)
     values: Json = field(default_factory=dict)  # its arguments, once they have been checked
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     was_retyped: bool = False
 
     @classmethod
@@ -109,10 +116,12 @@ class HeldCalls:
 
     def add_unread(self, markup: str, meant: list[MeantCall], *, is_cut: bool) -> bool:
         """Returns whether they are taken as calls. One call that fills the limit would again."""
-        calls = [HeldCall.of(*each) for each in meant]
-        for call, (_, arguments) in zip(calls, meant, strict=True):
+        calls = [HeldCall.of(each.name, each.arguments) for each in meant]
+        for call, (_, arguments, written) in zip(calls, meant, strict=True):
             if arguments is None:
-                call.problems = [_CUT if is_cut and call is calls[-1] else _UNREAD]
+                call.problems = [
+                    Problem(_CUT if is_cut and call is calls[-1] else _why_unread(written))
+                ]
             else:
                 self._check(call)
         if is_cut:
@@ -146,7 +155,7 @@ class HeldCalls:
             return
         text = call.arguments.text
         if (values := jsonio.object_or_none(text)) is None:
-            call.problems = [_NOT_AN_OBJECT]
+            call.problems = [Problem(_why_unread(text))]
             return
         call.values = values
         call.problems = self.checker.problems(call.name, values, len(text)) or []

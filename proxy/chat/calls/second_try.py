@@ -15,8 +15,25 @@ THOUGHT = "I will write the call again, and correct it.\n"
 _MOST_CALLS_AFTER_A_CUT = 8
 _MUST_CALL = "This turn needs a tool call, and not an answer in words. Make the call now."
 _IS_CORRECT = "This call is correct, and will be run later. Do not repeat it."
-_AGAIN = "Write only that call again, with this corrected and everything else the same."
+_AGAIN = "Correct this, and write only that call again."
 _THE_REST = "Write that call again, and any that were to follow. Do not repeat the earlier ones."
+
+
+def _arguments_for(held: HeldCalls, name: str) -> Json:
+    """A small model would drop optional arguments that it had right, so those are required."""
+    schema: Json = {"type": "object", **(held.checker.schema_of(name) or {})}
+    calls = [call for call in held.faulty if call.name == name]
+    at_fault = {problem.parameter for call in calls for problem in call.problems}
+    right = [
+        key
+        for key in schema.get("properties", ())
+        if calls and key not in at_fault and all(key in call.values for call in calls)
+    ]
+    return (
+        schema | {"required": list(dict.fromkeys([*schema.get("required", ()), *right]))}
+        if right and not held.is_cut
+        else schema
+    )
 
 
 def format_for(held: HeldCalls, tools: Iterable[str]) -> Json:
@@ -27,7 +44,7 @@ def format_for(held: HeldCalls, tools: Iterable[str]) -> Json:
             "type": "object",
             "properties": {
                 "name": {"type": "string", "enum": [name]},
-                "arguments": {"type": "object"} | (held.checker.schema_of(name) or {}),
+                "arguments": _arguments_for(held, name),
             },
             "required": ["name", "arguments"],
             "additionalProperties": False,
@@ -43,7 +60,7 @@ def format_for(held: HeldCalls, tools: Iterable[str]) -> Json:
 
 def _error(call: HeldCall) -> str:
     which = f"the call to {call.name}" if call.name else "the last call"
-    return f"Error in {which}: {'; '.join(call.problems)}."
+    return f"Error in {which}: {'; '.join(each.text for each in call.problems)}."
 
 
 def telling(held: HeldCalls, answer: str, thought: str) -> Messages:

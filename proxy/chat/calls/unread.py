@@ -32,6 +32,7 @@ MOST_CALLS = 64  # A longer run is not asked for again.
 class MeantCall(NamedTuple):
     name: str
     arguments: Json | None  # It is None if they could not be read.
+    written: str = ""
 
 
 def _is_an_example(markup: str, before: str) -> bool:
@@ -120,4 +121,4 @@ class UnreadCalls:
         )
         if is_data or not (names and markup.endswith(_CALL_ENDS)):
             return None
-        return [MeantCall(name, None) for name in names]
+        return [MeantCall(name, None, markup) for name in names]

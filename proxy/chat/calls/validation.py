@@ -25,7 +25,7 @@ _FEWEST_STEPS_A_VALUE = 30
 _BYTES_READ_IN_A_STEP = 1024
 _SIZE_OF_A_PATTERN = 80
 _SIZE_OF_A_CHOICE = 4  # Each level of `anyOf` or `oneOf` tries those below it once more.
-_MOST_PROBLEMS = 5
+_MOST_PROBLEMS = 8
 _LONGEST_PROBLEM = 300
 _IGNORED = frozenset(
     (
@@ -112,6 +112,11 @@ class _Inliner:
             raise _Unchecked
 
 
+class Problem(NamedTuple):
+    text: str
+    parameter: str | None = None  # It is None if no single value is at fault.
+
+
 class _Compiled(NamedTuple):
     schema: Json
     validator: jsonschema_rs.Validator
@@ -130,7 +135,7 @@ def _values_in(arguments: Json, most: int) -> int:
     return len(values)
 
 
-def _described(error: jsonschema_rs.ValidationError) -> str:
+def _described(error: jsonschema_rs.ValidationError) -> Problem:
     """A long message begins with the value, and ends with what is wrong with it."""
     place = ".".join(map(str, error.instance_path))[:_LONGEST_PROBLEM]
     message = error.message
@@ -138,7 +143,9 @@ def _described(error: jsonschema_rs.ValidationError) -> str:
         message = ", or ".join(errors[0].message for errors in error.kind.context[:4] if errors)
     if len(message) > _LONGEST_PROBLEM:
         message = f"{message[: _LONGEST_PROBLEM // 2]}…{message[-_LONGEST_PROBLEM // 2 :]}"
-    return f"`{place}`: {message}" if place else message
+    return (
+        Problem(f"`{place}`: {message}", str(error.instance_path[0])) if place else Problem(message)
+    )
 
 
 class ArgumentChecker:
@@ -154,7 +161,7 @@ class ArgumentChecker:
         compiled = self._compiled_for(name)
         return compiled.schema if compiled else None
 
-    def problems(self, name: str, arguments: Json, length: int) -> list[str] | None:
+    def problems(self, name: str, arguments: Json, length: int) -> list[Problem] | None:
         """It is None if they get no check. `length` is that of the arguments as text."""
         if not (compiled := self._compiled_for(name)):
             return None
@@ -168,7 +175,7 @@ class ArgumentChecker:
                 return []
             # The library makes all errors at once, and each has a copy of its value.
             if not self._spend(compiled.size * length // _BYTES_FOR_A_SUBSCHEMA):
-                return ["its arguments do not match the schema"]
+                return [Problem("its arguments do not match the schema")]
             errors = compiled.validator.iter_errors(arguments)
             return list(map(_described, islice(errors, _MOST_PROBLEMS)))
         except ValueError:  # The library cannot take half of a surrogate pair.
