@@ -90,7 +90,10 @@ async def test_an_invalid_call_is_constrained_after_the_same_prompt(lab, stream,
     assert (reply.calls, reply.content, reply.finish) == (heats(HALL), "", "tool_calls")
     first, again = reply.sent
     schema = again.pop("response_format")["json_schema"]["schema"]
-    assert schema["properties"]["arguments"] == HEAT["function"]["parameters"]
+    assert schema["properties"]["arguments"]["properties"] == {
+        "room": {"enum": ["hall"]},
+        "to": {"type": "integer", "maximum": 30},
+    }
     assert (again["tools"], again["messages"][:1]) == (first["tools"], first["messages"])
     assert "maximum of 30" in again["messages"][2]["content"]
 
@@ -159,8 +162,12 @@ async def test_a_second_try_that_loses_a_call_does_not_count(lab, stream):
 async def test_a_broken_call_before_a_good_one_that_is_much_like_it(lab, stream):
     alike = LOFT | {"to": 20}
     first = says(stream, content=as_text(HALL).replace("}}", "}") + as_text(alike))
-    reply = await ask(lab, stream, first, says(stream, HALL))
-    assert (reply.content, reply.calls) == ("", heats(HALL, alike))
+    for second in (says(stream, HALL), says(stream, content=constrained(HALL, alike))):
+        reply = await ask(lab, stream, first, second)
+        assert (reply.content, reply.calls) == ("", heats(HALL, alike))
+    schema = reply.sent[1]["response_format"]["json_schema"]["schema"]
+    rooms = [s["properties"]["arguments"]["properties"]["room"] for s in schema["prefixItems"]]
+    assert rooms == [{"type": "string"}, {"enum": ["loft"]}]
 
 
 @both_ways

@@ -51,6 +51,17 @@ async def test_a_cut_thought_still_leads_to_the_call(proxy):
     assert len(proxy.sent) == 2 or proxy.is_live  # On another day it may think more briefly.
 
 
+async def test_a_required_call_goes_on_from_the_cached_thought(proxy):
+    fields = {"tools": TOOLS, "tool_choice": "required", "thinking_budget_tokens": 16}
+    reply = await proxy.chat("Say hello, and use no tool.", max_tokens=70, **fields)
+    ((name, arguments),) = reply.calls
+    assert (name, type(arguments["path"]), is_polluted(reply.content)) == ("read_file", str, False)
+    story = (await proxy.http.get(f"/admin/requests/{reply.headers['x-request-id']}")).json()
+    again = [each for each in story["attempts"] if each["purpose"] == "required_call"]
+    assert again or proxy.is_live  # On another day it may call at once.
+    assert all(each["timings"]["cache_n"] >= reply.usage["prompt_tokens"] for each in again)
+
+
 def by_chat(proxy, read):
     """Each of these gives a function that says one thing, and runs tools until it is answered."""
     messages = []

@@ -13,47 +13,55 @@ from proxy.core.jsonio import Json, as_object, objects_in
 
 THOUGHT = "I will write the call again, and correct it.\n"
 _MOST_CALLS_AFTER_A_CUT = 8
+_LONGEST_FIXED_VALUE = 200
 _MUST_CALL = "This turn needs a tool call, and not an answer in words. Make the call now."
 _IS_CORRECT = "This call is correct, and will be run later. Do not repeat it."
 _AGAIN = "Correct this, and write only that call again."
 _THE_REST = "Write that call again, and any that were to follow. Do not repeat the earlier ones."
 
 
-def _arguments_for(held: HeldCalls, name: str) -> Json:
-    """A small model would drop optional arguments that it had right, so those are required."""
-    schema: Json = {"type": "object", **(held.checker.schema_of(name) or {})}
-    calls = [call for call in held.faulty if call.name == name]
-    at_fault = {problem.parameter for call in calls for problem in call.problems}
-    right = [
-        key
-        for key in schema.get("properties", ())
-        if calls and key not in at_fault and all(key in call.values for call in calls)
-    ]
-    return (
-        schema | {"required": list(dict.fromkeys([*schema.get("required", ()), *right]))}
-        if right and not held.is_cut
-        else schema
-    )
+def _schema_of_a_call(held: HeldCalls, name: str, written: HeldCall | None = None) -> Json:
+    """What was right in the `written` call is fixed.
+
+    Otherwise a small model drops optional arguments, or writes another call of its run again.
+    """
+    arguments: Json = {"type": "object", **(held.checker.schema_of(name) or {})}
+    properties = arguments.get("properties", {})
+    at_fault = {problem.parameter for problem in written.problems} if written else set()
+    values = written.values if written else {}
+    if right := [key for key in properties if key in values and key not in at_fault]:
+        fixed = {key: {"enum": [values[key]]} for key in right if _is_short(values[key])}
+        arguments["properties"] = properties | fixed
+        arguments["required"] = list(dict.fromkeys([*arguments.get("required", ()), *right]))
+    return {
+        "type": "object",
+        "properties": {"name": {"type": "string", "enum": [name]}, "arguments": arguments},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
+    }
+
+
+def _is_short(value: object) -> bool:
+    return not isinstance(value, dict | list) and len(str(value)) <= _LONGEST_FIXED_VALUE
+
+
+def _schema_of_the_reply(held: HeldCalls, tools: Iterable[str]) -> Json:
+    if held.is_cut or not held.calls:
+        calls = [_schema_of_a_call(held, name) for name in tools]
+        any_call = calls[0] if len(calls) == 1 else {"anyOf": calls}
+        several = {"type": "array", "minItems": 1, "maxItems": _MOST_CALLS_AFTER_A_CUT}
+        return several | {"items": any_call} if held.is_cut else any_call
+    # Only its place tells a call that could not be read from the others to the same tool.
+    unread = {call.name for call in held.faulty if not call.values}
+    wanted = [call for call in held.calls if call.problems or call.name in unread]
+    calls = [_schema_of_a_call(held, call.name, call) for call in wanted]
+    count = {"minItems": len(calls), "maxItems": len(calls)}
+    return calls[0] if len(calls) == 1 else {"type": "array", "prefixItems": calls, **count}
 
 
 def format_for(held: HeldCalls, tools: Iterable[str]) -> Json:
-    """The `response_format` of only the calls that are faulty, or of one call to any tool."""
-    names = [call.name for call in held.faulty]
-    calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"type": "string", "enum": [name]},
-                "arguments": _arguments_for(held, name),
-            },
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for name in (tools if held.is_cut or not names else dict.fromkeys(names))
-    ]
-    schema: Json = calls[0] if len(calls) == 1 else {"anyOf": calls}
-    if (most := len(names) + _MOST_CALLS_AFTER_A_CUT * held.is_cut) > 1:
-        schema = {"type": "array", "items": schema, "minItems": len(names), "maxItems": most}
+    """The `response_format` of the calls that are faulty, or of one call to any tool."""
+    schema = _schema_of_the_reply(held, tools)
     wanted = {"type": "json_schema", "json_schema": {"name": "tool_call", "schema": schema}}
     return as_object(schema_bounds(schema_patterns({"response_format": wanted}))["response_format"])
 
