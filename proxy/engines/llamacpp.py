@@ -26,6 +26,8 @@ from proxy.engines.base import (
 )
 from proxy.upstream.peer import BadAnswer, Peer
 
+_BUDGET_FIELDS = ("thinking_budget_tokens", "reasoning_budget_tokens")
+
 
 async def _props(peer: Peer, path: str) -> Json:
     try:
@@ -153,8 +155,8 @@ class LlamaCpp(Engine):
     def apply_thinking(self, body: Json, thinking: Thinking, facts: ModelFacts) -> None:
         if thinking.off:
             with_template_arguments(body, enable_thinking=False, thinking=False)
-            body.pop("thinking_budget_tokens", None)
-            body.pop("reasoning_budget_tokens", None)
+            for name in _BUDGET_FIELDS:
+                body.pop(name, None)
             return
         if thinking.budget:
             body["thinking_budget_tokens"] = thinking.budget
@@ -204,6 +206,9 @@ class LlamaCpp(Engine):
     def continuation(self, body: Json, partial: Partial) -> Json:
         message = {"role": "assistant", "content": partial.answer}
         message["reasoning_content"] = partial.reasoning
+        if not partial.still_thinking:
+            # It counts the closed thought against the budget, and would close that once more.
+            body = {name: each for name, each in body.items() if name not in _BUDGET_FIELDS}
         return {
             **body,
             "messages": [*body["messages"], message],

@@ -100,7 +100,9 @@ async def test_nor_does_one_in_which_the_limit_falls(lab, written):
     server.next_replies.append(raw(chunk("length", reasoning_content=f"It is{written}"), DONE))
     reply = await proxy.chat(stream=True)
     assert (reply.reasoning, reply.content) == ("It is", "Four.")
-    assert server.requests[1].body["messages"][1]["reasoning_content"].count(CLOSING) == 1
+    again = server.requests[1].body
+    assert again["messages"][1]["reasoning_content"].count(CLOSING) == 1
+    assert "thinking_budget_tokens" not in again  # The engine would close the thought again.
 
 
 async def test_a_thought_that_ends_as_that_sentence_begins_keeps_its_end(lab):
