@@ -32,7 +32,7 @@ def test_every_key_is_in_the_reference():
 
 def test_every_family_and_command_is_described():
     assert missing_from("reasoning.md", FAMILIES.keys() - {"none"}) == []
-    assert missing_from("repairs.md", Repair) == []
+    assert missing_from("tool-calls.md", missing_from("repairs.md", Repair)) == []
     assert missing_from("commands.md", main.list_commands(None), "`turnout {}") == []
 
 
