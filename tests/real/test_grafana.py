@@ -70,11 +70,11 @@ async def keep_busy(client):
     named = {"type": "function", "function": {"name": "clock"}}  # which takes a repair
     fields = {"max_tokens": 65536, "tools": [tool("clock")], "tool_choice": named}
 
-    async def caller():
+    async def caller(**own):
         while True:
-            assert (await client.chat(model="demo", stream=True, **fields)).content
+            assert (await client.chat(model="demo", stream=True, **fields, **own)).content
 
-    await asyncio.gather(*(caller() for _ in range(12)))
+    await asyncio.gather(*(caller() for _ in range(12)), caller(thinking_budget_tokens=2))
 
 
 async def test_every_query_has_data_from_the_demo_under_traffic(lab):

@@ -282,6 +282,14 @@ async def test_a_run_that_the_limit_cut_keeps_its_whole_calls_and_gets_the_rest(
     assert (reply.content, reply.calls) == ("", heats(LOFT, HALL))
 
 
+@both_ways
+async def test_a_call_inside_the_argument_of_one_that_was_cut_is_never_made(lab, stream):
+    inner = "<tool_call><function=clock></function></tool_call>"
+    text = f"<tool_call><function=heat><parameter=room>\n{inner}\n<tool_call><fun"
+    reply = await ask(lab, stream, says(stream, content=text, finish="length"))
+    assert (reply.content, reply.calls) == (text, [])
+
+
 BROKEN = as_text(HALL).replace("}}", "}")
 
 

@@ -56,10 +56,11 @@ class HeldCall:
         if "function" not in self.head:
             return [self.head]
         text = self.arguments.text
-        function = {"arguments": text[:_LONGEST_PIECE], **self.head["function"]}
+        function = dict(self.head["function"])
+        function.setdefault("arguments", text[:_LONGEST_PIECE])
         later = range(_LONGEST_PIECE, len(text), _LONGEST_PIECE)
         return [
-            {**self.head, "function": dict(sorted(function.items(), reverse=True))},
+            {**self.head, "function": function},
             *({"function": {"arguments": text[at : at + _LONGEST_PIECE]}} for at in later),
         ]
 

@@ -41,6 +41,12 @@ def _is_an_example(markup: str, before: str) -> bool:
     return bool(words) and (markup.startswith("{") or not words.endswith(_SENTENCE_ENDS))
 
 
+def _is_closed(markup: str) -> bool:
+    """What looks like a call inside one that is still open is only its argument."""
+    is_json = markup.startswith("{") or _OPENS_AS_JSON.match(markup)
+    return markup.endswith(_TAGS) or bool(is_json and markup.endswith(_CALL_ENDS))
+
+
 class UnreadCalls:
     """Gets what the CallExtractor passed on, and holds it from a call that was not read.
 
@@ -100,8 +106,11 @@ class UnreadCalls:
             return held, []
         calls: list[MeantCall] = []
         for start, end in pairwise([*starts, len(markup)]):
-            found = self._calls_in(markup[start:end].strip(), was_cut and end == len(markup))
-            if found is None:
+            part = markup[start:end].strip()
+            is_last = end == len(markup)
+            found = self._calls_in(part, was_cut and is_last)
+            is_whole = is_last or _is_closed(part) or not any(each.written for each in found or ())
+            if found is None or not is_whole:
                 return held, []
             calls += found
         return held, calls
