@@ -3,6 +3,8 @@
 An attempt only records facts. Everything that is decided from them is decided here, with no I/O.
 """
 
+import re
+
 from proxy.chat.repairs.table import Quirks, remedy
 from proxy.chat.request import Kind
 from proxy.chat.stops import Stop
@@ -18,6 +20,7 @@ from proxy.relay.reply import Reply
 MAX_FAILURES = 6
 _MOST_REMEDIES = 16
 _TRIES_TO_PARSE = 3
+_ABOUT_STREAMS = re.compile(r"\bstream", re.IGNORECASE)
 
 BEGIN = Step(Action.BEGIN)
 _FINISH = Step(Action.FINISH)
@@ -68,11 +71,8 @@ def _after_a_setback(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Ste
 def _refused_our_stream(draft: Draft, last: Attempt) -> bool:
     """The client asked for a whole reply, and should not lose it for the sake of a budget."""
     is_ours = not draft.request.streamed and draft.is_streamed_from(last.target)
-    return (
-        is_ours
-        and last.was_refused
-        and "stream" in str(last.failure and last.failure.message).lower()
-    )
+    refusal = last.failure.message if last.failure and last.was_refused else ""
+    return is_ours and bool(_ABOUT_STREAMS.search(refusal))
 
 
 def _count(cause: Cause, attempts: list[Attempt]) -> int:
