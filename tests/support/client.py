@@ -70,7 +70,8 @@ class Reply:
     def chunks(self):
         if not self.headers["content-type"].startswith("text/event-stream"):
             return [self.response.json()]
-        return [json.loads(frame) for frame in self.frames if frame != "[DONE]"]
+        # A slow llama-server fills its silences with comments.
+        return [json.loads(f) for f in self.frames if f != "[DONE]" and not f.startswith(":")]
 
     def choices(self, index=0):
         return [c for chunk in self.chunks for c in chunk.get("choices", ()) if c["index"] == index]
