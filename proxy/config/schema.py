@@ -290,22 +290,23 @@ class ModelBackend(Section):
     vram: Size | None = None
 
 
+def _repair(written: object) -> Repair:
+    name = str(written).strip().lower().replace("-", "_")
+    if name not in ALL_REPAIRS:
+        hint = did_you_mean(name, ["true", "false", *Repair])
+        raise ValueError(f"`{name}` is not a repair; {hint}")
+    return Repair(name)
+
+
 def _repairs(value: object) -> frozenset[Repair]:
     if str(value).lower() in _SWITCHES:
         return ALL_REPAIRS if _SWITCHES[str(value).lower()] else frozenset()
     if isinstance(value, dict):
         if any(str(each).lower() not in _SWITCHES for each in value.values()):
             raise ValueError("each repair takes true or false, as in {invalid_call: false}")
-        off = [name for name, each in value.items() if not _SWITCHES[str(each).lower()]]
-        _repairs(list(value))
-        return ALL_REPAIRS - _repairs(off)
-    written = value if isinstance(value, list) else str(value).split(",")
-    names = [str(each).strip().lower().replace("-", "_") for each in written]
-    for name in names:
-        if name not in ALL_REPAIRS:
-            hint = did_you_mean(name, ["true", "false", *Repair])
-            raise ValueError(f"`{name}` is not a repair; {hint}")
-    return frozenset(map(Repair, names))
+        is_on = {_repair(name): _SWITCHES[str(each).lower()] for name, each in value.items()}
+        return frozenset(each for each in ALL_REPAIRS if is_on.get(each, True))
+    return frozenset(map(_repair, value if isinstance(value, list) else str(value).split(",")))
 
 
 _Published = Annotated[str, one_of(*PUBLISHED, insert="infill", embeddings="embedding")]

@@ -42,7 +42,7 @@ def _claim(
         request.client,
         request.priority,
         request.prefixes,
-        draft.highest_limit,
+        draft.terms.highest_limit,
         is_retry=bool(record.attempts),
         queued_before=record.queued - waits[-1].queued if len(waits) > 1 else 0,
         refused=refused,
@@ -131,7 +131,7 @@ class LeaseAcquirer:
             raise not_capable(first.model, lacks[0], first.request.path)
         too_small = [need.too_small for need in needs if not (need.lack or need.ignored)]
         if needs and not too_small:
-            raise would_ignore(first.model, max(need.ignored for need in needs), first.body)
+            raise would_ignore(first.model, max(need.ignored for need in needs), first.terms.body)
         # If a target that is away would fit, this is no overflow: agents would compact for good.
         fits_nowhere = any(too_small) and all(too_small)
         if fits_nowhere and (shorter := await self._truncated(drafts, record)):

@@ -48,7 +48,7 @@ class ChatReply(Reply):
         step = draft.step
         if step.action is Action.BEGIN:
             self.choices = {}
-            self._options = draft.reply_options()
+            self._options = draft.terms.reply_options()
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
             self._was_opened = self._keeps_budget = False
@@ -90,22 +90,22 @@ class ChatReply(Reply):
             suspicion,
             opened=self._opens(follow_up),
             last_chance=follow_up.is_last,
-            was_thanked=is_thanks(self._draft.messages[-1]),
+            was_thanked=is_thanks(self._draft.terms.messages[-1]),
         )
 
     def _new_choice(self, index: int) -> Choice:
         """A choice is made at its first output, by when the target's template has been examined."""
         draft = self._draft
         target = self._attempt.target
-        self._was_opened = draft.is_opened_on(target)
-        thinking = draft.thinking_on(target)
+        self._was_opened = draft.terms.is_opened_on(target)
+        thinking = draft.terms.thinking_on(target)
         budget = None
         if thinking.budget or thinking.seconds:
             is_trusted = (
                 target.engine.has_budget and Repair.THINKING_BUDGET not in self._attempt.repairs
             )
             budget = BudgetWatch(thinking, is_trusted=is_trusted)
-            self._keeps_budget = draft.may_stop_thinking_on(target)
+            self._keeps_budget = draft.terms.may_stop_thinking_on(target)
         return Choice(index, self._options, opened=self._was_opened, budget=budget)
 
     def heartbeat(self) -> bytes:
@@ -209,7 +209,7 @@ class ChatReply(Reply):
 
     @property
     def is_complete(self) -> bool:
-        return self.may_end and len(self.choices) >= self._draft.choices_asked
+        return self.may_end and len(self.choices) >= self._draft.terms.choices_asked
 
     @property
     def has_faulty_calls(self) -> bool:
@@ -254,7 +254,7 @@ class ChatReply(Reply):
     def finish(self, usage: Usage | None) -> Ending:
         out: list[Event] = []
         choices = [choice for _, choice in sorted(self.choices.items())]
-        rescues = [choice.settle(self._draft.reasoning.on_empty, out) for choice in choices]
+        rescues = [choice.settle(self._draft.terms.reasoning.on_empty, out) for choice in choices]
         for choice in choices:
             choice.close(out)
             self._collect_repairs(choice)
@@ -273,11 +273,11 @@ class ChatReply(Reply):
     def _hint(self, choice: Choice) -> str | None:
         draft = self._draft
         target = self._attempt.target
-        settings = draft.reasoning
+        settings = draft.terms.reasoning
         if choice.has_reasoning or settings.opened or settings.mode == "raw":
             return None
         closer = stray_closer(choice.answer, settings.markers)
-        if not closer or draft.thinking_on(target).off:
+        if not closer or draft.terms.thinking_on(target).off:
             return None
         return (
             f"model {draft.model.name} wrote {closer} with no opening marker. If that keeps "

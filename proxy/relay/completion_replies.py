@@ -29,7 +29,7 @@ class CompletionReply(PlainReply):
     def begin_attempt(self, draft: Draft, attempt: Attempt) -> None:
         super().begin_attempt(draft, attempt)
         self._finish_reasons: dict[str, object] = {}  # by choice
-        self._watches = defaultdict[str, LoopWatch](LoopWatch) if draft.stops_loops else None
+        self._watches = defaultdict[str, LoopWatch](LoopWatch) if draft.terms.stops_loops else None
         self._looping: set[str] = set()
 
     def heartbeat(self) -> bytes:
@@ -65,7 +65,7 @@ class CompletionReply(PlainReply):
             self.delivered = True
             attempt.add_output(pieces)
         option = "include_usage" if not choices or self.may_end else "continuous_usage_stats"
-        if not as_object(self._draft.body.get("stream_options")).get(option):
+        if not as_object(self._draft.terms.body.get("stream_options")).get(option):
             attempt.add_figures({"usage": chunk.pop("usage", None)})
         self._pass_on(chunk, choices)
         return pieces > 0
@@ -96,7 +96,9 @@ class CompletionReply(PlainReply):
     def is_complete(self) -> bool:
         fit = self._draft.fit_on(self._attempt.target)
         prompts = len(fit.prompt.inputs) if fit else 1
-        return self.may_end and len(self._finish_reasons) >= prompts * self._draft.choices_asked
+        return (
+            self.may_end and len(self._finish_reasons) >= prompts * self._draft.terms.choices_asked
+        )
 
     def finish(self, usage: Usage | None) -> Ending:
         if self._draft.request.streamed:
@@ -186,7 +188,7 @@ class LlamaCppReply(CompletionReply):
             payload["model"] = self._draft.request.model
         if (own := self._attempt.own_cached) is not None:
             hide_cache_beyond(own, payload)
-        wanted = self._draft.body.get("response_fields")
+        wanted = self._draft.terms.body.get("response_fields")
         if wanted and isinstance(wanted, list) and payload.get("stop") is not False:
             kept = dict(_fields_at(wanted, payload))
             payload.clear()

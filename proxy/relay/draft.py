@@ -3,44 +3,28 @@
 What a target has refused is read from the request's earlier attempts.
 """
 
-import math
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.chat import hosted_tools, media
-from proxy.chat.history import has_soft_switch, is_continuation, rewrite_history, without_empty_tail
+from proxy.chat.history import rewrite_history
 from proxy.chat.repairs.table import Quirks, mended
-from proxy.chat.reply_options import ReplyOptions
 from proxy.chat.request import (
     Kind,
     Request,
-    asks_for_json,
-    can_be_streamed,
-    choices_in,
-    declared_tools,
-    requires_a_call,
-    thought_reaches_content,
 )
-from proxy.chat.rescue import closing
-from proxy.chat.templates.facts import Situation
-from proxy.chat.thinking import AS_IT_LIKES, OFF, Thinking, asks_for_thinking, wanted_thinking
+from proxy.chat.thinking import AS_IT_LIKES, OFF
 from proxy.config.capabilities import Capability
 from proxy.config.repair_names import Repair
-from proxy.config.schema import ModelSettings
-from proxy.config.section import merged
-from proxy.config.values import LIMIT_FIELDS
 from proxy.context.counter import TokenCounter
 from proxy.context.prompt import (
     Budget,
     Prompt,
     TokenCount,
     budget_for,
-    lower_limit,
-    requested_limit,
     with_limit,
 )
-from proxy.context.truncation import shortened
 from proxy.core.jsonio import Json, as_object
 from proxy.engines.failures import Cause, Failed, Failure
 from proxy.engines.ignored_fields import first_ignored
@@ -48,15 +32,11 @@ from proxy.fleet.catalog import Model, Target
 from proxy.relay.cache_privacy import salt_for
 from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
+from proxy.relay.terms import Terms
 from proxy.scheduling.claim import Need
 
-# Turnout checks or sets these. Go's servers take `Model` for `model`, and the last one wins.
-_CHECKED_FIELDS = frozenset(("model", "messages", "prompt", "stream", *LIMIT_FIELDS))
 _MESSAGES_MENDED_AT_ONCE = 300  # Mending this many takes a few milliseconds.
 _MORE_THAN_ANY_POOL = 1 << 40
-# A smaller output limit marks a probe or a benchmark, which wants no answer.
-_SMALLEST_REAL_LIMIT = 16
-_NO_CHECKS = frozenset[Repair]()
 WRITING = (Kind.CHAT, Kind.COMPLETION)
 _COMPLETION = (Capability.COMPLETION,)
 _OF_MEDIA = frozenset((Capability.VISION, Capability.AUDIO))
@@ -84,14 +64,7 @@ class Draft:
         self.model = model
         self.step = step
         self.dropped = dropped  # how many of its oldest messages are left out
-        self.body = _with_parameters(request.body, model.settings)
-        self.reasoning = request.reasoning_on(model.settings)
-        self._thinking = wanted_thinking(self.body, self.reasoning)
-        self._requested_limit = requested_limit(self.body)
-        self.messages: list[Json] = []
-        if request.kind is Kind.CHAT:
-            self.messages = without_empty_tail(self.body)
-            self.messages = shortened(self.messages, dropped) if dropped else self.messages
+        self.terms = Terms(request, model.settings, dropped)
         self.repairs: dict[object, list[Repair]] = {}  # The body of each dialect needed these.
         self._needs: tuple[Capability, ...] | None = None
         self._prompts: dict[object, Prompt] = {}
@@ -128,106 +101,17 @@ class Draft:
             self._needs = self.request.needs + _COMPLETION * (self.request.kind in WRITING)
             if not _OF_MEDIA.isdisjoint(self.model.ever_lacking):
                 find = media.needed_for_the_newest_turn if self.may_lose_media else media.needed_for
-                self._needs += tuple(find(self.messages))
+                self._needs += tuple(find(self.terms.messages))
         for each in self._needs:
             if each in self.model.ever_lacking and self.model.lacks(target, each):
                 return each
         return None
 
-    @property
-    def choices_asked(self) -> int:
-        return choices_in(self.body)
-
-    @property
-    def highest_limit(self) -> int | None:
-        return lower_limit(self._requested_limit, self.model.settings.context.max_output)
-
-    def reply_options(self) -> ReplyOptions:
-        settings = self.reasoning
-        body = self.body
-        tools = declared_tools(body)
-        return ReplyOptions(
-            mode=settings.mode,
-            markers=settings.markers,
-            may_follow_up=self.may_follow_up,
-            tools=tools,
-            call_checks=self._call_checks() if tools else _NO_CHECKS,
-            wants_json=asks_for_json(body),
-            may_be_blank=is_continuation(self.messages),
-            stops_loops=self.stops_loops,
-            repairs=self.model.settings.repair,
-        )
-
-    def _call_checks(self) -> frozenset[Repair]:
-        checks = {Repair.ARGUMENT_TYPES}
-        if self._may_ask_again and not is_continuation(self.messages):
-            checks.add(Repair.INVALID_CALL)
-            checks.update([Repair.REQUIRED_CALL] * requires_a_call(self.body))
-        return self.model.settings.repair & checks
-
-    @property
-    def _may_ask_again(self) -> bool:
-        limit = self._requested_limit
-        return (
-            self.reasoning.mode != "raw"
-            and not self.body.get("ignore_eos")
-            and (limit is None or limit >= _SMALLEST_REAL_LIMIT)
-        )
-
-    @property
-    def may_follow_up(self) -> bool:
-        return self.reasoning.on_empty == "auto" and self._may_ask_again
-
-    def thinking_on(self, target: Target) -> Thinking:
-        thinking = self._thinking
-        if thinking.effort and not target.template.reads_effort:
-            thinking = thinking.within_its_effort(self.reasoning.efforts)
-        if thinking.budget and self.reasoning.mode != "raw":
-            return replace(thinking, closing=closing(has_tools=bool(declared_tools(self.body))))
-        return thinking
-
-    def may_stop_thinking_on(self, target: Target) -> bool:
-        """Whether there is a budget that Turnout may have to keep by itself."""
-        if self._thinking is AS_IT_LIKES or self.request.kind is not Kind.CHAT:
-            return False
-        thinking = self.thinking_on(target)
-        can_run_out = thinking.budget and thinking.budget < (self.highest_limit or math.inf)
-        is_seen = self.request.streamed or can_be_streamed(self.body)
-        return bool(thinking.seconds or can_run_out) and is_seen and self._may_ask_again
-
     def is_streamed_from(self, target: Target) -> bool:
         """A whole reply is fetched as a stream if its thought must be watched."""
         return self.request.streamed or (
-            not (self.step.follow_up or self.step.is_whole) and self.may_stop_thinking_on(target)
-        )
-
-    def is_opened_on(self, target: Target) -> bool:
-        """Whether the reply's content begins inside a thought, with no opening marker."""
-        if is_continuation(self.messages):
-            return False
-        is_off = self.thinking_on(target).off
-        if (given := self.reasoning.opened) is not None:
-            return given and not is_off
-        if target.template.is_examined:
-            switch = False if is_off else asks_for_thinking(self.body) or None
-            situation = Situation(switch, after_a_result=self.messages[-1]["role"] == "tool")
-            opens = target.template.opens_thought(situation, self.reasoning.markers)
-        else:
-            opens = target.replies.begins_in_thought and not is_off
-        return (
-            opens
-            and thought_reaches_content(self.body, usually=not target.replies.splits_reasoning)
-            and not has_soft_switch(self.messages)
-        )
-
-    @property
-    def stops_loops(self) -> bool:
-        """A benchmark that forbids the end of the text expects repeats."""
-        return (
-            self.request.streamed
-            and self.model.settings.loops == "stop"
-            and self.reasoning.mode != "raw"
-            and not (self.body.get("ignore_eos") or self.body.get("min_tokens"))
+            not (self.step.follow_up or self.step.is_whole)
+            and self.terms.may_stop_thinking_on(target)
         )
 
     def _can_go_to(self, target: Target) -> bool:
@@ -259,7 +143,7 @@ class Draft:
         engine = target.engine
         step = self.step
         kind = self.request.kind
-        body = {**self.body, "model": target.upstream_name}
+        body = {**self.terms.body, "model": target.upstream_name}
         if self.is_streamed_from(target):
             body["stream"] = True
             # Usage is always asked for, and passed on only if wanted.
@@ -273,18 +157,24 @@ class Draft:
         if kind is not Kind.CHAT:
             body.pop("response_fields", None)  # It could hide the counts, so the reply applies it.
             return body
-        messages = [*self.messages, *step.follow_up.messages] if step.follow_up else self.messages
-        body["messages"] = rewrite_history(messages, self.reasoning, engine.history_field)
+        messages = (
+            [*self.terms.messages, *step.follow_up.messages]
+            if step.follow_up
+            else self.terms.messages
+        )
+        body["messages"] = rewrite_history(messages, self.terms.reasoning, engine.history_field)
         if "tools" in body and "tools" in engine.ignored_fields:
             hosted_tools.replace_by_a_note(body)
-        thinking = OFF if step.follow_up and not step.follow_up.thinks else self.thinking_on(target)
+        thinking = (
+            OFF if step.follow_up and not step.follow_up.thinks else self.terms.thinking_on(target)
+        )
         if thinking is not AS_IT_LIKES:
             engine.apply_thinking(body, thinking, target.facts)
         if step.follow_up:
             body.pop("n", None)
             body.pop("n_cmpl", None)
         if step.action is Action.RESUME:
-            limit = self.highest_limit
+            limit = self.terms.highest_limit
             body = with_limit(body, None if limit is None else max(limit - step.spent, 1), None)
         return body
 
@@ -313,12 +203,12 @@ class Draft:
         """Whether `fit_on` must first be called on a thread."""
         if target.shape in self._fits or not self._can_go_to(target):
             return False
-        batch = self.messages or self.body.get("prompt")
+        batch = self.terms.messages or self.terms.body.get("prompt")
         if isinstance(batch, list) and len(batch) > _MESSAGES_MENDED_AT_ONCE:
             return True
         for quirk in self.quirks_on(target):
             if quirk.repair is Repair.IMAGE_FORMAT:
-                return Capability.VISION in media.needed_for(self.messages)
+                return Capability.VISION in media.needed_for(self.terms.messages)
         return False
 
     async def count_for_targets(self, counter: TokenCounter, *, best: bool) -> None:
@@ -350,8 +240,8 @@ class Draft:
         if self.model.ever_lacking and (lack := self.lack_on(target)):
             return Need(why_unsuitable(lack), lack=lack)
         ignored = target.engine.ignored_fields
-        may_ignore = self.request.kind in WRITING and not ignored.isdisjoint(self.body)
-        if may_ignore and (field := first_ignored(self.body, ignored)):
+        may_ignore = self.request.kind in WRITING and not ignored.isdisjoint(self.terms.body)
+        if may_ignore and (field := first_ignored(self.terms.body, ignored)):
             return Need(f"its engine would ignore `{field}`", ignored=field)
         if (fit := self.fit_on(target)) is None:
             return Need()
@@ -426,34 +316,3 @@ def need_with(target: Target, budget: Budget, count: TokenCount) -> Need:
         return Need(None, present.is_roomy(count), count.high + budget.likely_output)
     size = f"{count.tokens} tokens and {budget.least_room} for the reply"
     return Need(f"{size} do not fit its cap of {budget.cap}", too_small=True)
-
-
-def _with_parameters(body: Json, settings: ModelSettings) -> Json:
-    """Apply `defaults` and `overrides`. The spellings of the output limit are one parameter."""
-    defaults = settings.defaults
-    overrides = settings.overrides
-    if (names := "".join(body)) != names.casefold():
-        checked = _CHECKED_FIELDS.union(overrides)
-        body = {k: v for k, v in body.items() if k in checked or k.casefold() not in checked}
-    if defaults:
-        if any(body.get(name) is not None for name in LIMIT_FIELDS):
-            defaults = with_limit(defaults, None, None)
-        given = {k: v for k, v in body.items() if v is not None or k not in defaults}
-        body = merged(defaults, given)
-    if overrides:
-        if any(name in overrides for name in LIMIT_FIELDS):
-            body = with_limit(body, None, None)
-        body = _without_nulls(merged(body, overrides), overrides)
-    return body
-
-
-def _without_nulls(body: Json, overrides: Json) -> Json:
-    """Remove what `overrides` sets to null, at any depth."""
-    kept = {}
-    for key, value in body.items():
-        override = overrides.get(key, {})
-        if isinstance(override, dict) and override and isinstance(value, dict):
-            kept[key] = _without_nulls(value, override)
-        elif override is not None:
-            kept[key] = value
-    return kept

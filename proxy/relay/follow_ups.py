@@ -38,8 +38,10 @@ def on_the_same_lease(last: Attempt, follow_up: FollowUp, partial: Partial | Non
 
 def is_free_text(draft: Draft) -> bool:
     """Whether an engine can go on from the middle of this reply."""
-    body = draft.body
-    return not (forces_format(body) or forces_tool_call(body) or is_continuation(draft.messages))
+    body = draft.terms.body
+    return not (
+        forces_format(body) or forces_tool_call(body) or is_continuation(draft.terms.messages)
+    )
 
 
 def _for_an_answer(choice: Choice, draft: Draft, last: Attempt) -> Step | None:
@@ -63,7 +65,7 @@ def _for_an_answer(choice: Choice, draft: Draft, last: Attempt) -> Step | None:
 
 def _deserves_an_answer(choice: Choice, draft: Draft) -> bool:
     return (
-        draft.may_follow_up
+        draft.terms.may_follow_up
         and not choice.shows_reasoning_as_content
         and choice.finish_reason in ("stop", "length", None)
         and not choice.reasoning_is_the_json()
@@ -74,8 +76,8 @@ def afresh(
     choice: Choice, draft: Draft, purpose: Purpose, *, with_thought: bool = True
 ) -> FollowUp:
     """Asks again with thinking off. A thought that has used up its budget is not wasted."""
-    if purpose is Purpose.BUDGET and with_thought and not is_continuation(draft.messages):
-        messages = handed_back(choice.reasoning, has_tools=bool(declared_tools(draft.body)))
+    if purpose is Purpose.BUDGET and with_thought and not is_continuation(draft.terms.messages):
+        messages = handed_back(choice.reasoning, has_tools=bool(declared_tools(draft.terms.body)))
         return FollowUp(choice.index, purpose, thinks=False, messages=messages)
     return FollowUp(choice.index, purpose, thinks=False)
 
@@ -98,7 +100,7 @@ def thought_to_continue(choice: Choice, draft: Draft, target: Target) -> str | N
     # Otherwise asking again is better, unless it would not work or would lose the cached prompt.
     if not was_cut and template.has_switch and not template.switch_changes_start:
         return None
-    has_tools = bool(declared_tools(draft.body))
+    has_tools = bool(declared_tools(draft.terms.body))
     return closed_thought(choice.written_reasoning.text, has_looped=has_looped, has_tools=has_tools)
 
 
@@ -119,8 +121,8 @@ def _for_a_call(
         return None
     target = last.target
     wanted = None
-    if target.engine.constrains_output and not tried and not forces_format(draft.body):
-        wanted = second_try.format_for(held, declared_tools(named_tool_choice(draft.body)))
+    if target.engine.constrains_output and not tried and not forces_format(draft.terms.body):
+        wanted = second_try.format_for(held, declared_tools(named_tool_choice(draft.terms.body)))
     goes_on = _can_go_on_from_its_thought(choice, target) and not last.setback
     thought = choice.written_reasoning.text if goes_on else choice.reasoning
     if choice.following_up and goes_on:
@@ -133,6 +135,6 @@ def _for_a_call(
         thought = second_try.THOUGHT if is_shown else thought
     # A second thought would escape a budget, and is otherwise worth only the cached prompt.
     is_needless = choice.has_reasoning and not target.template.switch_changes_start
-    thinks = goes_on or not (is_needless or draft.may_stop_thinking_on(target))
+    thinks = goes_on or not (is_needless or draft.terms.may_stop_thinking_on(target))
     follow_up = FollowUp(choice.index, purpose, thinks, messages=messages, response_format=wanted)
     return on_the_same_lease(last, follow_up, Partial(thought, "") if goes_on else None)

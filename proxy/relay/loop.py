@@ -34,7 +34,7 @@ def _guess_unseen_output(draft: Draft, record: Record, sample: Sample) -> None:
     if is_unseen and (attempt.guessed_prompt or not attempt.ended) and not attempt.is_complete:
         seconds = (attempt.ended or time.monotonic()) - attempt.began - attempt.examining
         written = int(sample.output_after(seconds))
-        attempt.guessed_output = min(written, attempt.limit or written) * draft.choices_asked
+        attempt.guessed_output = min(written, attempt.limit or written) * draft.terms.choices_asked
 
 
 @dataclass(frozen=True)

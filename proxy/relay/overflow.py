@@ -17,9 +17,9 @@ async def truncated(
 ) -> Draft | None:
     """Gives the draft with the mildest further cut that leaves this target room for a reply."""
     budget = draft.budget_as_told(target, draft.refusal_by(target, attempts))
-    if budget is None or not draft.messages:
+    if budget is None or not draft.terms.messages:
         return None
-    whole = without_empty_tail(draft.body)
+    whole = without_empty_tail(draft.terms.body)
     settings = draft.model.settings.context
     every_cut = await asyncio.to_thread(cuts, whole, budget.cap, settings)
     if not (untried := [cut for cut in every_cut if cut > draft.dropped]):

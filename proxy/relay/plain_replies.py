@@ -48,7 +48,7 @@ class EmbeddingsReply(PlainReply):
 
     def read_whole(self, data: bytes) -> None:
         payload = payload_of(data)
-        asked = self._draft.body
+        asked = self._draft.terms.body
         dimensions = positive_int(asked.get("dimensions"))
         is_base64 = asked.get("encoding_format") == "base64"
         # vLLM has other widths for its base64, and does all that is asked.

@@ -56,7 +56,7 @@ class Receiver:
         timeouts = attempt.target.timeouts
         self._idle = timeouts.idle
         self._longest_without_output = timeouts.first_token
-        if draft.body.get("tools") and draft.body.get("tool_choice") != "none":
+        if draft.terms.body.get("tools") and draft.terms.body.get("tool_choice") != "none":
             # Ollama, and some parsers of the others, send nothing until a call is complete.
             self._idle = max(_IDLES_FOR_A_CALL * timeouts.idle, timeouts.first_token)
             self._longest_without_output = self._idle

@@ -274,7 +274,7 @@ class Sender:
             backend.learn_quirks(target.model_key, quirks)
         attempt.backend_was_away = backend.state in (State.LOADING, State.STOPPED, State.ASLEEP)
         if attempt.was_refused and draft.request.kind is Kind.CHAT:
-            shown = lacks_shown_by(failure.message, draft.body, draft.messages)
+            shown = lacks_shown_by(failure.message, draft.terms.body, draft.terms.messages)
             attempt.lacks = tuple(each for each in shown if each not in target.capabilities)
             if attempt.lacks:
                 backend.learn_lacks(target.model_key, attempt.lacks)

@@ -120,11 +120,11 @@ def _rules_out_its_target(draft: Draft, attempts: list[Attempt]) -> bool:
 
 
 def _resumption(draft: Draft, reply: Reply, last: Attempt) -> Step:
-    if len(reply.choices) != 1 or draft.choices_asked != 1 or not is_free_text(draft):
+    if len(reply.choices) != 1 or draft.terms.choices_asked != 1 or not is_free_text(draft):
         return _FAIL
     (choice,) = reply.choices.values()
     step = last.step
-    limit = draft.highest_limit
+    limit = draft.terms.highest_limit
     spent = last.spent_before + last.output
     is_inside_markers = choice.uses_markers and not choice.is_answering
     if choice.has_calls or is_inside_markers or (limit is not None and spent >= limit):

@@ -14,6 +14,7 @@ from proxy.apis.responses.history import Conversation
 from proxy.apis.responses.store import ResponseStore
 from proxy.apis.responses.tools import CUSTOM_INPUT, SEARCH, ResponsesTools, flat_name
 from proxy.apis.responses.writer import CompactionWriter, ResponsesWriter
+from proxy.chat.calls.normalize import as_an_object
 from proxy.chat.events import Writer
 from proxy.core import jsonio
 from proxy.core.jsonio import Json
@@ -235,10 +236,7 @@ def _arguments(call: Fields, kind: str) -> str:
         return jsonio.dumps({CUSTOM_INPUT: call.required("input", str)}).decode()
     if kind == "tool_search_call" and not isinstance(call.values.get("arguments"), str):
         return jsonio.dumps(call.optional("arguments", dict) or {}).decode()
-    text = call.required("arguments", str).strip() or "{}"
-    # Engines refuse a history with broken arguments, and a client would resend it for good.
-    is_whole = jsonio.object_or_none(text) is not None
-    return text if is_whole else jsonio.dumps({"invalid_json": text}).decode()
+    return as_an_object(call.required("arguments", str).strip() or "{}")
 
 
 def _response_format(wanted: Fields) -> Json | None:

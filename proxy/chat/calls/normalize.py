@@ -29,6 +29,15 @@ def object_text(arguments: str) -> str:
     return inner if is_encoded_twice else arguments
 
 
+def as_an_object(arguments: str) -> str:
+    """Engines refuse a history with broken arguments, and a client would resend it for good.
+
+    Their text is kept, so that the model can see why its call failed.
+    """
+    is_whole = jsonio.object_or_none(arguments) is not None
+    return arguments if is_whole else jsonio.dumps({"invalid_json": arguments}).decode()
+
+
 def true_finish(reason: str | None, *, has_calls: bool, is_cut: bool) -> str | None:
     if has_calls and reason in ("stop", "tool_calls", None):
         return "length" if is_cut else "tool_calls"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from proxy.chat.calls.held import HeldCall, HeldCalls, absorb
-from proxy.chat.calls.normalize import new_call_id
+from proxy.chat.calls.normalize import as_an_object, new_call_id
 from proxy.chat.events import Event, ToolCall
 from proxy.chat.json_answer import only_json
 from proxy.chat.repairs.messages import Messages, said_by
@@ -83,10 +83,7 @@ def telling(held: HeldCalls, answer: str, thought: str) -> Messages:
     calls = []
     results = []
     for call in held.calls:
-        text = call.arguments.text
-        if jsonio.object_or_none(text) is None:  # Engines refuse such a history.
-            text = jsonio.dumps({"invalid_json": text}).decode()
-        function = {"name": call.name, "arguments": text}
+        function = {"name": call.name, "arguments": as_an_object(call.arguments.text)}
         identity = new_call_id()
         calls.append({"id": identity, "type": "function", "function": function})
         words = [_error(call), _AGAIN] if call.problems else [_IS_CORRECT]

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from proxy.chat.calls.as_text import HERMES, spaced_json, written
-from proxy.chat.calls.normalize import object_text
+from proxy.chat.calls.normalize import as_an_object, object_text
 from proxy.chat.history import REASONING_FIELDS, reasoning_in
 from proxy.chat.repairs.messages import (
     Messages,
@@ -147,14 +147,10 @@ def incomplete_calls(messages: Messages) -> Messages:
 
 
 def broken_arguments(messages: Messages) -> Messages:
-    """What the model wrote is kept, so that it can see why its call failed."""
-
     def sound(call: Json, function: Json) -> Json:
         given = function.get("arguments")
         text = given if isinstance(given, str) else jsonio.dumps(given).decode()
-        if jsonio.object_or_none(text) is None and jsonio.object_or_none(object_text(text)) is None:
-            text = jsonio.dumps({"invalid_json": text}).decode()
-        return {**call, "function": {**function, "arguments": object_text(text)}}
+        return {**call, "function": {**function, "arguments": as_an_object(object_text(text))}}
 
     return _with_calls(messages, sound)
 
