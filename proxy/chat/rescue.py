@@ -12,10 +12,7 @@ CLOSING = (
     "\n\nMy time to think is up, so I will now write the answer itself, as briefly as I can.\n"
 )
 CLOSING_WITH_TOOLS = "\n\nMy time to think is up, so I will now act on what I have worked out.\n"
-ASKING = (
-    "Your time to think is up. Now write the answer itself, as briefly as you can, "
-    "in the language of my request."
-)
+ASKING = "Your time to think is up. Now write your whole answer, in the language of my request."
 ASKING_WITH_TOOLS = "Your time to think is up. Now act on what you have worked out."
 # A small model may repeat any of these sentences.
 ECHO = re.compile(

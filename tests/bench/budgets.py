@@ -11,24 +11,30 @@ from pathlib import Path
 from tests.bench.answers import judged, print_results
 from tests.bench.paired import gain
 from tests.bench.problems import problems
+from tests.support.client import assistant, user
 from tests.support.engines import ROOT, thinker_server
 from tests.support.lab import Lab
 from tests.support.recorder import Recorder
 
 BUDGET, LIMIT, SLOTS = 400, 3000, 4
 REPLIES = ROOT / ".cache/bench-budgets.jsonl.gz"
-OFF, BARE = "Thinking off", "A bare cut, by llama-server alone"
-DEFAULT = "The default: a closing sentence"
-WITH_BUDGET = {"thinking_budget_tokens": BUDGET}
-# Each way is a client, and the fields of its requests. The second shares the first's thought.
-WAYS = {
-    "No limit": ("straight", {}),
-    "The default on a server with no budget: the thought is handed back": ("unknown", {}),
-    DEFAULT: ("llamacpp", WITH_BUDGET),
-    BARE: ("straight", WITH_BUDGET),
-    "A cut after only a line break": ("straight", WITH_BUDGET | {"reasoning_budget_message": "\n"}),
-    OFF: ("straight", {"chat_template_kwargs": {"enable_thinking": False}}),
+OFF, BARE = "Thinking off", "A bare cut"
+DEFAULT = "The default: a closing sentence that asks for brevity"
+HANDED_BACK = "The default on a server with no budget: the thought is handed back"
+# Each of these ends the very thought that the default's budget cut.
+CLOSINGS = {
+    "A closing sentence that does not ask for brevity": (
+        "\n\nMy time to think is up, so I will now write the answer itself.\n"
+    ),
+    BARE: "",
 }
+BRIEFLY = "Handed back, with a request for brevity"
+_ASKING_FOR_BREVITY = (
+    "Your time to think is up. Now write the answer itself, as briefly as you can, "
+    "in the language of my request."
+)
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+_TRIMMED = 4  # The client's copy of a thought lacks the white space at its ends.
 
 
 async def _clients(lab, server):
@@ -45,25 +51,55 @@ async def _clients(lab, server):
     return clients
 
 
+async def _every_way(clients, question, answer):
+    async def ask(client, *more, **fields):
+        return await clients[client].chat(
+            [user(question), *more], stream=True, temperature=0, max_tokens=LIMIT, **fields
+        )
+
+    results = {"No limit": judged(await ask("straight"), answer)}
+    ours = await ask("llamacpp", thinking_budget_tokens=BUDGET)
+    results[DEFAULT] = judged(ours, answer)
+    for name, closing in CLOSINGS.items():
+        thought = f"\n{ours.reasoning}{closing}"
+        results[name] = results[DEFAULT]
+        if await _tokens_in(clients, ours.reasoning) >= BUDGET - _TRIMMED:
+            turn = {"role": "assistant", "content": "", "reasoning_content": thought}
+            rest = await ask(
+                "straight", turn, continue_final_message="content", add_generation_prompt=False
+            )
+            result = judged(rest, answer)
+            spent = await _tokens_in(clients, thought)
+            results[name] = result._replace(tokens=spent + result.tokens)
+    handed_back = await ask("unknown")
+    results[HANDED_BACK] = results[BRIEFLY] = judged(handed_back, answer)
+    if (spent := await _tokens_in(clients, handed_back.reasoning)) >= BUDGET - _TRIMMED:
+        turns = assistant(handed_back.reasoning), user(_ASKING_FOR_BREVITY)
+        result = judged(await ask("straight", *turns, **_NO_THINKING), answer)
+        results[BRIEFLY] = result._replace(tokens=spent + result.tokens)
+    return results | {OFF: judged(await ask("straight", **_NO_THINKING), answer)}
+
+
+async def _tokens_in(clients, text):
+    response = await clients["straight"].http.post("/tokenize", json={"content": text})
+    return len(response.json()["tokens"])
+
+
 async def measure(folder, cases):
-    results = {name: {} for name in WAYS}
-    flags = ("-np", SLOTS, "-c", 4096 * SLOTS)
+    results = {}
+    flags = ("-np", SLOTS, "-c", 4096 * SLOTS, "--flash-attn", "off")
     async with thinker_server(folder, *flags) as engine, Lab(folder) as lab:
         server = await lab.serve(Recorder(REPLIES, (await lab.client(engine.url)).http))
         clients = await _clients(lab, server)
         waiting = iter(cases)
 
         async def work():
-            for question, answer in waiting:
-                for name, (client, fields) in WAYS.items():
-                    reply = await clients[client].chat(
-                        question, stream=True, temperature=0, max_tokens=LIMIT, **fields
-                    )
-                    results[name][question] = judged(reply, answer)
-                print(f"{len(results[OFF])} of {len(cases)} problems", file=sys.stderr, flush=True)
+            for case in waiting:
+                results[case] = await _every_way(clients, *case)
+                print(f"{len(results)} of {len(cases)} problems", file=sys.stderr, flush=True)
 
         await asyncio.gather(*(work() for _ in range(SLOTS)))
-    return {name: [each[question] for question, _ in cases] for name, each in results.items()}
+    return {name: [results[case][name] for case in cases] for name in results[cases[0]]}
 
 
 def report(results):
