@@ -152,7 +152,7 @@ sglang := sglang==1.0.1
 	$(@D)/bin/$(PIP_INSTALL) hermes-agent==0.19.0
 	touch $@
 
-.PHONY: bench bench-team bench-routing bench-routing-real bench-rescue bench-tools bench-loops bench-estimate
+.PHONY: bench bench-team bench-routing bench-routing-real bench-cache bench-rescue bench-tools bench-loops bench-estimate
 
 PEERS := smg vllm-router litellm
 smg := smg==1.13.0
@@ -194,6 +194,9 @@ bench-routing: .venv/.dev .cache/peer-smg/.done .cache/release-$(RELEASE)/.done
 
 bench-routing-real: .venv/.dev engines .cache/peer-nginx/.done
 	$(BIN)/python -m tests.bench.real_routing
+
+bench-cache: .venv/.dev engines .cache/llama-recent/.done .cache/clients/.done .cache/hermes/.done
+	$(BIN)/python -m tests.bench.cache
 
 PROBLEMS ?= 24
 

@@ -14,6 +14,9 @@ from proxy.admin.routes import Admin
 from proxy.admin.status import Status
 from proxy.admin.toggles import Toggles
 from proxy.apis.api import Api
+from proxy.caching.prompt_caches import PromptCaches
+from proxy.caching.read_ahead import ReadAhead
+from proxy.caching.recent_turns import RecentTurns
 from proxy.cluster.membership import membership_of
 from proxy.config.keys import new_key
 from proxy.config.loader import Startup
@@ -105,9 +108,13 @@ class Turnout:
         self.scheduler = scheduler = Scheduler(fleet, forecaster, membership.slots, clock)
         self._counter = counter = TokenCounter(hints)
         acquirer = LeaseAcquirer(fleet, scheduler, counter)
-        relay = Relay(scheduler, counter, acquirer, Sender(fleet, counter, self._http))
-
         metrics = Metrics(fleet, scheduler, quotas, recorder, membership.status)
+        self.read_ahead = read_ahead = ReadAhead(fleet, metrics.count_read_ahead)
+        self._recent_turns = recent_turns = RecentTurns()
+        prompts = PromptCaches(read_ahead, recent_turns)
+        sender = Sender(fleet, counter, self._http, read_ahead.give_way)
+        relay = Relay(scheduler, counter, acquirer, sender)
+
         charts = ChartPoints(lambda: scheduler.queued)
         self._request_log = request_log = RequestLog(running, recorder, scheduler)
         self._reporter = reporter = Reporter(
@@ -115,7 +122,7 @@ class Turnout:
         )
 
         cards = NamedCards(gpus, self._side_calls, clock)
-        caches = SavedKvCaches(state, fleet)
+        caches = SavedKvCaches(state, fleet, recent_turns)
         self._supervisor = supervisor = Supervisor(
             fleet, scheduler, cards, metrics, caches, spawn, clock
         )
@@ -140,7 +147,7 @@ class Turnout:
 
         def endpoint(api: Api, identify: Identify = gate.identify) -> Endpoint:
             return Endpoint(
-                api, pacer, gate, identify, admission, fleet, relay, reporter, keep_alive
+                api, pacer, gate, identify, admission, fleet, relay, reporter, keep_alive, prompts
             )
 
         toggles = Toggles(fleet, effective, self.reloader)
@@ -177,7 +184,7 @@ class Turnout:
         chores = [
             supervise("watching the models' files", self._effective.watch),
             supervise("watching for unread cards", self._warn_about_cards),
-            supervise("dropping old responses", self._tidy_responses),
+            supervise("dropping old responses and turns", self._tidy),
             supervise("sampling speeds", self._reporter.sample_speeds),
         ]
         if self.reloader:
@@ -194,6 +201,7 @@ class Turnout:
         finally:
             for chore in chores:
                 chore.cancel()
+            self.read_ahead.close()
             await self.fleet.close()
             self._http.close()
             self._side_calls.close()
@@ -225,9 +233,10 @@ class Turnout:
                 "use your models. Add a key with `turnout key add NAME`"
             )
 
-    async def _tidy_responses(self) -> None:
+    async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(self.fleet.config.poll)
+            self._recent_turns.forget_old_ones()
             await asyncio.to_thread(self._membership.responses.tidy)
 
     async def _warn_about_cards(self) -> None:

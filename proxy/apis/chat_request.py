@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from proxy.apis.fields import Fields, given
 from proxy.chat import hosted_tools
-from proxy.chat.parts import IMAGE_FOLLOWS, left_out
+from proxy.chat.parts import as_system_text, left_out
 from proxy.chat.request import Kind, Request
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
@@ -76,6 +76,7 @@ class ChatRequest:
         self._switched_off: dict[str, Json] = {}  # A later item may bring these tools back.
         self._lacking: dict[str, None] = {}  # The model cannot be given these tools.
         self._may_continue = True
+        self._has_result_images = False
         self.call_ids: set[str] = set()
         self._omitted: dict[str, None] = {}  # the kinds of thing that were left out, in order
 
@@ -111,7 +112,7 @@ class ChatRequest:
         elif text := "\n\n".join(filter(None, texts)):
             # No user turn may follow a result, or templates drop the reasoning that came before.
             turn = self._turns[-1] if self._turns[-1].role == "tool" else self._turn_of("user")
-            turn.parts.append(f"<system-message>\n{text}\n</system-message>")
+            turn.parts.append(as_system_text(text))
 
     def add(self, role: str, parts: list[Part]) -> None:
         if parts:
@@ -129,15 +130,12 @@ class ChatRequest:
         self._turn_of("assistant").calls.append(call)
 
     def add_result(self, identity: str, parts: list[Part]) -> None:
-        """Its images follow in a user message, the only place where templates take them."""
-        images: list[Part] = [part for part in parts if isinstance(part, Image)]
-        texts: list[Part] = [part if isinstance(part, str) else IMAGE_FOLLOWS for part in parts]
+        self._has_result_images |= any(isinstance(part, Image) for part in parts)
         turns = self._turns
         at = len(self._turns)
         if at > 1 and turns[-1].role == "user" and (turns[-2].calls or turns[-2].role == "tool"):
             at -= 1
-        turns.insert(at, _Turn("tool", texts, answers_call=identity))
-        self.add("user", images)
+        turns.insert(at, _Turn("tool", list(parts), answers_call=identity))
 
     def add_tool(
         self, name: str, about: str | None, parameters: Json | None, strict: bool | None = None
@@ -192,7 +190,14 @@ class ChatRequest:
         kinds = [kind[:_LONGEST_KIND] for kind in self._omitted][:_MOST_KINDS_NAMED]
         user = asked.values.get("safety_identifier")
         user = user or as_object(asked.values.get("metadata")).get("user_id")
-        return Request(Kind.CHAT, "/v1/chat/completions", body, omitted=", ".join(kinds), user=user)
+        return Request(
+            Kind.CHAT,
+            "/v1/chat/completions",
+            body,
+            omitted=", ".join(kinds),
+            user=user,
+            has_result_images=self._has_result_images,
+        )
 
     def _turn_of(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -3,7 +3,7 @@
 from proxy.chat.answer import Answer
 from proxy.chat.answer_check import AnswerCheck, Suspicion
 from proxy.chat.budget_watch import BudgetWatch
-from proxy.chat.calls.held import HeldCalls
+from proxy.chat.calls.held import HeldCall, HeldCalls, absorb
 from proxy.chat.calls.normalize import CallNormalizer, Fragments, new_call_id, true_finish
 from proxy.chat.calls.second_try import calls_from
 from proxy.chat.events import Event, Finish, Promotion, ToolCall
@@ -52,6 +52,7 @@ class Choice:
         self._thought = Thought(self._presenter, tools, budget)
         self._answer = Answer(self._presenter, reply_options, self.held)
         self._calls: CallNormalizer | None = None
+        self._passed_on: dict[int, HeldCall] = {}  # These calls were not held.
         self._watch = LoopWatch() if reply_options.stops_loops else None
         self.stopped: Stop | None = None
         self._blank_answer = ""  # white space that counts only if an answer follows
@@ -175,6 +176,12 @@ class Choice:
             self.held.add(ready, out)
         else:
             out += [ToolCall(self.index, *each) for each in ready]
+            for position, fragment in ready:
+                absorb(self._passed_on, position, fragment)
+
+    @property
+    def sent_calls(self) -> dict[int, HeldCall]:
+        return self.held.sent if self.held else self._passed_on
 
     def keep_budget(self, now: float) -> None:
         if self.following_up or self.finish or self.is_answering:

@@ -32,6 +32,8 @@ class Request(NamedTuple):
     content_type: str = JSON
     encode_form: Callable[[Json], bytes] | None = None  # for a body that is not JSON
     omitted: str = ""  # the kinds of thing that a translation left out
+    # A translation has left images in tools' results, where not every engine takes them.
+    has_result_images: bool = False
     expects_thinking: bool = True
     # These come on top of what its kind and its messages call for.
     needs: tuple[Capability, ...] = ()

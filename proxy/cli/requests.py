@@ -12,7 +12,12 @@ from proxy.core.errors import UNKNOWN_MODEL
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 
-_MARKS = {"empty_reply": "only reasoning", "repaired": "repaired", "retried": "retried"}
+_MARKS = {
+    "empty_reply": "only reasoning",
+    "repaired": "repaired",
+    "retried": "retried",
+    "reread": "read again",
+}
 
 
 def _began(request: Json) -> str:
@@ -28,6 +33,8 @@ def _model(request: Json) -> str:
 
 def _row(request: Json) -> tuple[object, ...]:
     marks = [words for field, words in _MARKS.items() if field in request]
+    if progress := request.get("prompt_progress"):
+        marks.append(f"has read {progress['read']:,} of {progress['total']:,} prompt tokens")
     return (
         *(request["id"], _began(request), request["client"], _model(request), request["backend"]),
         "waiting" if "waiting" in request else request["outcome"],

@@ -316,6 +316,8 @@ class ModelDefaults(Section):
     strategy: Annotated[Strategy, one_of("balanced", "ordered", "free_vram")] = "balanced"
     affinity: bool = True
     resume: bool | None = None
+    read_ahead: bool = True
+    steady_prompt: bool = False
     repair: Annotated[
         frozenset[Repair],
         PlainValidator(

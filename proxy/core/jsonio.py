@@ -65,6 +65,15 @@ def dumps(value: Any, *, mend_text: bool = False) -> bytes:
         return well_formed(text).encode()
 
 
+def are_equal(one: str, other: str) -> bool:
+    """Whether two JSON texts differ only in their spacing, escapes and order of members."""
+    try:
+        first, second = (json.dumps(loads(each), sort_keys=True) for each in (one, other))
+    except (ValueError, RecursionError):
+        return False
+    return first == second
+
+
 def well_formed(text: str) -> str:
     """Surrogate pairs are joined, and a lone surrogate becomes U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

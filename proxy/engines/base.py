@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from proxy.chat.events import Usage
 from proxy.chat.repairs.table import Quirks
 from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import PUBLISHED, Capabilities, Capability, known
@@ -66,6 +67,19 @@ class Detour(NamedTuple):
     translate: Callable[[Json], Json] | None = None
 
 
+class Reading(NamedTuple):
+    """How many tokens of a prompt an engine had cached, and how many it read."""
+
+    cached: int
+    read: int
+
+    @classmethod
+    def of_reply(cls, reply: Json) -> "Reading":
+        usage = Usage.read(as_object(reply.get("usage")))
+        cached = usage.cached or positive_int(as_object(reply.get("timings")).get("cache_n")) or 0
+        return cls(cached, max(usage.prompt - cached, 0))
+
+
 class CannotSleep(Exception):
     """The server cannot sleep. The message says what to change."""
 
@@ -124,6 +138,10 @@ class Engine:
     window_needs_loading: ClassVar[bool] = False
     counts_tokens: ClassVar[bool] = False
     renders_prompts: ClassVar[bool] = False
+    reads_ahead: ClassVar[bool] = False
+    reads_in_steps: ClassVar[bool] = False  # It has slots, and `read_text`.
+    reports_progress: ClassVar[bool] = False  # It does so in a stream that has `return_progress`.
+    takes_images_in_results: ClassVar[bool] = False  # It does so with every template.
     has_budget: ClassVar[bool] = False
     constrains_output: ClassVar[bool] = False  # It holds a reply to a schema, even beside tools.
     # The engine lacks these, whatever its model can do.
@@ -210,6 +228,16 @@ class Engine:
         """The request that makes it go on from a partial reply."""
         raise NotImplementedError
 
+    # Reading ahead
+
+    async def has_loaded(self, peer: Peer, model: str, facts: ServerFacts) -> bool:
+        """Whether a request would find the model loaded at this moment. This must not wake it."""
+        return True
+
+    async def read_text(self, peer: Peer, body: Json, text: str) -> Reading:
+        """Has it read the beginning of that chat's prompt, and write nothing."""
+        raise NotImplementedError
+
     # Keeping its cache over a restart, if it `saves_slots`
 
     async def describe_slots(self, peer: Peer) -> tuple[str, str]:
@@ -221,6 +249,13 @@ class Engine:
         raise NotImplementedError
 
     async def restore_slot(self, peer: Peer, slot: int, filename: str) -> int:
+        raise NotImplementedError
+
+    async def erase_slot(self, peer: Peer, slot: int) -> None:
+        raise NotImplementedError
+
+    async def park_slots(self, peer: Peer) -> None:
+        """Has it move what its slots hold to its cache in main memory."""
         raise NotImplementedError
 
     # Sleeping

@@ -1,6 +1,7 @@
 """llama.cpp's llama-server."""
 
 import contextlib
+import re
 from dataclasses import replace
 from typing import ClassVar
 from urllib.parse import quote
@@ -17,6 +18,7 @@ from proxy.engines.base import (
     Engine,
     ModelFacts,
     Partial,
+    Reading,
     ServerFacts,
     is_listed_as_loaded,
     listed_capabilities,
@@ -27,6 +29,7 @@ from proxy.engines.base import (
 from proxy.upstream.peer import BadAnswer, Peer
 
 _BUDGET_FIELDS = ("thinking_budget_tokens", "reasoning_budget_tokens")
+_MEDIA_MARKER = re.compile(r"<__media_\w*_>")
 
 
 async def _props(peer: Peer, path: str) -> Json:
@@ -38,9 +41,20 @@ async def _props(peer: Peer, path: str) -> Json:
         return {}
 
 
+def _props_of(model: str) -> str:
+    return f"/props?model={quote(model, safe='')}&autoload=false"
+
+
 async def _tokens(peer: Peer, model: str, text: object) -> object:
     request = {"model": model, "content": text, "add_special": True}
     return (await peer.post("/tokenize", request)).get("tokens")
+
+
+def _media_in(body: Json) -> list[str]:
+    """Each is in base64. One that is only a link stays so, and the server then reads nothing."""
+    parts = (part for each in body["messages"] for part in objects_in(each.get("content")))
+    media = (as_object(part.get(str(part.get("type")))) for part in parts)
+    return [str(each.get("url") or each.get("data")).rpartition(",")[2] for each in media if each]
 
 
 def _facts(entry: Json, props: Json) -> ModelFacts:
@@ -75,7 +89,7 @@ async def _behind_router(peer: Peer, entry: Json, before: ModelFacts | None) -> 
     )
     if listed.loaded and not is_unchanged:
         with contextlib.suppress(BadAnswer):  # It was unloaded meanwhile.
-            props = await peer.get(f"/props?model={quote(entry['id'], safe='')}&autoload=false")
+            props = await peer.get(_props_of(entry["id"]))
             return replace(_facts(entry, props), slots=positive_int(props.get("total_slots")))
     return replace(before, loaded=listed.loaded) if before else listed
 
@@ -116,6 +130,10 @@ class LlamaCpp(Engine):
     takes_any_request_id = True
     counts_tokens = True
     renders_prompts = True
+    reads_ahead = True
+    reads_in_steps = True
+    reports_progress = True
+    takes_images_in_results = True
     has_budget = True
     constrains_output = True
     quirks = (Quirk(Repair.NAMED_TOOL_CHOICE),)
@@ -216,6 +234,19 @@ class LlamaCpp(Engine):
             "add_generation_prompt": False,
         }
 
+    async def has_loaded(self, peer: Peer, model: str, facts: ServerFacts) -> bool:
+        """A router refuses this for a model that is not loaded."""
+        props = await _props(peer, _props_of(model) if facts.has_slots_by_model else "/props")
+        return not props.get("is_sleeping")
+
+    async def read_text(self, peer: Peer, body: Json, text: str) -> Reading:
+        request: Json = {name: body[name] for name in ("model", "id_slot", "lora") if name in body}
+        request["prompt"] = text
+        if media := _media_in(body)[: len(_MEDIA_MARKER.findall(text))]:
+            request["prompt"] = {"prompt_string": text, "multimodal_data": media}
+        answer = await peer.post("/completion", request | {"n_predict": 0})
+        return Reading.of_reply(as_completion(answer))
+
     async def describe_slots(self, peer: Peer) -> tuple[str, str]:
         props = await peer.get("/props")
         listing = await peer.get("/v1/models")
@@ -231,3 +262,10 @@ class LlamaCpp(Engine):
     async def restore_slot(self, peer: Peer, slot: int, filename: str) -> int:
         answer = await peer.post(f"/slots/{slot}?action=restore", {"filename": filename})
         return positive_int(answer.get("n_restored")) or 0
+
+    async def erase_slot(self, peer: Peer, slot: int) -> None:
+        await peer.tell(f"/slots/{slot}?action=erase")
+
+    async def park_slots(self, peer: Peer) -> None:
+        """It does that when it is given an unrelated prompt."""
+        await peer.post("/completion", {"prompt": ".", "n_predict": 0})

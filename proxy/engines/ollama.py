@@ -48,6 +48,7 @@ class Ollama(Engine):
     )
     cuts_long_prompts = True
     renders_prompts = True
+    reads_ahead = True
     constrains_output = True
     window_needs_loading = True
     takes_any_request_id = True
@@ -82,6 +83,9 @@ class Ollama(Engine):
             await _if_passed_on(peer.post("/api/generate", {"model": model, "stream": False}))
             facts = self._as_running(facts, model, await self._running(peer))
         return facts
+
+    async def has_loaded(self, peer: Peer, model: str, facts: ServerFacts) -> bool:
+        return self.listed_name(model, facts) in (await self._running(peer) or ())
 
     async def rehearse(self, peer: Peer, body: Json) -> int | None:
         """Only its own API can be told not to cut. The real request then finds a warm cache."""

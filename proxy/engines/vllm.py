@@ -32,6 +32,7 @@ class VllmDialect(Engine):
         *("model", "messages", "prompt", "tools", "tool_choice", "response_format", "documents"),
         *("reasoning_effort", "chat_template_kwargs", "chat_template", "continue_final_message"),
     )
+    reads_ahead = True
     has_budget = True
     constrains_output = True
     lacks: ClassVar[tuple[Capability, ...]] = (Capability.LLAMACPP_ROUTES,)

@@ -22,7 +22,7 @@ from proxy.chat.rescue import is_thanks
 from proxy.chat.splitter import stray_closer
 from proxy.chat.templates.facts import Situation
 from proxy.config.repair_names import Repair
-from proxy.core.jsonio import Json, objects_in
+from proxy.core.jsonio import Json, as_object, objects_in
 from proxy.engines.failures import broken
 from proxy.relay.draft import Draft
 from proxy.relay.record import Action, Attempt, Ending, FollowUp
@@ -116,6 +116,10 @@ class ChatReply(Reply):
             return False
         chunk = payload_of(frame.data, frame.event)
         attempt = self._attempt
+        if "prompt_progress" in chunk:
+            attempt.note_progress(as_object(chunk["prompt_progress"]))
+            if attempt.hides_progress:
+                return False
         choices = objects_in(chunk.pop("choices", None))
         if choices and "message" in choices[0] and "delta" not in choices[0]:
             raise broken("it sent a whole reply in place of a stream")

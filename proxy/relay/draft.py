@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from proxy.chat import hosted_tools, media
 from proxy.chat.history import rewrite_history
+from proxy.chat.repairs.content import images_after_results
 from proxy.chat.repairs.table import Quirks, mended
 from proxy.chat.request import (
     Kind,
@@ -162,6 +163,8 @@ class Draft:
             if step.follow_up
             else self.terms.messages
         )
+        if self.request.has_result_images and not engine.takes_images_in_results:
+            messages = images_after_results(messages)
         body["messages"] = rewrite_history(messages, self.terms.reasoning, engine.history_field)
         if "tools" in body and "tools" in engine.ignored_fields:
             hosted_tools.replace_by_a_note(body)

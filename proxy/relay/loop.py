@@ -32,7 +32,7 @@ def _guess_unseen_output(draft: Draft, record: Record, sample: Sample) -> None:
     is_unseen = draft.request.kind in WRITING and not is_seen
     attempt.guessed_output = 0
     if is_unseen and (attempt.guessed_prompt or not attempt.ended) and not attempt.is_complete:
-        seconds = (attempt.ended or time.monotonic()) - attempt.began - attempt.examining
+        seconds = (attempt.ended or time.monotonic()) - attempt.began - attempt.delayed
         written = int(sample.output_after(seconds))
         attempt.guessed_output = min(written, attempt.limit or written) * draft.terms.choices_asked
 
@@ -57,6 +57,7 @@ class Relay:
                     break
                 draft, lease = acquired
                 target = lease.target
+                record.sample = lease.sample
                 record.leased_at = len(record.attempts)
                 record.predicted = 0 if lease.sample.was_guessed else lease.sample.predicted
                 guess = record.guess_output = partial(

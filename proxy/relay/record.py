@@ -18,9 +18,10 @@ from proxy.engines.base import Partial
 from proxy.engines.failures import Cause, Failure
 from proxy.fleet.catalog import Model, Target
 from proxy.prediction.model_stats import MOST_TOKENS
-from proxy.prediction.target_stats import Outcome
+from proxy.prediction.target_stats import Outcome, Sample
 from proxy.relay.cache_privacy import hide_cache_beyond
 from proxy.relay.capture import Capture
+from proxy.relay.reread import Reread
 from proxy.scheduling.wait import Wait
 
 # Templates' errors come with any status.
@@ -89,7 +90,10 @@ class Attempt:
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
     waking: float = 0.0  # A server that loads by itself took this many seconds to do so.
-    examining: float = 0.0  # It waited this many seconds for its template to be examined.
+    # It waited this many seconds for its template to be examined, or for reading ahead to stop.
+    delayed: float = 0.0
+    progress: tuple[int, int] | None = None  # It has read so many of so many prompt tokens.
+    hides_progress: bool = False  # Turnout asked for those reports, and the client did not.
     requested_limit: int | None = None
     limit: int | None = None
     prompt: int = 0  # tokens, as an engine counted them
@@ -162,6 +166,10 @@ class Attempt:
             self.output += pieces
             self.reasoning += pieces * thinking
 
+    def note_progress(self, progress: Json) -> None:
+        if total := positive_int(progress.get("total")):
+            self.progress = min(positive_int(progress.get("processed")) or 0, total), total
+
     def add_figures(self, payload: Json, share_of_thinking: float = 0) -> None:
         """Notes the engine's own figures. Most do not say how much was thinking, so the caller may.
 
@@ -189,7 +197,7 @@ class Attempt:
         if (self.setback and not self.has_output) or not self.runs_the_model:
             return None
         timings = as_object(self.timings)
-        seconds = self.ended - self.began - self.examining
+        seconds = self.ended - self.began - self.delayed
         prompt = min(self.prompt, MOST_TOKENS)
         output = min(self.output, MOST_TOKENS)
         cached = min(self.cached or positive_int(timings.get("cache_n")) or 0, MOST_TOKENS)
@@ -250,12 +258,16 @@ class Record:
     first_claimed: float = 0.0  # This is its age in the queue, by the scheduler's clock.
     # Its last lease was expected to take this many seconds. It is 0 if unknown.
     predicted: float = 0.0
+    sample: Sample | None = None  # This is that lease as it looked when it began.
     leased_at: int = 0  # how many attempts came before the latest lease
     # This says why each other backend did not get it.
     passed_over: dict[str, str] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = _NO_ENDING
     error: ApiError | None = None
+    moved_lines: int = 0  # `steady_prompt` moved so many lines of its system prompt.
+    read_ahead: int = 0  # So many tokens of its prompt had been read before it came.
+    reread: Reread | None = None
     waits: list[Wait] = field(default_factory=list)
     interrupt: Callable[[ApiError], None] | None = None  # It is set only while the request runs.
     check_access: Callable[[], None] | None = None  # It raises if its key no longer allows it.

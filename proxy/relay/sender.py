@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -27,6 +27,7 @@ from proxy.engines.failures import (
     Failure,
     failures_of_side_call,
 )
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
@@ -40,6 +41,7 @@ from proxy.relay.reply import Reply
 from proxy.upstream.client import Connection, Pool
 
 _LONGEST_MESSAGE = 2000
+_LONG_PROMPT = 2048  # llama.cpp reports after each batch, which has this many tokens by default.
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Sender:
     fleet: Fleet
     counter: TokenCounter
     http: Pool
+    clear_the_way: Callable[[Request, Backend], Awaitable[None]]  # It stops any reading ahead.
     own_prompts: OwnPrompts = field(default_factory=OwnPrompts)
 
     async def send(self, draft: Draft, target: Target, reply: Reply, record: Record) -> None:
@@ -132,6 +135,9 @@ class Sender:
     async def _prepare(self, draft: Draft, reply: Reply, attempts: list[Attempt]) -> Json | None:
         """The body to send, or None if the server must first be given a longer window."""
         attempt = attempts[-1]
+        if attempt.runs_the_model:
+            await self.clear_the_way(draft.request, attempt.target.backend)
+            attempt.delayed = time.monotonic() - attempt.began
         if attempt.target.engine.window_needs_loading and draft.request.kind in WRITING:
             await self._wake(attempt)
         if draft.request.kind is Kind.CHAT and attempt.target.awaits_examination:
@@ -160,6 +166,9 @@ class Sender:
         if len(attempts) > 1 and _asks_for_output_that_parses(draft, attempts):
             reply.note_repairs([Repair.UNPARSED_OUTPUT])
         body = fit.prompt.body
+        if _is_worth_a_report_of_progress(draft.request, body, target):
+            attempt.hides_progress = not body.get("return_progress")
+            body = {**body, "return_progress": True}
         if draft.request.path == "/infill" and target.cap and target.cap != target.facts.window:
             body = await _within_the_cap(fit, attempt, reply.outlet.headers)
         return with_limit(body, attempt.limit, target.engine.limit_field)
@@ -283,12 +292,17 @@ class Sender:
             await self.fleet.probe_afresh(backend, timeout=1)
 
 
+def _is_worth_a_report_of_progress(request: Request, body: Json, target: Target) -> bool:
+    is_long_chat = request.prefixes.rough_tokens >= _LONG_PROMPT and request.kind is Kind.CHAT
+    return is_long_chat and target.engine.reports_progress and body.get("stream") is True
+
+
 async def _examine(attempt: Attempt) -> None:
     began = time.monotonic()
     was_loaded = attempt.target.facts.loaded
     attempt.target = await attempt.target.examined()
     if was_loaded:  # Otherwise most of this time went on loading, which predictions should learn.
-        attempt.examining = time.monotonic() - began
+        attempt.delayed += time.monotonic() - began
 
 
 async def _within_the_cap(fit: PromptFit, attempt: Attempt, headers: dict[str, str]) -> Json:

@@ -253,13 +253,14 @@ class SimulatedServer:
 
         seen = min(prompt, self.window)
         reply = SimulatedReply(
-            dialect, body, model, seen, self._cached(body), generation, prefill, before_token
+            dialect, body, model, seen, self.read_prompt(body), generation, prefill, before_token
         )
         if body.get("stream"):
             return StreamingResponse(reply.stream(), media_type="text/event-stream")
         return _json(200, await reply.whole())
 
-    def _cached(self, body: Json) -> int:
+    def read_prompt(self, body: Json) -> int:
+        """Returns how many of its tokens were cached."""
         if not self.keeps_last_prompt:
             return 0
         earlier = self._last_prompt

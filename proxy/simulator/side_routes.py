@@ -33,6 +33,8 @@ class Settings(Protocol):
     @property
     def active(self) -> int: ...
 
+    def read_prompt(self, body: Json) -> int: ...
+
 
 def _metrics(values: dict[str, float]) -> Answer:
     return 200, "".join(f"{name} {value}\n" for name, value in values.items())
@@ -50,6 +52,10 @@ def _llamacpp(server: Settings, path: str, body: Json) -> Answer | None:
         return 200, {"prompt": server.template(body)}
     if path == "/tokenize":
         return 200, {"tokens": [len(token) for token in tokenize(body.get("content", ""))]}
+    if path == "/completion" and body.get("n_predict") == 0:
+        cached = server.read_prompt(body)
+        timings = {"cache_n": cached, "prompt_n": len(tokenize(str(body["prompt"]))) - cached}
+        return 200, {"content": "", "stop": True, "stop_type": "limit", "timings": timings}
     if path == "/metrics":
         busy = {"processing": server.active, "deferred": server.others_waiting}
         return _metrics({f"llamacpp:requests_{name}": count for name, count in busy.items()})

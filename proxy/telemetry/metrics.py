@@ -20,7 +20,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.core.errors import UNKNOWN_MODEL
-from proxy.fleet.catalog import Catalog
+from proxy.fleet.catalog import Catalog, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import REASONS_TO_SLEEP, StopReason
@@ -128,6 +128,10 @@ class Metrics:
         self.follow_up_seconds = counter(
             "follow_up_seconds", "Time that those requests took.", "model", "reason"
         )
+        self.reread = counter(
+            "reread_tokens", "Prompt tokens that were read again, by why.", "model", "reason"
+        )
+        self._read_ahead = counter("read_ahead_tokens", "Tokens read while idle.", *_PAIR)
         self.over_budget = counter("over_budget", "Thoughts that a budget ended.", "model")
         self.loops = counter("loops", "Streams that were stopped in a loop.", "model")
         self.context_actions = counter(
@@ -149,6 +153,9 @@ class Metrics:
         self.config_valid.set(1)
         self._registry.register(self)
         ProcessCollector(namespace="turnout", registry=self._registry)
+
+    def count_read_ahead(self, target: Target, tokens: int) -> None:
+        self._read_ahead.labels(target.key[0], target.backend.name).inc(tokens)
 
     def _counter(self, name: str, about: str, *labels: str) -> Family[Counter]:
         family = Family(Counter(f"turnout_{name}", about, labels, registry=self._registry), labels)

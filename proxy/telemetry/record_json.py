@@ -80,6 +80,9 @@ def log_fields(record: Record) -> Json:
         ("repaired", was_repaired and ",".join(record.repairs())),
         ("looped", looped),
         ("over_budget", record.ending.is_over_budget),
+        ("read_ahead_tokens", record.read_ahead),
+        ("moved_lines", record.moved_lines),
+        *((("reread", why.cause), ("reread_tokens", why.tokens)) if (why := record.reread) else ()),
         *(_follow_ups(attempts) if len(attempts) > 1 else ()),
         *(_trouble(record) if error or len(attempts) > 1 else ()),
         *(record.caller.items() if record.caller else ()),
@@ -196,7 +199,24 @@ def details(record: Record, outcome: str) -> Json:
         "prompt_is_estimated": not any(map(_PROMPT, attempts)),
         "waits": waits,
         "attempts": described,
+    } | _of_the_cache(record)
+
+
+def _of_the_cache(record: Record) -> Json:
+    last = record.attempts[-1] if record.attempts else None
+    if last and last.progress and not (last.ended or last.has_output):
+        return {"prompt_progress": {"read": last.progress[0], "total": last.progress[1]}}
+    if last is None or (reread := record.reread) is None:
+        return {}
+    details = {
+        "seconds": _seconds(reread.seconds),
+        "is_same_conversation": reread.is_same_conversation,
+        "change": reread.change and reread.change._asdict(),
+        "engine": last.target.engine.name,
+        "read_ahead": last.model.settings.read_ahead,
+        "steady_prompt": last.model.settings.steady_prompt,
     }
+    return {"reread_details": details}
 
 
 def as_if_killed(record: Record, now: float) -> tuple[object, ...]:
@@ -229,6 +249,8 @@ def for_the_disk(record: Record, fields: Json) -> Json:
     kept = details(record, fields["outcome"])
     kept |= fields
     kept["path"] = record.path[:_LONGEST_PATH]
+    if record.reread and record.reread.change:
+        kept["reread_details"]["change"]["quote"] = ""
     if "retried" in kept:
         kept["retried"] = _causes_of_retries(record)
     if error := record.error:

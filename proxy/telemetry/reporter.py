@@ -139,6 +139,8 @@ class Reporter:
                 metrics.repairs.labels(fields["model"], repair).inc()
         if "looped" in fields:
             metrics.loops.labels(fields["model"]).inc()
+        if reread := record.reread:
+            metrics.reread.labels(fields["model"], reread.cause).inc(reread.tokens)
         if "over_budget" in fields:
             metrics.over_budget.labels(fields["model"]).inc()
         if len(record.attempts) > 1:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.core.jsonio import Json
+from proxy.telemetry.cache_notes import notes_on_the_cache
 
 _ACTIVITIES = {
     "arrival": "receiving the request",
@@ -163,6 +164,7 @@ def _what_happened(request: Json) -> Iterator[str]:
             yield f"Its prompt has roughly {prompt:,} tokens; the server did not report a count."
         else:
             yield f"Its prompt has {prompt:,} tokens, and {share}."
+    yield from notes_on_the_cache(request)
     if thought := request.get("reasoning_tokens"):
         yield f"{thought:,} of its {request['completion_tokens']:,} output tokens were thinking."
     for field, words in (

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.apis.api import Api, Upload
 from proxy.apis.keep_alive import keep_alive_in
+from proxy.caching.prompt_caches import PromptCaches
 from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.chat.request import Kind, Request
@@ -64,6 +65,7 @@ class Endpoint:
     relay: Relay
     reporter: Reporter
     keep_alive: KeepAlive
+    caches: PromptCaches
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.pacer.take_a_turn()
@@ -144,6 +146,8 @@ class Endpoint:
         record.model = model.name
         if not model.is_open_to(client):
             raise not_allowed(model)
+        if request.kind is Kind.CHAT:
+            request = await self.caches.as_cached(request, model, record)
         scope = self.gate.cache_scope(record.client, client)
         if request.kind in _WITHOUT_A_PROMPT:
             prefixes = Prefixes()
@@ -171,10 +175,18 @@ class Endpoint:
             await self.admission.reserve(
                 record, most_tokens(request, model), api.limit_headers, channel.headers
             )
+        reply = _reply(request, channel, writer, record)
+        await self._relay(request, model, reply, record, headers.get("user-agent", "")[:100])
+
+    async def _relay(
+        self, request: Request, model: Model, reply: Reply, record: Record, program: str
+    ) -> None:
+        is_chat = request.kind is Kind.CHAT
+        predicted = self.caches.begin(request, program) if is_chat else None
         try:
-            await self.relay.answer(
-                request, model, _reply(request, channel, writer, record), record
-            )
+            await self.relay.answer(request, model, reply, record)
+            if is_chat:
+                self.caches.end(request, program, reply, record, predicted)
         finally:
             if record.attempts:
                 last = record.attempts[-1]

@@ -188,20 +188,26 @@ async def test_system_entries_never_move_and_never_change_earlier_turns(lab):
     assert all(text in json.dumps(third) for text in ("Plan mode.", "Ten left.", "New day."))
 
 
-async def test_results_with_errors_and_images_stay_next_to_their_calls(lab):
+@pytest.mark.parametrize("engine", ["llamacpp", "vllm"])
+async def test_an_image_stays_in_its_result_where_the_engine_takes_it_there(lab, engine):
     calls = [{"type": "tool_use", "id": each, "name": "look", "input": {}} for each in "ab"]
     results = [
         {"type": "tool_result", "tool_use_id": "a", "content": [PICTURE]},
         {"type": "tool_result", "tool_use_id": "b", "content": "no file", "is_error": True},
         {"type": "text", "text": "Go on."},
     ]
-    sent, _ = await sent_for(lab, messages=[user([PICTURE]), assistant(calls), user(results)])
-    assert [(m["role"], m["content"]) for m in sent["messages"]] == [
+    server, proxy = await lab.pair(engine)
+    messages = [user([PICTURE]), assistant(calls), user(results)]
+    await proxy.post("/v1/messages", {"model": "sim", "max_tokens": 99, "messages": messages})
+    picture, words = [PICTURE_AS_CHAT], "Go on."
+    if engine == "vllm":
+        picture, words = "[The image follows.]", [PICTURE_AS_CHAT, {"type": "text", "text": words}]
+    assert [(m["role"], m["content"]) for m in server.requests[-1].body["messages"]] == [
         ("user", [PICTURE_AS_CHAT]),
         ("assistant", ""),
-        ("tool", "[The image follows.]"),
+        ("tool", picture),
         ("tool", "The tool failed.\n\nno file"),
-        ("user", [PICTURE_AS_CHAT, {"type": "text", "text": "Go on."}]),
+        ("user", words),
     ]
 
 

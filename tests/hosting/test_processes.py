@@ -2,6 +2,7 @@ import asyncio
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -178,9 +179,12 @@ async def test_a_missing_program_is_named_and_tried_again_after_the_pause(box):
 
 
 async def test_a_start_that_takes_too_long_is_ended(box):
-    command = ["sh", "-c", "echo pid $$ is still loading; exec sleep 600", "{port}"]
-    proxy = await box.proxy({"sim": {"command": command, "timeouts": {"start": "1s"}}})
-    message = (await proxy.chat()).error["message"]
+    command = ["sh", "-c", "echo pid $$ is still loading; exec sleep 600"]
+    with socket.socket() as reserved:  # Another test's server could take a port that is free.
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        backend = {"command": command, "url": url, "timeouts": {"start": "1s"}}
+        message = (await (await box.proxy({"sim": backend})).chat()).error["message"]
     assert "not ready within 1 s (connection refused), and it said: pid " in message
     assert not is_alive(message.split("pid ")[1].split()[0])
 

@@ -3,11 +3,9 @@
 import base64
 import json
 
-import gguf
-import numpy as np
-
 from tests.support.client import user
 from tests.support.engines import installed
+from tests.support.gguf_files import write_working_projector
 from tests.support.waiting import until
 
 # The test model was not trained to fill in, so three spare tokens stand in for the marks.
@@ -49,31 +47,11 @@ async def test_editors_routes(lab, start_llama):
     assert await proxy.metric("completion_tokens_total") < 500
 
 
-def write_projector(path):
-    """With random weights. The model takes its images, and sees nothing in them."""
-    width, writer, chance = 32, gguf.GGUFWriter(path, "clip"), np.random.default_rng(1)
-    writer.add_bool("clip.has_vision_encoder", True)
-    writer.add_string("clip.projector_type", "gemma3")
-    sizes = {"embedding_length": width, "feed_forward_length": width, "projection_dim": 576}
-    sizes |= {"image_size": 64, "patch_size": 8, "block_count": 0, "attention.head_count": 1}
-    for name, size in sizes.items():
-        writer.add_uint32(f"clip.vision.{name}", size)
-    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
-    for name in ("mean", "std"):
-        writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
-    shapes = {"v.patch_embd.weight": (width, 3, 8, 8), "v.position_embd.weight": (64, width)}
-    shapes |= {"mm.input_projection.weight": (width, 576), "mm.soft_emb_norm.weight": (width,)}
-    for name, shape in shapes.items():
-        writer.add_tensor(name, chance.normal(0, 0.1, shape).astype(np.float32))
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-    writer.close()
-
-
 async def test_an_image_goes_to_the_model_that_has_a_projector(lab):
     for name in ("blind", "eyes"):
         (lab.folder / "models" / name).mkdir(parents=True)
         (lab.folder / f"models/{name}/{name}.gguf").symlink_to(installed("smollm2.gguf"))
-    write_projector(lab.folder / "models/eyes/mmproj-F32.gguf")
+    write_working_projector(lab.folder / "models/eyes/mmproj-F32.gguf")
     command = [str(installed("llama/bin/llama-server")), "-t", "1", "--offline"]
     folders = {"path": str(lab.folder / "models"), "command": command, "context": "2K"}
     models = {"blind": {}, "eyes": {}, "either": {"backends": "blind", "fallback": "eyes"}}

@@ -94,3 +94,25 @@ async def test_keep_alive_holds_for_later_requests_too(lab, ollama):
         return not await years_kept()
 
     await until(is_unloaded)
+
+
+async def test_reading_ahead_neither_loads_the_model_nor_changes_its_keep_alive(lab, ollama):
+    proxy, direct = await lab.proxy(ollama), await lab.client(ollama.url)
+
+    history = []
+
+    async def loaded_after(**fields):
+        history.append(user("Name a river."))
+        reply = await proxy.chat(history, max_tokens=20, temperature=0, **fields)
+        assert reply.reasoning
+        history.append(assistant(reply.content))
+        await proxy.until_read_ahead(60)
+        return (await direct.http.get("/api/ps")).json()["models"]
+
+    await loaded_after(keep_alive=-1)
+    (model,) = await loaded_after()  # By now it is known that this client sends no thoughts back.
+    assert model["expires_at"] > "2100"
+    assert await proxy.metric("read_ahead_tokens_total") > 0
+    before = await proxy.metric("read_ahead_tokens_total")
+    await loaded_after(keep_alive=0)
+    assert await proxy.metric("read_ahead_tokens_total") == before

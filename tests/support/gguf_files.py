@@ -2,6 +2,9 @@
 
 import struct
 
+import gguf
+import numpy as np
+
 # Llama 3 8B's shape: 128 KiB of KV cache for each token.
 SHAPE = {
     "block_count": 32,
@@ -49,3 +52,23 @@ def write_model(path, size=1 << 20, architecture="llama", shape=(), tensors=(), 
 def write_projector(path, width=4096):
     fields = {"general.architecture": "clip", "clip.vision.projection_dim": width}
     return write_gguf(path, fields, {"mm.0.weight": 1 << 20})
+
+
+def write_working_projector(path):
+    """With random weights. The model takes its images, and sees nothing in them."""
+    width, writer, chance = 32, gguf.GGUFWriter(path, "clip"), np.random.default_rng(1)
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.projector_type", "gemma3")
+    sizes = {"embedding_length": width, "feed_forward_length": width, "projection_dim": 576}
+    sizes |= {"image_size": 64, "patch_size": 8, "block_count": 0, "attention.head_count": 1}
+    for name, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{name}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for name in ("mean", "std"):
+        writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
+    shapes = {"v.patch_embd.weight": (width, 3, 8, 8), "v.position_embd.weight": (64, width)}
+    shapes |= {"mm.input_projection.weight": (width, 576), "mm.soft_emb_norm.weight": (width,)}
+    for name, shape in shapes.items():
+        writer.add_tensor(name, chance.normal(0, 0.1, shape).astype(np.float32))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()

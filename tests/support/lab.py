@@ -40,6 +40,14 @@ class Proxy(Client):
         self.path.write_text(config_text(self.config))
         await self.until_metric("config_reloads_total", before + 1)
 
+    async def until_read_ahead(self, timeout=15):
+        """Until nothing is left to read ahead."""
+        await until(lambda: self.turnout.read_ahead.is_at_rest, timeout)
+
+    async def timeline_of(self, reply):
+        found = await self.http.get(f"/admin/requests/{reply.headers['x-request-id']}")
+        return " ".join(found.json()["notes"])
+
     async def until_queued(self, count):
         await until(lambda: self.scheduler.queued == count)
 

@@ -16,6 +16,8 @@ def _key(method, path, content):
     request = json.loads(content or "null")
     if request and request.get("cache_prompt"):  # That is llama-server's default.
         del request["cache_prompt"]
+    if request:
+        request.pop("return_progress", None)
     body = _CALL_ID.sub("ID", json.dumps(request, sort_keys=True))
     return f"{method} {path} {hashlib.sha256(body.encode()).hexdigest()[:16]}"
 

@@ -20,6 +20,9 @@ const keyOf = (request) => `${request.began ?? request.ended} ${request.id}`;
 const newView = (limit) => ({ limit, past: [], after: 0, hasMore: false });
 let view = newView(PAGE);
 
+const progressOf = ({ prompt_progress: progress }) =>
+  progress && `has read ${number(progress.read)} of ${number(progress.total)} prompt tokens`;
+
 function describe(request, element) {
   element.querySelector("button").onclick = () => openRequest(request.id, request.began);
   const wasSent = request.backend !== "none";
@@ -31,7 +34,7 @@ function describe(request, element) {
     model: asked === request.model ? asked : `${asked}, served by ${request.model}`,
     client: joined([request.client, request.user], " · "),
     state: request.waiting ? "waiting" : request.outcome,
-    error: request.waiting ? reasonsIn(request.waiting) : request.error ?? request.code,
+    error: request.waiting ? reasonsIn(request.waiting) : progressOf(request) ?? request.error ?? request.code,
     took: seconds(request.seconds),
     waited: waited >= 0.05 ? `waited ${seconds(waited)}` : "",
     tokens: wasSent ? joined([request.prompt_tokens && `${number(request.prompt_tokens)} in`, `${number(request.completion_tokens)} out`]) : "",
@@ -42,6 +45,7 @@ function describe(request, element) {
       request.looped && "stopped in a loop",
       request.over_budget && "thinking budget ran out",
       request.follow_ups?.includes("_call") && "asked again for a call",
+      request.reread && `${number(request.reread_tokens)} tokens read again`,
       request.retried && "tried again",
       request.clamped_to && `output limit lowered to ${number(request.clamped_to)}`,
       request.omitted && `left out: ${request.omitted}`,

@@ -91,6 +91,7 @@ class HeldCalls:
         # These are the first try's calls, until better ones take their place.
         self._to_send: dict[int, HeldCall] = {}
         self.calls: list[HeldCall] = []  # the best so far
+        self.sent: dict[int, HeldCall] = {}
         # The client gets this text only if no call takes its place.
         self._text: list[Event] = []
         self.markup = ""  # The part of that text in which calls could not be read.
@@ -209,6 +210,7 @@ class HeldCalls:
         """Gives the first try, unless a second has replaced it. Returns whether it has calls."""
         self.release_text(out)
         calls, self._to_send = self._to_send, {}
+        self.sent |= calls
         self.calls, self.markup = [], ""
         for position, call in calls.items():
             out += (ToolCall(self._choice, position, each) for each in call.fragments())

@@ -9,6 +9,7 @@ from proxy.chat.repairs.messages import (
     calls_of,
     content_from,
     is_text,
+    joined,
     parts_of,
     runs,
     said_by,
@@ -114,6 +115,12 @@ def misplaced_images(messages: Messages) -> Messages:
         else:
             mended += run
     return mended
+
+
+def images_after_results(messages: Messages) -> Messages:
+    """They join any user's message that follows, so that the roles still alternate."""
+    moved = runs(misplaced_images(messages))
+    return [each for run in moved for each in ([joined(run)] if run[0]["role"] == "user" else run)]
 
 
 def text_parts(messages: Messages) -> Messages:
