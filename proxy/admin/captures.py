@@ -15,6 +15,7 @@ _COULD_BE_A_KEY = [
 ]
 # A terminal would act on these, and the last stands for bytes that were not text.
 _UNFIT_TO_PASTE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffd]")
+_LONGEST_QUOTE = 200
 
 
 def _text(body: Body) -> str:
@@ -60,5 +61,6 @@ def shown(
             for each in list(capture.exchanges)
         ],
         "reply": clean(_text(capture.answered)),
+        "changed_line": clean(capture.changed_line)[:_LONGEST_QUOTE],
         "curl": _curl(url, headers, asked) if is_whole else None,
     }

@@ -92,6 +92,8 @@ class Requests:
             hiders = self.fleet.secrets.hide, self.gate.is_a_key
             url = base.rstrip("/") + quote(path, errors="replace")
             bodies = await asyncio.to_thread(captures.shown, capture, url, *hiders)
+            if line := bodies["changed_line"]:
+                answer["notes"].append(f"The line of its prompt that changed now reads: {line}")
         return answer | {"capture": bodies}
 
     def _why_missing(self, identity: str) -> str:

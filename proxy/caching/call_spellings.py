@@ -15,6 +15,7 @@ _OVERHEAD = 300
 @dataclass(slots=True)
 class _Spelling:
     written: str
+    meaning: int | None = None  # This is the hash of its canonical form, once that is needed.
     # This is the hash of the text that a client sent last, and whether that meant the same.
     compared: tuple[int, bool] = (0, False)
 
@@ -22,7 +23,8 @@ class _Spelling:
         if len(sent) > _LONGEST_CALL or sent == self.written:
             return sent
         if self.compared[0] != hash(sent):
-            self.compared = hash(sent), jsonio.are_equal(sent, self.written)
+            self.meaning = self.meaning or hash(jsonio.canonical(self.written))
+            self.compared = hash(sent), hash(jsonio.canonical(sent)) == self.meaning
         return self.written if self.compared[1] else sent
 
 

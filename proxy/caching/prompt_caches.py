@@ -6,9 +6,10 @@ from proxy.caching.call_spellings import CallSpellings
 from proxy.caching.next_turns import NextTurn, NextTurns
 from proxy.caching.read_ahead import Job, ReadAhead
 from proxy.caching.recent_turns import RecentTurns
-from proxy.caching.rereads import Rereads
+from proxy.caching.rereads import Rereads, line_at
 from proxy.caching.steady_prompts import SteadyPrompts
 from proxy.caching.turn import Turn
+from proxy.chat import media
 from proxy.chat.history import is_continuation
 from proxy.chat.request import Request
 from proxy.core.jsonio import as_object
@@ -16,6 +17,8 @@ from proxy.fleet.catalog import Model
 from proxy.prediction.target_stats import Sample
 from proxy.relay.record import Attempt, Record
 from proxy.relay.reply import Reply
+
+_LONGEST_LINE = 2000
 
 
 class PromptCaches:
@@ -61,10 +64,12 @@ class PromptCaches:
         reread = record.reread = self._rereads.explain(
             request, leased, _cached_tokens(leased, sample)
         )
-        if reread and reread.change and not record.capture:
-            record.reread = reread._replace(change=reread.change._replace(quote=""))
+        if reread and reread.change and record.capture:
+            record.capture.changed_line = line_at(reread.change, request.body)[:_LONGEST_LINE]
         last = record.attempts[-1]
         (choice,) = reply.choices.values()
+        if media.has_links(request.body["messages"]):  # The engine would fetch them each time.
+            return
         turn = Turn(
             request, last.model, last.target, last.dropped, sample, last.prompt + last.output
         )

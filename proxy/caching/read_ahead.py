@@ -4,14 +4,13 @@ import asyncio
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from proxy.caching.next_turns import NextTurn
 from proxy.caching.turn import Turn
 from proxy.caching.unread_text import end_of_step, first_unread
 from proxy.chat.repairs.messages import said_by
-from proxy.chat.request import Request
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
@@ -19,6 +18,7 @@ from proxy.engines.base import Reading
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.health import State
 from proxy.upstream.peer import PEER_ERRORS
 
 _PAUSE = 0.1  # A client's requests for a title come within this time.
@@ -40,6 +40,7 @@ class Job:
     thought: str
     answer: str
     began: float = field(default_factory=time.monotonic)
+    is_in_a_step: bool = False
 
     def last_messages(self) -> tuple[Json, Json]:
         answer = said_by("assistant", self.answer)
@@ -60,6 +61,8 @@ class ReadAhead:
         self._waiting: dict[Backend, deque[Job]] = {}
         self._reading: dict[Backend, tuple[Job, asyncio.Task[bool]]] = {}
         self._workers: dict[Backend, asyncio.Task[None]] = {}
+        self._futile_until: dict[object, float] = {}  # These targets kept nothing of a step.
+        fleet.subscribe(self._stop_on_those_that_leave)
 
     @property
     def is_at_rest(self) -> bool:
@@ -67,6 +70,8 @@ class ReadAhead:
 
     def add(self, job: Job) -> None:
         backend = job.turn.target.backend
+        if job.began < self._futile_until.get(job.turn.target.key, 0):
+            return
         if backend not in self._workers:
             self._waiting[backend] = deque(maxlen=_MOST_WAITING)
             self._workers[backend] = spawn("reading ahead", self._work(backend))
@@ -76,25 +81,34 @@ class ReadAhead:
         for task in (*self._workers.values(), *(task for _, task in self._reading.values())):
             task.cancel()
 
-    async def give_way(self, request: Request, backend: Backend) -> None:
+    async def give_way(self, backend: Backend) -> None:
         """The caller has a lease on the backend, so no further step begins there."""
         for reader, (job, task) in list(self._reading.items()):
             if not _share_hardware(reader, backend):
                 continue
-            if reader is backend and job.turn.target.engine.reads_in_steps:
+            if reader is backend and job.is_in_a_step:
                 # The engine finishes its batch anyway, and a busy slot lends its cache to nobody.
-                is_own = request.prefixes.conversation == job.turn.request.prefixes.conversation
+                is_own = job.next_turn.has_come
                 await asyncio.wait([task], timeout=None if is_own else _WAIT_FOR_ANOTHERS_STEP)
             task.cancel()
+
+    def _stop_on_those_that_leave(self, backends: Collection[Backend]) -> None:
+        """A server that is reading would refuse to sleep."""
+        for backend in self._waiting.keys() & set(backends):
+            if backend.state is not State.UP:
+                self._waiting[backend].clear()
+                if backend in self._reading:
+                    self._reading[backend][1].cancel()
 
     async def _work(self, backend: Backend) -> None:
         jobs = self._waiting[backend]
         try:
             while jobs:
                 await asyncio.sleep(_PAUSE)
-                job = jobs[0]
-                if (not _is_worth_reading(job) or await self._try(backend, job)) and job in jobs:
-                    jobs.remove(job)
+                for job in list(jobs)[:1]:
+                    is_over = not _is_worth_reading(job) or await self._try(backend, job)
+                    if is_over and job in jobs:
+                        jobs.remove(job)
         finally:
             del self._waiting[backend], self._workers[backend]
 
@@ -104,10 +118,13 @@ class ReadAhead:
             return False
         task = spawn("reading ahead", self._read_or_give_up(job))
         self._reading[backend] = job, task
+        backend.readings_ahead.take()
         try:
             await asyncio.wait([task])
         finally:
+            backend.readings_ahead.give_back()
             del self._reading[backend]
+            job.is_in_a_step = False
         return not task.cancelled() and (bool(task.exception()) or task.result())
 
     def _is_idle(self, backend: Backend) -> bool:
@@ -150,15 +167,19 @@ class ReadAhead:
     async def _read_in_steps(self, job: Job, body: Json, text: str, start: int) -> bool:
         """Such an engine cannot be interrupted within a batch, so it is given little at a time."""
         turn = job.turn
+        sure_of = 0  # The engine has just been given so many tokens.
         while start < len(text):
             if not self._may_go_on(job):
                 return False
             start = end_of_step(text, start, _length_of_a_step(turn, start))
+            job.is_in_a_step = True
             reading = await turn.have_read(body, text[:start])
-            keeps_nothing = turn.read_ahead and reading.cached < turn.held_tokens / 2
+            keeps_nothing = reading.cached < sure_of / 2
+            sure_of = reading.cached + reading.read
             turn.read_ahead = text[:start]
             self._note(job, reading)
             if keeps_nothing:
+                self._futile_until[turn.target.key] = time.monotonic() + _LONGEST_WAIT
                 break
         return True
 

@@ -18,7 +18,6 @@ _FEWEST_TOKENS = 100
 _LARGEST_PROMPT, _MOST_MESSAGES, _MOST_LINES = 2 << 20, 2000, 3000
 _SECONDS_APART = 0.05  # A Turnout that ends more chats than this allows looks at a sample of them.
 _AT_ONCE = 16
-_LONGEST_QUOTE = 200
 _ROUGHNESS = 0.15  # Tokens that are reckoned from characters can be off by this share.
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "tool_choice")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -63,6 +62,10 @@ def _lines(text: str) -> list[str]:
 def _first_difference(old: "list[int] | array[int]", new: "list[int] | array[int]") -> int:
     pairs = enumerate(zip(old, new, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(old), len(new)))
+
+
+def line_at(change: Change, body: Json) -> str:
+    return "".join(_lines(_texts(body)[change.message][1])[change.line - 1 : change.line])
 
 
 class Rereads:
@@ -151,8 +154,7 @@ class _Comparison:
         pieces = self._new.pieces
         old_lines = self._old.pieces[at].lines
         line = _first_difference(old_lines, pieces[at].lines)
-        quote = "".join(lines[line : line + 1])[:_LONGEST_QUOTE]
-        self.change = Change(at, pieces[at].role, line + 1, quote)
+        self.change = Change(at, pieces[at].role, line + 1)
         before = sum(each.size for each in pieces[:at]) + sum(map(len, lines[:line]))
         seen = {*old_lines, *(each.digest for each in self._old.pieces)}
         after = sum(len(each) + 1 for each in lines[line:] if hash(each) in seen)

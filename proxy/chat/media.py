@@ -8,7 +8,7 @@ from proxy.chat.repairs.messages import Messages
 from proxy.chat.repairs.table import NO_MEDIA, NOT_MULTIMODAL
 from proxy.config.capabilities import Capability
 from proxy.core import jsonio
-from proxy.core.jsonio import Json, objects_in
+from proxy.core.jsonio import Json, as_object, objects_in
 
 _PARTS = {Capability.VISION: IMAGES, Capability.AUDIO: AUDIO}
 # These words mark a refusal of only some media, for their type or their number.
@@ -25,6 +25,21 @@ def needed_for(messages: Messages) -> tuple[Capability, ...]:
         return ()
     kinds = [part.get("type") for content in lists for part in objects_in(content)]
     return tuple(need for need, parts in _PARTS.items() if any(each in kinds for each in parts))
+
+
+def sources_in(messages: Messages) -> list[str]:
+    """Each is a link, a data URL or base64."""
+    lists = (each for message in messages if type(each := message.get("content")) is list)
+    media = (
+        as_object(part.get(str(part.get("type")))) for each in lists for part in objects_in(each)
+    )
+    return [str(each.get("url") or each.get("data")) for each in media if each]
+
+
+def has_links(messages: Messages) -> bool:
+    return any(
+        each[:8].lower().startswith(("http:", "https:", "file:")) for each in sources_in(messages)
+    )
 
 
 def needed_for_the_newest_turn(messages: Messages) -> tuple[Capability, ...]:

@@ -65,13 +65,12 @@ def dumps(value: Any, *, mend_text: bool = False) -> bytes:
         return well_formed(text).encode()
 
 
-def are_equal(one: str, other: str) -> bool:
-    """Whether two JSON texts differ only in their spacing, escapes and order of members."""
+def canonical(text: str) -> str:
+    """It is equal for texts that differ only in their spacing, escapes and order of members."""
     try:
-        first, second = (json.dumps(loads(each), sort_keys=True) for each in (one, other))
+        return json.dumps(loads(text), sort_keys=True)
     except (ValueError, RecursionError):
-        return False
-    return first == second
+        return text
 
 
 def well_formed(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import ClassVar
 from urllib.parse import quote
 from zlib import crc32
 
+from proxy.chat.media import sources_in
 from proxy.chat.repairs.table import Quirk
 from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import Capabilities, known, shown_by_template
@@ -48,13 +49,6 @@ def _props_of(model: str) -> str:
 async def _tokens(peer: Peer, model: str, text: object) -> object:
     request = {"model": model, "content": text, "add_special": True}
     return (await peer.post("/tokenize", request)).get("tokens")
-
-
-def _media_in(body: Json) -> list[str]:
-    """Each is in base64. One that is only a link stays so, and the server then reads nothing."""
-    parts = (part for each in body["messages"] for part in objects_in(each.get("content")))
-    media = (as_object(part.get(str(part.get("type")))) for part in parts)
-    return [str(each.get("url") or each.get("data")).rpartition(",")[2] for each in media if each]
 
 
 def _facts(entry: Json, props: Json) -> ModelFacts:
@@ -242,7 +236,8 @@ class LlamaCpp(Engine):
     async def read_text(self, peer: Peer, body: Json, text: str) -> Reading:
         request: Json = {name: body[name] for name in ("model", "id_slot", "lora") if name in body}
         request["prompt"] = text
-        if media := _media_in(body)[: len(_MEDIA_MARKER.findall(text))]:
+        if sources := sources_in(body["messages"])[: len(_MEDIA_MARKER.findall(text))]:
+            media = [each.rpartition(",")[2] for each in sources]
             request["prompt"] = {"prompt_string": text, "multimodal_data": media}
         answer = await peer.post("/completion", request | {"n_predict": 0})
         return Reading.of_reply(as_completion(answer))

@@ -65,6 +65,7 @@ class Backend:
 
         self.requests = Slots()
         self.requests_by_model: dict[str, Slots] = defaultdict(Slots)
+        self.readings_ahead = Slots()  # These take no slot from a request.
         self.pool = Slots()  # It counts tokens, where the slots share one pool of them.
         self._last_request = 0.0
         self.configure(name, settings)

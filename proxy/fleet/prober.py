@@ -113,6 +113,7 @@ class Prober:
         backend = self._backend
         engine = self._backend.engine
         ours = backend.requests.in_use
+        ahead = backend.readings_ahead.taken
         load = EngineLoad()
         if engine.load_metrics and self._has_metrics and (ours or not engine.metrics_keep_it_awake):
             try:
@@ -122,6 +123,7 @@ class Prober:
                 self._has_metrics = False
             except (TimeoutError, UpstreamError):
                 return
-        others = max(load.running + load.waiting - max(ours, backend.requests.in_use), 0)
+        ours = max(ours, backend.requests.in_use) + max(ahead, backend.readings_ahead.taken)
+        others = max(load.running + load.waiting - ours, 0)
         waiting = min(load.waiting, others)
         backend.learn_others_load(EngineLoad(others - waiting, waiting, load.kv_used))

@@ -27,6 +27,7 @@ _FILES = "slot-*.bin"
 _TIMEOUT = 60.0
 _TIME_TO_FETCH = 5.0  # A prompt that takes longer is being read, so it was not in main memory.
 _MOST_MISSES = 2
+_SOON_READ = 1000  # To read so many tokens again costs too little to count as a miss.
 _SAME_LENGTH = 4  # A slot holds a turn if their tokens differ by no more than this.
 
 
@@ -117,11 +118,7 @@ class SavedKvCaches:
         async with self._guarded(backend, "saved"):
             for slot in range(backend.facts.slots or 0):
                 held.append(await self._save_slot(backend, slot, files.file(slot)))
-            parked = [
-                turn
-                for turn in self._turns.on(backend)
-                if all(abs(turn.held_tokens - tokens) > _SAME_LENGTH for tokens in held)
-            ]
+            parked = _not_in_slots(self._turns.on(backend), held)
             async for tokens in self._save_parked(backend, files, parked if any(held) else []):
                 held.append(tokens)
         if any(held):
@@ -159,7 +156,7 @@ class SavedKvCaches:
                 if tokens := await self._save_slot(backend, slot, files.parked(age), age):
                     break
             yield tokens
-            misses += reading.cached < reading.read
+            misses += reading.read > max(reading.cached, _SOON_READ)
             if misses == _MOST_MISSES or not tokens:
                 return
 
@@ -180,6 +177,15 @@ class SavedKvCaches:
             reason = str(error)
         reason = self._fleet.secrets.hide(reason)
         logger.warning("the cache of backend %s was not %s: %s", backend.name, done, reason)
+
+
+def _not_in_slots(turns: list[Turn], slots: list[int]) -> list[Turn]:
+    """Each slot holds the latest turn that has about as many tokens."""
+    left = list(turns)
+    for tokens in slots:
+        for turn in [each for each in left if abs(each.held_tokens - tokens) <= _SAME_LENGTH][:1]:
+            left.remove(turn)
+    return left
 
 
 async def _erase_slots(backend: Backend) -> None:

@@ -47,6 +47,7 @@ class Capture:
         self.asked = Body()
         self.answered = Body()
         self.exchanges: list[CapturedAttempt] = []
+        self.changed_line = ""  # The engine read its prompt again from this line on.
 
     def begin_exchange(self, attempt: int, path: str, content: bytes) -> None:
         """If there are many attempts, only the first and the latest are kept."""

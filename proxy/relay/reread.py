@@ -19,7 +19,6 @@ class Change(NamedTuple):
     message: int  # They count from 1, and 0 stands for the tools.
     role: str
     line: int  # Among the tools, this is the number of the tool.
-    quote: str  # This is the line as it is now, which only `capture` may keep.
 
 
 class Reread(NamedTuple):

@@ -54,7 +54,7 @@ class Sender:
     fleet: Fleet
     counter: TokenCounter
     http: Pool
-    clear_the_way: Callable[[Request, Backend], Awaitable[None]]  # It stops any reading ahead.
+    clear_the_way: Callable[[Backend], Awaitable[None]]  # It stops any reading ahead.
     own_prompts: OwnPrompts = field(default_factory=OwnPrompts)
 
     async def send(self, draft: Draft, target: Target, reply: Reply, record: Record) -> None:
@@ -136,7 +136,7 @@ class Sender:
         """The body to send, or None if the server must first be given a longer window."""
         attempt = attempts[-1]
         if attempt.runs_the_model:
-            await self.clear_the_way(draft.request, attempt.target.backend)
+            await self.clear_the_way(attempt.target.backend)
             attempt.delayed = time.monotonic() - attempt.began
         if attempt.target.engine.window_needs_loading and draft.request.kind in WRITING:
             await self._wake(attempt)

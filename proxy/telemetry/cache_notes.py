@@ -34,8 +34,7 @@ def _change(details: Json) -> str:
     where = f"Line {change['line']:,} of message {change['message']:,} ({change['role']})"
     if not change["message"]:
         where = f"Tool {change['line']:,} in the list of tools"
-    quote = f" It now reads: {change['quote']}" if change["quote"] else ""
-    return f"{where} is not as it was in {other}.{quote}"
+    return f"{where} is not as it was in {other}."
 
 
 def _help(cause: str, details: Json) -> str:

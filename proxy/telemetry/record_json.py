@@ -249,8 +249,6 @@ def for_the_disk(record: Record, fields: Json) -> Json:
     kept = details(record, fields["outcome"])
     kept |= fields
     kept["path"] = record.path[:_LONGEST_PATH]
-    if record.reread and record.reread.change:
-        kept["reread_details"]["change"]["quote"] = ""
     if "retried" in kept:
         kept["retried"] = _causes_of_retries(record)
     if error := record.error:

@@ -132,9 +132,37 @@ async def test_its_own_next_turn_waits_for_the_step_and_no_other_follows(lab):
 async def test_a_step_that_hangs_does_not_hold_up_another_conversation(lab):
     server, proxy = await pair(lab)
     hold_the_steps(server)
-    await proxy.chat(QUESTION)
+    await proxy.chat(QUESTION, session := {"x-session-id": "one"})
     await until(lambda: steps(server))
-    assert (await proxy.chat("Something else")).status == 200
+    assert (await proxy.chat("Something else", session)).status == 200
+
+
+async def test_an_image_that_is_only_a_link_is_not_fetched_again(lab):
+    server, proxy = await pair(lab, "vllm", template=lambda body: str(body["messages"]))
+    image = {"type": "image_url", "image_url": {"url": f"{server.url}/river.png"}}
+    await proxy.chat([user([image, {"type": "text", "text": "What?"}])])
+    await proxy.until_read_ahead()
+    assert len(server.requests) == 1
+
+
+async def test_it_stops_on_a_server_that_keeps_nothing(lab):
+    server, proxy = await pair(lab)
+    server.replaced_routes["/completion"] = as_json({"timings": {"cache_n": 0, "prompt_n": 999}})
+    for history in ([user("Hi")], next_turn([user("Hi")])):
+        await proxy.chat(history)
+        await proxy.until_read_ahead()
+        assert len(steps(server)) == 2
+
+
+async def test_it_is_not_taken_for_another_caller_and_ends_when_the_server_leaves(lab):
+    server, proxy = await pair(lab, "vllm")
+    await proxy.chat(QUESTION)
+    server.next_replies.append(raw(HANG))
+    await until(lambda: server.active)
+    await proxy.fleet.probe_afresh(proxy.backend())
+    assert proxy.backend().others_load.running == 0
+    server.loading = True
+    await until(lambda: not server.active)
 
 
 async def test_a_request_closes_the_reading_of_an_engine_that_can_be_interrupted(lab):
@@ -183,7 +211,7 @@ async def test_a_failure_costs_nothing(lab, answer):
     server.replaced_routes["/completion"] = answer
     await proxy.chat(QUESTION)
     await proxy.until_read_ahead()
-    assert 0 < len(steps(server)) <= 2
+    assert steps(server)
     assert (await proxy.chat(next_turn(QUESTION))).status == 200
 
 

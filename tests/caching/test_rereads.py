@@ -4,7 +4,7 @@ import pytest
 
 from proxy.simulator.model import Script
 from tests.caching.test_read_ahead import ANSWER, DROPS, THINKS
-from tests.support.client import assistant, tool, user, words
+from tests.support.client import assistant, bearer, tool, user, words
 from tests.support.waiting import until
 from tests.support.wire import chunk, frame, raw
 
@@ -27,7 +27,7 @@ async def test_a_prompt_that_was_cached_needs_no_explanation(lab):
         assert "read again" not in await proxy.timeline_of(await proxy.chat(history))
 
 
-@pytest.mark.parametrize("capture", ["off", "all"])
+@pytest.mark.parametrize("capture", ["off", "errors", "all"])
 async def test_a_changed_line_is_named_and_quoted_only_under_capture(lab, capture):
     _, proxy = await pair(lab, config={"capture": capture, "state": "state"})
     await proxy.chat(FIRST)
@@ -39,6 +39,17 @@ async def test_a_changed_line_is_named_and_quoted_only_under_capture(lab, captur
     await proxy.stop()
     stored = b"".join(each.read_bytes() for each in lab.folder.glob("state/usage.sqlite*"))
     assert (b"reread_details" in stored, b"Tuesday" in stored) == (True, False)
+
+
+async def test_a_quote_is_only_for_the_admin_and_hides_keys(lab):
+    keys = {"clients": {"ann": "ANNS-SECRET"}, "viewer_key": "VIEWERS-SECRET"}
+    _, proxy = await pair(lab, config={"capture": "all", **keys})
+    for day in ("Monday", "token ANNS-SECRET"):
+        reply = await proxy.chat([system(day), user("Hi")], bearer("ANNS-SECRET"))
+    assert "Today is token [key]." in await proxy.timeline_of(reply)
+    path = f"/admin/requests/{reply.headers['x-request-id']}"
+    seen = (await proxy.http.get(path, headers=bearer("VIEWERS-SECRET"))).text
+    assert ("Line 2" in seen, "Today is" in seen) == (True, False)
 
 
 async def test_a_new_conversation_is_compared_with_the_agents_last(lab):

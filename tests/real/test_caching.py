@@ -92,7 +92,7 @@ async def test_every_conversation_of_a_folders_server_survives_a_swap(lab, build
         folders={"path": str(folder), "command": command, "context": "1K"}, state="state"
     )
     histories = [
-        [user(text(each, count))] for each, count in (("river", 30), ("road", 34), ("dog", 38))
+        [user(text(each, count))] for each, count in (("river", 30), ("road", 30), ("dog", 38))
     ]
     for turn in range(3):
         for history in histories:
