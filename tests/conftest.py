@@ -7,6 +7,7 @@ import pytest
 import uvicorn.server
 from hypothesis import settings
 
+from proxy.caching.read_ahead import ReadAhead
 from proxy.core.tasks import wait_at_most
 from proxy.scheduling import ranking
 from tests.support.box import box, holder, real_box  # noqa: F401
@@ -33,6 +34,13 @@ def state_away_from_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def reading_ahead_only_where_marked(request, monkeypatch):
+    """It begins after a pause, so the requests that a server has seen would depend on timing."""
+    if not request.node.get_closest_marker("reads_ahead"):
+        monkeypatch.setattr(ReadAhead, "add", lambda self, job: None)
 
 
 @pytest.fixture

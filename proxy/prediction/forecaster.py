@@ -13,6 +13,7 @@ from proxy.fleet.catalog import Model, Target
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import Phase
 from proxy.gpus.monitor import GpuMonitor
+from proxy.prediction.crowding import Arrival, next_turnover
 from proxy.prediction.load_snapshot import LoadSnapshot, Prediction, TieBreak, time_until, totals_on
 from proxy.prediction.model_stats import MOST_TOKENS, ModelStats
 from proxy.prediction.prefix_cache import (
@@ -80,6 +81,19 @@ class Forecast:
     def cached_bytes(self, position: int) -> float:
         cache = self.target_stats[position].cache
         return cache.expected_bytes(self._heeded_matches().get(cache, ()))
+
+    def arrival(self, position: int, priority: int) -> Arrival:
+        snapshot = self.snapshots[position]
+        matched = self.matches.get(self.target_stats[position].cache, ())
+        is_own = matched and continues(self.prefixes, matched[-1])
+        return Arrival(
+            self.prefixes.size,
+            self.cached_bytes(position),
+            matched[-1].entry if is_own else None,
+            priority,
+            snapshot.per_prompt_token * self.tokens_per_byte,
+            self.model_stats.usual_gap + snapshot.per_output_token * self.output,
+        )
 
     def own_position(self) -> int | None:
         """Where the prompt that this one goes on from was sent last, by its text alone."""
@@ -169,7 +183,9 @@ class Forecaster:
             model, model_stats, prefixes, limit, *likely, now, target_stats, snapshots, matches
         )
 
-    def begin(self, forecast: Forecast, position: int, *, is_trial: bool) -> Sample:
+    def begin(
+        self, forecast: Forecast, position: int, *, is_trial: bool, priority: int, waited: float
+    ) -> Sample:
         target = forecast.model.targets[position]
         stats = forecast.target_stats[position]
         model_stats = forecast.model_stats
@@ -192,7 +208,9 @@ class Forecaster:
             prefixes,
             forecast.limit,
             matched,
-            entry=CachedPrompt(stats.cache, prefixes.hashes, math.inf),
+            entry=CachedPrompt(
+                stats.cache, prefixes.hashes, math.inf, opening=prefixes.opening, priority=priority
+            ),
             began=now,
             predicted=prediction.load + prediction.prefill + prediction.decode,
             was_guessed=model_stats.rates is None,
@@ -200,13 +218,22 @@ class Forecaster:
             had_to_load=not target.facts.loaded,
             work=Work(uncached, forecast.output, workload.backlog, queue),
         )
-        self._note_return(forecast, stats.cache)
+        if stats.cache.room.bytes:
+            arrival = forecast.arrival(position, priority)
+            stats.cache.next_turnover = next_turnover(stats.cache, arrival, now)
+        self._note_return(forecast, stats.cache, now - waited)
         self.index.add(sample.entry)
         workload.begin(sample)
         workload.last_picked = next(self._turns)
         stats.trials_left -= stats.trials_left > 0
         stats.served_elsewhere = model_stats.seconds_served
         return sample
+
+    def note_first_token(self, backend: Backend, sample: Sample, now: float) -> None:
+        workload = self.workloads[backend]
+        workload.advance(now)
+        unread = workload.first_token(sample)
+        workload.reckon_backlog(_rates(sample.stats, sample.model_stats).per_prompt_token, unread)
 
     def end(self, backend: Backend, sample: Sample, outcome: Outcome | None, now: float) -> None:
         workload = self.workloads[backend]
@@ -242,7 +269,7 @@ class Forecaster:
                     self.index.remove(match.entry)
         self.index.add(CachedPrompt(cache, hashes, now, wanted_until=now))
 
-    def _note_return(self, forecast: Forecast, picked: PrefixCache) -> None:
+    def _note_return(self, forecast: Forecast, picked: PrefixCache, arrived: float) -> None:
         """A conversation's earlier prompt is replaced where it goes on, and unwanted elsewhere."""
         model_stats = forecast.model_stats
         prefixes = forecast.prefixes
@@ -255,8 +282,8 @@ class Forecaster:
                 if cache is picked:
                     self.index.remove(match.entry)
         model_stats.returning.add(earlier is not None)
-        if earlier is not None and earlier <= forecast.now:
-            model_stats.gap.add(forecast.now - earlier)
+        if earlier is not None and earlier <= arrived:
+            model_stats.note_gap(arrived - earlier)
 
     def _snapshot_of(
         self, target: Target, stats: TargetStats, model_stats: ModelStats, now: float

@@ -1,5 +1,6 @@
 """What one model's requests are usually like, wherever they go."""
 
+import math
 from dataclasses import dataclass, field
 
 from proxy.prediction.average import Average
@@ -9,6 +10,7 @@ MOST_TOKENS = 1 << 24  # Clients and engines can name numbers that no float hold
 _GUESSED_OUTPUT = 256
 _SHORTEST_SAMPLE = 400  # A prompt of fewer bytes than this is mostly its template.
 _GAPS_UNTIL_OVER = 4
+_SHORTEST_GAP = 0.01
 
 
 @dataclass
@@ -17,6 +19,9 @@ class ModelStats:
     # How many prompts go on from an earlier one, and after how many seconds.
     returning: Average = field(default_factory=lambda: Average(0.5, 32))
     gap: Average = field(default_factory=lambda: Average(30.0))
+    # A few long pauses say nothing of most, so this is the mean of their logarithms.
+    log_of_gap: Average = field(default_factory=lambda: Average(math.log(30.0), 32))
+    has_a_tight_cache: bool = False
     # By the magnitude of a limit, this has the share that replies use. With no limit, it has
     # tokens.
     outputs: dict[int, Average] = field(default_factory=dict)
@@ -39,6 +44,15 @@ class ModelStats:
             self.outputs[magnitude] = Average(share)
         self.outputs[magnitude].add(share)
         self.any_output = self.likely_output(limit)
+
+    def note_gap(self, seconds: float) -> None:
+        self.gap.add(seconds)
+        self.log_of_gap.add(math.log(seconds + _SHORTEST_GAP))
+
+    @property
+    def usual_gap(self) -> float:
+        """It is infinite if most prompts do not come back."""
+        return math.exp(self.log_of_gap.value) if self.returning.value > 1 / 2 else math.inf
 
     @property
     def longest_gap(self) -> float:

@@ -1,17 +1,21 @@
 """Which prompts each backend has seen, and how likely it is to have kept them.
 
 Engines drop what was used longest ago, and none says how much it keeps. So each cache learns
-its chance of a hit at each depth, which is the number of other prompts that came since.
+its chance of a hit at each depth, which is the number of other prompts that came since. Once it
+has overflowed, it also learns its room in bytes, and goes by whichever of the two tells more.
 """
 
 import math
 from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes, size_at
 from proxy.prediction.average import Average
+from proxy.prediction.cache_room import CacheRoom, share_kept
 
 MOST_HASHES = 60_000  # This limit is for all backends together.
 # The last depth of each range that shares one chance.
@@ -32,6 +36,8 @@ class CachedPrompt:
     last_used: float
     wanted_until: float = math.inf  # It is infinite while its request runs.
     returning: float = 1.0  # the chance that it is asked for again
+    opening: int = 0  # Prompts with the same mark here share that much room.
+    priority: int = 0
 
     @property
     def size(self) -> int:
@@ -44,12 +50,40 @@ class PrefixMatch(NamedTuple):
     end: int  # in bytes
     entry: CachedPrompt
     depth: int
+    later: int = 0  # These are the bytes of the prompts above that depth.
 
 
 class PrefixCache:
     def __init__(self) -> None:
         self.entries: list[CachedPrompt] = []  # the latest first
         self.chances = [Average(1.0, 8) for _ in _DEPTHS]
+        self.room = CacheRoom()
+        self.next_turnover = 0.0  # Until then, a prompt that does not fit waits for room.
+
+    def _own_sizes(self) -> Iterator[tuple[CachedPrompt, int]]:
+        openings = set()
+        for entry in self.entries:
+            yield entry, entry.size - size_at(entry.opening) * (entry.opening in openings)
+            openings.add(entry.opening)
+
+    def bytes_since(self, depth: int) -> int:
+        """Counts the later prompts, but not the opening that they share with the one so deep."""
+        opening = self.entries[depth].opening
+        later = list(islice(self._own_sizes(), depth))
+        is_shared = any(entry.opening == opening for entry, _ in later)
+        return sum(size for _, size in later) - size_at(opening) * is_shared
+
+    def match(self, end: int, entry: CachedPrompt) -> PrefixMatch:
+        depth = self.entries.index(entry)
+        return PrefixMatch(end, entry, depth, self.bytes_since(depth) if depth else 0)
+
+    def contents(self) -> Iterator[tuple[CachedPrompt, float]]:
+        """Gives the entries that its room holds, each with its bytes."""
+        left = self.room.bytes or math.inf
+        for entry, size in self._own_sizes():
+            yield entry, min(size, left)
+            if (left := left - size) <= 0:
+                break
 
     def presume(self, slots: int) -> None:
         """Until it has shown otherwise, it keeps a prompt in each slot, and perhaps more."""
@@ -63,8 +97,12 @@ class PrefixCache:
     def expected_bytes(self, matched: tuple[PrefixMatch, ...]) -> float:
         expected = 0.0
         start = 0
-        for end, _, depth in matched:
-            expected = expected + (end - start) * self.chances[_RANGE_OF[depth]].value
+        for end, _, depth, later in matched:
+            if self.room.bytes and self.room.tells_more_than_counts:
+                share = share_kept(self.room.bytes, later + start, end - start)
+            else:
+                share = self.chances[_RANGE_OF[depth]].value
+            expected += (end - start) * share
             start = end
         return expected
 
@@ -122,10 +160,9 @@ class PrefixIndex:
                 continue
             for cache, entry in holders.items():
                 if cache not in found:
-                    found[cache] = (PrefixMatch(end, entry, cache.entries.index(entry)),)
+                    found[cache] = (cache.match(end, entry),)
                     if (opener := openers.get(cache, entry)) is not entry and opening < end:
-                        depth = cache.entries.index(opener)
-                        found[cache] = (PrefixMatch(opening, opener, depth), *found[cache])
+                        found[cache] = (cache.match(opening, opener), *found[cache])
         return found
 
     def add(self, entry: CachedPrompt) -> None:

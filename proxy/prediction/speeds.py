@@ -94,12 +94,16 @@ class Speeds:
         self._surprise = 0.0
         self.guess = self.rates
 
-    def learn(self, work: Work, seconds: float, decoding: float | None) -> None:
-        """`decoding` is the part of `seconds` that went on the output, if that is known."""
+    def learn(self, work: Work, seconds: float, decoding: float | None, unsure: float = 0) -> None:
+        """`decoding` is the part of `seconds` that went on the output, if that is known.
+
+        The count of uncached tokens may be off by `unsure`.
+        """
+        slack = unsure * self.rates.per_prompt_token
         (prefill, decode) = _terms(work)
         expected = self.rates.seconds(work)
         if self.is_settled:
-            error = (seconds - sum(expected)) / (seconds + sum(expected) + _BRIEF)
+            error = (seconds - sum(expected)) / (seconds + sum(expected) + _BRIEF + 2 * slack)
             self._surprise = _SURPRISE_KEPT * self._surprise + (1 - _SURPRISE_KEPT) * error
             # The errors keep their sign, so the speed has changed.
             if abs(self._surprise) > _TOO_SURPRISING:
@@ -109,10 +113,12 @@ class Speeds:
         if not self._replies:
             expected = (0, 0)
         if decoding is None:
-            self._add(tuple(map(sum, zip(prefill, decode, strict=True))), seconds, sum(expected))
+            self._add(
+                tuple(map(sum, zip(prefill, decode, strict=True))), seconds, sum(expected), slack
+            )
         else:
-            self._add(prefill, seconds - decoding, expected[0])
-            self._add(decode, decoding, expected[1])
+            self._add(prefill, seconds - decoding, expected[0], slack)
+            self._add(decode, decoding, expected[1], 0)
         self.is_measured, self.is_settled = True, self.is_measured or seconds > _BRIEF
         self._replies += 1
         if self._replies % _REPLIES_PER_FIT == 0:
@@ -120,9 +126,9 @@ class Speeds:
         if self._replies % _REPLIES_PER_FIT == 0 or self._replies < 2 * _REPLIES_PER_FIT:
             self._fit(is_divided=decoding is not None)
 
-    def _add(self, terms: tuple[float, ...], seconds: float, expected: float) -> None:
+    def _add(self, terms: tuple[float, ...], seconds: float, expected: float, slack: float) -> None:
         """With the error taken from the greater time, no one reply can pull far."""
-        self._equations.add(terms, seconds, _NOISE * max(seconds, expected) + _JITTER)
+        self._equations.add(terms, seconds, _NOISE * max(seconds, expected) + _JITTER + slack)
 
     def _fit(self, *, is_divided: bool) -> None:
         """The guess decides only what the replies leave open."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes
 from proxy.prediction.average import Average
+from proxy.prediction.cache_room import Lookup
 from proxy.prediction.load_snapshot import LoadSnapshot
 from proxy.prediction.model_stats import ModelStats
 from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache, PrefixMatch
@@ -20,6 +21,10 @@ _CLEAR_FACTOR = 1.3
 _CLEAR_SECONDS = 0.03
 FIRST_RETRIAL = 8
 _LAST_RETRIAL = 48
+# A match is known only to within a step of the hashes. That can be more than a turn adds, so the
+# many short turns of a long conversation would make its engine seem to read very fast.
+_UNSURE_SHARE = 1 / 4
+_NEARLY_ALL = 0.85
 
 
 class Outcome(NamedTuple):
@@ -51,6 +56,9 @@ class Sample:
     work: Work  # This is the work that was expected.
     # These are the totals of its backend's workload when it began.
     totals_before: tuple[float, float] = (0, 0)
+    has_output: bool = False
+    behind_others: float = 0.0  # The prompts before it were seen to take this long.
+    reading: float | None = None  # In a stream, its own prompt was seen to take this long.
 
     def output_after(self, seconds: float) -> float:
         """How many tokens it has probably written by then."""
@@ -87,6 +95,9 @@ class TargetStats:
         self.served_elsewhere = model_stats.seconds_served
         prompt = outcome.prompt or size * model_stats.tokens_per_byte.value
         work = Work(prompt, outcome.output, *sample.work[2:4], later_prompts, others)
+        if sample.reading is not None and sample.behind_others and outcome.decoding:
+            work = work._replace(backlog=0)
+            outcome = outcome._replace(seconds=sample.reading + outcome.decoding)
         if not self.speeds.is_measured and model_stats.rates:
             self.speeds.rates = self.speeds.guess = model_stats.rates
         if sample.had_to_load:
@@ -99,8 +110,10 @@ class TargetStats:
         cached = self._cached_tokens(sample, outcome, work, prompt / max(size, 1))
         if self.speeds.takes_a_sample(sample.began + outcome.seconds):
             work = work._replace(uncached=max(prompt - cached, 0))
-            self.speeds.learn(work, outcome.seconds, outcome.decoding)
+            unsure = 0 if self.reports_cache else _UNSURE_SHARE * cached
+            self.speeds.learn(work, outcome.seconds, outcome.decoding, unsure)
         model_stats.rates = self.speeds.rates
+        model_stats.has_a_tight_cache |= self.cache.room.bytes is not None
 
     def _cached_tokens(
         self, sample: Sample, outcome: Outcome, work: Work, per_byte: float
@@ -116,19 +129,24 @@ class TargetStats:
             return cached or 0
         if cached is None:
             amounts = [0, *(match.end * per_byte for match in sample.matched)]
-            cached = self._told_by_time(amounts, outcome, work)
+            cached = self._told_by_time(sample, amounts, outcome, work)
         if cached is None:
             return self.cache.expected_bytes(sample.matched) * per_byte
         start = 0.0
-        for size, entry, depth in sample.matched:
+        for size, entry, depth, later in sample.matched:
             end = size * per_byte
             # A slot that is in use lends its prompt to no other.
             if end - start >= _SMALLEST_SAMPLE and entry.last_used <= sample.began:
+                kept = _rounded((cached - start) / (end - start))
+                part = later + start / per_byte, (end - start) / per_byte
+                self.cache.room.learn(Lookup(*part, kept, self.cache.chance_at(depth)))
                 self.cache.learn(depth, 1 if cached >= (start + end) / 2 else 0)
             start = end
         return cached
 
-    def _told_by_time(self, amounts: list[float], outcome: Outcome, work: Work) -> float | None:
+    def _told_by_time(
+        self, sample: Sample, amounts: list[float], outcome: Outcome, work: Work
+    ) -> float | None:
         def seconds_with(cached: float) -> float:
             prefill, decode = self.speeds.rates.seconds(
                 work._replace(uncached=work.uncached - cached)
@@ -145,4 +163,10 @@ class TargetStats:
         if miss < _CLEAR_FACTOR * hit + unsure + _CLEAR_SECONDS:
             return None
         seconds = outcome.seconds - (outcome.decoding or 0)
+        if sample.reading is not None and outcome.decoding:  # A part may have been kept.
+            return amounts[-1] * _rounded((miss - seconds) / (miss - hit))
         return min(amounts, key=lambda cached: math.fabs(seconds - seconds_with(cached)))
+
+
+def _rounded(share: float) -> float:
+    return 1 if share > _NEARLY_ALL else 0 if share < 1 - _NEARLY_ALL else share

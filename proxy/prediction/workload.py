@@ -40,6 +40,17 @@ class Workload:
         self.backlog += sample.work.uncached
         sample.totals_before = (self._given, self._occupancy)
 
+    def first_token(self, sample: Sample) -> float:
+        """Prompts are read in turn, so the later ones begin now. Returns their tokens."""
+        sample.has_output = True
+        position = self.samples.index(sample)
+        if all(each.has_output for each in self.samples[:position]):
+            sample.reading = self.as_of - sample.began - sample.behind_others
+        for later in self.samples[position + 1 :]:
+            if not later.has_output:
+                later.behind_others = self.as_of - later.began
+        return sum(each.work.uncached for each in self.samples if not each.has_output)
+
     def end(self, sample: Sample, is_complete: bool) -> tuple[float, float]:
         """The prompt tokens that came after it, and how many requests ran beside it on average."""
         del self.samples[older := self.samples.index(sample)]

@@ -58,6 +58,7 @@ class Relay:
                 draft, lease = acquired
                 target = lease.target
                 record.sample = lease.sample
+                record.on_first_token = partial(self.scheduler.note_first_token, lease)
                 record.leased_at = len(record.attempts)
                 record.predicted = 0 if lease.sample.was_guessed else lease.sample.predicted
                 guess = record.guess_output = partial(
@@ -75,7 +76,7 @@ class Relay:
                         draft = draft.at(step)
                         target = record.attempts[-1].target
                 finally:
-                    record.guess_output = None
+                    record.guess_output = record.on_first_token = None
                     guess()
                     self.scheduler.release(lease, record.leased_attempt().outcome())
         except ApiError:

@@ -87,6 +87,7 @@ class Attempt:
     target: Target
     dropped: int  # messages that were cut
     runs_the_model: bool = True
+    on_first_token: Callable[[], None] | None = None
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
     waking: float = 0.0  # A server that loads by itself took this many seconds to do so.
@@ -161,6 +162,8 @@ class Attempt:
         if pieces:
             self.last_token = now = monotonic()
             if not self.first_answer:
+                if not self.first_token and self.on_first_token:
+                    self.on_first_token()
                 self.first_token = self.first_token or now
                 self.first_answer = 0.0 if thinking else now
             self.output += pieces
@@ -273,6 +276,7 @@ class Record:
     check_access: Callable[[], None] | None = None  # It raises if its key no longer allows it.
     # While it has a lease, this brings the guess at its latest attempt's output up to date.
     guess_output: Callable[[], None] | None = None
+    on_first_token: Callable[[], None] | None = None  # This tells the scheduler, for its lease.
     capture: Capture | None = None
     usage_sent: Usage | None = None  # The client was told this at the end of its reply.
     used: Used = _NOTHING

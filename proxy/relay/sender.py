@@ -60,7 +60,9 @@ class Sender:
     async def send(self, draft: Draft, target: Target, reply: Reply, record: Record) -> None:
         """Adds an attempt to the record, and what the backend wrote to the reply."""
         runs_the_model = draft.request.kind is not Kind.LOOKUP
-        attempt = Attempt(draft.step, draft.model, target, draft.dropped, runs_the_model)
+        attempt = Attempt(
+            draft.step, draft.model, target, draft.dropped, runs_the_model, record.on_first_token
+        )
         record.attempts.append(attempt)
         reply.begin_attempt(draft, attempt)
         try:
@@ -75,6 +77,7 @@ class Sender:
             attempt.failure = replace(failed.failure, message=message)
         finally:
             attempt.ended = time.monotonic()
+            attempt.on_first_token = None
             self._note_prompt(draft, attempt)
             if draft.step.quirks:
                 self._remember_quirks(attempt, reply.may_end and not attempt.failure)

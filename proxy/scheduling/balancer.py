@@ -34,6 +34,8 @@ class RankedTargets:
     queues: Mapping[int, QueueEstimate] = field(default_factory=dict)  # by position
     # Its conversation would do best at this position, if it were cached there.
     rival: int | None = None
+    # It would push others out of the caches at these positions. Each has its time to fill.
+    crowded: Mapping[int, float] = field(default_factory=dict)
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
         prediction = self.forecast.on(position, cached)

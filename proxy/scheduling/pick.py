@@ -28,6 +28,7 @@ class Candidate:
     needs_room: bool = False
     is_outgrown: bool = False
     closed: bool = False
+    is_crowded: bool = False
     free_vram: int | None = None
     min_free_vram: int | None = None
     cost: float = 0.0  # It would take this many seconds, as predicted.
@@ -77,6 +78,8 @@ def why_not_yet(candidate: Candidate) -> str | None:
         return "it is being given a longer window"
     if candidate.closed:
         return "it is finishing its requests before it stops"
+    if candidate.is_crowded:
+        return "its cache is full of conversations that are going on"
     if candidate.slots is not None and candidate.in_flight >= candidate.slots:
         return f"all {candidate.slots} of its slots are busy"
     if not candidate.tokens_fit:
@@ -105,7 +108,8 @@ def pick_target(
         elif reason := why_not_yet(candidate):
             pick.reasons[position] = reason
             pick.can_wait = True
-            if not (candidate.closed or candidate.is_outgrown) and candidate.cost < math.inf:
+            is_shut = candidate.closed or candidate.is_outgrown or candidate.is_crowded
+            if not is_shut and candidate.cost < math.inf:
                 busy.append((position, candidate))
         elif free is None or (candidate.roomy and candidate.loaded >= free.loaded):
             if pick.position is not None:

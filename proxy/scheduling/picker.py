@@ -8,7 +8,8 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
-from proxy.prediction.forecaster import Forecaster
+from proxy.prediction.crowding import must_wait, time_to_fill
+from proxy.prediction.forecaster import Forecast, Forecaster
 from proxy.scheduling.balancer import Balancer, RankedTargets
 from proxy.scheduling.claim import Need
 from proxy.scheduling.pick import Candidate, Pick, pick_target, why_excluded, why_not_yet
@@ -50,6 +51,8 @@ class Picker:
             return has_room and (not target.min_free_vram or self.is_available(target))
 
         ranked = self._balancer.rank(claim, forecast, queues, suits)
+        if forecast.model_stats.has_a_tight_cache and self._held_out(waiter, now) < math.inf:
+            ranked.crowded = dict(self._crowded(waiter, forecast))
         return ranked, pick_target(
             ranked.ranking,
             partial(self._with_its_cost, waiter, ranked),
@@ -67,6 +70,7 @@ class Picker:
         for position, target in enumerate(targets[:most]):
             if position != pick.position and position not in reasons:
                 candidate = self.candidate(target, waiter)
+                candidate.is_crowded = position in ranked.crowded
                 reason = why_excluded(candidate) or why_not_yet(candidate)
                 assert best is not None  # Otherwise every one was looked at, and has its reason.
                 reasons[position] = reason or ranked.ranking.why_after(position, best)
@@ -124,12 +128,26 @@ class Picker:
 
     def _with_its_cost(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Candidate:
         candidate = self.candidate(waiter.claim.model.targets[position], waiter)
+        candidate.is_crowded = position in ranked.crowded
         if cost := ranked.ranking.costs[position]:
             candidate.cost = 0 if position == ranked.ranking.trial else cost
             if why_not_yet(candidate):
                 prediction = ranked.on(position)
                 candidate.wait = prediction.wait + prediction.load
         return candidate
+
+    def _crowded(self, waiter: Waiter, forecast: Forecast) -> Iterator[tuple[int, float]]:
+        claim = waiter.claim
+        settings = claim.model.settings
+        if settings.strategy != "balanced" or not settings.affinity or claim.is_retry:
+            return
+        for position, stats in enumerate(forecast.target_stats):
+            target = claim.model.targets[position]
+            if stats.cache.room.bytes and target.is_loaded:
+                arrival = forecast.arrival(position, claim.priority)
+                is_next = self._queue.is_next_for_room(waiter, target.backend)
+                if must_wait(stats.cache, arrival, forecast.now, is_next=is_next):
+                    yield position, time_to_fill(stats.cache, arrival)
 
     def _held_out(self, waiter: Waiter, now: float) -> float:
         """Holding out must not fill the queue, or use up the time that a request may wait."""

@@ -103,6 +103,10 @@ def _lane_of(waiter: Waiter) -> _Lane:
     return waiter.claim.priority, waiter.claim.client, waiter.claim.model.name
 
 
+def _seniority(waiter: Waiter) -> tuple[int, float, int]:
+    return -waiter.claim.priority, waiter.claim.since, waiter.number
+
+
 class Queue:
     """Owns who is waiting, and where. It decides nothing, and only the scheduler changes it.
 
@@ -114,6 +118,7 @@ class Queue:
         self.waiters: dict[int, Waiter] = {}  # They are kept by number, in order of arrival.
         self.by_backend: dict[Backend, BackendQueue] = {}
         self.holding_out: dict[Waiter, None] = {}
+        self.crowded_out: list[Waiter] = []  # These are in order of priority, and then of age.
         self._turns = count(1)
         self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)
 
@@ -125,6 +130,8 @@ class Queue:
     def leave(self, waiter: Waiter) -> None:
         if self.waiters.pop(waiter.number, None):
             self.holding_out.pop(waiter, None)
+            if waiter.crowded_out:
+                self.crowded_out.remove(waiter)
             for backend in waiter.backends:
                 self.by_backend[backend].remove(waiter)
 
@@ -132,7 +139,12 @@ class Queue:
     def changing(self, waiter: Waiter) -> Iterator[None]:
         """After the block, the waiter stands at the backends that it would now take."""
         before = waiter.backends
+        was_crowded_out = bool(waiter.crowded_out)
         yield
+        if waiter.crowded_out and not was_crowded_out:
+            bisect.insort(self.crowded_out, waiter, key=_seniority)
+        elif was_crowded_out and not waiter.crowded_out:
+            self.crowded_out.remove(waiter)
         after = waiter.backends
         for backend in before - after:
             self.by_backend[backend].remove(waiter)
@@ -147,12 +159,17 @@ class Queue:
         self.waiters = {}
         self.by_backend = {}
         self.holding_out = {}
+        self.crowded_out = []
         for backend in [backend for backend in self._last_served if backend.removed]:
             del self._last_served[backend]
         return waiters
 
     def note_served(self, client: str, backend: Backend) -> None:
         self._last_served[backend][client] = next(self._turns)
+
+    def is_next_for_room(self, waiter: Waiter, backend: Backend) -> bool:
+        first = next((each for each in self.crowded_out if backend in each.crowded_out), waiter)
+        return _seniority(waiter) <= _seniority(first)
 
     def first_at(self, backend: Backend) -> Waiter | None:
         queue = self.by_backend.get(backend)

@@ -25,6 +25,8 @@ from proxy.scheduling.waiter import Waiter
 
 _TARGETS_EXPLAINED = 8  # A lease gives reasons for only so many, since most are never read.
 _SHORTEST_NAP = 0.05  # The queue's time stands still during a start, and must not be spun on.
+_LOOKS_FOR_ROOM = 32  # The caches are looked at so often in the time that one takes to fill.
+_OFFERED_ROOM = 16  # Only so many of the first waiters are considered each time.
 _TICK = 0.001  # A timer may ring this much too early.
 
 
@@ -49,6 +51,7 @@ class Scheduler:
         self._numbers = itertools.count(1)
         self._endings: dict[Waiter, asyncio.Event] = {}
         self._timers: dict[Waiter, asyncio.TimerHandle] = {}
+        self._looking_for_room: asyncio.TimerHandle | None = None
         self._on_demand: list[Callable[[], None]] = []
         fleet.subscribe(self.backends_changed)
 
@@ -84,6 +87,10 @@ class Scheduler:
         if self._queue.waiters:
             self._follow_catalog()
             self._hand_out([backend])
+
+    def note_first_token(self, lease: Lease) -> None:
+        if not lease.sample.has_output:
+            self._forecaster.note_first_token(lease.target.backend, lease.sample, self.now())
 
     def note_use(self, backend: Backend) -> None:
         """A model that was asked for counts as used, though it took no slot."""
@@ -225,7 +232,7 @@ class Scheduler:
         self._queue.join(waiter)
         backends = waiter.backends
         self._try_to_serve(waiter)
-        if waiter.outcome or waiter.turned_down:
+        if waiter.outcome or waiter.turned_down or waiter.crowded_out:
             self._hand_out(backends)
         if waiter.outcome:
             return
@@ -382,10 +389,13 @@ class Scheduler:
         backend = target.backend
         tokens = waiter.need_on(target).tokens
         reasons = self._picker.explain(waiter, ranked, pick, _TARGETS_EXPLAINED)
-        self._balancer.note_pick(claim, ranked, position, ranked.forecast.now - waiter.arrived)
+        waited = ranked.forecast.now - waiter.arrived
+        self._balancer.note_pick(claim, ranked, position, waited)
         self._queue.note_served(claim.client, backend)
         is_trial = position == ranked.ranking.trial
-        sample = self._forecaster.begin(ranked.forecast, position, is_trial=is_trial)
+        sample = self._forecaster.begin(
+            ranked.forecast, position, is_trial=is_trial, priority=claim.priority, waited=waited
+        )
         backend.requests.take()
         target.requests.take()
         backend.pool.take(tokens)
@@ -402,6 +412,7 @@ class Scheduler:
             self._queue.by_backend[was_awaited].expecting.pop(waiter, None)
         waiter.awaited = None if pick.awaited is None else targets[pick.awaited].backend
         with self._queue.changing(waiter):
+            waiter.crowded_out = frozenset(targets[position].backend for position in ranked.crowded)
             if pick.hold_out:
                 latest = waiter.arrived + self._catalog.config.timeouts.queue / 2
                 free = {target.backend for target in targets if _is_free(target)}
@@ -414,6 +425,19 @@ class Scheduler:
             self._queue.by_backend[waiter.awaited].expecting[waiter] = seconds
         if pick.hold_out and waiter in self._timers:
             self._set_timer(waiter)
+        if ranked.crowded and not self._looking_for_room:
+            seconds = max(min(ranked.crowded.values()) / _LOOKS_FOR_ROOM, _TICK)
+            later = asyncio.get_running_loop().call_later
+            self._looking_for_room = later(min(seconds, 1), self._look_for_room)
+
+    def _look_for_room(self) -> None:
+        """Room in a cache comes with time, as conversations turn out to have paused."""
+        self._looking_for_room = None
+        self._follow_catalog()
+        line = self._queue.crowded_out
+        since = self.now() - self._catalog.config.timeouts.queue / 2
+        overdue = (each for each in line[_OFFERED_ROOM:] if each.arrived <= since)
+        self._reconsider([*line[:_OFFERED_ROOM], *overdue])
 
     def _outranked_by(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Waiter | None:
         """A waiter of higher priority that holds out, and counts on this slot as its last resort.

@@ -28,6 +28,7 @@ class Waiter:
     without_room: Mapping[object, Need] = {}  # These targets, by their keys, cannot be loaded.
     awaited: Backend | None = None  # It expects this backend's next slot.
     turned_down: frozenset[Backend] = frozenset()
+    crowded_out: frozenset[Backend] = frozenset()  # It waits for room in their caches.
     holds_out_since: float | None = None
     holds_out_until = math.inf
 
@@ -54,7 +55,7 @@ class Waiter:
     def backends(self) -> set[Backend]:
         """Returns the backends in whose queues it stands."""
         suitable = {target.backend for target, need in self.needs.items() if not need.unsuitable}
-        return suitable - self.turned_down
+        return suitable - self.turned_down - self.crowded_out
 
     def needs_a_load(self, target: Target) -> bool:
         return target.needs_room or self.has_outgrown(target)
@@ -74,7 +75,7 @@ class Waiter:
     def renew(self, claim: Claim) -> None:
         self.claim = claim
         self.needs = {}
-        self.turned_down = frozenset()
+        self.turned_down = self.crowded_out = frozenset()
         self.work_out_all_needs()
 
     def note_answer(self, answer: DemandAnswer) -> None:

@@ -43,7 +43,7 @@ async def _clients(lab, server):
     model = {"reasoning": {"budget": BUDGET}}
     clients = {
         "straight": await lab.client(server.url),
-        "llamacpp": await lab.proxy(server, timeouts=timeouts),
+        "llamacpp": await lab.proxy(server, model={"read_ahead": False}, timeouts=timeouts),
         "unknown": await lab.proxy(backends=unknown, model=model, timeouts=timeouts),
     }
     for client in clients.values():

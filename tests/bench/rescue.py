@@ -51,7 +51,7 @@ async def measure(folder, cases):
         server = await lab.serve(Recorder(REPLIES, (await lab.client(engine.url)).http))
         proxies = {}
         for on_empty in ("auto", "promote"):
-            model = {"reasoning": {"on_empty": on_empty}}
+            model = {"reasoning": {"on_empty": on_empty}, "read_ahead": False}
             proxies[on_empty] = await lab.proxy(server, model=model, timeouts={"whole_reply": "2h"})
             proxies[on_empty].http.timeout = None
         for start in range(0, len(cases), SLOTS):

@@ -1,4 +1,7 @@
-"""Routers on timed engines, through sockets: python -m tests.bench.routing RELEASE [TRACE]"""
+"""Routers on timed engines, through sockets: python -m tests.bench.routing RELEASE [FILE]
+
+The file is a trace in Mooncake's format, or agents' sessions in that of kv-cache-tester.
+"""
 
 import contextlib
 import os
@@ -60,7 +63,7 @@ async def until_all_are_up(count, program, port):
 
 
 async def measure(folder, workload, router):
-    """The mean seconds of a request, and the cached share of all prompts."""
+    """The mean seconds of a request, the cached share of all prompts, and the 95th percentile."""
     engines, seconds = workload.make_engines(), []
     listeners = [bind("127.0.0.1", 0) for _ in engines]
     ports = [listener.getsockname()[1] for listener in listeners]
@@ -80,7 +83,7 @@ async def measure(folder, workload, router):
 
         await workload.traffic(ask)
     cached = sum(e.cached_tokens for e in engines) / sum(e.prompt_tokens for e in engines)
-    return statistics.mean(seconds), cached
+    return statistics.mean(seconds), cached, statistics.quantiles(seconds, n=20)[-1]
 
 
 async def row(folder, workload, goal, alone=None, scale=1):
@@ -92,12 +95,31 @@ async def row(folder, workload, goal, alone=None, scale=1):
         baseline = (await measure(folder, single, proxies.turnout))[0]
         against = "the fast card"
     ratio = results[0][0] / baseline
-    cells = [f"{mean * scale:.2f} s, {cached:.0%}" for mean, cached in results]
+    cells = [f"{mean * scale:.2f} s, {cached:.0%}" for mean, cached, _ in results]
     print(f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f}× {against} |", flush=True)
     return ratio <= goal
 
 
+async def sessions_row(folder, sessions, share, goal):
+    traffic = partial(workloads.replay_sessions, sessions=sessions, speed=TRACE_SPEED)
+    workload = Workload("", traffic, workloads.for_sessions(sessions, share, TRACE_SPEED), True)
+    ours, smg = [await measure(folder, workload, each) for each in list(ROUTERS.values())[:2]]
+    cells = (
+        f"{mean * TRACE_SPEED:.1f} s, {cached:.0%} | {slow * TRACE_SPEED:.0f} s"
+        for mean, cached, slow in (ours, smg)
+    )
+    print(f"| {share:.0%} | {' | '.join(cells)} | {ours[0] / smg[0]:.2f}× |", flush=True)
+    return ours[0] <= goal * smg[0] and ours[2] <= smg[2]
+
+
 async def main(folder, trace):
+    if sessions := trace and workloads.read_sessions(trace):
+        titles = (
+            "Caches hold | Turnout | Its slowest twentieth | smg | Its slowest twentieth | Ratio"
+        )
+        print(f"| {titles} |\n{'|---' * 6}|", flush=True)
+        goals = ((1, 1), (1 / 2, 0.75), (1 / 4, 0.75))
+        return all([await sessions_row(folder, sessions, *each) for each in goals])
     print(f"| Workload | {' | '.join(ROUTERS)} | Turnout's ratio |\n{'|---' * 6}|", flush=True)
     if trace:
         traffic = partial(workloads.replay, path=trace, speed=TRACE_SPEED)

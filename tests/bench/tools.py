@@ -65,6 +65,8 @@ def _forge(folder, server):
 def _turnout(folder, server, python):
     config = folder / f"routes-{(port := free_port())}.yaml"
     settings = {"backends": {"a": server}, "timeouts": {"whole_reply": "2h"}, "state": "off"}
+    if python == sys.executable:  # It would only add requests that nobody waits for.
+        settings["model_defaults"] = {"read_ahead": False}
     config.write_text(config_text(settings))
     command = [python, "-m", "proxy", "serve", "--config", config, "--listen", f"127.0.0.1:{port}"]
     return _program(folder, config.stem, command, port)

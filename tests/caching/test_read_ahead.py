@@ -10,6 +10,7 @@ from tests.support.templates import template_from
 from tests.support.waiting import until
 from tests.support.wire import HANG, as_json, failing, raw
 
+pytestmark = pytest.mark.reads_ahead
 TEMPLATE = """{% for m in messages %}{{ m.role }}:
 {%- if m.reasoning_content and (KEEPS or 'user' not in messages[loop.index:]|map(attribute='role'))
 %}{{ m.reasoning_content }}{% endif %}{{ m.content or '' }}

@@ -10,6 +10,7 @@ from tests.support.gguf_files import write_working_projector
 from tests.support.histories import PIXEL
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.reads_ahead
 BUILDS = pytest.mark.parametrize("build", ["llama", RECENT])
 SHORT = {"max_tokens": 16, "temperature": 0}
 THOUGHT = "The note is in the folder, so I will read it."

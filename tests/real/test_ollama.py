@@ -2,6 +2,8 @@ import json
 import time
 from itertools import product
 
+import pytest
+
 from tests.support.client import assistant, tool, user, words
 from tests.support.waiting import until
 
@@ -96,6 +98,7 @@ async def test_keep_alive_holds_for_later_requests_too(lab, ollama):
     await until(is_unloaded)
 
 
+@pytest.mark.reads_ahead
 async def test_reading_ahead_neither_loads_the_model_nor_changes_its_keep_alive(lab, ollama):
     proxy, direct = await lab.proxy(ollama), await lab.client(ollama.url)
 

@@ -87,6 +87,8 @@ class Router:
         generation = self.engines[name].start(messages, output)
         await generation.begun.wait()
         first_token = self.now()
+        if self.streamed:
+            self.scheduler.note_first_token(lease)
         await generation.ended.wait()
         decoding = (self.now() - first_token) * output / max(output - 1, 1) * self.streamed
         cached = generation.cached if self.engines[name].tells_cached else None

@@ -4,12 +4,16 @@ import asyncio
 import gzip
 import json
 import random
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 
 from tests.support.timed_engine import BYTES_PER_TOKEN, TimedEngine
+
+LIVE_SESSIONS, WINDOW, LONGEST_PAUSE = 32, 131072, 60
 
 
 def text(name, tokens):
@@ -80,6 +84,49 @@ async def replay(ask, path, speed=1):
         prompt = {"role": "user", "content": blocks[: row["input_length"] * BYTES_PER_TOKEN]}
         asked.append(asyncio.create_task(ask([prompt], max(row["output_length"], 1))))
     await asyncio.gather(*asked)
+
+
+def read_sessions(path):
+    """Each is the requests of one agent, as far as its prompts fit a local model's window."""
+    with (gzip.open if Path(path).suffix == ".gz" else open)(path, "rt") as lines:
+        sessions = [
+            each for each in map(json.loads, filter(str.strip, lines)) if "requests" in each
+        ]
+    for each in sessions:
+        requests = (request for request in each["requests"] if "hash_ids" in request)
+        each["requests"] = list(takewhile(lambda request: request["in"] <= WINDOW, requests))
+    return [each for each in sessions if len(each["requests"]) > 1]
+
+
+async def replay_sessions(ask, sessions, speed=1):
+    """So many are live at once. Each sends its next request after the reply and a pause."""
+    waiting = iter(enumerate(sessions))
+
+    async def agent(delay):
+        await asyncio.sleep(delay / speed)
+        for number, session in waiting:
+            block = cache(lambda each, n=number, s=session: text(f"{n}.{each}", s["block_size"]))
+            opening = len(session["requests"][0]["hash_ids"])
+            for request in session["requests"]:
+                await asyncio.sleep(min(request.get("think_time") or 0, LONGEST_PAUSE) / speed)
+                blocks = list(map(block, request["hash_ids"]))
+                history = [{"role": "user", "content": "".join(blocks[:opening])}]
+                if later := "".join(blocks[opening:]):
+                    history += [message("assistant", "yes", 1), {"role": "user", "content": later}]
+                await ask(history, max(request["out"], 1))
+
+    await asyncio.gather(*(agent(5 * n) for n in range(LIVE_SESSIONS)))
+
+
+def for_sessions(sessions, share, speed=1):
+    """Three cards with speeds of 4 to 2 to 1, whose caches hold that share of what is live.
+
+    With a share of 1, each has room for all of it, wherever it is sent.
+    """
+    live = LIVE_SESSIONS * statistics.mean(r["in"] for each in sessions for r in each["requests"])
+    tokens = int(live * share / 3) if share < 1 else LIVE_SESSIONS * WINDOW
+    rates = ({"prefill": 2000 * each * speed, "decode": 30 * each * speed} for each in (4, 2, 1))
+    return [batching(1, cache_tokens=tokens, **each) for each in rates]
 
 
 @dataclass

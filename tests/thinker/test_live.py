@@ -63,3 +63,22 @@ async def test_a_folder_serves_clients_an_agent_and_the_probe(lab, model_file):
     assert set(verdicts.values()) <= {"ok", "repaired"}, card
     assert (verdicts["thinks"], verdicts["uses_results"]) == ("ok", "repaired")
     assert card["template"]["switch_changes_start"]
+
+
+async def test_with_a_steady_prompt_it_still_knows_its_folder_and_the_date(lab, engine):
+    model = {"steady_prompt": True, "reasoning": "off", "defaults": {"temperature": 0}}
+    proxy = await lab.proxy(engine, model=model)
+    proxy.http.timeout = None
+    for folder, day, limit in (("alpha", 3, 1), ("beta", 4, 1), ("orchard", 17, 40)):
+        system = (
+            "You are a coding agent that works in the user's terminal. Answer briefly, and never "
+            f"guess a fact that you were not given.\nWorking directory: /srv/{folder}\n"
+            f"Today's date: {day} March 2031\nBefore you change a file, read it. Keep to the style "
+            "of the code around it, and run the tests afterwards."
+        )
+        question = user("What is your working directory, and what is today's date?")
+        reply = await proxy.chat(
+            [{"role": "system", "content": system}, question], max_tokens=limit
+        )
+    assert "moved 2 lines" in await proxy.timeline_of(reply)
+    assert all(each in reply.content for each in ("/srv/orchard", "17", "2031")), reply.content

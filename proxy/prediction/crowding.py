@@ -1,0 +1,62 @@
+"""Whether a prompt should wait, because it would push out conversations that are going on.
+
+An engine drops what was used longest ago. When more conversations take turns than fit, each one
+pushes out the next, and every prompt is read whole. It is faster to let some go on for a while.
+"""
+
+from typing import NamedTuple
+
+from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache
+
+# A prompt may push others out once the last one to be read whole is this many readings ago.
+_READINGS_APART = 2
+_TOLERATED = 0.3  # It may push out this share of its own size.
+_SMALL = 1 / 16  # A prompt that takes less than this share of the cache never waits.
+
+
+class Arrival(NamedTuple):
+    """One request at one cache. Sizes are in bytes."""
+
+    size: int
+    cached: float
+    own: CachedPrompt | None  # This is its conversation's earlier prompt there.
+    priority: int
+    seconds_per_byte: float
+    usual_turn: float  # the seconds of a reply and the pause after it
+
+    @property
+    def is_cold(self) -> bool:
+        return 2 * self.cached < self.size
+
+
+def time_to_fill(cache: PrefixCache, arrival: Arrival) -> float:
+    """Keeping room for an idle conversation any longer would cost more than reading it again."""
+    return (cache.room.bytes or 0) * arrival.seconds_per_byte
+
+
+def must_wait(cache: PrefixCache, arrival: Arrival, now: float, *, is_next: bool) -> bool:
+    """`is_next` says that no other request has a better claim to push others out."""
+    room = cache.room.bytes
+    uncached = arrival.size - arrival.cached
+    if not room or not arrival.is_cold or uncached < _SMALL * room:
+        return False
+    grace = time_to_fill(cache, arrival)
+    # An engine that reads so fast would only stand idle while its conversations pause.
+    if grace < arrival.usual_turn or (is_next and now >= cache.next_turnover):
+        return False
+    wanted = sum(
+        kept
+        for entry, kept in cache.contents()
+        if entry is not arrival.own and entry.priority >= arrival.priority
+        if entry.wanted_until and now - entry.last_used < grace
+    )
+    return min(wanted + arrival.size - room, wanted, uncached) > _TOLERATED * arrival.size
+
+
+def next_turnover(cache: PrefixCache, arrival: Arrival, now: float) -> float:
+    """Gives when the next prompt may push others out, now that this one has been let in."""
+    if not arrival.is_cold:
+        return cache.next_turnover
+    reading = (arrival.size - arrival.cached) * arrival.seconds_per_byte
+    due = max(cache.next_turnover, now) + _READINGS_APART * reading
+    return min(due, now + _READINGS_APART * time_to_fill(cache, arrival))
