@@ -8,15 +8,20 @@ from proxy.chat.splitter import possible_marker_start
 from proxy.config.marker_families import Markers
 from proxy.core.jsonio import Json
 
-CLOSING = (
-    "\n\nMy time to think is up, so I will now write the answer itself, as briefly as I can.\n"
+_TIME_IS_UP = "\n\nMy time to think is up"
+# After an output limit, the answer has little room too.
+CLOSING = f"{_TIME_IS_UP}, so I will now write the answer itself, as briefly as I can.\n"
+# A model that is told to write "the answer" guesses one before it has finished the work.
+CLOSING_OF_A_BUDGET = (
+    f"{_TIME_IS_UP}, so I will now write my full reply, and finish the work in it.\n"
 )
-CLOSING_WITH_TOOLS = "\n\nMy time to think is up, so I will now act on what I have worked out.\n"
+CLOSING_WITH_TOOLS = f"{_TIME_IS_UP}, so I will now act on what I have worked out.\n"
 ASKING = "Your time to think is up. Now write your whole answer, in the language of my request."
 ASKING_WITH_TOOLS = "Your time to think is up. Now act on what you have worked out."
 # A small model may repeat any of these sentences.
 ECHO = re.compile(
-    r"(?:(?:my |your )?time to think is up|I will now (?:write the answer|act on what))"
+    r"(?:(?:my |your )?time to think is up"
+    r"|I will now (?:write the answer|write my full reply|act on what))"
     r"[^.:\n]*[.:]?\s*",
     re.IGNORECASE,
 )
@@ -97,19 +102,18 @@ def answer_within(thought: str, families: tuple[Markers, ...]) -> str:
     return ending or _without_marks(thought, families).strip()
 
 
-def closing(*, has_tools: bool) -> str:
-    return CLOSING_WITH_TOOLS if has_tools else CLOSING
+def closing(*, has_tools: bool, is_over_budget: bool = False) -> str:
+    return CLOSING_WITH_TOOLS if has_tools else CLOSING_OF_A_BUDGET if is_over_budget else CLOSING
 
 
-def closed_thought(thought: str, *, has_looped: bool, has_tools: bool) -> str:
+def closed_thought(thought: str, last_line: str, *, has_looped: bool = False) -> str:
     """The model's own text, and then a last line that makes it stop thinking.
 
     With no such line, a model starts its working afresh and runs into the limit again.
     """
     if has_looped:  # One round of the loop is kept.
         thought = thought[: thought.find(thought[-_END_OF_A_LOOP:]) + _END_OF_A_LOOP]
-    last_line = closing(has_tools=has_tools)
-    return thought.partition(last_line.rstrip())[0] + last_line
+    return thought.partition(_TIME_IS_UP)[0] + last_line
 
 
 def handed_back(thought: str, *, has_tools: bool) -> tuple[Json, ...]:

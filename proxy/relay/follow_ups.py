@@ -6,7 +6,7 @@ from proxy.chat.choice import Choice
 from proxy.chat.history import is_continuation
 from proxy.chat.repairs.fields import named_tool_choice
 from proxy.chat.request import declared_tools, forces_format, forces_tool_call
-from proxy.chat.rescue import closed_thought, handed_back
+from proxy.chat.rescue import closed_thought, closing, handed_back
 from proxy.chat.stops import Stop
 from proxy.engines.base import Partial
 from proxy.engines.failures import Cause
@@ -101,7 +101,8 @@ def thought_to_continue(choice: Choice, draft: Draft, target: Target) -> str | N
     if not was_cut and template.has_switch and not template.switch_changes_start:
         return None
     has_tools = bool(declared_tools(draft.terms.body))
-    return closed_thought(choice.written_reasoning.text, has_looped=has_looped, has_tools=has_tools)
+    last_line = closing(has_tools=has_tools, is_over_budget=choice.stopped is Stop.BUDGET)
+    return closed_thought(choice.written_reasoning.text, last_line, has_looped=has_looped)
 
 
 def _for_a_call(
@@ -126,7 +127,7 @@ def _for_a_call(
     goes_on = _can_go_on_from_its_thought(choice, target) and not last.setback
     thought = choice.written_reasoning.text if goes_on else choice.reasoning
     if choice.following_up and goes_on:
-        thought = closed_thought(thought, has_looped=False, has_tools=True)
+        thought = closed_thought(thought, closing(has_tools=True))
     messages = tried[-1].messages if tried and not last.setback else ()
     # A model that does not see its call again changes the values that were right.
     if held.calls or not wanted or (thought and not goes_on):

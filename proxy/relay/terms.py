@@ -102,7 +102,8 @@ class Terms:
         if thinking.effort and not target.template.reads_effort:
             thinking = thinking.within_its_effort(self.reasoning.efforts)
         if thinking.budget and self.reasoning.mode != "raw":
-            return replace(thinking, closing=closing(has_tools=bool(declared_tools(self.body))))
+            last_line = closing(has_tools=bool(declared_tools(self.body)), is_over_budget=True)
+            return replace(thinking, closing=last_line)
         return thinking
 
     def may_stop_thinking_on(self, target: Target) -> bool:

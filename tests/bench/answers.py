@@ -15,18 +15,20 @@ class Result(NamedTuple):
     tokens: int
 
 
-def final_number(text):
-    """The one that the answer marks as its result, or else its last."""
+def final_number(text, question=""):
+    """The one that the answer marks as its result, or else its last that is not the question's."""
     text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
     marked = re.findall(r"(?:boxed\{|Answer\W)[^\d]{0,120}(\d+(?:\.\d+)?)", text)
-    return float((marked or re.findall(r"\d+(?:\.\d+)?", text) or ["nan"])[-1])
+    given = re.findall(r"\d+", question)
+    own = [each for each in re.findall(r"\d+(?:\.\d+)?", text) if each not in given]
+    return float((marked or own or ["nan"])[-1])
 
 
-def judged(reply, answer):
+def judged(reply, answer, question=""):
     assert reply.status == 200, reply.error
     text = reply.content
     return Result(
-        final_number(text) == answer,
+        final_number(text, question) == answer,
         is_polluted(text),
         not text.strip(),
         reply.finish == "length",

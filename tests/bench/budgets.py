@@ -6,8 +6,10 @@ Every reply is kept in .cache/, so a run that was stopped goes on where it was.
 import asyncio
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+from proxy.chat.rescue import CLOSING
 from tests.bench.answers import judged, print_results
 from tests.bench.paired import gain
 from tests.bench.problems import problems
@@ -19,20 +21,15 @@ from tests.support.recorder import Recorder
 BUDGET, LIMIT, SLOTS = 400, 3000, 4
 REPLIES = ROOT / ".cache/bench-budgets.jsonl.gz"
 OFF, BARE = "Thinking off", "A bare cut"
-DEFAULT = "The default: a closing sentence that asks for brevity"
+DEFAULT = "The default: a closing sentence that asks for a full reply"
+BRIEF = "A closing sentence that asks for a brief answer"
 HANDED_BACK = "The default on a server with no budget: the thought is handed back"
-# Each of these ends the very thought that the default's budget cut.
-CLOSINGS = {
-    "A closing sentence that does not ask for brevity": (
-        "\n\nMy time to think is up, so I will now write the answer itself.\n"
-    ),
-    BARE: "",
-}
 BRIEFLY = "Handed back, with a request for brevity"
 _ASKING_FOR_BREVITY = (
     "Your time to think is up. Now write the answer itself, as briefly as you can, "
     "in the language of my request."
 )
+_GOING_ON = {"continue_final_message": "content", "add_generation_prompt": False}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 _TRIMMED = 4  # The client's copy of a thought lacks the white space at its ends.
 
@@ -57,27 +54,27 @@ async def _every_way(clients, question, answer):
             [user(question), *more], stream=True, temperature=0, max_tokens=LIMIT, **fields
         )
 
-    results = {"No limit": judged(await ask("straight"), answer)}
-    ours = await ask("llamacpp", thinking_budget_tokens=BUDGET)
-    results[DEFAULT] = judged(ours, answer)
-    for name, closing in CLOSINGS.items():
-        thought = f"\n{ours.reasoning}{closing}"
-        results[name] = results[DEFAULT]
-        if await _tokens_in(clients, ours.reasoning) >= BUDGET - _TRIMMED:
-            turn = {"role": "assistant", "content": "", "reasoning_content": thought}
-            rest = await ask(
-                "straight", turn, continue_final_message="content", add_generation_prompt=False
-            )
-            result = judged(rest, answer)
-            spent = await _tokens_in(clients, thought)
-            results[name] = result._replace(tokens=spent + result.tokens)
+    async def going_on_from(thought, *more, **fields):
+        """Returns None if the thought had ended by itself."""
+        if (spent := await _tokens_in(clients, thought)) < BUDGET - _TRIMMED:
+            return None
+        result = judge(await ask("straight", *more, **fields))
+        return result._replace(tokens=spent + result.tokens)
+
+    judge = partial(judged, answer=answer, question=question)
+    results = {"No limit": judge(await ask("straight"))}
+    results[DEFAULT] = judge(await ask("llamacpp", thinking_budget_tokens=BUDGET))
+    brief = await ask("straight", thinking_budget_tokens=BUDGET, reasoning_budget_message=CLOSING)
+    results[BRIEF] = judge(brief)
+    # Going on from that thought gives the text of llama-server's own cut, for fewer tokens.
+    thought = brief.reasoning.removesuffix(CLOSING).strip()
+    cut = assistant("", reasoning_content=f"\n{thought}")
+    results[BARE] = await going_on_from(thought, cut, **_GOING_ON) or results[BRIEF]
     handed_back = await ask("unknown")
-    results[HANDED_BACK] = results[BRIEFLY] = judged(handed_back, answer)
-    if (spent := await _tokens_in(clients, handed_back.reasoning)) >= BUDGET - _TRIMMED:
-        turns = assistant(handed_back.reasoning), user(_ASKING_FOR_BREVITY)
-        result = judged(await ask("straight", *turns, **_NO_THINKING), answer)
-        results[BRIEFLY] = result._replace(tokens=spent + result.tokens)
-    return results | {OFF: judged(await ask("straight", **_NO_THINKING), answer)}
+    results[HANDED_BACK] = judge(handed_back)
+    turns = assistant(thought := handed_back.reasoning), user(_ASKING_FOR_BREVITY)
+    results[BRIEFLY] = await going_on_from(thought, *turns, **_NO_THINKING) or results[HANDED_BACK]
+    return results | {OFF: judge(await ask("straight", **_NO_THINKING))}
 
 
 async def _tokens_in(clients, text):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.chat.rescue import CLOSING
+from proxy.chat.rescue import CLOSING_OF_A_BUDGET
 from proxy.simulator.model import Script
 from tests.support.client import assistant, user
 from tests.support.wire import as_json
@@ -41,7 +41,10 @@ async def test_off_in_the_config_beats_the_request_and_on_in_the_header_lifts_it
 @pytest.mark.parametrize(
     ("engine", "sent"),
     [
-        ("llamacpp", {"thinking_budget_tokens": 100, "reasoning_budget_message": CLOSING}),
+        (
+            "llamacpp",
+            {"thinking_budget_tokens": 100, "reasoning_budget_message": CLOSING_OF_A_BUDGET},
+        ),
         ("vllm", {"thinking_token_budget": 100}),
         ("sglang", {"custom_params": {"thinking_budget": 100}}),
         ("ollama", {}),

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from proxy.chat.rescue import CLOSING
+from proxy.chat.rescue import CLOSING, CLOSING_OF_A_BUDGET
 from proxy.config.schema import ReasoningSettings
 from proxy.simulator.model import Script, render
 from tests.support.client import tool, user, words
@@ -83,7 +83,7 @@ async def test_the_closing_sentence_that_an_engine_writes_reaches_nobody(
     lab, stream, mode, as_tags
 ):
     server, proxy = await lab.pair(model=budget(20, mode=mode))
-    thought = f"My time is short. It is{CLOSING}"
+    thought = f"My time is short. It is{CLOSING_OF_A_BUDGET}"
     text = f"<think>{thought}</think>" if as_tags else thought
     field = "content" if as_tags else "reasoning_content"
     pieces = (chunk(**{field: text[at : at + 4]}) for at in range(0, len(text), 4))
@@ -94,14 +94,14 @@ async def test_the_closing_sentence_that_an_engine_writes_reaches_nobody(
     await proxy.until_metric("over_budget_total", 1)
 
 
-@pytest.mark.parametrize("written", [CLOSING, CLOSING[:30]])
+@pytest.mark.parametrize("written", [CLOSING_OF_A_BUDGET, CLOSING_OF_A_BUDGET[:30]])
 async def test_nor_does_one_in_which_the_limit_falls(lab, written):
     server, proxy = await lab.pair(script=ENDLESS, model=budget(20))
     server.next_replies.append(raw(chunk("length", reasoning_content=f"It is{written}"), DONE))
     reply = await proxy.chat(stream=True)
     assert (reply.reasoning, reply.content) == ("It is", "Four.")
     again = server.requests[1].body
-    assert again["messages"][1]["reasoning_content"].count(CLOSING) == 1
+    assert again["messages"][1]["reasoning_content"] == f"It is{CLOSING}"
     assert "thinking_budget_tokens" not in again  # The engine would close the thought again.
 
 
