@@ -9,8 +9,8 @@ import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes, size_at
@@ -25,6 +25,7 @@ _HASHES_PER_PROMPT = 2  # what an entry costs in memory, beside its hashes
 _CHANCE_BEYOND_SLOTS = 0.8
 _MOST_OF_IT = 0.9
 _NOTABLE_FALL = 0.05
+_OPENING, _OWN_SIZE = attrgetter("opening"), attrgetter("own_size")
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +39,10 @@ class CachedPrompt:
     returning: float = 1.0  # the chance that it is asked for again
     opening: int = 0  # Prompts with the same mark here share that much room.
     priority: int = 0
+    own_size: int = field(init=False)  # These bytes follow its opening.
+
+    def __post_init__(self) -> None:
+        self.own_size = max(self.size - size_at(self.opening), 0)
 
     @property
     def size(self) -> int:
@@ -60,18 +65,11 @@ class PrefixCache:
         self.room = CacheRoom()
         self.next_turnover = 0.0  # Until then, a prompt that does not fit waits for room.
 
-    def _own_sizes(self) -> Iterator[tuple[CachedPrompt, int]]:
-        openings = set()
-        for entry in self.entries:
-            yield entry, entry.size - size_at(entry.opening) * (entry.opening in openings)
-            openings.add(entry.opening)
-
     def bytes_since(self, depth: int) -> int:
         """Counts the later prompts, but not the opening that they share with the one so deep."""
-        opening = self.entries[depth].opening
-        later = list(islice(self._own_sizes(), depth))
-        is_shared = any(entry.opening == opening for entry, _ in later)
-        return sum(size for _, size in later) - size_at(opening) * is_shared
+        later = self.entries[:depth]
+        openings = {*map(_OPENING, later)} - {self.entries[depth].opening}
+        return sum(map(_OWN_SIZE, later)) + sum(map(size_at, openings))
 
     def match(self, end: int, entry: CachedPrompt) -> PrefixMatch:
         depth = self.entries.index(entry)
@@ -80,7 +78,10 @@ class PrefixCache:
     def contents(self) -> Iterator[tuple[CachedPrompt, float]]:
         """Gives the entries that its room holds, each with its bytes."""
         left = self.room.bytes or math.inf
-        for entry, size in self._own_sizes():
+        openings = set()
+        for entry in self.entries:
+            size = entry.own_size if entry.opening in openings else entry.size
+            openings.add(entry.opening)
             yield entry, min(size, left)
             if (left := left - size) <= 0:
                 break

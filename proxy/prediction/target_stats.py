@@ -137,9 +137,11 @@ class TargetStats:
             end = size * per_byte
             # A slot that is in use lends its prompt to no other.
             if end - start >= _SMALLEST_SAMPLE and entry.last_used <= sample.began:
-                kept = _rounded((cached - start) / (end - start))
-                part = later + start / per_byte, (end - start) / per_byte
-                self.cache.room.learn(Lookup(*part, kept, self.cache.chance_at(depth)))
+                # Fitting the room is dear, and matters only for prompts that take time to read.
+                if (end - start) * self.speeds.rates.per_prompt_token > _CLEAR_SECONDS:
+                    kept = _rounded((cached - start) / (end - start))
+                    part = later + start / per_byte, (end - start) / per_byte
+                    self.cache.room.learn(Lookup(*part, kept, self.cache.chance_at(depth)))
                 self.cache.learn(depth, 1 if cached >= (start + end) / 2 else 0)
             start = end
         return cached

@@ -425,10 +425,13 @@ class Scheduler:
             self._queue.by_backend[waiter.awaited].expecting[waiter] = seconds
         if pick.hold_out and waiter in self._timers:
             self._set_timer(waiter)
-        if ranked.crowded and not self._looking_for_room:
-            seconds = max(min(ranked.crowded.values()) / _LOOKS_FOR_ROOM, _TICK)
+        if ranked.crowded:
+            self._look_for_room_after(min(min(ranked.crowded.values()) / _LOOKS_FOR_ROOM, 1))
+
+    def _look_for_room_after(self, seconds: float) -> None:
+        if self._queue.crowded_out and not self._looking_for_room:
             later = asyncio.get_running_loop().call_later
-            self._looking_for_room = later(min(seconds, 1), self._look_for_room)
+            self._looking_for_room = later(max(seconds, _TICK), self._look_for_room)
 
     def _look_for_room(self) -> None:
         """Room in a cache comes with time, as conversations turn out to have paused."""
@@ -438,6 +441,7 @@ class Scheduler:
         since = self.now() - self._catalog.config.timeouts.queue / 2
         overdue = (each for each in line[_OFFERED_ROOM:] if each.arrived <= since)
         self._reconsider([*line[:_OFFERED_ROOM], *overdue])
+        self._look_for_room_after(0)  # If those have all been served, it is the turn of the next.
 
     def _outranked_by(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Waiter | None:
         """A waiter of higher priority that holds out, and counts on this slot as its last resort.
