@@ -9,11 +9,12 @@ import shutil
 import pytest
 
 from proxy.modelfiles.headers import Header, HeaderCache
-from tests.real.test_llamacpp_routes import MARKS, write_projector
+from tests.real.test_llamacpp_routes import MARKS
 from tests.relay.test_cache_privacy import TEAM, cached_in
 from tests.relay.test_images import part, picture
 from tests.support.client import assistant, bearer, user, words
 from tests.support.engines import RECENT, installed, llama_command, llama_server
+from tests.support.gguf_files import write_working_projector
 
 both_builds = pytest.mark.parametrize("build", ["llama", RECENT])
 
@@ -79,7 +80,7 @@ async def test_embeddings_have_the_dimensions_asked_for_and_fit_the_batch(lab, b
 
 @both_builds
 async def test_a_webp_is_seen_and_a_broken_image_blocks_nothing(lab, build):
-    write_projector(projector := lab.folder / "mmproj.gguf")
+    write_working_projector(projector := lab.folder / "mmproj.gguf")
     flags = ("-c", "2048", "--mmproj", projector)
     proxy = await lab.proxy(await lab.enter(llama_server(lab.folder, *flags, build=build)))
     png, webp = [await proxy.chat([user([picture(k)])], max_tokens=1) for k in ("PNG", "WEBP")]
