@@ -104,7 +104,8 @@ class Choice:
 
     @property
     def signed_off(self) -> bool:
-        return self._check is not None and self._check.signed_off
+        """After a thought that a budget has cut, a sign-off does not mean that it was complete."""
+        return self._check is not None and self._check.signed_off and not self.is_over_budget
 
     @property
     def shows_reasoning_as_content(self) -> bool:

@@ -90,7 +90,7 @@ async def test_a_required_call_is_made_and_a_time_ends_a_thought(lab, start_llam
     for stream in (False, True):
         reply = await proxy.chat(QUESTION, stream=stream)
         assert reply.reasoning and reply.content and "time to think" not in reply.response.text
-    await proxy.until_metric("follow_ups_total", 2, reason="budget")
+    await proxy.until_metric("over_budget_total", 2)
 
 
 async def test_the_count_equals_the_engines_own(lab, start_llama):
