@@ -305,7 +305,9 @@ class Choice:
             return "promote"
         # Half a thought is no answer, unless the model itself had nothing to add to it.
         is_whole = self.signed_off or self.finish_reason in ("stop", None)
-        wanted = on_empty == "promote" or (on_empty == "auto" and is_whole)
+        wanted = on_empty == "promote" or (
+            on_empty == "auto" and is_whole and not self.is_over_budget
+        )
         return "promote" if wanted and not self._raw and self.promote(out) else "keep"
 
     def reasoning_is_the_json(self) -> bool:

@@ -94,12 +94,13 @@ async def test_the_closing_sentence_that_an_engine_writes_reaches_nobody(
     await proxy.until_metric("over_budget_total", 1)
 
 
-async def test_half_a_thought_is_not_the_answer_when_the_model_then_only_signs_off(lab):
+@pytest.mark.parametrize(("finish", "answer"), [("length", "Four."), ("stop", "")])
+async def test_half_a_thought_is_no_answer_when_the_model_then_only_signs_off(lab, finish, answer):
     server, proxy = await lab.pair(script=ENDLESS, model=budget(20))
-    cut = chunk(reasoning_content=f"It is{CLOSING_OF_A_BUDGET}"), chunk("stop")
+    cut = chunk(reasoning_content=f"It is{CLOSING_OF_A_BUDGET}"), chunk(finish)
     server.next_replies += raw(*cut, DONE), raw(chunk("stop", content="I hope this helps."), DONE)
     reply = await proxy.chat(stream=True)
-    assert (reply.reasoning, reply.content) == ("It is", "Four.")
+    assert (reply.reasoning, reply.content) == ("It is", answer)
 
 
 @pytest.mark.parametrize("written", [CLOSING_OF_A_BUDGET, CLOSING_OF_A_BUDGET[:30]])
