@@ -9,7 +9,7 @@ from proxy.caching.recent_turns import RecentTurns
 from proxy.caching.rereads import Rereads, line_at
 from proxy.caching.steady_prompts import SteadyPrompts
 from proxy.caching.turn import Turn
-from proxy.chat import media
+from proxy.caching.unread_text import Written
 from proxy.chat.history import is_continuation
 from proxy.chat.request import Request
 from proxy.core.jsonio import as_object
@@ -68,17 +68,17 @@ class PromptCaches:
             record.capture.changed_line = line_at(reread.change, request.body)[:_LONGEST_LINE]
         last = record.attempts[-1]
         (choice,) = reply.choices.values()
-        if media.has_links(request.body["messages"]):  # The engine would fetch them each time.
-            return
         turn = Turn(
             request, last.model, last.target, last.dropped, sample, last.prompt + last.output
         )
         self._recent_turns.add(turn)
-        if not choice.has_calls and choice.answer.strip() and _may_be_read_ahead(turn):
-            had_thought = choice.has_reasoning
-            predicted = self._next_turns.predict(request, program, choice.answer, had_thought)
-            if predicted.caller.is_predictable:
-                self._read_ahead.add(Job(turn, predicted, choice.reasoning, choice.answer))
+        if choice.has_calls or not choice.answer.strip() or not _may_be_read_ahead(turn):
+            return
+        predicted = self._next_turns.predict(request, program, choice.answer, choice.has_reasoning)
+        if predicted.caller.is_predictable and not turn.has_links:
+            written = Written(choice.written_reasoning.text, choice.written_content.text)
+            held = written if len(record.attempts) == 1 else None
+            self._read_ahead.add(Job(turn, predicted, choice.reasoning, choice.answer, held))
 
 
 def _cached_tokens(attempt: Attempt, sample: Sample) -> int | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from proxy.caching.next_turns import NextTurn
 from proxy.caching.turn import Turn
-from proxy.caching.unread_text import end_of_step, first_unread
+from proxy.caching.unread_text import Written, end_of_step, first_unread
 from proxy.chat.repairs.messages import said_by
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
@@ -39,6 +39,7 @@ class Job:
     next_turn: NextTurn
     thought: str
     answer: str
+    written: Written | None  # It is None if the reply took several requests.
     began: float = field(default_factory=time.monotonic)
     is_in_a_step: bool = False
 
@@ -155,7 +156,7 @@ class ReadAhead:
             return True
         text, words, _ = (await engine.render(peer, body)).rpartition(_USERS_WORDS)
         text = text.rstrip(" ")  # A space would become part of the user's first token.
-        start = first_unread(await engine.render(peer, asked), job.thought, job.answer, text)
+        start = first_unread(await engine.render(peer, asked), job.written, text)
         if start is None or not words:
             return True
         if engine.reads_in_steps:
@@ -215,7 +216,7 @@ def _harms_nobody(turn: Turn) -> bool:
     if not entry.wanted_until or entry not in cache.entries:
         return False
     depth = cache.entries.index(entry)
-    if cache.chance_at(depth) < (_SURELY_KEPT if depth else _KEEPS_ANYTHING):
+    if cache.share_held(depth) < (_SURELY_KEPT if depth else _KEEPS_ANYTHING):
         return False
     # Without slots, the new text takes room beside the old.
     has_slots = turn.target.engine.reads_in_steps

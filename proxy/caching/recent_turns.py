@@ -29,7 +29,7 @@ class RecentTurns:
     def add(self, turn: Turn) -> None:
         backend = turn.target.backend
         request = turn.request
-        if not backend.settings.saves_cache or turn.held_tokens < _FEWEST_TOKENS:
+        if not backend.settings.saves_cache or turn.held_tokens < _FEWEST_TOKENS or turn.has_links:
             return
         key = backend, request.client, request.prefixes.conversation, request.prefixes.opening
         self._kept.pop(key, None)

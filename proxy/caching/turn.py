@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from proxy.chat import media
 from proxy.chat.request import Request
 from proxy.context.prompt import with_limit
 from proxy.core.jsonio import Json
@@ -21,6 +22,11 @@ class Turn:
     sample: Sample
     held_tokens: int
     read_ahead: str = ""  # The engine now holds this text in place of the request and its reply.
+
+    @property
+    def has_links(self) -> bool:
+        """The engine would fetch their media again whenever it was sent this chat."""
+        return media.has_links(self.request.body["messages"])
 
     def body(self, *later: Json) -> Json:
         """What the engine is sent for this chat with later messages, to write one token.

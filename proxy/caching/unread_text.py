@@ -2,22 +2,31 @@
 
 import re
 from bisect import bisect_left
+from typing import NamedTuple
 
 _WORD_END = re.compile(r"[^\W\d](?= \w)|\n(?=\S)")
 _SEARCHED = 64
+
+
+class Written(NamedTuple):
+    """A reply as the engine gave it. A template that only trims it has changed it too."""
+
+    reasoning: str
+    content: str
 
 
 def common_length(one: str, other: str) -> int:
     return bisect_left(range(len(one)), True, key=lambda at: not other.startswith(one[: at + 1]))
 
 
-def first_unread(asked: str, thought: str, answer: str, following: str) -> int | None:
+def first_unread(asked: str, written: Written | None, following: str) -> int | None:
     """The engine holds the prompt `asked`, and then what it wrote. None means that it all stays."""
     same = common_length(asked, following)
-    if same < len(asked):
+    if same < len(asked) or written is None:
         return same
     rest = following[same:]
-    is_kept = thought in rest and answer in rest if thought else rest.startswith(answer)
+    thought, content = written.reasoning, written.content.rstrip()
+    is_kept = thought in rest and content in rest if thought else rest.startswith(content)
     return None if is_kept else same
 
 

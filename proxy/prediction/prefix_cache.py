@@ -95,6 +95,12 @@ class PrefixCache:
     def chance_at(self, depth: int) -> float:
         return self.chances[_RANGE_OF[depth]].value
 
+    def share_held(self, depth: int) -> float:
+        """How much of the entry at that depth it is expected to hold."""
+        entry = self.entries[depth]
+        size = max(entry.size, 1)
+        return self.expected_bytes((self.match(size, entry),)) / size
+
     def expected_bytes(self, matched: tuple[PrefixMatch, ...]) -> float:
         expected = 0.0
         start = 0

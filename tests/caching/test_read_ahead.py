@@ -85,6 +85,22 @@ async def test_nothing_is_read_where_it_would_not_help(lab, settings, fields):
     assert (steps(server), len(server.requests)) == ([], 1)
 
 
+@pytest.mark.parametrize("thought", ["I think. ", " I think.", "I think.\n"])
+async def test_a_template_that_only_trims_the_thought_has_changed_it(lab, thought):
+    server, proxy = await pair(lab, script=Script(thought, ANSWER), template=KEEPS)
+    await proxy.chat(QUESTION)
+    await proxy.until_read_ahead()
+    assert f"I think.{ANSWER}" in steps(server)[-1]
+
+
+async def test_a_rescued_reply_is_read_though_the_template_keeps_thoughts(lab):
+    script = Script("I think.", "", pressed_answer=ANSWER)
+    server, proxy = await pair(lab, script=script, template=KEEPS)
+    assert (await proxy.chat(QUESTION)).content == ANSWER
+    await proxy.until_read_ahead()
+    assert f"I think.{ANSWER}" in steps(server)[-1]
+
+
 async def test_it_learns_that_a_client_sends_no_thoughts_back(lab):
     _, proxy = await pair(lab, template=KEEPS)
     await proxy.chat(QUESTION)
