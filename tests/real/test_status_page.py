@@ -21,6 +21,7 @@ from tests.support.isolation import on_loopback_only
 from tests.support.lab import config_text
 from tests.support.processes import TURNOUT, Program, free_port
 from tests.support.waiting import until
+from tests.support.wire import chunk, frame, raw
 
 MARKUP = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=30_000)
@@ -106,6 +107,19 @@ async def test_it_is_live_works_by_keyboard_and_in_the_dark_and_keeps_names_as_t
             await page.emulate_media(color_scheme=scheme)
             backgrounds.add(await page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(backgrounds) == 2
+
+
+@on_loopback_only
+async def test_it_shows_how_much_of_a_long_prompt_has_been_read(lab):
+    server, proxy = await lab.pair()
+    progress = frame({"choices": [], "prompt_progress": {"total": 3000, "processed": 2048}})
+    server.next_replies.append(raw(progress, gate := asyncio.Event(), chunk("stop", content="Hi")))
+    async with opened(proxy.url) as page:
+        asking = asyncio.create_task(proxy.chat(words(3000), stream=True))
+        await expect(shown := page.get_by_text("read 2,048 of 3,000 prompt tokens")).to_be_visible()
+        gate.set()
+        await asking
+        await expect(shown).to_be_hidden()
 
 
 @on_loopback_only
