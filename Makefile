@@ -192,7 +192,7 @@ bench-team: .venv/.dev .cache/valkey/.done
 bench-routing: .venv/.dev .cache/peer-smg/.done .cache/release-$(RELEASE)/.done
 	$(BIN)/python -m tests.bench.routing $(RELEASE) $(if $(TRACE),"$(TRACE)")
 
-bench-routing-real: .venv/.dev engines .cache/peer-nginx/.done
+bench-routing-real: .venv/.dev engines .cache/llama-recent/.done .cache/peer-smg/.done
 	$(BIN)/python -m tests.bench.real_routing
 
 bench-cache: .venv/.dev engines .cache/llama-recent/.done .cache/clients/.done .cache/hermes/.done

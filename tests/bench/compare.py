@@ -32,7 +32,7 @@ PROXIES = {
     "nginx": proxies.nginx,
     "vllm-router": proxies.vllm_router,
     "smg": proxies.smg,
-    "smg, round robin, no log": proxies.smg_at_its_cheapest,
+    "smg, round robin, no log": proxies.smg_with("round_robin"),
     "LiteLLM": proxies.litellm,
 }
 # It needs a minute for what takes the others two seconds.

@@ -10,10 +10,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
+
 from proxy.hosting.reaper import descendants
 from tests.bench import load
 from tests.support.engines import ROOT, clean_environment, installed
 from tests.support.processes import Program, free_port
+from tests.support.waiting import until
 
 PROXY_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 
@@ -76,8 +79,8 @@ def smg(folder, port, backends):
     return [program, "launch", "--disable-tokenizer-autoload", *_rust_flags(port, backends)]
 
 
-def smg_at_its_cheapest(folder, port, backends):
-    return [*smg(folder, port, backends), "--policy", "round_robin", "--log-level", "warn"]
+def smg_with(policy):
+    return lambda *where: [*smg(*where), "--policy", policy, "--log-level", "warn"]
 
 
 def litellm(folder, port, backends):
@@ -151,6 +154,21 @@ async def _until_it_answers(program, port):
             finally:
                 load.hang_up(group)
         await asyncio.sleep(0.01)
+
+
+async def until_all_are_up(count, program, port):
+    """With no request, from which a router could learn."""
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
+
+        async def are_up():
+            assert program.process.poll() is None, program.output
+            with contextlib.suppress(httpx.TransportError):
+                if (workers := await http.get("/workers")).status_code == 200:
+                    return sum(each["is_healthy"] for each in workers.json()["workers"]) == count
+                backends = (await http.get("/admin/status")).json()["backends"]
+                return all(each["state"] == "up" for each in backends)
+
+        await until(are_up, 100)
 
 
 @contextlib.asynccontextmanager

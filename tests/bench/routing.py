@@ -13,7 +13,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import httpx
 import orjson
 import uvloop
 
@@ -23,7 +22,6 @@ from tests.bench.timed_server import TimedServer
 from tests.support import workloads
 from tests.support.engines import installed
 from tests.support.isolation import enter_loopback_only
-from tests.support.waiting import until
 from tests.support.workloads import AGENTS, CHATS, OTHERS, PROGRAMS, Workload
 
 TRACE_SPEED = float(os.environ.get("SPEED", 10))  # of its clock, and of the engines
@@ -33,33 +31,14 @@ HEAD = (
 )
 
 
-def smg_with(policy):
-    return lambda *where: [*proxies.smg(*where), "--policy", policy, "--log-level", "warn"]
-
-
 ROUTERS = {
     "Turnout": proxies.turnout,
-    "smg `cache_aware`": smg_with("cache_aware"),
-    "Rotation": smg_with("round_robin"),
+    "smg `cache_aware`": proxies.smg_with("cache_aware"),
+    "Rotation": proxies.smg_with("round_robin"),
     f"Turnout {sys.argv[1]}": partial(
         proxies.turnout, python=installed(f"release-{sys.argv[1]}/bin/python")
     ),
 }
-
-
-async def until_all_are_up(count, program, port):
-    """With no request, from which a router could learn."""
-    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
-
-        async def are_up():
-            assert program.process.poll() is None, program.output
-            with contextlib.suppress(httpx.TransportError):
-                if (workers := await http.get("/workers")).status_code == 200:
-                    return sum(each["is_healthy"] for each in workers.json()["workers"]) == count
-                backends = (await http.get("/admin/status")).json()["backends"]
-                return all(each["state"] == "up" for each in backends)
-
-        await until(are_up, 100)
 
 
 async def measure(folder, workload, router):
@@ -70,7 +49,7 @@ async def measure(folder, workload, router):
     async with contextlib.AsyncExitStack() as stack:
         for engine, listener in zip(engines, listeners, strict=True):
             await stack.enter_async_context(HttpServer(TimedServer(engine), listener).running())
-        ready = partial(until_all_are_up, len(ports))
+        ready = partial(proxies.until_all_are_up, len(ports))
         proxy = await stack.enter_async_context(proxies.running(router, folder, ports, ready))
 
         async def ask(messages, output):
