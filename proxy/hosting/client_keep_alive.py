@@ -72,7 +72,7 @@ class KeepAlive:
         targets = self._fleet.catalog.latest(model).targets
         own = [each for each in targets if not self._is_shared(client, each)]
         telling = [self._tell(model, each, 0) for each in own if each.is_loaded]
-        awaited = {b for waiter in self._scheduler.waiting() for b in waiter.backends}
+        awaited = {b for waiter in self._scheduler.waiting() for b in waiter.suitable_backends}
         unused = [
             backend
             for backend in {each.backend for each in own}

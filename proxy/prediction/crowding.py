@@ -28,35 +28,60 @@ class Arrival(NamedTuple):
     def is_cold(self) -> bool:
         return 2 * self.cached < self.size
 
+    @property
+    def reading(self) -> float:
+        return (self.size - self.cached) * self.seconds_per_byte
+
+
+class Line(NamedTuple):
+    """Those who wait for room in one cache, as one request sees them."""
+
+    ahead: int  # It is 0 for the request whose turn is next, and otherwise at most this many.
+    top_priority: int
+
+
+class Crowding(NamedTuple):
+    wait: float  # Its turn comes within about this many seconds.
+    time_to_fill: float
+
 
 def time_to_fill(cache: PrefixCache, arrival: Arrival) -> float:
     """Keeping room for an idle conversation any longer would cost more than reading it again."""
     return (cache.room.bytes or 0) * arrival.seconds_per_byte
 
 
-def must_wait(cache: PrefixCache, arrival: Arrival, now: float, *, is_next: bool) -> bool:
-    """`is_next` says that no other request has a better claim to push others out."""
+def _needs_room(cache: PrefixCache, arrival: Arrival) -> bool:
+    return arrival.is_cold and arrival.size - arrival.cached >= _SMALL * (cache.room.bytes or 0)
+
+
+def must_wait(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> bool:
     room = cache.room.bytes
     uncached = arrival.size - arrival.cached
-    if not room or not arrival.is_cold or uncached < _SMALL * room:
+    if not room or not _needs_room(cache, arrival):
         return False
+    if line.top_priority > arrival.priority:
+        return True
     grace = time_to_fill(cache, arrival)
     # An engine that reads so fast would only stand idle while its conversations pause.
-    if grace < arrival.usual_turn or (is_next and now >= cache.next_turnover):
+    if grace < arrival.usual_turn or (not line.ahead and now >= cache.next_turnover):
         return False
     wanted = sum(
         kept
         for entry, kept in cache.contents()
         if entry is not arrival.own and entry.priority >= arrival.priority
-        if entry.wanted_until and now - entry.last_used < grace
+        if entry.wanted_until > now and now - entry.last_used < grace
     )
     return min(wanted + arrival.size - room, wanted, uncached) > _TOLERATED * arrival.size
 
 
+def crowding(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> Crowding:
+    wait = max(cache.next_turnover - now, 0) + line.ahead * _READINGS_APART * arrival.reading
+    return Crowding(wait, time_to_fill(cache, arrival))
+
+
 def next_turnover(cache: PrefixCache, arrival: Arrival, now: float) -> float:
     """Gives when the next prompt may push others out, now that this one has been let in."""
-    if not arrival.is_cold:
+    if not _needs_room(cache, arrival):
         return cache.next_turnover
-    reading = (arrival.size - arrival.cached) * arrival.seconds_per_byte
-    due = max(cache.next_turnover, now) + _READINGS_APART * reading
+    due = max(cache.next_turnover, now) + _READINGS_APART * arrival.reading
     return min(due, now + _READINGS_APART * time_to_fill(cache, arrival))

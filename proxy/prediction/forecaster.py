@@ -144,6 +144,7 @@ class Forecaster:
             for (_, model), stats in workload.target_stats.items():
                 if backend.state is State.DOWN:  # It may come back with other settings.
                     stats.retrial = FIRST_RETRIAL
+                    stats.cache.forget_its_room()
                 if not workload.samples and _has_lost_its_cache(backend, model):
                     saved = backend.settings.saves_cache and (backend.slots or math.inf)
                     self.index.keep_latest(stats.cache, int(min(saved, len(stats.cache.entries))))

@@ -21,7 +21,7 @@ class ModelStats:
     gap: Average = field(default_factory=lambda: Average(30.0))
     # A few long pauses say nothing of most, so this is the mean of their logarithms.
     log_of_gap: Average = field(default_factory=lambda: Average(math.log(30.0), 32))
-    has_a_tight_cache: bool = False
+    has_a_tight_cache: bool = False  # Until one has overflowed, no request looks for room.
     # By the magnitude of a limit, this has the share that replies use. With no limit, it has
     # tokens.
     outputs: dict[int, Average] = field(default_factory=dict)

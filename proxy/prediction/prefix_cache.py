@@ -65,6 +65,10 @@ class PrefixCache:
         self.room = CacheRoom()
         self.next_turnover = 0.0  # Until then, a prompt that does not fit waits for room.
 
+    def forget_its_room(self) -> None:
+        self.room = CacheRoom()
+        self.next_turnover = 0.0
+
     def bytes_since(self, depth: int) -> int:
         """Counts the later prompts, but not the opening that they share with the one so deep."""
         later = self.entries[:depth]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from proxy.core.recent import Recent
 from proxy.fleet.backend import Backend
+from proxy.prediction.crowding import Crowding
 from proxy.prediction.forecaster import Forecast
 from proxy.prediction.load_snapshot import Prediction
 from proxy.scheduling.claim import Claim
@@ -34,8 +35,8 @@ class RankedTargets:
     queues: Mapping[int, QueueEstimate] = field(default_factory=dict)  # by position
     # Its conversation would do best at this position, if it were cached there.
     rival: int | None = None
-    # It would push others out of the caches at these positions. Each has its time to fill.
-    crowded: Mapping[int, float] = field(default_factory=dict)
+    # It would push others out of the caches at these positions.
+    crowded: Mapping[int, Crowding] = field(default_factory=dict)
 
     def on(self, position: int, cached: float | None = None) -> Prediction:
         prediction = self.forecast.on(position, cached)

@@ -9,6 +9,7 @@ from proxy.fleet.health import State
 from proxy.scheduling.ranking import is_a_tie
 
 _NO_TIME = 0.001
+_FAR_SLOWER = 2
 
 
 @dataclass(slots=True)
@@ -100,6 +101,7 @@ def pick_target(
     """
     pick = Pick()
     busy: list[tuple[int, Candidate]] = []
+    crowded: list[tuple[int, Candidate]] = []
     free: Candidate | None = None
     for position in ranked:
         candidate = look_at(position)
@@ -108,9 +110,8 @@ def pick_target(
         elif reason := why_not_yet(candidate):
             pick.reasons[position] = reason
             pick.can_wait = True
-            is_shut = candidate.closed or candidate.is_outgrown or candidate.is_crowded
-            if not is_shut and candidate.cost < math.inf:
-                busy.append((position, candidate))
+            if not (candidate.closed or candidate.is_outgrown) and candidate.cost < math.inf:
+                (crowded if candidate.is_crowded else busy).append((position, candidate))
         elif free is None or (candidate.roomy and candidate.loaded >= free.loaded):
             if pick.position is not None:
                 pick.reasons[pick.position] = "it leaves less room for the reply"
@@ -118,6 +119,8 @@ def pick_target(
             free = candidate
             if free.roomy or not some_are_roomy:
                 break
+    if free:  # Room in a cache is worth a wait only beside a target that is far slower.
+        busy += [(n, each) for n, each in crowded if _FAR_SLOWER * each.cost < free.cost]
     for position, best in busy:
         if free is None:
             pick.awaited = position

@@ -8,10 +8,11 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
 from proxy.fleet.health import State
 from proxy.gpus.monitor import GpuMonitor
-from proxy.prediction.crowding import must_wait, time_to_fill
+from proxy.prediction.crowding import Crowding, crowding, must_wait
 from proxy.prediction.forecaster import Forecast, Forecaster
 from proxy.scheduling.balancer import Balancer, RankedTargets
 from proxy.scheduling.claim import Need
+from proxy.scheduling.demand import Demand
 from proxy.scheduling.pick import Candidate, Pick, pick_target, why_excluded, why_not_yet
 from proxy.scheduling.queue import Queue
 from proxy.scheduling.waiter import Waiter
@@ -126,6 +127,41 @@ class Picker:
                 candidate.has_turn = self.next_for(backend) in (waiter, None)
         return candidate
 
+    def demand_of(self, waiter: Waiter) -> Demand | None:
+        candidates = ((target, self.candidate(target, waiter)) for target in waiter.needs)
+        usable = {target: each for target, each in candidates if why_excluded(each) is None}
+        cold = sorted(filter(waiter.needs_a_load, usable), key=lambda t: not usable[t].roomy)
+        could_serve = any(t not in cold and not each.closed for t, each in usable.items())
+        if waiter.turned_down:  # It could be served now, so nothing else is started for it.
+            cold = [target for target in cold if target.backend is waiter.awaited]
+        if not cold or any(each.state is State.LOADING for each in usable.values()):
+            return None
+        claim = waiter.claim
+        spares = (target for model in claim.model.fallbacks for target in model.targets)
+        return Demand(
+            waiter.number,
+            claim.since,
+            {target: waiter.tokens_on(target) for target in cold},
+            may_evict=not could_serve,
+            may_evict_only=frozenset(claim.model.positions) if waiter.only else None,
+            has_a_fallback=claim.may_fall_back and any(map(self.is_available, spares)),
+        )
+
+    def outranked_by(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Waiter | None:
+        """A waiter of higher priority that holds out, and counts on this slot as its last resort.
+
+        It outranks this waiter only if the slot would still be taken when it stops holding out.
+        """
+        backend = waiter.claim.model.targets[position].backend
+        for other in self._queue.holding_out:
+            if other.claim.priority > waiter.claim.priority and backend in other.turned_down:
+                free = sum((b.slots or math.inf) - b.requests.in_use for b in other.turned_down)
+                own = ranked.on(position)
+                ends_at = ranked.forecast.now + own.prefill + own.decode
+                if free <= 1 and ends_at > other.holds_out_until:
+                    return other
+        return None
+
     def _with_its_cost(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Candidate:
         candidate = self.candidate(waiter.claim.model.targets[position], waiter)
         candidate.is_crowded = position in ranked.crowded
@@ -133,10 +169,12 @@ class Picker:
             candidate.cost = 0 if position == ranked.ranking.trial else cost
             if why_not_yet(candidate):
                 prediction = ranked.on(position)
-                candidate.wait = prediction.wait + prediction.load
+                for_room = ranked.crowded[position].wait if candidate.is_crowded else 0
+                candidate.wait = prediction.wait + prediction.load + for_room
+                candidate.cost += for_room
         return candidate
 
-    def _crowded(self, waiter: Waiter, forecast: Forecast) -> Iterator[tuple[int, float]]:
+    def _crowded(self, waiter: Waiter, forecast: Forecast) -> Iterator[tuple[int, Crowding]]:
         claim = waiter.claim
         settings = claim.model.settings
         if settings.strategy != "balanced" or not settings.affinity or claim.is_retry:
@@ -145,15 +183,15 @@ class Picker:
             target = claim.model.targets[position]
             if stats.cache.room.bytes and target.is_loaded:
                 arrival = forecast.arrival(position, claim.priority)
-                is_next = self._queue.is_next_for_room(waiter, target.backend)
-                if must_wait(stats.cache, arrival, forecast.now, is_next=is_next):
-                    yield position, time_to_fill(stats.cache, arrival)
+                line = self._queue.line_for_room(waiter, target)
+                if must_wait(stats.cache, arrival, line, forecast.now):
+                    yield position, crowding(stats.cache, arrival, line, forecast.now)
 
     def _held_out(self, waiter: Waiter, now: float) -> float:
         """Holding out must not fill the queue, or use up the time that a request may wait."""
         config = waiter.claim.catalog.config
         waiters = self._queue.waiters
         others = len(waiters) - (waiter.number in waiters)
-        if others >= config.limits.max_queued or now >= waiter.arrived + config.timeouts.queue / 2:
+        if others >= config.limits.max_queued or now >= waiter.patient_until:
             return math.inf
         return now - (waiter.holds_out_since or now)

@@ -10,6 +10,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from proxy.fleet.backend import Backend
+from proxy.fleet.catalog import Target
+from proxy.prediction.crowding import Line
 from proxy.scheduling.waiter import Waiter
 
 
@@ -37,6 +39,7 @@ class BackendQueue:
         self._lanes: dict[_Lane, list[Waiter]] = {}
         # A lane that falls back has its entry corrected when that comes to the top.
         self._heap: list[tuple[_Rank, _Lane]] = []
+        self._length = 0
         # Those who expect to be served here and not elsewhere, with the seconds that each takes.
         self.expecting: dict[Waiter, float] = {}
 
@@ -49,10 +52,12 @@ class BackendQueue:
             self._heap = [(self._rank(waiter) if e[1] == lane else e[0], e[1]) for e in self._heap]
             heapq.heapify(self._heap)
         bisect.insort(self._lanes[lane], waiter, key=_AGE)
+        self._length += 1
 
     def remove(self, waiter: Waiter) -> None:
         lane = self._lanes[_lane_of(waiter)]
         del lane[bisect.bisect_left(lane, _AGE(waiter), key=_AGE)]
+        self._length -= 1
         self.expecting.pop(waiter, None)
 
     def estimate_for(self, waiter: Waiter, slots: int) -> QueueEstimate:
@@ -75,6 +80,16 @@ class BackendQueue:
         """Returns the next waiter of each of the first few lanes."""
         lanes = (self._lanes[lane] for _, lane in self._heap)
         return list(islice((lane[0] for lane in lanes if lane), _SAMPLED))
+
+    def front(self) -> list[Waiter]:
+        """Returns the first few, in order."""
+        firsts = (waiter for lane in self._lanes.values() for waiter in lane[:_SAMPLED])
+        return heapq.nsmallest(_SAMPLED, firsts, key=self._rank)
+
+    def seen_by(self, waiter: Waiter) -> Line:
+        first = self.first(lambda _: True) or waiter
+        is_next = self._rank(waiter) <= self._rank(first)
+        return Line(0 if is_next else self._length, first.claim.priority)
 
     def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
         heap = self._heap
@@ -103,22 +118,19 @@ def _lane_of(waiter: Waiter) -> _Lane:
     return waiter.claim.priority, waiter.claim.client, waiter.claim.model.name
 
 
-def _seniority(waiter: Waiter) -> tuple[int, float, int]:
-    return -waiter.claim.priority, waiter.claim.since, waiter.number
-
-
 class Queue:
     """Owns who is waiting, and where. It decides nothing, and only the scheduler changes it.
 
     A waiter stands in the queue of every backend that could serve it, and takes the first slot
-    that comes free at any of them.
+    that comes free at any of them. Where it is crowded out of a cache, it stands in that cache's
+    line instead.
     """
 
     def __init__(self) -> None:
         self.waiters: dict[int, Waiter] = {}  # They are kept by number, in order of arrival.
         self.by_backend: dict[Backend, BackendQueue] = {}
         self.holding_out: dict[Waiter, None] = {}
-        self.crowded_out: list[Waiter] = []  # These are in order of priority, and then of age.
+        self._for_room: dict[Target, BackendQueue] = {}
         self._turns = count(1)
         self._last_served: dict[Backend, dict[str, int]] = defaultdict(dict)
 
@@ -130,8 +142,8 @@ class Queue:
     def leave(self, waiter: Waiter) -> None:
         if self.waiters.pop(waiter.number, None):
             self.holding_out.pop(waiter, None)
-            if waiter.crowded_out:
-                self.crowded_out.remove(waiter)
+            for target in waiter.crowded_out:
+                self._for_room[target].remove(waiter)
             for backend in waiter.backends:
                 self.by_backend[backend].remove(waiter)
 
@@ -139,12 +151,14 @@ class Queue:
     def changing(self, waiter: Waiter) -> Iterator[None]:
         """After the block, the waiter stands at the backends that it would now take."""
         before = waiter.backends
-        was_crowded_out = bool(waiter.crowded_out)
+        was_crowded_out = waiter.crowded_out
         yield
-        if waiter.crowded_out and not was_crowded_out:
-            bisect.insort(self.crowded_out, waiter, key=_seniority)
-        elif was_crowded_out and not waiter.crowded_out:
-            self.crowded_out.remove(waiter)
+        for target in was_crowded_out - waiter.crowded_out:
+            self._for_room[target].remove(waiter)
+        for target in waiter.crowded_out - was_crowded_out:
+            if target not in self._for_room:
+                self._for_room[target] = BackendQueue(self._last_served[target.backend])
+            self._for_room[target].add(waiter)
         after = waiter.backends
         for backend in before - after:
             self.by_backend[backend].remove(waiter)
@@ -159,7 +173,7 @@ class Queue:
         self.waiters = {}
         self.by_backend = {}
         self.holding_out = {}
-        self.crowded_out = []
+        self._for_room = {}
         for backend in [backend for backend in self._last_served if backend.removed]:
             del self._last_served[backend]
         return waiters
@@ -167,9 +181,22 @@ class Queue:
     def note_served(self, client: str, backend: Backend) -> None:
         self._last_served[backend][client] = next(self._turns)
 
-    def is_next_for_room(self, waiter: Waiter, backend: Backend) -> bool:
-        first = next((each for each in self.crowded_out if backend in each.crowded_out), waiter)
-        return _seniority(waiter) <= _seniority(first)
+    def expect(self, waiter: Waiter, seconds: float) -> None:
+        """It would take so long at the backend that it awaits."""
+        if waiter.awaited in waiter.backends:
+            self.by_backend[waiter.awaited].expecting[waiter] = seconds
+
+    def stop_expecting(self, waiter: Waiter) -> None:
+        if waiter.awaited in self.by_backend:
+            self.by_backend[waiter.awaited].expecting.pop(waiter, None)
+
+    def line_for_room(self, waiter: Waiter, target: Target) -> Line:
+        line = self._for_room.get(target)
+        return line.seen_by(waiter) if line else Line(0, waiter.claim.priority)
+
+    def first_for_room(self) -> list[Waiter]:
+        """Returns the first few of every cache's line."""
+        return list(dict.fromkeys(w for line in self._for_room.values() for w in line.front()))
 
     def first_at(self, backend: Backend) -> Waiter | None:
         queue = self.by_backend.get(backend)

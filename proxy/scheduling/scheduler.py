@@ -1,8 +1,6 @@
 """Giving out slots. A target is picked and reserved in one step, with no await between."""
 
-import asyncio
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from proxy.core.clock import Clock
@@ -16,22 +14,20 @@ from proxy.prediction.target_stats import Outcome
 from proxy.scheduling.balancer import Balancer, RankedTargets
 from proxy.scheduling.claim import Claim, Lease, Refusal, RefusalCause
 from proxy.scheduling.demand import Blocked, Demand, DemandAnswer, NoRoom
-from proxy.scheduling.pick import Pick, why_excluded
+from proxy.scheduling.pick import Pick
 from proxy.scheduling.picker import Picker
 from proxy.scheduling.queue import Queue
 from proxy.scheduling.replicas import ReplicaSlots
 from proxy.scheduling.return_to_first_mode import mode_to_return_to
+from proxy.scheduling.wait_timers import WaitTimers
 from proxy.scheduling.waiter import Waiter
 
 _TARGETS_EXPLAINED = 8  # A lease gives reasons for only so many, since most are never read.
-_SHORTEST_NAP = 0.05  # The queue's time stands still during a start, and must not be spun on.
 _LOOKS_FOR_ROOM = 32  # The caches are looked at so often in the time that one takes to fill.
-_OFFERED_ROOM = 16  # Only so many of the first waiters are considered each time.
-_TICK = 0.001  # A timer may ring this much too early.
 
 
 class Scheduler:
-    """Owns the backends' slots, the queue, and the timers of all who wait in it.
+    """Owns the backends' slots and the queue.
 
     Every wait for a slot ends in `_end_wait`, with a lease or a refusal. The scheduler never
     starts a server: it lists its `demands`, and hosting gives each an `answer`.
@@ -49,9 +45,7 @@ class Scheduler:
         self._queue = Queue()
         self._picker = Picker(self._queue, forecaster, self._balancer, fleet.gpus)
         self._numbers = itertools.count(1)
-        self._endings: dict[Waiter, asyncio.Event] = {}
-        self._timers: dict[Waiter, asyncio.TimerHandle] = {}
-        self._looking_for_room: asyncio.TimerHandle | None = None
+        self._timers = WaitTimers(clock, self._ring, self._look_for_room)
         self._on_demand: list[Callable[[], None]] = []
         fleet.subscribe(self.backends_changed)
 
@@ -111,7 +105,7 @@ class Scheduler:
         # A waiter for whom room was made goes first, or those it evicted could take the card back.
         waiters = [each for each in self.waiting() if any(map(each.needs_a_load, each.needs))]
         waiters.sort(key=lambda waiter: (not waiter.room_was_made, -waiter.claim.priority))
-        return list(filter(None, map(self._demand_of, waiters)))
+        return list(filter(None, map(self._picker.demand_of, waiters)))
 
     def answer(self, demand: Demand, answer: DemandAnswer) -> None:
         self._follow_catalog()
@@ -123,26 +117,6 @@ class Scheduler:
             self._stop_holding_out(waiter)
         elif demand.may_evict:  # Otherwise a loaded backend can serve it, once a slot is free.
             self._rule_out(waiter, answer)
-
-    def _demand_of(self, waiter: Waiter) -> Demand | None:
-        candidates = ((target, self._picker.candidate(target, waiter)) for target in waiter.needs)
-        usable = {target: each for target, each in candidates if why_excluded(each) is None}
-        cold = sorted(filter(waiter.needs_a_load, usable), key=lambda t: not usable[t].roomy)
-        could_serve = any(t not in cold and not each.closed for t, each in usable.items())
-        if waiter.turned_down:  # It could be served now, so nothing else is started for it.
-            cold = [target for target in cold if target.backend is waiter.awaited]
-        if not cold or any(each.state is State.LOADING for each in usable.values()):
-            return None
-        claim = waiter.claim
-        spares = (target for model in claim.model.fallbacks for target in model.targets)
-        return Demand(
-            waiter.number,
-            claim.since,
-            {target: waiter.tokens_on(target) for target in cold},
-            may_evict=not could_serve,
-            may_evict_only=frozenset(claim.model.positions) if waiter.only else None,
-            has_a_fallback=claim.may_fall_back and any(map(self.is_available, spares)),
-        )
 
     # For the fleet and other replicas
 
@@ -157,7 +131,7 @@ class Scheduler:
                 self._end_wait(waiter, waiter.refusal(RefusalCause.STALE, {}))
                 backends = {*backends, *waiter.backends}
         if any(map(_may_be_excluded, backends)):
-            self._reconsider(w for w in self.waiting() if not w.backends.isdisjoint(backends))
+            self._reconsider(w for w in self.waiting() if w.is_affected_by(backends))
         else:
             self._reconsider(w for w in self.waiting() if w.turned_down and w.awaited in backends)
         self._hand_out(backends)
@@ -243,8 +217,7 @@ class Scheduler:
                 on_demand()
 
     async def _until_ended(self, waiter: Waiter) -> Lease | Refusal:
-        ended = self._endings[waiter] = asyncio.Event()
-        self._set_timer(waiter)
+        ended = self._timers.begin(waiter)
         self._replicas.note_waiting()
         try:
             await ended.wait()
@@ -271,10 +244,7 @@ class Scheduler:
         waiter.outcome = outcome
         self._queue.leave(waiter)
         waiter.claim.wait.leave_queue(was_served=isinstance(outcome, Lease))
-        if timer := self._timers.pop(waiter, None):
-            timer.cancel()
-        if ended := self._endings.pop(waiter, None):
-            ended.set()
+        self._timers.end(waiter)
 
     async def _is_confirmed(self, claim: Claim, lease: Lease) -> bool:
         """If another replica was first, the lease is released, and the claim keeps its place."""
@@ -288,23 +258,11 @@ class Scheduler:
 
     # Timers
 
-    def _time_left(self, claim: Claim) -> float:
-        return self._catalog.config.timeouts.queue - claim.queued_before - claim.wait.queued
-
-    def _set_timer(self, waiter: Waiter) -> None:
-        if timer := self._timers.get(waiter):
-            timer.cancel()
-        seconds = min(
-            max(self._time_left(waiter.claim), _SHORTEST_NAP),
-            max(waiter.holds_out_until - self.now(), _TICK),
-        )
-        self._timers[waiter] = asyncio.get_running_loop().call_later(seconds, self._ring, waiter)
-
     def _ring(self, waiter: Waiter) -> None:
         self._follow_catalog()
-        if self.now() >= waiter.holds_out_until:
+        if self.now() >= waiter.next_decision:
             self._reconsider([waiter])
-        is_late = self._time_left(waiter.claim) <= 0
+        is_late = waiter.time_left <= 0
         if is_late and not waiter.outcome and isinstance(waiter.answer, Blocked):
             self._rule_out(waiter, waiter.answer)
         if waiter.outcome:
@@ -312,7 +270,14 @@ class Scheduler:
         if is_late:
             self._give_up(waiter, RefusalCause.TIMED_OUT)
         else:
-            self._set_timer(waiter)
+            self._timers.renew(waiter)
+
+    def _look_for_room(self) -> None:
+        """Room in a cache comes with time, as conversations turn out to have paused."""
+        self._follow_catalog()
+        self._reconsider(self._queue.first_for_room())
+        if self._queue.first_for_room():  # If those have all been served, the next have their turn.
+            self._timers.look_for_room_after(0)
 
     # Serving the queue
 
@@ -374,7 +339,7 @@ class Scheduler:
         elif pick.position is None:
             reasons = self._picker.explain(waiter, ranked, pick)
             self._end_wait(waiter, waiter.refusal(RefusalCause.NO_TARGET, reasons))
-        elif senior := self._outranked_by(waiter, ranked, pick.position):
+        elif senior := self._picker.outranked_by(waiter, ranked, pick.position):
             self._stop_holding_out(senior)
             if not waiter.outcome:
                 self._try_to_serve(waiter)
@@ -408,55 +373,24 @@ class Scheduler:
         now = ranked.forecast.now
         targets = waiter.claim.model.targets
         was_awaited = waiter.awaited
-        if was_awaited in self._queue.by_backend:
-            self._queue.by_backend[was_awaited].expecting.pop(waiter, None)
+        was_due = waiter.next_decision
+        self._queue.stop_expecting(waiter)
         waiter.awaited = None if pick.awaited is None else targets[pick.awaited].backend
         with self._queue.changing(waiter):
-            waiter.crowded_out = frozenset(targets[position].backend for position in ranked.crowded)
+            waiter.crowded_out = frozenset(targets[position] for position in ranked.crowded)
             if pick.hold_out:
-                latest = waiter.arrived + self._catalog.config.timeouts.queue / 2
                 free = {target.backend for target in targets if _is_free(target)}
-                waiter.hold_out(free, now, until=min(now + pick.hold_out, latest))
+                waiter.hold_out(free, now, until=min(now + pick.hold_out, waiter.patient_until))
             elif waiter.awaited is not was_awaited or now >= waiter.holds_out_until:
                 waiter.stop_holding_out()
-        if pick.awaited is not None and waiter.awaited in waiter.backends:
+        if pick.awaited is not None:
             prediction = ranked.on(pick.awaited)
-            seconds = prediction.prefill + prediction.decode
-            self._queue.by_backend[waiter.awaited].expecting[waiter] = seconds
-        if pick.hold_out and waiter in self._timers:
-            self._set_timer(waiter)
+            self._queue.expect(waiter, prediction.prefill + prediction.decode)
+        if waiter.next_decision < was_due:
+            self._timers.renew(waiter)
         if ranked.crowded:
-            self._look_for_room_after(min(min(ranked.crowded.values()) / _LOOKS_FOR_ROOM, 1))
-
-    def _look_for_room_after(self, seconds: float) -> None:
-        if self._queue.crowded_out and not self._looking_for_room:
-            later = asyncio.get_running_loop().call_later
-            self._looking_for_room = later(max(seconds, _TICK), self._look_for_room)
-
-    def _look_for_room(self) -> None:
-        """Room in a cache comes with time, as conversations turn out to have paused."""
-        self._looking_for_room = None
-        self._follow_catalog()
-        line = self._queue.crowded_out
-        since = self.now() - self._catalog.config.timeouts.queue / 2
-        overdue = (each for each in line[_OFFERED_ROOM:] if each.arrived <= since)
-        self._reconsider([*line[:_OFFERED_ROOM], *overdue])
-        self._look_for_room_after(0)  # If those have all been served, it is the turn of the next.
-
-    def _outranked_by(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Waiter | None:
-        """A waiter of higher priority that holds out, and counts on this slot as its last resort.
-
-        It outranks this waiter only if the slot would still be taken when it stops holding out.
-        """
-        backend = waiter.claim.model.targets[position].backend
-        for other in self._queue.holding_out:
-            if other.claim.priority > waiter.claim.priority and backend in other.turned_down:
-                free = sum((b.slots or math.inf) - b.requests.in_use for b in other.turned_down)
-                own = ranked.on(position)
-                ends_at = ranked.forecast.now + own.prefill + own.decode
-                if free <= 1 and ends_at > other.holds_out_until:
-                    return other
-        return None
+            soonest = min(each.time_to_fill for each in ranked.crowded.values())
+            self._timers.look_for_room_after(min(soonest / _LOOKS_FOR_ROOM, 1))
 
     def _stop_holding_out(self, waiter: Waiter) -> None:
         with self._queue.changing(waiter):

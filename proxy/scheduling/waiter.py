@@ -1,7 +1,7 @@
 """A claim while the scheduler has it. Nothing outside this package changes one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Target
@@ -28,7 +28,7 @@ class Waiter:
     without_room: Mapping[object, Need] = {}  # These targets, by their keys, cannot be loaded.
     awaited: Backend | None = None  # It expects this backend's next slot.
     turned_down: frozenset[Backend] = frozenset()
-    crowded_out: frozenset[Backend] = frozenset()  # It waits for room in their caches.
+    crowded_out: frozenset[Target] = frozenset()  # It waits for room in their caches.
     holds_out_since: float | None = None
     holds_out_until = math.inf
 
@@ -52,10 +52,32 @@ class Waiter:
         self.needs = {target: self.need_on(target) for target in self.claim.model.targets}
 
     @property
+    def suitable_backends(self) -> set[Backend]:
+        return {target.backend for target, need in self.needs.items() if not need.unsuitable}
+
+    @property
     def backends(self) -> set[Backend]:
-        """Returns the backends in whose queues it stands."""
-        suitable = {target.backend for target, need in self.needs.items() if not need.unsuitable}
-        return suitable - self.turned_down - self.crowded_out
+        """Returns the backends in whose queues for a slot it stands."""
+        crowded = (target.backend for target in self.crowded_out)
+        return self.suitable_backends.difference(self.turned_down, crowded)
+
+    def is_affected_by(self, backends: Collection[Backend]) -> bool:
+        return not (self.suitable_backends - self.turned_down).isdisjoint(backends)
+
+    @property
+    def time_left(self) -> float:
+        claim = self.claim
+        return claim.catalog.config.timeouts.queue - claim.queued_before - claim.wait.queued
+
+    @property
+    def patient_until(self) -> float:
+        """From then on it takes any free slot."""
+        return self.arrived + self.claim.catalog.config.timeouts.queue / 2
+
+    @property
+    def next_decision(self) -> float:
+        """Time alone changes its pick then."""
+        return min(self.holds_out_until, self.patient_until if self.crowded_out else math.inf)
 
     def needs_a_load(self, target: Target) -> bool:
         return target.needs_room or self.has_outgrown(target)
@@ -75,7 +97,8 @@ class Waiter:
     def renew(self, claim: Claim) -> None:
         self.claim = claim
         self.needs = {}
-        self.turned_down = self.crowded_out = frozenset()
+        self.turned_down = frozenset()
+        self.crowded_out = frozenset()
         self.work_out_all_needs()
 
     def note_answer(self, answer: DemandAnswer) -> None:

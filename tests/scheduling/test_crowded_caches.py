@@ -14,13 +14,16 @@ from tests.support.workloads import agents, batching, message
 CACHE, PROMPT = 20_000, 4000
 
 
+def engine(cache=CACHE, speed=1 / 4, **settings):
+    return TimedEngine(**batching(speed, cache_tokens=cache, **settings))
+
+
 def router(cache=CACHE, **options):
-    engine = TimedEngine(**batching(1 / 4, cache_tokens=cache))
-    return virtual.Router([engine], streamed=True, **options)
+    return virtual.Router([engine(cache)], streamed=True, **options)
 
 
-def crowd(ask, turns=14):
-    return agents(ask, count=10, turns=turns, opening=PROMPT, output=10, pause=0.5)
+def crowd(ask, turns=14, count=10):
+    return agents(ask, count=count, turns=turns, opening=PROMPT, output=10, pause=0.5)
 
 
 async def when_crowded(through, waiting=3):
@@ -81,6 +84,56 @@ async def test_waiters_that_leave_hold_up_nobody():
     began = through.now()
     await through.ask([message("user", "new", PROMPT)], 1)
     assert (through.scheduler.queued, through.now() - began < 3) == (0, True)
+
+
+@simulated
+async def test_conversations_that_are_over_keep_nobody_waiting():
+    through = virtual.Router([engine(3 * CACHE, tells_cached=True)], streamed=True)
+    await agents(through.ask, count=8, turns=8, opening=10_000, output=10, pause=0.5)
+    await asyncio.sleep(6)
+    for number in range(3):
+        await through.ask([message("user", f"new {number}", 10_000)], 10)
+    assert max(through.seconds[-3:]) < 1.1 * through.seconds[-3]
+
+
+@simulated
+async def test_one_models_crowd_does_not_hold_up_another_model():
+    async def seconds_beside(count):
+        models = {"sim": {"backends": "b0"}, "other": {"backends": "b1"}}
+        engines = [engine(tells_cached=True) for _ in models]
+        through = virtual.Router(engines, streamed=True, models=models)
+
+        def ask_the_other(history, output):
+            return through.ask([message("system", "other", 1), *history], output, model="other")
+
+        task = asyncio.create_task(crowd(through.ask, count=count))
+        await asyncio.sleep(170)
+        began = through.now()
+        await crowd(ask_the_other, count=7, turns=8)
+        task.cancel()
+        return through.now() - began
+
+    assert await seconds_beside(30) < 1.1 * await seconds_beside(1)
+
+
+@simulated
+async def test_waiting_for_room_beats_a_backend_that_is_far_slower():
+    engines = [engine(tells_cached=True), engine(20 * CACHE, 1 / 200, tells_cached=True)]
+    through = virtual.Router(engines, streamed=True)
+    await through.ask([message("user", "first", PROMPT)], 10)
+    await through.ask([message("user", "trial", PROMPT)], 10)
+    through.picks.clear()
+    await crowd(through.ask)
+    assert set(through.picks) == {"b0"}
+
+
+@simulated
+async def test_clients_take_turns_at_the_room():
+    task = await when_crowded(through := router(), 5)
+    ahead = through.scheduler.waiting()
+    await through.ask([message("user", "new", PROMPT)], 1, "new")
+    assert sum(each.outcome is None for each in ahead) >= 3
+    task.cancel()
 
 
 def test_the_room_is_kept_while_nothing_misses_and_follows_a_cache_that_grew():

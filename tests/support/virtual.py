@@ -48,13 +48,13 @@ def simulated(test):
 class Router:
     """It stands in for the fleet and the relay."""
 
-    def __init__(self, engines, streamed=False, config=None, **model):
+    def __init__(self, engines, streamed=False, config=None, models=None, **model):
         self.engines = {f"b{n}": engine for n, engine in enumerate(engines)}
         sections = {
             name: {"url": name, "slots": engine.slots if engine.tells_slots else None}
             for name, engine in self.engines.items()
         }
-        models = {"sim": {"backends": list(sections), **model}}
+        models = models or {"sim": {"backends": list(sections), **model}}
         config = Config(backends=sections, models=models, **(config or {}))
         self.backends = {name: Backend(name, each, None) for name, each in config.backends.items()}
         for backend in self.backends.values():
@@ -71,17 +71,17 @@ class Router:
     def subscribe(self, listener):
         pass
 
-    def claim(self, *rest):
-        model, now = self.catalog.models["sim"], self.now()
+    def claim(self, *rest, model="sim"):
+        model, now = self.catalog.models[model], self.now()
         return Claim(self.catalog, model, self.need_on, lambda _: None, Wait(now), now, *rest)
 
     def need_on(self, target):
         return Need()
 
-    async def ask(self, messages, output, client="me", priority=0):
+    async def ask(self, messages, output, client="me", priority=0, model="sim"):
         """Returns the backend's name."""
         prefixes, arrived = prefixes_of({"messages": messages}, {}), self.now()
-        lease = await self.scheduler.acquire(self.claim(client, priority, prefixes))
+        lease = await self.scheduler.acquire(self.claim(client, priority, prefixes, model=model))
         name, began = lease.target.backend.name, self.now()
         self.picks.append(name)
         generation = self.engines[name].start(messages, output)
