@@ -1,255 +1,107 @@
-"""Writes dashboards/turnout.json. Edit this file and run it, rather than edit the JSON."""
+"""Writes dashboards/turnout.json from panels.py: python -m grafana.build_dashboard"""
 
-import json
-from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from grafana_foundation_sdk.builders import bargauge, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import common as options
+from grafana_foundation_sdk.builders import dashboard as board
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common
+from grafana_foundation_sdk.models import dashboard as model
+
+from grafana.panels import ROWS, Panel
 
 OUTPUT = Path(__file__).parent / "dashboards" / "turnout.json"
-SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+SOURCE = common.DataSourceRef("prometheus", "${datasource}")
 GRID_WIDTH = 24
 
-# Each metric takes the filters for the labels that it has.
-MODEL, BACKEND = 'model=~"$model"', 'backend=~"$backend"'
-ROUTE = f"{MODEL}, {BACKEND}"
-CALLER = f'{ROUTE}, client=~"$client"'
+
+def _latest() -> options.ReduceDataOptions:
+    return options.ReduceDataOptions().calcs(["lastNotNull"])
 
 
-@dataclass(frozen=True)
-class Panel:
-    title: str
-    about: str
-    unit: str
-    queries: dict[str, str]  # by legend
-    kind: str = "timeseries"
-    words: tuple[str, str] | None = None  # for the values 0 and 1
+def _switch(words: tuple[str, str]) -> stat.Panel:
+    shown = {
+        str(value): model.ValueMappingResult(text, color, index=value)
+        for value, (text, color) in enumerate(zip(words, ("red", "green"), strict=True))
+    }
+    return (
+        stat.Panel()
+        .mappings([model.ValueMap(shown)])
+        .reduce_options(_latest())
+        .text_mode(common.BigValueTextMode.VALUE_AND_NAME)
+        .color_mode(common.BigValueColorMode.BACKGROUND)
+        .graph_mode(common.BigValueGraphMode.NONE)
+        .orientation(common.VizOrientation.AUTO)
+    )
 
 
-def rate(metric: str, labels: str, by: str) -> str:
-    return f"sum by ({by}) (rate(turnout_{metric}{{{labels}}}[$__rate_interval]))"
+def _bars(unit: str) -> bargauge.Panel:
+    bars = (
+        bargauge.Panel()
+        .color_scheme(board.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("blue"))
+        .reduce_options(_latest())
+        .orientation(common.VizOrientation.HORIZONTAL)
+    )
+    return bars.max(1) if unit == "percentunit" else bars
 
 
-def percentiles(metric: str) -> dict[str, str]:
-    buckets = rate(f"{metric}_bucket", ROUTE, "le, model")
-    return {f"{{{{model}}}} p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 95)}
+def _graph() -> timeseries.Panel:
+    legend = (
+        options.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(common.LegendDisplayMode.LIST)
+        .placement(common.LegendPlacement.BOTTOM)
+    )
+    tooltip = options.VizTooltipOptions().mode(common.TooltipDisplayMode.MULTI)
+    return timeseries.Panel().fill_opacity(10).legend(legend).tooltip(tooltip)
 
 
-def output_by(label: str) -> Panel:
-    query = rate("completion_tokens_total", CALLER, label)
-    title = f"Output by {label}"
-    return Panel(title, "Reasoning included.", "suffix: tok/s", {f"{{{{{label}}}}}": query})
-
-
-def used_by_client(title: str, metric: str) -> Panel:
-    query = f"sum by (client) (increase(turnout_{metric}{{{CALLER}}}[$__range]))"
-    about = "Over the chosen time. `turnout usage` has the exact figures."
-    return Panel(title, about, "short", {"{{client}}": query}, "bargauge")
-
-
-def per_minute(title: str, about: str, metric: str, labels: str, *by: str) -> Panel:
-    legend = " ".join(f"{{{{{label}}}}}" for label in by)
-    return Panel(title, about, "cpm", {legend: f"60 * {rate(metric, labels, ', '.join(by))}"})
-
-
-def switch(title: str, about: str, legend: str, query: str, off: str, on: str) -> Panel:
-    return Panel(title, about, "none", {legend: query}, "stat", (off, on))
-
-
-# Replicas read the same cards, so their readings must not be added up.
-FREE, TOTAL = (
-    f'max by (gpu) (turnout_gpu_memory_{n}_bytes{{gpu=~"$gpu"}})' for n in ("free", "total")
-)
-CACHED, PROMPT = (rate(f"{n}_tokens_total", CALLER, "backend") for n in ("cached", "prompt"))
-REPAIRS = rate("repairs_total", MODEL, "model, kind")
-LOOPS = f'label_replace({rate("loops_total", MODEL, "model")}, "kind", "loop", "", "")'
-CLIENT = 'client=~"$client"'
-# Each replica reports what the whole cluster has used of a limit.
-USED, ALLOWED = (
-    f"max by (client, kind, period) (turnout_client_{name}{{{CLIENT}}})"
-    for name in ("limit_used", "limit")
-)
-CUT_OFF = "(count(turnout_cluster_connected == 0) or vector(0))"
-ENABLED = f"turnout_backend_enabled{{{BACKEND}}}"
-
-ROWS: dict[str, list[Panel]] = {
-    "Is it up?": [
-        switch(
-            *("Turnout", "Whether Prometheus can scrape any replica."),
-            *("proxy", "count(turnout_config_valid) > bool 0 or vector(0)", "Down", "Up"),
-        ),
-        switch(
-            *("Backends", "Enabled backends. One that starts on demand is off until it is needed."),
-            *("{{backend}}", f"min by (backend) (turnout_backend_up and {ENABLED} == 1)"),
-            *("Not serving", "Up"),
-        ),
-        switch(
-            *("Config", "While the saved file is rejected, the previous config keeps serving."),
-            *("config", "min(turnout_config_valid)", "Rejected", "Applied"),
-        ),
-        Panel(
-            *("Replicas", "Those that are scraped, less any that have lost Valkey.", "short"),
-            {"replicas": f"count(turnout_config_valid) - {CUT_OFF}"},
-        ),
-        per_minute("Requests", "By how they ended.", "requests_total", CALLER, "outcome"),
-    ],
-    "How many tokens a second?": [*map(output_by, ("model", "backend", "client"))],
-    "Who uses how much?": [
-        used_by_client("Requests by client", "requests_total"),
-        used_by_client("Prompt tokens by client", "prompt_tokens_total"),
-        used_by_client("Output tokens by client", "completion_tokens_total"),
-        Panel(
-            *("Limits used", "At 100%, a client is refused.", "percentunit"),
-            {"{{client}}: {{kind}} per {{period}}": f"{USED} / {ALLOWED}"},
-        ),
-    ],
-    "How long to the first token and the first answer?": [
-        Panel("First token", "From arrival.", "s", percentiles("time_to_first_token_seconds")),
-        Panel(
-            "First answer", "After the thinking.", "s", percentiles("time_to_first_answer_seconds")
-        ),
-        Panel("Each later token", "In streams.", "s", percentiles("time_per_output_token_seconds")),
-    ],
-    "Who is queueing?": [
-        Panel(
-            *("Waiting by model", "Requests that wait for a slot or a start.", "short"),
-            {"{{model}}": f"sum by (model) (turnout_queue_depth{{{MODEL}}})"},
-        ),
-        Panel(
-            *("Waiting by client", "The same requests, by whose they are.", "short"),
-            {"{{client}}": f"sum by (client) (turnout_client_queue_depth{{{CLIENT}}})"},
-        ),
-        Panel("Time in the queue", "Until a slot.", "s", percentiles("queue_wait_seconds")),
-        Panel(
-            *("Running", "Requests that hold a slot.", "short"),
-            {"{{backend}}": f"sum by (backend) (turnout_requests_in_flight{{{BACKEND}}})"},
-        ),
-    ],
-    "Do requests go to the right place?": [
-        Panel(
-            *("Cached share", "Of prompt tokens, where the engine reports it.", "percentunit"),
-            {"{{backend}}": f"{CACHED} / {PROMPT}"},
-        ),
-        Panel(
-            *("Prediction error", "The difference over the greater of the two times."),
-            *("percentunit", percentiles("prediction_error_ratio")),
-        ),
-    ],
-    "How full is each card?": [
-        Panel(
-            *("Memory in use", "Engines fill their card on purpose.", "percentunit"),
-            *({"{{gpu}}": f"1 - {FREE} / {TOTAL}"}, "bargauge"),
-        ),
-        Panel("Free memory", "As the driver reports it.", "bytes", {"{{gpu}}": FREE}),
-    ],
-    "How often was something rescued, repaired or capped?": [
-        per_minute(
-            *("Replies with no answer", "By what was done. `keep` means left empty."),
-            *("empty_replies_total", MODEL, "model", "action"),
-        ),
-        Panel(
-            *("Repairs", "By name. `loop` is a stream that was stopped.", "cpm"),
-            {"{{model}} {{kind}}": f"60 * ({REPAIRS} or {LOOPS})"},
-        ),
-        per_minute(
-            *("Seconds spent asking again", "For an answer, or for a call that can be used."),
-            *("follow_up_seconds_total", MODEL, "model", "reason"),
-        ),
-        per_minute(
-            *("Thoughts ended by a budget", "By llama.cpp or by Turnout."),
-            *("over_budget_total", MODEL, "model"),
-        ),
-        per_minute(
-            *("Requests changed for their size", "Clamped, truncated, rerouted or rejected."),
-            *("context_actions_total", MODEL, "model", "action"),
-        ),
-        Panel(
-            "Window used", "Prompt and output.", "percentunit", percentiles("context_used_ratio")
-        ),
-    ],
-}
-
-
-def _look(panel: Panel) -> tuple[Json, Json]:
-    """Its field defaults and its options."""
-    latest = {"reduceOptions": {"calcs": ["lastNotNull"]}}
-    if panel.words:
-        shown = {
-            str(value): {"text": text, "color": color, "index": value}
-            for value, (text, color) in enumerate(zip(panel.words, ("red", "green"), strict=True))
-        }
-        look = {"textMode": "value_and_name", "colorMode": "background", "graphMode": "none"}
-        return {"mappings": [{"type": "value", "options": shown}]}, latest | look
-    if panel.kind == "bargauge":
-        blue = {"mode": "fixed", "fixedColor": "blue"}
-        scale = {"max": 1} if panel.unit == "percentunit" else {}
-        return scale | {"color": blue}, latest | {"orientation": "horizontal"}
-    legend = {"showLegend": True, "displayMode": "list", "placement": "bottom"}
-    return {"custom": {"fillOpacity": 10}}, {"legend": legend, "tooltip": {"mode": "multi"}}
-
-
-def _panel(panel: Panel, place: Json) -> Json:
-    defaults, options = _look(panel)
+def _panel(panel: Panel) -> stat.Panel | bargauge.Panel | timeseries.Panel:
     is_graph = panel.kind == "timeseries"
-    return {
-        "type": panel.kind,
-        "title": panel.title,
-        "description": panel.about,
-        "gridPos": place,
-        "datasource": SOURCE,
-        "fieldConfig": {"defaults": {"unit": panel.unit, "min": 0, **defaults}, "overrides": []},
-        "options": options,
-        "targets": [
-            {"refId": "ABCD"[n], "expr": query, "legendFormat": legend}
-            | {"range": is_graph, "instant": not is_graph}
-            for n, (legend, query) in enumerate(panel.queries.items())
-        ],
-    }
+    built = _graph() if is_graph else _switch(panel.words) if panel.words else _bars(panel.unit)
+    built.title(panel.title).description(panel.about).unit(panel.unit).min(0).datasource(SOURCE)
+    for letter, (legend, query) in zip("ABCD", panel.queries.items(), strict=False):
+        target = prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend)
+        built.with_target(target.range() if is_graph else target.instant())
+    return built
 
 
-def _filter(label: str, metric: str) -> Json:
-    return {
-        "type": "query",
-        "name": label,
-        "datasource": SOURCE,
-        "query": f"label_values(turnout_{metric}, {label})",
-        "refresh": 2,
-        "sort": 1,
-        "multi": True,
-        "includeAll": True,
-        "allValue": ".*",
-        "current": {"text": "All", "value": "$__all"},
-    }
+def _filter(label: str, metric: str) -> board.QueryVariable:
+    return (
+        board.QueryVariable(label)
+        .datasource(SOURCE)
+        .query(f"label_values(turnout_{metric}, {label})")
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.ALPHABETICAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
 
 
 def dashboard() -> str:
-    panels: list[Json] = []
-    top = 0
-    for question, row in ROWS.items():
-        place = {"x": 0, "y": top, "w": GRID_WIDTH, "h": 1}
-        panels.append({"type": "row", "title": question, "gridPos": place, "collapsed": False})
-        edges, height = [GRID_WIDTH * n // len(row) for n in range(len(row) + 1)], 8 if top else 6
+    whole = (
+        board.Dashboard("Turnout")
+        .uid("turnout")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .refresh("10s")
+        .time("now-1h", "now")
+        .with_variable(board.DatasourceVariable("datasource").type("prometheus"))
+    )
+    for label in ("model", "backend", "client"):
+        whole.with_variable(_filter(label, "requests_total"))
+    whole.with_variable(_filter("gpu", "gpu_memory_total_bytes"))
+    numbers = count(1)
+    for position, (question, row) in enumerate(ROWS.items()):
+        whole.with_row(board.Row(question).id(next(numbers)))
+        edges = (GRID_WIDTH * n // len(row) for n in range(len(row) + 1))
         for panel, (left, right) in zip(row, pairwise(edges), strict=True):
-            panels.append(_panel(panel, {"x": left, "y": top + 1, "w": right - left, "h": height}))
-        top += height + 1
-    variables = [
-        {"type": "datasource", "name": "datasource", "query": "prometheus"},
-        *(_filter(label, "requests_total") for label in ("model", "backend", "client")),
-        _filter("gpu", "gpu_memory_total_bytes"),
-    ]
-    whole = {
-        "uid": "turnout",
-        "title": "Turnout",
-        "schemaVersion": 39,
-        "graphTooltip": 1,
-        "refresh": "10s",
-        "time": {"from": "now-1h", "to": "now"},
-        "templating": {"list": variables},
-        "panels": [{"id": number, **panel} for number, panel in enumerate(panels, 1)],
-    }
-    return json.dumps(whole, indent=1) + "\n"
+            built = _panel(panel).id(next(numbers)).span(right - left)
+            whole.with_panel(built.height(8 if position else 6))
+    return JSONEncoder(sort_keys=True, indent=1).encode(whole.build()) + "\n"
 
 
 if __name__ == "__main__":

@@ -42,6 +42,22 @@ def test_compose(override, tmp_path):
     assert (services["turnout"].get("pid") == "host") == bool(override)
 
 
+def test_the_compose_file_for_a_turnout_on_the_host(tmp_path):
+    command = (installed("deploy-tools/bin/docker-compose"), "-f", ROOT / "grafana/compose.yaml")
+    environment = {"HOME": str(tmp_path), "TURNOUT_ADDRESS": "127.0.0.1:4321"}
+    project = json.loads(output_of(*command, "config", "--format", "json", env=environment))
+    services = project["services"]
+    assert {name: each["network_mode"] for name, each in services.items()} == dict.fromkeys(
+        ("prometheus", "grafana"), "host"
+    )
+    mounts = [mount for service in services.values() for mount in service["volumes"]]
+    assert all(Path(mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
+    (tmp_path / "prometheus.yml").write_text(scraping := project["configs"]["scraping"]["content"])
+    shutil.copy(ROOT / "grafana/alerts.yaml", tmp_path)
+    output_of("promtool", "check", "config", tmp_path / "prometheus.yml")
+    assert "127.0.0.1:4321" in scraping
+
+
 def test_kubernetes():
     built = output_of(installed("deploy-tools/bin/kustomize"), "build", "kubernetes")
     objects = {(o["kind"], o["metadata"]["name"]): o for o in YAML(typ="safe").load_all(built)}

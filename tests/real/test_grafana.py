@@ -9,7 +9,7 @@ from itertools import combinations
 from pathlib import Path
 
 from grafana.build_dashboard import OUTPUT, dashboard
-from tests.support.client import bearer, tool
+from tests.support.client import assistant, bearer, tool, user, words
 from tests.support.engines import ROOT, until_answers
 from tests.support.processes import TURNOUT, Program, free_port
 from tests.support.waiting import until
@@ -24,7 +24,7 @@ def filled_in(query):
 
 
 def test_the_committed_dashboard_is_the_generated_one_and_no_panels_overlap():
-    assert OUTPUT.read_text() == dashboard(), "run: python grafana/build_dashboard.py"
+    assert OUTPUT.read_text() == dashboard(), "run: python -m grafana.build_dashboard"
     for a, b in combinations((panel["gridPos"] for panel in BOARD["panels"]), 2):
         assert any(
             a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in ("xw", "yh")
@@ -77,6 +77,15 @@ async def keep_busy(client):
     await asyncio.gather(*(caller() for _ in range(12)), caller(thinking_budget_tokens=2))
 
 
+async def converse(client):
+    """Its system prompt changes at each turn, and the engine is idle after the last."""
+    history = []
+    for turn in range(3):
+        history.append(user(words(300)))
+        system = {"role": "system", "content": f"It is turn {turn}."}
+        history.append(assistant((await client.chat([system, *history], model="demo")).content))
+
+
 async def test_every_query_has_data_from_the_demo_under_traffic(lab):
     with Program([*TURNOUT, "demo", "--listen", "127.0.0.1:0"], lab.folder / "demo.log") as demo:
         address = (await demo.says(r"Status page: http://(.*)/ui"))[1]
@@ -103,8 +112,6 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
             )
             await until_answers(program, f"http://{listen}/-/ready")
             client, prometheus = [await lab.client(f"http://{at}") for at in (address, listen)]
-            traffic = asyncio.create_task(keep_busy(client))
-            stack.callback(traffic.cancel)
 
             async def series(query):
                 query = filled_in(query)
@@ -114,7 +121,14 @@ async def test_every_query_has_data_from_the_demo_under_traffic(lab):
                 assert answer["status"] == "success", (query, answer)
                 return [s["metric"] for s in answer["data"]["result"] if float(s["value"][1]) > 0]
 
-            for target in (t for panel in BOARD["panels"] for t in panel.get("targets", ())):
+            targets = [t for panel in BOARD["panels"] for t in panel.get("targets", ())]
+            of_caches = [t for t in targets if re.search("reread|read_ahead", t["expr"])]
+            await until(lambda: series("turnout_config_valid"), 60)
+            await converse(client)
+            traffic = None
+            for target in sorted(targets, key=lambda each: each not in of_caches):
+                if target not in of_caches and not traffic:
+                    stack.callback((traffic := asyncio.create_task(keep_busy(client))).cancel)
                 found = await until(lambda target=target: series(target["expr"]), 60)
                 assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= found[0].keys()
             for name, query in FILTERS.items():
