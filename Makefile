@@ -23,7 +23,8 @@ test-real: .venv/.dev engines .cache/llama-recent/.done .cache/encoders/.done .c
 		.cache/valkey/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
 
-test-clients: .venv/.dev engines .cache/encoders/.done .cache/clients/.done .cache/python-clients/.done
+test-clients: .venv/.dev engines .cache/llama-recent/.done .cache/hermes/.done \
+		 .cache/encoders/.done .cache/clients/.done .cache/python-clients/.done
 	$(BIN)/pytest -q --timeout=600 tests/clients/test_*.py
 
 # A hub that refuses the model leaves a note in its place, with which the tests are skipped.

@@ -17,4 +17,4 @@ EXPOSE 4000
 HEALTHCHECK --interval=15s --timeout=5s \
   CMD ["python", "-c", "import socket; socket.create_connection(('127.0.0.1', 4000))"]
 ENTRYPOINT ["turnout"]
-CMD ["serve", "--listen", "0.0.0.0:4000"]
+CMD ["serve", "-c", "routes.yaml", "--listen", "0.0.0.0:4000"]

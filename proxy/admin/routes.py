@@ -95,6 +95,8 @@ class Admin:
             ("GET", "requests/{name}"): self.requests.one,
             ("POST", "requests/{name}/cancel"): self.requests.cancel,
             ("POST", "reload"): self._reload,
+            ("POST", "keys"): self._lend_a_key,
+            ("POST", "keys/{name}/revoke"): self._take_a_key_back,
             **{
                 ("POST", f"{kind}/{{name:path}}/{verb}"): partial(
                     self._toggle, kind=kind, enabled=verb == "enable"
@@ -172,6 +174,14 @@ class Admin:
         if not re.fullmatch("[0-9]{1,18}", after):
             raise bad_request("`after` must be the `next` of an earlier answer", "after")
         return await self.controls.log(name_in(request), int(after))
+
+    async def _lend_a_key(self, request: Request) -> Json:
+        key, key_id = self.gate.lend_a_key()
+        return {"key": key, "id": key_id}
+
+    async def _take_a_key_back(self, request: Request) -> Json:
+        self.gate.take_back(name_in(request))
+        return {}
 
     async def _reload(self, request: Request) -> Json:
         return await self.toggles.reload()

@@ -4,18 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from proxy.admin.model_list import model_as_json
 from proxy.admin.toggles import Toggles, entry_of, switch_as_json
 from proxy.cluster.membership import Membership
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
 from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Model
 from proxy.fleet.fleet import Fleet, unknown_limits
+from proxy.fleet.folder_backends import FolderBackend
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import Phase, Trouble, TroubleKind
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
 from proxy.hosting.supervisor import Supervisor
+from proxy.pulling.puller import served_folders
 from proxy.scheduling.pick import Candidate, why_excluded
 from proxy.scheduling.scheduler import Scheduler
 from proxy.scheduling.waiter import Waiter
@@ -47,15 +49,6 @@ def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
         if shortage := why_excluded(Candidate(free_vram=free, min_free_vram=floor)):
             return Trouble(TroubleKind.SHORT_OF_MEMORY, shortage)
     return None
-
-
-def _model(model: Model) -> Json:
-    return {
-        "name": model.name,
-        "aliases": model.settings.aliases,
-        "backends": [target.backend.name for target in model.targets],
-        "cap": model.cap,
-    }
 
 
 def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
@@ -92,13 +85,14 @@ class Status:
                 "problems": reloader.problems if reloader else [],
                 "profile": config.profile if config.profile in config.profiles else None,
                 "profiles": list(config.profiles),
+                "folders": served_folders(config),
                 "capture": config.capture,
             },
             "warnings": list(self._warnings()),
             "cluster": cluster and {"connected": cluster.is_joined, "replicas": cluster.replicas},
             "gpus": [self._card(name, card) for name, card in fleet.gpus.cards()],
             "backends": [self._backend(each, role) for each in fleet.backends.values()],
-            "models": list(map(_model, fleet.catalog.models.values())),
+            "models": list(map(model_as_json, fleet.catalog.models.values())),
             "clients": list(config.clients),
             "queued": len(waiting),
             "queue": [_waiter(each, self.scheduler) for each in waiting[:_MOST_WAITERS_SHOWN]],
@@ -121,6 +115,7 @@ class Status:
             yield from (*reloader.awaiting_restart(), *reloader.warnings)
 
     def _backend(self, backend: Backend, role: Role) -> Json:
+        settings = backend.settings
         is_idle_command = backend.settings.command and backend.phase is not Phase.RUNNING
         trouble = _trouble(backend, self.fleet)
         if trouble and trouble.kind is TroubleKind.CRASHED and role is Role.VIEWER:
@@ -132,6 +127,7 @@ class Status:
             "name": backend.name,
             "entry": entry_of(backend),
             "url": None if is_idle_command else backend.peer.url,
+            "file": settings.model.path if isinstance(settings, FolderBackend) else None,
             "engine": backend.engine.name if backend.facts.models else None,
             **switch_as_json(backend.settings),
             "server": backend.settings.server_digest,
@@ -139,8 +135,7 @@ class Status:
             "trouble": trouble and trouble.kind,
             "reason": reason or (trouble and trouble.reason),
             "is_started_by_turnout": bool(backend.settings.command),
-            "can_switch": bool(self.toggles.reloader)
-            and entry_of(backend) in self.toggles.effective.file.backends,
+            "can_switch": bool(self.toggles.reloader),
             "is_leaving": backend.lifecycle.closed_since < math.inf,
             "can_unload": self.supervisor.can_unload(backend),
             "in_flight": backend.in_flight,

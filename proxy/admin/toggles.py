@@ -15,6 +15,7 @@ from proxy.core.jsonio import Json, as_object
 from proxy.fleet.backend import Backend
 from proxy.fleet.dns_backends import AddressBackend
 from proxy.fleet.fleet import Fleet
+from proxy.fleet.folder_backends import FolderBackend
 from proxy.reload.effective_config import EffectiveConfig
 from proxy.reload.reloader import Change, Reloader
 
@@ -73,9 +74,9 @@ class Toggles:
     @property
     def _file(self) -> Reloader:
         if self.reloader is None:
-            flag = "--folder" if self.effective.file.folders else "--backend"
-            message = f"Turnout was started with {flag}, so it has no file; run `turnout init`"
-            raise ApiError(409, "no_config_file", f"{message} and start it again without that flag")
+            message = "Turnout was started with no config file. Write one with `turnout init`"
+            fix = "and start Turnout again in that folder, without --folder or --backend"
+            raise ApiError(409, "no_config_file", f"{message}, {fix}")
         return self.reloader
 
     async def reload(self) -> Json:
@@ -87,14 +88,14 @@ class Toggles:
 
     async def toggle_backend(self, name: str, switch: Switchable) -> Json:
         served = self.fleet.backends.get(name)
-        entries = self.effective.file.backends
-        if served and entry_of(served) not in entries:
-            message = f"{name} comes from a folder, so it has no entry to change"
-            fix = "Stop it for now with `turnout unload`, or name it in the folder's `exclude`"
+        of_a_folder = served and isinstance(served.settings, FolderBackend) and served.settings
+        if of_a_folder and not of_a_folder.folder_is_enabled and switch == Switchable():
+            message = f"{name} is disabled with its whole folder"
+            fix = "Change the folder's `enabled`, or leave the profile that sets it"
             raise ApiError(409, "config_read_only", f"{message}. {fix}")
 
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
-            if name in file.backends:
+            if name in file.own_backends or of_a_folder:
                 return _switched(content, file, "backends", name, switch)
             if isinstance(replica := self.fleet.config.backends.get(name), AddressBackend):
                 message = f"{name} is one address of the backend {replica.of}, so it has no entry"

@@ -7,7 +7,10 @@ import click
 
 _MODULE_OF = {
     **{name: name for name in ("serve", "demo", "init", "check", "gpus", "fit", "status")},
-    **{name: name for name in ("explain", "usage", "requests")},
+    **{
+        name: name
+        for name in ("explain", "usage", "requests", "models", "pull", "launch", "service")
+    },
     **dict.fromkeys(("reload", "enable", "disable", "profile"), "toggles"),
     **dict.fromkeys(("load", "unload", "logs"), "model_controls"),
     "schema": "init",

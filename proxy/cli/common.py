@@ -76,8 +76,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def read_startup(path: Path | None) -> Startup:
     if path is None and not DEFAULT_CONFIG.exists():
         raise CommandError(
-            "there is no routes.yaml here. Write one with `turnout init`, name one with -c FILE, "
-            "or run without one: turnout serve --folder ~/models, or --backend http://HOST:PORT"
+            "there is no routes.yaml here. Write one with `turnout init`, or name one with -c FILE"
         )
     try:
         return Startup.from_file(path or DEFAULT_CONFIG)
@@ -101,6 +100,11 @@ def check_needs(startup: Startup) -> None:
 
 def optional_config(path: Path | None) -> Config:
     return read_startup(path).config if path or DEFAULT_CONFIG.exists() else Config()
+
+
+def optional_file_config(path: Path | None) -> Config:
+    """It does not look for a file in the current folder."""
+    return read_startup(path).config if path else Config()
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

@@ -17,12 +17,14 @@ from proxy.cli.common import (
     run,
 )
 from proxy.cli.inspection import read_gpus
+from proxy.cli.setup import usual_startup
 from proxy.config.flags import CONTEXT, LlamaFlags, llama_flags, read_llama_flags
 from proxy.config.schema import Config, GpuSettings
 from proxy.config.values import did_you_mean, format_size, parse_tokens
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.fleet.folder_backends import with_folder_backends
+from proxy.gpus.cards import Card
 from proxy.modelfiles import fit_params
 from proxy.modelfiles.folders import gguf_files, stem_of
 from proxy.modelfiles.headers import HeaderCache, Unusable, parts_of
@@ -44,6 +46,8 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
         raise CommandError(printable(f"{asked} is a folder; name one GGUF file{example}"))
     if os.path.exists(asked) or asked.lower().endswith(".gguf"):  # noqa: PTH110
         return {"--model": parts_of(asked)[0]}
+    if not config.backends and not config.folders:
+        config = usual_startup().config
     backends = with_folder_backends(
         config, Surveyor().survey(config), (), datetime.now(UTC)
     ).backends
@@ -57,7 +61,7 @@ def _flags_for(asked: str, config: Config) -> dict[str, str]:
     return dict(known[asked])
 
 
-def _estimator(flags: LlamaFlags) -> VramEstimator:
+def _estimator(flags: LlamaFlags, *, on_cards: bool) -> VramEstimator:
     for kind in filter(None, (flags.values.get(f"--cache-type-{each}") for each in "kv")):
         if kind not in BYTES_FOR_32_VALUES:
             raise CommandError(
@@ -67,7 +71,7 @@ def _estimator(flags: LlamaFlags) -> VramEstimator:
     for path, header in headers.items():
         if isinstance(header, Unusable):
             raise CommandError(printable(f"{path} cannot be sized: {header.why}"))
-    estimator = VramEstimator.of(flags, headers, on_cards=True)
+    estimator = VramEstimator.of(flags, headers, on_cards=on_cards)
     if estimator is None or not estimator.model.is_servable:
         raise CommandError(
             printable(f"{flags.files[0]} is not a language model; name the model's file")
@@ -75,11 +79,10 @@ def _estimator(flags: LlamaFlags) -> VramEstimator:
     return estimator
 
 
-def _on_each_card(config: Config, estimator: VramEstimator, need: int) -> Iterator[Json]:
-    config = with_folder_backends(
-        config, Survey(), (), datetime.now(UTC)
-    )  # for each `disabled_until`
-    for name, card in read_gpus(config).cards():
+def _on_each_card(
+    config: Config, cards: list[tuple[str | None, Card]], estimator: VramEstimator, need: int
+) -> Iterator[Json]:
+    for name, card in cards:
         if card.free is None or card.total is None:
             continue
         settings = config.card(name) if name else GpuSettings.model_construct()
@@ -113,6 +116,8 @@ def _print(answer: Json) -> None:
         ("Total", "total"),
     ):
         click.echo(f"  {label:<10}{format_size(answer[f'{key}_bytes']):>10}")
+    if repacked := answer["repacked_bytes"]:
+        click.echo(f"The buffers hold {format_size(repacked)} of weights, repacked for this CPU.")
     click.echo()
     if not answer["gpus"]:
         click.echo("No cards were found, so it would take that from main memory.")
@@ -149,7 +154,11 @@ def fit(
     own = _flags_for(model, config)
     file = own["--model"]
     given = LlamaFlags(read_llama_flags((), os.environ) | own | read_llama_flags(flags, {}))
-    estimator = _estimator(LlamaFlags(given.values | {"--model": file, "--ctx-size": CONTEXT}))
+    # This applies each `disabled_until`.
+    config = with_folder_backends(config, Survey(), (), datetime.now(UTC))
+    cards = [(name, card) for name, card in read_gpus(config).cards() if card.total]
+    open_ended = LlamaFlags(given.values | {"--model": file, "--ctx-size": CONTEXT})
+    estimator = _estimator(open_ended, on_cards=bool(cards))
     context = context or given.number("--ctx-size") or estimator.longest_window()
     trained = estimator.model.trained_window
     if trained and context > trained * given.pools and not given.is_stretched:
@@ -169,6 +178,7 @@ def fit(
         "source": fit_params.PROGRAM if estimator.corrections else "its header",
         **{f"{name}_bytes": size for name, size in needs._asdict().items()},
         "total_bytes": needs.total,
-        "gpus": list(_on_each_card(config, estimator, needs.total)),
+        "repacked_bytes": estimator.repacked,
+        "gpus": list(_on_each_card(config, cards, estimator, needs.total)),
     }
     (print_json if as_json else _print)(answer)

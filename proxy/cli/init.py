@@ -169,7 +169,8 @@ def _from_what_is_here(
     if not backends and not found:
         raise CommandError(
             f"no model server answers at {', '.join(_USUAL_URLS)}, and the usual folders hold no "
-            "GGUF file.\nName your models' folder, or a server's address:\n"
+            "GGUF file.\nGet a model, or name your models' folder or a server's address:\n"
+            "  turnout pull OWNER/REPOSITORY\n"
             "  turnout init --folder DIR\n  turnout init http://HOST:PORT"
         )
     models = [name for names in found.values() for name in names]

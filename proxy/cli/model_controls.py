@@ -17,7 +17,7 @@ from proxy.core.log import printable
 _POLL = 0.3
 
 
-def _with_progress(call: Callable[[], Json], describe: Callable[[], str]) -> Json:
+def with_progress(call: Callable[[], Json], describe: Callable[[], str]) -> Json:
     """On a terminal, a line shows what it is waiting for."""
     if not sys.stderr.isatty():
         return call()
@@ -48,7 +48,7 @@ def _backends_of(name: str | None, status: Json) -> list[Json]:
     return [each for each in status["backends"] if name is None or each["name"] in names]
 
 
-def _loading(proxy: RunningProxy, name: str) -> str:
+def loading(proxy: RunningProxy, name: str) -> str:
     status = proxy.call("GET", "/admin/status")
     for backend in _backends_of(name, status):
         if backend["state"] in ("starting", "waking"):
@@ -78,8 +78,8 @@ def _unloading(proxy: RunningProxy, name: str | None) -> str:
 def load(model: str, url: str | None, path: Path | None, as_json: bool) -> None:
     """Load a model now, and return when it is ready."""
     proxy = RunningProxy(url, path)
-    answer = _with_progress(
-        lambda: proxy.wait_for(route("models", model, "load")), lambda: _loading(proxy, model)
+    answer = with_progress(
+        lambda: proxy.wait_for(route("models", model, "load")), lambda: loading(proxy, model)
     )
     if as_json:
         print_json(answer)
@@ -102,7 +102,7 @@ def unload(
         raise click.UsageError("give either a model or --all")
     proxy = RunningProxy(url, path)
     address = route("unload") if model is None else route("models", model, "unload")
-    answer = _with_progress(lambda: proxy.wait_for(address), lambda: _unloading(proxy, model))
+    answer = with_progress(lambda: proxy.wait_for(address), lambda: _unloading(proxy, model))
     if as_json:
         print_json(answer)
     elif names := ", ".join(answer["unloaded"]):

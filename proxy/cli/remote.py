@@ -1,9 +1,10 @@
 """Calling the admin routes of a running proxy."""
 
 import contextlib
+import copy
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from proxy.config.keys import is_hashed
 from proxy.config.loader import read_file
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
-from proxy.config.values import file_path, parse_url
+from proxy.config.values import Address, file_path, parse_url
 from proxy.core import jsonio
 from proxy.core.addresses import base_url, is_loopback
 from proxy.core.jsonio import Json, as_object
@@ -82,24 +83,66 @@ def way_in(path: Path | None) -> Config:
 class RunningProxy:
     """Its admin key comes from TURNOUT_ADMIN_KEY, the config file, or where Turnout saved it."""
 
-    def __init__(self, url: str | None, path: Path | None) -> None:
+    def __init__(self, url: str | None, path: Path | None, config: Config | None = None) -> None:
         self._key = os.environ.get("TURNOUT_ADMIN_KEY")
         self._trust: ssl.SSLContext | None = None
         has_no_url = url is None
         if has_no_url or path is not None:
-            config = way_in(path)
+            config = config or way_in(path)
             self._key = self._key or config.admin_key
             if url is None:
                 url = base_url(*config.listen, "https" if config.tls else "http")
                 self._trust = _trusting_only(config.tls.cert) if config.tls else None
+        assert url is not None
         try:
             self.url = parse_url(url).removesuffix("/v1")
         except ValueError as error:
             raise CommandError(f"--url: {error}") from None
-        if not self._key and (has_no_url or is_loopback(urlsplit(self.url).hostname or "")):
+        if not self._key and (has_no_url or self.is_local):
             self._key = admin_key.saved()
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise CommandError("the admin key must be printable ASCII")
+
+    @classmethod
+    def of_a_file(
+        cls, url: str | None, path: Path | None, listen: Address | None = None
+    ) -> "RunningProxy":
+        """It does not look for a file in the current folder."""
+        config = way_in(path) if path else Config()
+        return cls(url, path, config.model_copy(update={"listen": listen or config.listen}))
+
+    @property
+    def is_local(self) -> bool:
+        return is_loopback(urlsplit(self.url).hostname or "")
+
+    def as_client(self, key: str) -> "RunningProxy":
+        if not (key.isascii() and key.isprintable()):
+            raise CommandError("a key must be printable ASCII")
+        client = copy.copy(self)
+        client._key = key
+        return client
+
+    def answers(self, *, must_be: bool = False) -> bool:
+        """Raises CommandError if another program answers, or if none does but one `must_be`."""
+        try:
+            self.call("GET", "/v1/models")
+        except NoAnswer:
+            if must_be:
+                raise
+            return False
+        except NotAdmitted:
+            pass
+        return True
+
+    def admits(self) -> bool:
+        try:
+            self.call("GET", "/v1/models")
+        except NotAdmitted:
+            return False
+        return True
+
+    def status_if_running(self, *, must_be: bool) -> Json | None:
+        return self.call("GET", "/admin/status") if self.answers(must_be=must_be) else None
 
     def page_link(self, status: Json) -> str:
         """The link holds the admin key if Turnout made it, which the operator does not know."""
@@ -135,16 +178,36 @@ class RunningProxy:
             return "\nturnout_config_valid 0" in page
         return False
 
-    def wait_for(self, path: str, **query: str) -> Json:
+    def wait_for(self, path: str, body: Json | None = None) -> Json:
         """A POST that is answered when its work is done, which the proxy's own timeouts bound."""
-        return self.call("POST", path, timeout=None, **query)
+        return self.call("POST", path, timeout=None, body=body)
 
-    def call(self, method: str, path: str, /, timeout: float | None = 30, **query: Any) -> Json:
+    def lines_of(self, path: str, body: Json) -> Iterator[Json]:
+        """Gives the objects of a streamed answer, and ends early if the connection breaks."""
+        with (
+            contextlib.suppress(httpx.HTTPError),
+            httpx.Client(trust_env=False, timeout=None, verify=self._context) as http,
+            http.stream("POST", self.url + path, json=body, headers=self._headers) as answer,
+        ):
+            yield from filter(
+                None, (jsonio.object_or_none(x.encode()) for x in answer.iter_lines())
+            )
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        /,
+        timeout: float | None = 30,
+        body: Json | None = None,
+        **query: Any,
+    ) -> Json:
         try:
             response = httpx.request(
                 method,
                 self.url + path,
                 params=query,
+                json=body,
                 headers=self._headers,
                 trust_env=False,
                 timeout=httpx.Timeout(timeout, connect=timeout or 30),
@@ -160,7 +223,8 @@ class RunningProxy:
         answer = jsonio.object_or_none(response.content)
         if answer is not None and response.is_success:
             return answer
-        message = as_object(as_object(answer).get("error")).get("message")
+        refusal = as_object(answer).get("error")  # Ollama's routes give only the message.
+        message = refusal if isinstance(refusal, str) else as_object(refusal).get("message")
         if response.status_code == 401:
             raise NotAdmitted(
                 "the admin key is missing or wrong; it comes from TURNOUT_ADMIN_KEY, else -c FILE. "

@@ -20,16 +20,16 @@ from proxy.cli.common import (
     folder_option,
     listen_option,
     page_link,
-    read_startup,
     run,
 )
-from proxy.config.loader import Startup, config_for
-from proxy.config.problems import ConfigError
+from proxy.cli.setup import backend_option, startup_for, usual_startup
+from proxy.config.loader import Startup
 from proxy.config.schema import Config
 from proxy.config.values import Address
 from proxy.core import log
 from proxy.core.log import logger
 from proxy.core.tasks import spawn
+from proxy.core.threads import on_own_thread
 from proxy.state import admin_key
 from proxy.state.folder_lookup import state_folder_of
 from proxy.telemetry.reporter import Tracer
@@ -149,7 +149,17 @@ def _tell_of_the_admin_key(url: str, key: str) -> None:
         click.echo(f"This link opens the page with its admin key: {page_link(url, key)}")
 
 
-async def _serve(startup: Startup, address: Address, passed: socket.socket | None) -> None:
+async def _stop_once_unlocked(lock: Path, stopping: asyncio.Event) -> None:
+    """Each `turnout launch` shares the lock. It is kept until the exit, so that none joins late."""
+    import fcntl
+
+    await on_own_thread(fcntl.flock, os.open(lock, os.O_RDWR), fcntl.LOCK_EX)
+    stopping.set()
+
+
+async def _serve(
+    startup: Startup, address: Address, passed: socket.socket | None, lock: Path | None
+) -> None:
     listener = passed or listen_on(address)
     state = state_folder_of(startup)
     if state:
@@ -167,6 +177,8 @@ async def _serve(startup: Startup, address: Address, passed: socket.socket | Non
                 "systemd's socket has the port %d; put it in `listen`, which commands go by", port
             )
     stopping = stop_on_signals(turnout)
+    if lock:
+        spawn("waiting for the launched agents", _stop_once_unlocked(lock, stopping))
     async with turnout.running():
         _favour_the_event_loop()
         url = turnout.server.url
@@ -179,30 +191,25 @@ async def _serve(startup: Startup, address: Address, passed: socket.socket | Non
 @click.command()
 @config_option
 @listen_option
-@click.option(
-    "--backend",
-    "backends",
-    metavar="URL",
-    multiple=True,
-    help="Serve this server's models, with no config file. Repeat it for more servers.",
-)
+@backend_option
 @folder_option
+@click.option("--usual-folders", is_flag=True, hidden=True)
+@click.option("--while-locked", "lock", type=click.Path(path_type=Path), hidden=True)
 def serve(
-    path: Path | None, listen: Address | None, backends: tuple[str, ...], folders: tuple[str, ...]
+    path: Path | None,
+    listen: Address | None,
+    backends: tuple[str, ...],
+    folders: tuple[str, ...],
+    usual_folders: bool,
+    lock: Path | None,
 ) -> None:
-    """Run the proxy."""
-    if path and (backends or folders):
-        raise click.UsageError(
-            f"give either -c or --{'backend' if backends else 'folder'}, not both"
-        )
-    try:
-        startup = (
-            Startup(config_for(backends, folders)) if backends or folders else read_startup(path)
-        )
-    except ConfigError as error:
-        raise CommandError(str(error)) from None
+    """Run the proxy. With no config file and no flags, it serves the usual model folders."""
+    startup = usual_startup() if usual_folders else startup_for(path, backends, folders)
     check_needs(startup)
     _allow_many_sockets()
     configure_log(startup.config)
+    if not (startup.path or backends or folders):
+        served = ", ".join(each.path for each in startup.config.folders)
+        logger.info("with no config file, the usual folders are served: %s", served)
     address = listen or startup.config.listen
-    run(_serve(startup, address, _socket_from_systemd()))
+    run(_serve(startup, address, _socket_from_systemd(), lock))

@@ -13,6 +13,8 @@ from proxy.config.values import KeyPath, did_you_mean
 
 _COMMAND_KEYS = ("stop_command", "env", "place_on", "preload", "pinned", "idle_stop", "group")
 _SLEEPERS_KEYS = ("idle_stop", "group")
+_ADDED_FLAGS = {"-m", "--model", "--port"}
+_LEAVE_THEM_OUT = "leave out the model and the port; Turnout adds them for each file"
 
 
 def check_references(config: Config) -> Iterator[Problem]:
@@ -31,7 +33,11 @@ def _check_cards(config: Config) -> Iterator[Problem]:
     for name, backend in config.backends.items():
         yield from _unknown_cards(config, backend.gpus, ("backends", name, "gpus"))
         yield from _unknown_cards(config, backend.place_on, ("backends", name, "place_on"))
-        for key, message in _contradictions(backend):
+        if backend.amends_a_folder and not config.folders:
+            yield Problem("`url` is missing; add it", ("backends", name, "url"))
+            continue
+        problems = _unfit_for_a_folder if backend.amends_a_folder else _contradictions
+        for key, message in problems(backend):
             yield Problem(message, ("backends", name, key))
 
 
@@ -40,9 +46,8 @@ def _check_folders(config: Config) -> Iterator[Problem]:
         yield from _unknown_cards(config, folder.place_on or (), ("folders", position, "place_on"))
         if sys.platform == "win32":
             yield Problem(NOT_ON_WINDOWS, ("folders", position))
-        if {"-m", "--model", "--port"}.intersection(folder.command):
-            message = "leave out the model and the port; Turnout adds them for each file"
-            yield Problem(message, ("folders", position, "command"))
+        if _ADDED_FLAGS.intersection(folder.command):
+            yield Problem(_LEAVE_THEM_OUT, ("folders", position, "command"))
 
 
 def _unknown_cards(config: Config, cards: tuple[str, ...], key: KeyPath) -> Iterator[Problem]:
@@ -58,7 +63,25 @@ def _unknown_cards(config: Config, cards: tuple[str, ...], key: KeyPath) -> Iter
         yield Problem(message, (*key, position))
 
 
+def _unfit_for_a_folder(entry: BackendSettings) -> Iterator[tuple[str, str]]:
+    if _ADDED_FLAGS.intersection(entry.args or ()):
+        yield "args", _LEAVE_THEM_OUT
+    if entry.args and not entry.args[0].startswith("-"):
+        yield (
+            "args",
+            "give only flags here, as in `-ub 2048`; the folder's `command` is the program",
+        )
+    others = {"engine": entry.engine not in ("auto", "llamacpp"), "sleep": entry.sleep}
+    for key, is_set in (others | {"replicas": entry.replicas}).items():
+        if is_set:
+            yield key, "this cannot apply to a folder's model; add a `url` or a `command`"
+    if entry.cards:
+        yield from _about_its_cards(entry)
+
+
 def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
+    if backend.args:
+        yield "args", "this is for a folder's model, whose entry has no `url` and no `command`"
     for key in ("min_free_vram", "vram"):
         if getattr(backend, key) and not backend.card_count:
             yield key, "this needs `gpus` beside it (or `place_on`), to say which cards to read"
@@ -85,6 +108,10 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
         yield "command", "{gpus} needs `place_on` or `gpus`, to say which cards to use"
     if CONTEXT in words and not ((flags := llama_flags(backend)) and flags.has_open_window):
         yield "command", "{context} works only as `-c {context}`, for a llama-server with `-m`"
+    yield from _about_its_cards(backend)
+
+
+def _about_its_cards(backend: BackendSettings) -> Iterator[tuple[str, str]]:
     if backend.place_on and backend.gpus:
         yield "place_on", "give either `gpus` (it uses them all) or `place_on` (Turnout picks)"
     if backend.gpu_count > max(len(set(backend.place_on)), 1):

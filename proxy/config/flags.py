@@ -60,6 +60,7 @@ _WITH_A_VALUE = {
     "--fit-target": ("-fitt", "FIT_TARGET"),
     "--pooling": ("POOLING",),
     "--slot-save-path": (),
+    "--load-mode": ("-lm", "LOAD_MODE"),
 }
 _SWITCHES = {
     "--kv-unified": ("-kvu", "KV_UNIFIED"),
@@ -70,6 +71,8 @@ _SWITCHES = {
     "--no-kv-offload": ("-nkvo", "NO_KV_OFFLOAD"),
     "--no-mmproj": ("--no-mmproj-auto", "NO_MMPROJ"),
     "--no-mmproj-offload": ("NO_MMPROJ_OFFLOAD",),
+    "--no-repack": ("-nr",),
+    "--no-mmap": (),
 }
 # These flags and variables say the opposite of a switch above.
 _OPPOSITES = {
@@ -77,6 +80,8 @@ _OPPOSITES = {
     "--no-kv-offload": ("-kvo", "--kv-offload", "KV_OFFLOAD"),
     "--no-mmproj": ("--mmproj-auto", "MMPROJ_AUTO"),
     "--no-mmproj-offload": ("--mmproj-offload", "MMPROJ_OFFLOAD"),
+    "--no-repack": ("--repack", "REPACK"),
+    "--no-mmap": ("--mmap", "MMAP"),
 }
 _SWITCHED_OFF_BY = {each: name for name, others in _OPPOSITES.items() for each in others}
 _ON = ("1", "on", "true", "enabled")
@@ -168,6 +173,11 @@ class LlamaFlags:
     def drafts_by_itself(self) -> bool:
         """Whether it makes a second context, for draft layers inside the model's own file."""
         return "draft-" in self.values.get("--spec-type", "") and "--model-draft" not in self.values
+
+    @property
+    def maps_its_file(self) -> bool:
+        mode = self.values.get("--load-mode", "auto")
+        return not self.is_on("--no-mmap") and (mode == "auto" or "mmap" in mode)
 
     @property
     def is_stretched(self) -> bool:

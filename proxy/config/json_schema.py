@@ -5,7 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from proxy.config.schema import BackendSettings, Config
+from proxy.config.schema import Config
 from proxy.config.section import Section
 from proxy.core.jsonio import Json
 
@@ -39,8 +39,6 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
         result["type"] = ["object", "null"]
         if section is Config:
             return result | {"title": "routes.yaml", "patternProperties": {"^x-": {}}}
-        if section is BackendSettings:  # a `command` brings its own `url`
-            del result["required"]
         if "expand_short_form" in vars(section) or (
             issubclass(section, Section) and section.short_key
         ):

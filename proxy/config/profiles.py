@@ -7,6 +7,7 @@ from proxy.config.problems import Problem
 from proxy.config.schema import Config, FolderSettings
 from proxy.config.section import is_section, kind_within, merged
 from proxy.config.values import did_you_mean
+from proxy.core.jsonio import as_object
 
 _OVERLAID = ("gpus", "backends", "folders", "models", "model_defaults")
 NO_PROFILE = "none"
@@ -29,6 +30,13 @@ def overlaid(file: Any, overlay: dict[str, Any] | None) -> Any:
 def folder_paths_in(overlay: dict[str, Any] | None) -> list[str]:
     folders = _listed((overlay or {}).get("folders") or [])
     return [str(each["path"]) for each in folders if each.get("path")]
+
+
+def amended_in(overlay: dict[str, Any] | None) -> list[str]:
+    """Returns the backends that it only changes, and does not add."""
+    entries = as_object(as_object(overlay).get("backends")).items()
+    changes = ((name, each) for name, each in entries if isinstance(each, dict))
+    return [name for name, each in changes if not (each.get("url") or each.get("command"))]
 
 
 def _over(kind: Any, base: Any, change: Any) -> Any:

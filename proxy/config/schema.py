@@ -52,6 +52,7 @@ Strategy = Literal["balanced", "ordered", "free_vram"]
 MODES = ("separate", "hide", "inline", "content", "raw")
 ANONYMOUS = "anonymous"
 PLAYGROUND = "(playground)"  # The page's playground has this name as a client.
+LAUNCHED = "(launch)"  # So is an agent named that `turnout launch` has borrowed a key for.
 DEFAULT_MARGIN = 1 << 30
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -135,7 +136,7 @@ class Timeouts(BackendTimeouts):
 class BackendSettings(Switchable):
     short_key = "url"
 
-    url: ServerRoot
+    url: ServerRoot = ""
     engine: Annotated[
         Literal["auto", "llamacpp", "llamacpp-python", "vllm", "sglang", "ollama", "openai"],
         one_of(
@@ -160,6 +161,7 @@ class BackendSettings(Switchable):
     timeouts: BackendTimeouts = BackendTimeouts()
     vram: SizeOrAuto = None
     command: Command | None = Field(default=None, repr=False)
+    args: Command | None = Field(default=None, repr=False)
     stop_command: Command | None = None
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     place_on: Names = ()
@@ -176,6 +178,16 @@ class BackendSettings(Switchable):
         if isinstance(value, dict) and value.get("command") and not value.get("url"):
             return {**value, "url": "http://127.0.0.1:{port}"}
         return value
+
+    @property
+    def amends_a_folder(self) -> bool:
+        """Whether it is no server of its own, but settings for a folder's model of its name."""
+        return not self.url
+
+    @property
+    def optional_flags(self) -> tuple[str, ...]:
+        """Its command ends with these, and is tried without them if it fails."""
+        return ()
 
     @property
     def cards(self) -> tuple[str, ...]:
@@ -430,6 +442,10 @@ class Config(Section):
             if path[0] == "clients" and all(k == "api_key" or type(k) is int for k in path[2:])
         )
         return self.variables_in("admin_key").union(self.variables_in("viewer_key"), of_clients)
+
+    @property
+    def own_backends(self) -> dict[str, BackendSettings]:
+        return {name: each for name, each in self.backends.items() if not each.amends_a_folder}
 
     @property
     def is_open_to_anyone(self) -> bool:

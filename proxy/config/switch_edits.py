@@ -12,7 +12,7 @@ from proxy.config.document import outside_profiles, read_document
 from proxy.config.loader import parse_config
 from proxy.config.problems import ConfigError
 from proxy.config.profiles import NO_PROFILE
-from proxy.config.schema import Config, GpuSettings, Switchable
+from proxy.config.schema import BackendSettings, Config, GpuSettings, Switchable
 from proxy.config.text_edits import UNSAFE, Edit, KeyNames, NotEditable, edit_for, with_edits
 
 _SWITCH_KEYS = tuple(Switchable.model_fields)
@@ -23,17 +23,22 @@ def with_switch(
 ) -> tuple[bytes, Config]:
     """The edited file and what it means. `config` is what `content` means.
 
-    A card that has no entry yet gets one, under the address that `name` is.
+    A folder's model that has no entry yet gets one. So does a card, under its address.
     """
     entries = dict(getattr(config, section))
-    before = entries.get(name) or GpuSettings.model_validate(name)
+    is_a_card = section == "gpus"
+    if not is_a_card and name not in entries and switch == Switchable():
+        return content, config
+    before = entries.get(name) or (
+        GpuSettings.model_validate(name) if is_a_card else BackendSettings()
+    )
     entries[name] = before.model_copy(update=dict(switch))
     wanted = config.model_copy(update={section: entries})
 
     def changes(now: Config) -> Iterator[tuple[KeyNames, object]]:
         present = getattr(now, section)
         overlay = now.profiles.get(now.profile or "") or {}
-        if name not in present:
+        if is_a_card and name not in present:
             yield (section, name), GpuSettings.expand_short_form(name)
         added = _only_in_profile(content, now, section) if overlay else set()
         for each, entry in entries.items():

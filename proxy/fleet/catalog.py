@@ -15,9 +15,11 @@ from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.config.values import name_pattern
 from proxy.fleet.backend import Backend
+from proxy.fleet.folder_backends import FolderBackend
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import Phase
 from proxy.fleet.templates import EngineRenderer, Replies
+from proxy.modelfiles.hub_names import HubName
 
 Vocabulary = tuple[str, str, str]
 _MLX_MODEL = re.compile(r"mlx_lm\b.*\0--model[\0=]([^\0]+)")
@@ -125,6 +127,12 @@ class Target:
         return self.as_it_is_now() if is_news else self
 
     @property
+    def size(self) -> int:
+        """Returns the bytes of its model's file, or 0 if they are unknown."""
+        files = self.backend.command.estimator
+        return files.model.size if files else self.facts.size
+
+    @property
     def replies(self) -> Replies:
         return self.backend.templates.replies_of(self.model_key)
 
@@ -194,6 +202,16 @@ class Model:
         """Backends that are down or disabled count, since agents remember a smaller figure."""
         return max(filter(None, (target.cap for target in self.targets)), default=None)
 
+    @property
+    def size(self) -> int:
+        return max((target.size for target in self.targets), default=0)
+
+    @property
+    def file_written(self) -> float | None:
+        """Returns when its newest file was written, if Turnout can see any."""
+        files = (target.backend.command.estimator for target in self.targets)
+        return max((each.model.written / 1e9 for each in files if each), default=None)
+
     def lacks(self, target: Target, capability: Capability) -> bool:
         """The config's list wins, but does not hide a difference between the backends."""
         is_denied = target.capabilities.get(capability) is False
@@ -254,7 +272,21 @@ class Catalog:
             return model
         if model := names.get(name.removesuffix(":latest")):  # Ollama's clients add this tag.
             return model
-        return next((model for pattern, model in self._patterns if pattern.fullmatch(name)), None)
+        patterned = (model for pattern, model in self._patterns if pattern.fullmatch(name))
+        return next(patterned, None) or self.pulled_as(name)
+
+    def pulled_as(self, name: str) -> Model | None:
+        """Ollama's clients ask for a model by the name under which they pulled it."""
+        if (hub_name := HubName.of(name)) is None:
+            return None
+        models = {
+            settings.model.path: model
+            for model in reversed(self.models.values())
+            for target in model.targets
+            if isinstance(settings := target.backend.settings, FolderBackend)
+        }
+        meant = map(models.__getitem__, hub_name.among(filter(hub_name.holds, models)))
+        return max(meant, key=lambda model: model.file_written or 0, default=None)
 
     def latest(self, model: Model) -> Model:
         """It follows no alias, since that is another model, which a client may not use."""

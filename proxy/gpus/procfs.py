@@ -23,6 +23,11 @@ def number_in(path: Path) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def main_memory() -> int:
+    """Windows has no such call, but no server is started there."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def system_memory() -> tuple[int, int] | None:
     """Total and available bytes."""
     sizes = dict(re.findall(r"(MemTotal|MemAvailable):\s+(\d+) kB", text_of(PROC / "meminfo")))

@@ -23,6 +23,7 @@ from proxy.hosting.child_process import Child, Spawn
 from proxy.hosting.containers import container_in
 from proxy.hosting.server_log import OUT_OF_MEMORY, ServerLog, causes_among, last_among
 from proxy.hosting.snapshot import NamedCard
+from proxy.hosting.start_notices import shown_command
 
 _STOP_COMMAND_SECONDS = 60.0
 _LONGEST_LINE = 1 << 13
@@ -76,6 +77,8 @@ class ServerProcess:
             "{gpus}": gpu_env.handles([card.reading for card in cards]),
             CONTEXT: str(context),
         }
+        self._words = settings.command or ()
+        self.has_optional_flags = bool(settings.optional_flags)
         self._log = log
         self._lines_before = log.count
         self._child: Child | None = None
@@ -89,6 +92,15 @@ class ServerProcess:
         """Each card has a size. llama-server keeps layers on the CPU to leave its margin."""
         if any(size != DEFAULT_MARGIN for size in sizes):
             self._variables["LLAMA_ARG_FIT_TARGET"] = ",".join(str(size >> 20) for size in sizes)
+
+    def leave_out_optional_flags(self) -> None:
+        if self.has_optional_flags:
+            self._words = self._words[: -len(self.settings.optional_flags)]
+            self.has_optional_flags = False
+
+    @property
+    def last_line(self) -> str:
+        return "".join(map(self._quoted, last_among(self._log.after(self._lines_before)[-1:])))
 
     @property
     def has_ended(self) -> bool:
@@ -105,7 +117,8 @@ class ServerProcess:
         self._spawn_child = spawn_child
         if cache_folder:
             self._fillings["{cache}"] = str(cache_folder)
-        command = self._command(self.settings.command)
+        command = self._command(self._words)
+        logger.info("backend %s runs: %s", self._name, self._secrets.hide(shown_command(command)))
         self._stop_command = self._command(self.settings.stop_command)
         if container := container_in(command, server_keys.key_variables(self.settings, self.key)):
             command = container.command

@@ -8,9 +8,8 @@ from proxy.fleet.lifecycle import ABSENT, Phase, WindowPlan
 from proxy.hosting.load_job import VramNeed
 from proxy.hosting.snapshot import Headroom
 from proxy.modelfiles import fit_params
-from proxy.modelfiles.memory import DRIVERS_SHARE, SHORTEST_WINDOW, VramEstimator
+from proxy.modelfiles.memory import DRIVERS_SHARE, SHORTEST_WINDOW, USEFUL_WINDOW, VramEstimator
 
-_USEFUL_WINDOW = 16384
 _WORTH_GROWING = (
     1.25  # A saved cache is lost when the window changes, so a small gain is not taken.
 )
@@ -91,9 +90,7 @@ class Sizer:
         """Whether llama.cpp's own reckoning should be asked for before a start."""
         estimator = self._backend.command.estimator
         is_a_guess = self.is_automatic and not self.measured
-        return (
-            is_a_guess and bool(estimator and estimator.on_cards) and estimator is not self._checked
-        )
+        return is_a_guess and estimator is not None and estimator is not self._checked
 
     async def check(self, environment: Mapping[str, str]) -> None:
         estimator = self._backend.command.estimator
@@ -115,6 +112,10 @@ class Sizer:
         if estimator is None or not estimator.is_sound:
             return None
         return estimator.at(context).total // (self._backend.settings.card_count or 1)
+
+    def first_window(self, context: int) -> int | None:
+        estimator = self._estimator
+        return _window_of(estimator, context) if estimator else self._backend.command.limits.window
 
     def _measured_at(self, context: int) -> int:
         change = (self._estimate(context) or 0) - (self._estimate(self.context) or 0)
@@ -143,7 +144,7 @@ class Sizer:
             self._offered_window = None
         elif estimator.flags.has_open_window:
             pools = estimator.flags.pools
-            useful = min(estimator.longest_window(backend.settings.context), _USEFUL_WINDOW) * pools
+            useful = min(estimator.longest_window(backend.settings.context), USEFUL_WINDOW) * pools
             spare, now, at_most = (self._largest_within(estimator, room) for room in headroom)
             fitting = self._context_after_evictions = now or useful
             # A useful window beside the others is better than a longer one in their place.

@@ -32,11 +32,13 @@ from proxy.hosting.server_log import ServerLog
 from proxy.hosting.server_process import ServerProcess, environment_of
 from proxy.hosting.sizing import Sizer
 from proxy.hosting.snapshot import NamedCard, Snapshot
+from proxy.hosting.start_notices import how_far, what_starts
 from proxy.hosting.vram_ledger import Promise
 from proxy.hosting.vram_meter import VramMeter
 from proxy.state.stamps import stamp_of
 
 _READY_POLL = 0.05
+_FIRST_NOTICE, _LONGEST_SILENCE = 3.0, 10.0
 _FIRST_BACKOFF = 5.0
 _LONGEST_BACKOFF = 300.0
 _UNRESPONSIVE_SECONDS = 30.0
@@ -74,6 +76,7 @@ class StartedServer(ManagedServer):
         self._is_checking = False
         self._failures = 0
         self._failed_on = frozenset[str]()
+        self._fails_with_optional_flags = False
         self._called_off_at = -math.inf
         self._preload_order: object = None
         self._wants_preload = False
@@ -152,6 +155,8 @@ class StartedServer(ManagedServer):
         backend = self.backend
         tools = self._tools
         process = ServerProcess(backend.name, tools.fleet, where.cards, self.log, job.context)
+        if self._fails_with_optional_flags:
+            process.leave_out_optional_flags()
         flags = backend.command.flags
         if flags and self._sizer.is_automatic and "--fit-target" not in flags.values:
             process.leave_free([c.settings.reserve + c.settings.margin for c in where.cards])
@@ -164,6 +169,9 @@ class StartedServer(ManagedServer):
         self._sizer.plan(snapshot.headroom(job.cards, job.card_count), has_process=True)
         backend.expect_a_process(process.url, process.key)
         self._enter(Phase.STARTING)
+        window = self._sizer.first_window(job.context)
+        plan = what_starts(list(self.placed_on), window, job.need.on_each)
+        logger.info("starting backend %s%s", backend.name, plan)
         usable = {card.key for card in snapshot.usable(job.cards)}
         has_neighbours = any(snapshot.movable_on(card.key) for card in where.cards)
         tools.tasks.start(self._see_start_through(self._start, usable, has_neighbours))
@@ -264,6 +272,7 @@ class StartedServer(ManagedServer):
         self._measured = Measurements()
         self._failures = 0
         self._failed_on = frozenset()
+        self._fails_with_optional_flags = False
         self._retry_at = 0.0
         self.start_failure = ""
         self.trouble = None
@@ -311,7 +320,6 @@ class StartedServer(ManagedServer):
         backend = self.backend
         tools = self._tools
         where = f" on {', '.join(self.placed_on)}" if start.cards else ""
-        logger.info("starting backend %s%s", backend.name, where)
         is_alone = not any(tools.ledger.promised_on(card, start.promise) for card in start.cards)
         survives = True
         try:
@@ -362,7 +370,12 @@ class StartedServer(ManagedServer):
         try:
             await process.start(self._spawn, start.slot_files.folder if start.slot_files else None)
             async with asyncio.timeout(timeout):
+                next_notice = _FIRST_NOTICE
                 while not process.has_ended:
+                    if (seconds := self._now() - self.phase_began) >= next_notice:
+                        next_notice = seconds + min(seconds, _LONGEST_SILENCE)
+                        news = how_far(seconds, self._measured.load_seconds, process.last_line)
+                        logger.info("backend %s %s", backend.name, news)
                     if self._is_outdated:
                         return "the config changed meanwhile"
                     if self.is_unloading:
@@ -396,6 +409,12 @@ class StartedServer(ManagedServer):
 
     async def _fail(self, start: _Start, why: str, usable: set[str], has_neighbours: bool) -> None:
         logger.warning("backend %s: %s", self.backend.name, why)
+        if start.process.has_optional_flags:
+            logger.warning("backend %s is started again without its draft head", self.backend.name)
+            self._fails_with_optional_flags = True
+            await self._end(start)
+            self._enter(Phase.STOPPED)
+            return
         sizer = self._sizer
         is_a_guess = sizer.is_automatic and not sizer.needs_a_clear_card
         may_fit_alone = is_a_guess and has_neighbours and start.process.ran_out_of_memory

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field, replace
@@ -16,6 +15,7 @@ from proxy.fleet.catalog import Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.lifecycle import ABSENT, ARRIVING, Phase, StopReason
 from proxy.gpus.cards import Card
+from proxy.gpus.procfs import main_memory
 from proxy.hosting import wait_reasons
 from proxy.hosting.child_process import Spawn
 from proxy.hosting.load_decision import decide
@@ -209,7 +209,7 @@ class Supervisor:
                 card.key in self._reclaiming or self._ledger.awaits_memory(card),
                 self._cards.comfyui_snapshot(card, used_by_ours),
             )
-        return Snapshot(cards, servers, _main_memory() if self._started else 0)
+        return Snapshot(cards, servers, main_memory() if self._started else 0)
 
     # Rounds
 
@@ -349,11 +349,6 @@ class Supervisor:
 def _is_on_its_way(target: Target, tokens: int) -> bool:
     is_ready = not (target.needs_room or target.is_outgrown_by(tokens))
     return is_ready or target.backend.phase in ARRIVING
-
-
-def _main_memory() -> int:
-    """Windows has no such call, but no server is started there."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _with_reservations(snapshot: Snapshot, job: LoadJob, action: Prepare) -> Snapshot:

@@ -20,10 +20,11 @@ _PASSED_ON = (
     *("--ctx-size", "--batch-size", "--ubatch-size", "--cache-type-k", "--cache-type-v"),
     *("--flash-attn", "--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor"),
     *("--override-kv", "--device", "--split-mode", "--tensor-split", "--swa-full"),
-    *("--no-kv-offload", "--n-cpu-ffn"),
+    *("--no-kv-offload", "--n-cpu-ffn", "--no-repack"),
 )
 _ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
 _CPU_BUFFER = re.compile(r"CPU compute buffer size = +([\d.]+) MiB")
+_REPACKING = re.compile(r"(?:CPU_\w+|AMX)(?<!Mapped) model buffer size")
 _MIB = 1 << 20
 
 
@@ -37,15 +38,25 @@ def _program(flags: LlamaFlags, path: str | None) -> list[str]:
     return [found] if found else []
 
 
-def _footprint(table: str, log: str) -> Footprint | None:
+def _corrected_by(
+    table: str, log: str, estimator: VramEstimator, context: int
+) -> VramEstimator | None:
     rows = {name: [int(n) * _MIB for n in sizes] for name, *sizes in _ROW.findall(table)}
     on_the_host = rows.pop("Host", None)
     if rows:
-        return Footprint(*map(sum, zip(*rows.values(), strict=True)))
-    if on_the_host and (buffers := _CPU_BUFFER.findall(log)):
+        on_cards = Footprint(*map(sum, zip(*rows.values(), strict=True)))
+        return estimator.corrected_by(on_cards, context, 0)
+    if not on_the_host:
+        return None
+    listed, kv, buffers = on_the_host
+    if logged := _CPU_BUFFER.findall(log):
         # With a BLAS library, its table counts the CPU's one buffer twice.
-        on_the_host[2] = int(float(buffers[-1]) * _MIB)
-    return Footprint(*on_the_host) if on_the_host else None
+        buffers = int(float(logged[-1]) * _MIB)
+    # Its table leaves out the weights that are repacked for the CPU.
+    weights = estimator.model.size
+    is_twice = _REPACKING.search(log) and estimator.flags.maps_its_file
+    repacked = max(weights - listed, 0) if is_twice else 0
+    return estimator.corrected_by(Footprint(weights, kv, buffers), context, repacked)
 
 
 async def corrected(
@@ -79,6 +90,5 @@ async def corrected(
         finally:
             if process.returncode is None:
                 process.kill()
-        if exact := _footprint(table, log):
-            return estimator.corrected_by(exact, context)
+        return _corrected_by(table, log, estimator, context)
     return None

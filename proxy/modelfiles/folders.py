@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import platformdirs
@@ -18,7 +19,8 @@ _DRAFT_HEADS = ("mtp-", "eagle3-", "dflash-", "dspark-")
 _MOST_ENTRIES = 200_000
 _WIDEST_OF_ITS_OWN = 1024
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([^/]+)/")
-_QUANTISATION = re.compile(r"ud|i1|[it]?q\d|b?fp?(16|32)|mxfp4|[01ksml]|x{1,2}[sl]|nl|gguf")
+_FIRST_OF_ONE = re.compile(r"ud|i1|[it]?q\d|b?fp?(16|32)|mxfp4")
+_QUANTISATION = re.compile(rf"{_FIRST_OF_ONE.pattern}|[01ksml]|x{{1,2}}[sl]|nl|gguf")
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,21 @@ class FolderModel:
     path: str
     kind: ModelKind
     projector: str | None = None
+    draft: str | None = None
+
+
+def hub_cache() -> Path:
+    """It follows the variables of huggingface_hub, which takes too long to import."""
+    given = os.environ.get
+    home = given("HF_HOME") or f"{given('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = given("HF_HUB_CACHE") or given("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return file_path(os.path.expandvars(cache)).absolute()
 
 
 def usual_folders() -> list[Path]:
     """Where people, Hugging Face's tools, LM Studio and llama.cpp keep models."""
     home = Path.home()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    hub = Path(os.environ.get("HF_HOME") or cache / "huggingface") / "hub"
-    folders = [home / "models", home / "Models", Path(os.environ.get("HF_HUB_CACHE") or hub)]
+    folders = [home / "models", home / "Models", hub_cache()]
     folders += _folders_of_lm_studio(home)
     folders.append(Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp")))
     present = {_identity(f): f for f in reversed(folders) if os.path.isdir(f)}  # noqa: PTH112
@@ -112,9 +121,14 @@ def stem_of(path: str) -> str:
     return SPLIT.sub("", Path(path).name)[: -len(".gguf")]
 
 
-def is_companion(path: str) -> bool:
+def draft_type_of(path: str) -> str:
+    """Returns llama-server's name for the kind of draft head that this is, or else nothing."""
     name = Path(path).name.lower()
-    return "mmproj" in name or name.startswith(_DRAFT_HEADS)
+    return f"draft-{name.partition('-')[0]}" if name.startswith(_DRAFT_HEADS) else ""
+
+
+def is_companion(path: str) -> bool:
+    return "mmproj" in Path(path).name.lower() or bool(draft_type_of(path))
 
 
 def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderModel]:
@@ -122,28 +136,48 @@ def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderMod
     projectors = {p: h for p, h in usable.items() if h.is_projector or "mmproj" in _words(p)}
     models = {p: h for p, h in usable.items() if h.is_servable and not is_companion(p)}
     in_folder = defaultdict(list)
+    drafts = defaultdict(list)
     widths = defaultdict[tuple[str, ...], dict[str, int]](dict)
     for path in projectors:
         in_folder[place_of(path)[:-1]].append(path)
+    for path in filter(draft_type_of, usable):
+        drafts[place_of(path)[:-1]].append(path)
     for path, header in models.items():
         for folder in _folders_of(path):
-            widths[folder][_family(path)] = header.number("embedding_length")
+            widths[folder][family_of(path)] = header.number("embedding_length")
     for path, header in models.items():
         kind = header.kind(stem_of(path))
         fitting = (
-            (_nearness(path, each), each)
+            (projector_rank(path, each), each)
             for folder in _folders_of(path)
             for each in in_folder.get(folder, ())
-            if _family(path) in _families_for(each, projectors[each], widths[folder])
+            if family_of(path) in _families_for(each, projectors[each], widths[folder])
         )
         _, projector = max(fitting, default=((), None))
-        yield FolderModel(path, kind, projector if kind is ModelKind.CHAT else None)
+        heads = (
+            each
+            for folder in _folders_of(path)
+            for each in drafts.get(folder, ())
+            if _drafts_for(each, path, is_alone=len(widths[folder]) == 1)
+        )
+        draft = min(heads, key=lambda each: draft_rank(each, usable[each].size), default=None)
+        yield FolderModel(path, kind, *(projector, draft) * (kind is ModelKind.CHAT))
+
+
+def _drafts_for(head: str, model: str, *, is_alone: bool) -> bool:
+    own = family_of(Path(head).name.partition("-")[2])
+    return family_of(model) == own or (is_alone and family_of(model).startswith(own))
+
+
+def draft_rank(path: str, size: int) -> tuple[int, int]:
+    """Less is better. A head that was trained with its model comes first, and then a small one."""
+    return _DRAFT_HEADS.index(f"{draft_type_of(path).removeprefix('draft-')}-"), size
 
 
 def _folders_of(path: str) -> tuple[tuple[str, ...], ...]:
     """Returns the file's folder, and the one above if the first is named after a quantisation."""
     place = place_of(path)[:-1]
-    is_a_variant = place and _family(f"{place[-1]}.gguf") in ("", _family(path))
+    is_a_variant = place and family_of(f"{place[-1]}.gguf") in ("", family_of(path))
     has_quantisation = place and any(map(_QUANTISATION.fullmatch, _words(f"{place[-1]}.gguf")))
     return (place, place[:-1]) if is_a_variant and has_quantisation else (place,)
 
@@ -152,12 +186,21 @@ def _words(path: str) -> list[str]:
     return re.findall(r"[^\W_]+", stem_of(path).lower())
 
 
-def _family(path: str) -> str:
+def family_of(path: str) -> str:
     """Its name without what tells one quantisation from another."""
     words = [word for word in _words(path) if word not in ("mmproj", "model", "ggml")]
     while words and _QUANTISATION.fullmatch(words[-1]):
         words.pop()
     return "".join(words)
+
+
+def quantisation_of(path: str) -> str:
+    """Returns the end of its name that tells it from the others of its family, as it is written."""
+    stem = stem_of(path)
+    words = list(re.finditer(r"[^\W_]+", stem))
+    own = list(takewhile(lambda word: _QUANTISATION.fullmatch(word[0].lower()), reversed(words)))
+    starts = [word.start() for word in own if _FIRST_OF_ONE.fullmatch(word[0].lower())]
+    return stem[starts[-1] :] if starts else ""
 
 
 def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[str]:
@@ -170,14 +213,15 @@ def _families_for(path: str, projector: Header, widths: dict[str, int]) -> list[
     possible = [
         name for name, width in widths.items() if told == width or told <= _WIDEST_OF_ITS_OWN
     ]
-    if own := _family(path):
+    if own := family_of(path):
         by_name = [name for name in possible if name.startswith(own)]
         return by_name or [name for name in possible if widths == {name: told}]
     # A name such as mmproj-F16.gguf fits only where there is one candidate.
     return possible if len(possible) == 1 else []
 
 
-def _nearness(model: str, projector: str) -> tuple[int, ...]:
+def projector_rank(model: str, projector: str) -> tuple[int, ...]:
+    """More is better."""
     words = _words(projector)
     is_beside = place_of(model)[:-1] == place_of(projector)[:-1]
-    return is_beside, len(_family(projector)), "f16" in words, "bf16" in words
+    return is_beside, len(family_of(projector)), "f16" in words, "bf16" in words

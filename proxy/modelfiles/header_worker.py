@@ -131,15 +131,15 @@ def _fingerprint(file: BinaryIO, reader: _HeaderReader) -> int:
     return checksum
 
 
-def _described(path: str) -> dict[str, Any]:
+def _described(path: str, *, is_whole: bool) -> dict[str, Any]:
     with open(path, "rb") as file:  # noqa: PTH123
         if file.read(4) != b"GGUF":
             return {"problem": "it does not begin as a GGUF file does"}
     reader = _HeaderReader(path)
-    if reader.end > len(reader.data):
+    if is_whole and reader.end > len(reader.data):
         return {"problem": f"it has only {len(reader.data) * 100 // reader.end}% of its bytes"}
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        if _has_a_gap(file, reader):
+        if is_whole and _has_a_gap(file, reader):
             return {"problem": "some of its weights are missing, as in an unfinished download"}
         fingerprint = _fingerprint(file, reader)
     short = (f for f in reader.fields.values() if all(len(p) <= _LONGEST_KEPT for p in f.parts))
@@ -170,7 +170,7 @@ def _is_wanted(field: ReaderField) -> bool:
 def main() -> None:
     for path in json.load(sys.stdin):
         try:
-            answer = _described(path)
+            answer = _described(path, is_whole="--header-only" not in sys.argv)
         except OSError as error:
             answer = {"problem": f"it cannot be read ({error.strerror})"}
         except Exception:  # A damaged header can make the library raise anything.

@@ -218,12 +218,17 @@ def _joined(parts: dict[str, Header | Unusable]) -> Header | Unusable:
     return replace(headers[0], **whole)
 
 
-def _read(paths: list[str]) -> Iterator[tuple[str, Header | Unusable]]:
+def header_at_the_start_of(path: str) -> Header | Unusable:
+    """The file may end after its header."""
+    return next(_read([path], "--header-only"))[1]
+
+
+def _read(paths: list[str], *options: str) -> Iterator[tuple[str, Header | Unusable]]:
     """Raises OSError if the worker cannot be started."""
     while paths:
         try:
             output = subprocess.run(
-                [sys.executable, "-P", str(_WORKER)],
+                [sys.executable, "-P", str(_WORKER), *options],
                 input=json.dumps(paths).encode(),
                 capture_output=True,
                 timeout=_TIMEOUT + _TIMEOUT_PER_FILE * len(paths),

@@ -43,7 +43,21 @@ _UNKNOWN_TRAINED_WINDOW = 4096
 # This is a guess at what a process takes on a card beyond its own buffers.
 DRIVERS_SHARE = 512 << 20
 SHORTEST_WINDOW = 4096
+USEFUL_WINDOW = 16384
+AGENTS_WINDOW = 65536  # Hermes wants this much, and the other agents work well with it.
 _LONGEST_WINDOW = 1 << 24
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes that one model may take."""
+
+    cards: tuple[int, ...]  # These are of one vendor, the largest first.
+    main_memory: int
+
+    @property
+    def size(self) -> int:
+        return sum(self.cards) if self.cards else self.main_memory
 
 
 class Footprint(NamedTuple):
@@ -193,6 +207,7 @@ class VramEstimator:
     draft: Header | None = None
     on_cards: bool = True
     corrections: tuple[float, ...] | None = None  # They correct the figures of the model itself.
+    repacked: int = 0  # A CPU keeps a second copy of these weights, in the order that suits it.
 
     @classmethod
     def of(
@@ -204,11 +219,11 @@ class VramEstimator:
         model, projector, draft = (each if isinstance(each, Header) else None for each in found)
         return cls(flags, model, projector, draft, on_cards) if model else None
 
-    def corrected_by(self, exact: Footprint, context: int) -> "VramEstimator":
+    def corrected_by(self, exact: Footprint, context: int, repacked: int) -> "VramEstimator":
         """`exact` is what llama.cpp itself reckons for the model at that `{context}`."""
         ours = from_header(self.model, self.flags.with_context(context), on_cards=self.on_cards)
         ratios = (theirs / own if own else 1 for theirs, own in zip(exact, ours, strict=True))
-        return replace(self, corrections=tuple(ratios))
+        return replace(self, corrections=tuple(ratios), repacked=repacked)
 
     @property
     def is_sound(self) -> bool:
@@ -230,16 +245,21 @@ class VramEstimator:
         own = from_header(self.model, flags, on_cards=self.on_cards)
         ratios = self.corrections or (1, 1, 1)
         parts = [[round(each * ratio) for each, ratio in zip(own, ratios, strict=True)]]
+        parts.append([0, 0, self.repacked])
         if self.projector and not (self.on_cards and flags.is_on("--no-mmproj-offload")):
             parts.append([self.projector.size, 0, _PROJECTOR_BUFFERS])
         if flags.drafts_by_itself:
             parts.append(list(_own_draft(self.model, flags)))
-        if self.draft:
+        if self.draft and self.draft.number("nextn_predict_layers"):
+            # Its header describes the whole model, of which it has only the last layers.
+            parts += [[self.draft.size, 0, 0], list(_own_draft(self.draft, flags))]
+        elif self.draft:
             parts.append(list(from_header(self.draft, flags, on_cards=False)))
         return Footprint(*map(sum, zip(*parts, strict=True)))
 
     def largest_context(self, room: int, longest_window: int | None = None) -> int | None:
         """The `-c` of the largest round window that fits, if any useful one does."""
+        room += self.repacked  # The system can drop the file's pages of those.
         longest = self.longest_window(longest_window)
         windows = [*range(SHORTEST_WINDOW, longest, SHORTEST_WINDOW), longest]
         pools = self.flags.pools

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from proxy.config.flags import llama_flags
+from proxy.config.flags import LlamaFlags, llama_flags, read_llama_flags
 from proxy.config.schema import Config, FolderSettings
-from proxy.config.values import DAY, name_pattern
-from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of
+from proxy.config.values import DAY, file_path, name_pattern
+from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of, usual_folders
 from proxy.modelfiles.headers import Header, HeaderCache, ModelKind, Unusable
 from proxy.modelfiles.names import Named, named
 
@@ -32,6 +32,7 @@ class Surveyor:
     def survey(self, config: Config) -> Survey:
         in_folders = dict[str, list[str]]()
         warnings = list[str]()
+        empty = list[str]()
         for folder in config.folders:
             paths, unread = gguf_files(folder.path)
             patterns = [name_pattern(each.lower().removesuffix(".gguf")) for each in folder.exclude]
@@ -44,9 +45,15 @@ class Surveyor:
                 for each, pattern in zip(folder.exclude, patterns, strict=True)
                 if "*" not in each and not any(map(pattern.fullmatch, stems.values()))
             )
-            if not paths and not unread:
-                warnings.append(f"the folder {folder.path} has no GGUF file yet")
-        commands = filter(None, map(llama_flags, config.backends.values()))
+            empty += [folder.path] * (not paths and not unread)
+        if empty and any(in_folders.values()):  # Other programs make these, and leave them empty.
+            usual = set(usual_folders())
+            empty = [each for each in empty if file_path(each) not in usual]
+        warnings += (f"the folder {each} has no GGUF file yet" for each in empty)
+        added = [each.command for each in config.folders]
+        added += [each.args for each in config.backends.values() if each.args]
+        commands = [LlamaFlags(read_llama_flags(each, {})) for each in added]
+        commands += filter(None, map(llama_flags, config.backends.values()))
         files = [path for paths in in_folders.values() for path in paths]
         headers = self._headers.of([*files, *(path for each in commands for path in each.files)])
         warnings += (
@@ -68,7 +75,9 @@ class Surveyor:
                     )
                     fingerprints[model.path] = header.fingerprint
         present = {model.path: fingerprints[model.path] for _, model in once.values()}
-        self.names = names = named(present, self.names, config.backends, int(time.time()) // DAY)
+        self.names = names = named(
+            present, self.names, config.own_backends, int(time.time()) // DAY
+        )
         models: dict[str, dict[str, FolderModel]] = {root: {} for root in in_folders}
         for root, model in once.values():
             models[root][names[model.path].name] = model

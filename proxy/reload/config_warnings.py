@@ -16,7 +16,7 @@ from proxy.config.flags import (
     llama_flags,
     share_of_vllm,
 )
-from proxy.config.profiles import folder_paths_in
+from proxy.config.profiles import amended_in, folder_paths_in
 from proxy.config.schema import BackendSettings, Config, FolderSettings
 from proxy.config.values import did_you_mean, file_path, format_size
 from proxy.fleet.catalog import Catalog
@@ -49,7 +49,14 @@ def about_starts(file: Config, survey: Survey) -> Iterator[str]:
             if isinstance(header := survey.headers.get(path), Unusable):
                 why = "does not exist" if header is MISSING else f"is unusable: {header.why}"
                 yield f"backend {name} cannot be started: its file {path} {why}"
-    known = [*file.backends, *(name for models in survey.models.values() for name in models)]
+    in_folders = [name for models in survey.models.values() for name in models]
+    known = [*file.own_backends, *in_folders]
+    of_profiles = (name for overlay in file.profiles.values() for name in amended_in(overlay))
+    for name in sorted({*file.backends, *of_profiles}.difference(known)):
+        yield (
+            f"backend {name} has no `url` or `command`, and is no model in the folders, so its "
+            f"settings do nothing; {did_you_mean(name, known)}"
+        )
     for name, model in file.models.items():
         for entry in (entry for entry in model.backends if entry.backend not in known):
             yield (

@@ -63,7 +63,8 @@ def resolve_config(
 
 def _files_named_by(file: Config) -> object:
     folders = [(each.path, each.exclude) for each in file.folders]
-    return folders, [each.command for each in file.backends.values() if each.command]
+    commands = (each.command or each.args for each in file.backends.values())
+    return folders, list(filter(None, commands))
 
 
 class _Scan(NamedTuple):

@@ -34,12 +34,12 @@ class _Setup:
 
 
 def _places(config: Config) -> list[str]:
-    urls = sorted(backend.url for backend in config.backends.values())
+    urls = sorted(backend.url for backend in config.own_backends.values())
     return urls + sorted(str(file_path(each.path).absolute()) for each in config.folders)
 
 
 def _setup_of(config: Config, file: Path | None) -> _Setup:
-    servers = [backend.server_digest for backend in config.backends.values()]
+    servers = [backend.server_digest for backend in config.own_backends.values()]
     servers += [digest(os.path.abspath(file_path(each.path))) for each in config.folders]  # noqa: PTH100
     keys = (key for client in config.clients.values() for key in client.api_key or ())
     clients = [digest(digest_of_written(key)) for key in keys]

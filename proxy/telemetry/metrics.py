@@ -17,7 +17,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings
+from proxy.config.schema import ANONYMOUS, LAUNCHED, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.core.errors import UNKNOWN_MODEL
 from proxy.fleet.catalog import Catalog, Target
@@ -25,6 +25,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import REASONS_TO_SLEEP, StopReason
 from proxy.relay.record import Purpose
+from proxy.relay.reread import RereadCause
 from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.record_json import NO_BACKEND
 from proxy.usage.quotas import Meter, QuotaCounters, limits_of
@@ -186,7 +187,7 @@ class Metrics:
         names = {
             "model": {UNKNOWN_MODEL, *catalog.models},
             "backend": {NO_BACKEND, *config.backends},
-            "client": {ANONYMOUS, PLAYGROUND, *config.clients},
+            "client": {ANONYMOUS, LAUNCHED, PLAYGROUND, *config.clients},
             "gpu": set(config.cards()),
         }
         for family in self._families:
@@ -219,11 +220,14 @@ class Metrics:
             for purpose in Purpose:
                 for counter in (self.follow_ups, self.follow_up_tokens, self.follow_up_seconds):
                     counter.labels(name, purpose)
+            for cause in RereadCause:
+                self.reread.labels(name, cause)
             self.loops.labels(name)
             self.over_budget.labels(name)
             for action in ("clamp", "truncate", "reroute", "reject"):
                 self.context_actions.labels(name, action)
             for target in model.targets:
+                self._read_ahead.labels(name, target.backend.name)
                 for histogram in (
                     *timings,
                     self.per_token,

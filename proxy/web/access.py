@@ -1,19 +1,21 @@
 """Who is calling, from where, and whether they may."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
-from proxy.config.keys import digest, digest_of_written
-from proxy.config.schema import ANONYMOUS, PLAYGROUND, ClientSettings, Config
+from proxy.config.keys import digest, digest_of_written, new_key
+from proxy.config.schema import ANONYMOUS, LAUNCHED, PLAYGROUND, ClientSettings, Config
 from proxy.core.addresses import ip_address, is_loopback
 from proxy.core.errors import ApiError
 from proxy.core.log import logger
 from proxy.relay.record import Record
 
 WRONG_KEY = "invalid_api_key"
+_MOST_LENT = 256
 _ANYONE = ClientSettings()
 _SHARED = "\0shared"  # This scope is one that no client can be named.
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
@@ -62,6 +64,7 @@ class Gate:
         self._config = Config()
         self._holders: dict[str, str] = {}
         self._roles: dict[str, Role] = {}
+        self._lent: dict[str, None] = {}  # These are digests, the oldest first.
         self._has_had_keys = False
         self._keeps_caches_apart = False
         self.is_open = True  # A caller with no key gets in.
@@ -69,6 +72,8 @@ class Gate:
     def configure(self, config: Config) -> None:
         was_open = self.is_open
         warning = self.warning
+        if config.admin_key != self._config.admin_key:
+            self._lent.clear()
         self._config = config
         self._has_had_keys |= config.has_keys
         self.is_open = config.is_open_to_anyone and (was_open or bool(config.clients))
@@ -109,6 +114,8 @@ class Gate:
         presented = _presented_keys(headers) if clients or not self.is_open else []
         if name := next(filter(None, map(self._holders.get, presented)), None):
             return name, clients[name]
+        if self._lent and not self._lent.keys().isdisjoint(presented):
+            return LAUNCHED, _ANYONE
         if "origin" in headers and not self._may_call_without_a_key(scope, headers):
             raise ApiError(
                 403,
@@ -127,13 +134,31 @@ class Gate:
         self.require(Role.ADMIN, scope, headers)
         return PLAYGROUND, _ANYONE
 
+    def is_admin(self, scope: Scope, headers: _HttpHeaders) -> bool:
+        with contextlib.suppress(ApiError):
+            return self.require(Role.ADMIN, scope, headers) is Role.ADMIN
+        return False
+
+    def lend_a_key(self) -> tuple[str, str]:
+        """Returns a key and its id. It is kept only in memory, and ends with the admin's key."""
+        key = new_key()
+        self._lent[digest(key)] = None
+        if len(self._lent) > _MOST_LENT:
+            del self._lent[next(iter(self._lent))]
+        return key, digest(key)
+
+    def take_back(self, key_id: str) -> None:
+        self._lent.pop(key_id, None)
+
     def cache_scope(self, name: str, client: ClientSettings) -> str:
+        if name == LAUNCHED:
+            return name
         if not self._keeps_caches_apart:
             return ""
         return _SHARED if client.share_cache else name
 
     def is_a_key(self, text: str) -> bool:
-        return digest(text) in self._holders or digest(text) in self._roles
+        return any(digest(text) in each for each in (self._holders, self._roles, self._lent))
 
     def require(self, needed: Role, scope: Scope, headers: _HttpHeaders) -> Role:
         """Returns the caller's role, which may be higher than the one that is needed."""

@@ -21,6 +21,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.web.access import Gate
 from proxy.web.info_routes import json_reply, small_body
 from proxy.web.models import STARTED, allowed_model, visible_names
+from proxy.web.ollama_pull import OllamaPull
 
 # Turnout follows this version's API. Clients compare it with the least that they need.
 _VERSION = "0.24.0"
@@ -46,11 +47,6 @@ def _told_by_ollama(model: Model) -> Json:
     return next(filter(None, (target.facts.details for target in model.targets)), {})
 
 
-def _file_size(target: Target) -> int:
-    files = target.backend.command.estimator
-    return files.model.size if files else target.facts.size
-
-
 def _details(model: Model) -> Json:
     family = _architecture(model)
     told = _told_by_ollama(model)
@@ -73,8 +69,8 @@ def _capabilities(model: Model) -> list[str]:
 def _entry(name: str, model: Model) -> Json:
     return {
         **dict.fromkeys(("name", "model"), _tagged(name)),
-        "modified_at": timestamp(STARTED),
-        "size": max(map(_file_size, model.targets), default=0),
+        "modified_at": timestamp(model.file_written or STARTED),
+        "size": model.size,
         "digest": sha256(model.name.encode(errors="replace")).hexdigest(),
         "details": _details(model) | ({"context_length": model.cap} if model.cap else {}),
         "capabilities": _capabilities(model),
@@ -89,7 +85,7 @@ def _as_running(model: Model, target: Target, now: float) -> Json:
     idle = 0 if backend.in_flight else now - backend.last_used
     left = settings.idle_stop - idle if settings.idle_stop and not settings.pinned else _FOR_EVER
     return _entry(model.name, model) | {
-        "size": vram or _file_size(target),
+        "size": vram or target.size,
         "size_vram": vram,
         "expires_at": timestamp(time.time() + left),
         "context_length": target.cap or 0,
@@ -109,7 +105,7 @@ def _shown(model: Model) -> Json:
         "parameters": f"num_ctx {cap}" if cap else "",
         "template": "{{ .Prompt }}" + "{{ .Suffix }}" * ("insert" in capabilities),
         "modelfile": "",
-        "modified_at": timestamp(STARTED),
+        "modified_at": timestamp(model.file_written or STARTED),
     }
 
 
@@ -155,7 +151,7 @@ class OllamaRoutes:
             Route("/api/tags", self._tags),
             Route("/api/ps", self._running),
             Route("/api/show", self._show, methods=["POST"]),
-            Route("/api/pull", self._pull, methods=["POST"]),
+            Route("/api/pull", OllamaPull(self.fleet, self.gate).answer, methods=["POST"]),
             *(Route(f"/api/{p}", self._refuse, methods=["POST", "DELETE"]) for p in changing),
         ]
 
@@ -199,15 +195,6 @@ class OllamaRoutes:
 
     async def _show(self, request: Request) -> Response:
         return json_reply(request, _shown(await self._named(request)))
-
-    async def _pull(self, request: Request) -> Response:
-        """Many programs pull their model at every start."""
-        try:
-            await self._named(request)
-        except ApiError as error:
-            more = ". Turnout downloads no models" * (error.status == 404)
-            raise ApiError(error.status, error.code, error.message + more) from None
-        return Response(b'{"status":"success"}\n', media_type="application/json")
 
     async def _refuse(self, request: Request) -> Response:
         self.gate.identify(request.scope, request.headers)

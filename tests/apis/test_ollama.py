@@ -181,7 +181,7 @@ async def test_silence_is_filled_and_a_break_is_the_last_line(lab):
         ("generate", {"prompt": "a", "images": ["/tmp/a.png"]}, 400, "`images[0]` must be a PNG"),
         ("embed", {"input": [1]}, 400, "`input` must be a string"),
         ("show", {"model": 5}, 400, "`model` must be a string"),
-        ("pull", {"model": "llama3"}, 404, "Turnout downloads no models"),
+        ("pull", {"model": "llama3"}, 404, "OWNER/NAME"),
         ("create", {}, 501, "does not change models"),
         ("nothing", {}, 404, "of Ollama's API"),
     ],

@@ -52,7 +52,6 @@ async def test_from_a_folder_to_a_card_that_is_taken_back(box, run):
 
         assert await run("unload", "--all") == "Unloaded m.\n"
         assert await run("logs", "m") == "m is loading\n" * 2
-        assert "`exclude`" in await run("disable", "m", status=1)
         refusal = await run("disable", "mm", status=1)
         assert "choose from: m\n" in refusal
         assert "no card is named `mm`" in refusal

@@ -91,7 +91,7 @@ def test_a_taken_port_gets_one_clear_line():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["serve"], "there is no routes.yaml here"),
+        (["check"], "there is no routes.yaml here"),
         (["serve", "-c", "."], ".: cannot be read: Is a directory"),
         (["check", "-c", "nope.yaml"], "nope.yaml: cannot be read: No such file"),
         (["serve", "--backend", "ftp://x"], "--backend: this is not a usable URL"),

@@ -57,7 +57,6 @@ def test_a_profile_changes_only_what_it_names():
             "{enabeld: no}",
             ":14: profiles.render.backends.a.enabeld: unknown key",
         ),
-        ("      a: {", "      aa: {", ":14: profiles.render.backends.aa: `url` is missing"),
         ("{enabled: false}", "{gpus: xfy}", ":14: profiles.render.backends.a.gpus: no card under"),
         ("    model_defaults", "    clients", ":19: profiles.render.clients: a profile cannot set"),
         ("profiles:", "profile: rendr\nprofiles:", ":9: profile: no entry under `profiles`"),

@@ -147,6 +147,19 @@ async def test_llama_fit_params_wins_where_it_works(headers, tmp_path, script, t
     assert "--ctx-size 8192 --cache-type-k q8_0 --flash-attn on --fit-print on" in asked
 
 
+@pytest.mark.parametrize(("more", "copies"), [("", 2), ("--no-mmap", 1), ("-lm none", 1)])
+async def test_weights_that_a_cpu_repacks_are_counted(headers, tmp_path, more, copies):
+    log = "CPU_REPACK model buffer size = 0.00 MiB"
+    (program := tmp_path / "llama-fit-params").write_text(
+        f"#!/bin/sh\necho Host 0 300 100\necho {log} >&2\n"
+    )
+    program.chmod(0o755)
+    model = headers["dense"]
+    estimator = VramEstimator(flags_of(f"-m m.gguf -c 8192 {more}"), model, on_cards=False)
+    needs = (await fit_params.corrected(estimator, 0, {"PATH": str(tmp_path)})).at()
+    assert (needs.weights, needs.total) == (model.size, copies * model.size + 400 * MIB)
+
+
 async def test_llamacpps_one_program_is_asked_with_its_subcommand(headers, tmp_path):
     (program := tmp_path / "llama").write_text(
         '#!/bin/sh\n[ $1 = fit-params ] && echo "CUDA0 7 2 1"\n'

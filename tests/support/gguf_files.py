@@ -51,6 +51,7 @@ def write_model(path, size=1 << 20, architecture="llama", shape=(), tensors=(), 
 
 def write_projector(path, width=4096):
     fields = {"general.architecture": "clip", "clip.vision.projection_dim": width}
+    fields["clip.has_vision_encoder"] = True
     return write_gguf(path, fields, {"mm.0.weight": 1 << 20})
 
 

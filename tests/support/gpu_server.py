@@ -68,6 +68,9 @@ async def serve(arguments, environment, pid, say, stopping):
     record |= {"detached": detached and detached.pid, "key": environment.get("LLAMA_API_KEY")}
     with (sysfs.root / "starts").open("a") as starts:
         print(json.dumps(record), file=starts)
+    if options.spec_type == "draft-dspark":  # Older builds do not know this kind.
+        say("error: unknown speculative type")
+        return 1
     for card in cards:
         if sysfs.free(card) < size or card == options.fail_on:
             say("cudaMalloc failed: out of memory\nerror loading model\nmain: exiting")
@@ -148,7 +151,7 @@ parser.add_argument("-m", dest="model")
 parser.add_argument("-c", dest="context", type=int, default=0)
 parser.add_argument("-np", dest="slots", type=int)
 parser.add_argument("-ngl", dest="layers")
-for flag in ("-ctk", "-ctv"):
+for flag in ("-ctk", "-ctv", "--spec-type"):
     parser.add_argument(flag)
 if __name__ == "__main__":
     asyncio.run(main())

@@ -3,11 +3,15 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from tests.support.client import user
-from tests.support.engines import RECENT, ROOT, clean_environment, installed
-from tests.support.processes import TURNOUT, serving
+from tests.support.engines import RECENT, ROOT, clean_environment, installed, thinker_server
+from tests.support.processes import TURNOUT, serving, turnout
 from tests.support.thinker import is_polluted
 
 MODEL = "SmolLM3-3B"
@@ -82,3 +86,15 @@ async def test_with_a_steady_prompt_it_still_knows_its_folder_and_the_date(lab, 
         )
     assert "moved 2 lines" in await proxy.timeline_of(reply)
     assert all(each in reply.content for each in ("/srv/orchard", "17", "2031")), reply.content
+
+
+async def test_the_estimate_is_near_what_the_server_holds(tmp_path, model_file):
+    path = {"PATH": str(installed(f"{RECENT}/bin"))}
+    result = turnout("fit", model_file, "--context", 8192, "--json", cwd=tmp_path, env=path)
+    estimate = json.loads(result.stdout)
+    async with thinker_server(tmp_path) as server:
+        status = Path(f"/proc/{server.program.process.pid}/status").read_text()
+    resident = int(re.search(r"VmRSS:\s+(\d+)", status)[1]) << 10
+    print(estimate, resident)
+    assert estimate["weights_bytes"] == pytest.approx(model_file.stat().st_size, rel=0.01)
+    assert estimate["total_bytes"] == pytest.approx(resident, rel=0.1)

@@ -1,0 +1,1 @@
+"""The service managers behind `turnout service`."""
