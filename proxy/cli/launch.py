@@ -62,10 +62,18 @@ def _key_for(name: str, proxy: RunningProxy, path: Path | None) -> Iterator[tupl
 def _load(proxy: RunningProxy, client: RunningProxy, name: str) -> None:
     """A failure is easier to read here than inside the agent, and the window is then certain."""
     click.echo(printable(f"Loading {name}."), err=True)
-    with_progress(
-        lambda: client.wait_for("/api/generate", {"model": name, "stream": False}),
-        lambda: loading(proxy, name),
-    )
+    try:
+        with_progress(
+            lambda: client.wait_for("/api/generate", {"model": name, "stream": False}),
+            lambda: loading(proxy, name),
+        )
+    except CommandError as error:
+        lines = (
+            f"{name} could not be loaded, so the agent was not started.",
+            error.message,
+            "`turnout models` lists the models and their states. Choose another with --model.",
+        )
+        raise CommandError("\n".join(map(printable, lines))) from None
 
 
 def _variables(to: Connection, settings: Settings) -> dict[str, str]:
@@ -75,7 +83,10 @@ def _variables(to: Connection, settings: Settings) -> dict[str, str]:
 def _print(name: str, to: Connection, arguments: tuple[str, ...]) -> None:
     settings = AGENTS[name].settings(to, Path(f"turnout-{name}"))
     for file, text in settings.files.items():
-        click.echo("\n".join(f"# {printable(line)}" for line in (f"{file}:", *text.splitlines())))
+        lines = map(printable, text.splitlines())
+        click.echo(
+            "\n".join((f"(umask 077; mkdir -p {file.parent}; cat > {file}) <<'END'", *lines, "END"))
+        )
     for variable, value in _variables(to, settings).items():
         click.echo(printable(f"export {variable}={shlex.quote(value)}"))
     click.echo(printable(shlex.join([name, *settings.arguments, *arguments])))
@@ -105,7 +116,7 @@ def _run(agent: Agent, program: str, to: Connection, arguments: tuple[str, ...])
     return status if status >= 0 else _SIGNALLED - status
 
 
-@click.command()
+@click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name", metavar="hermes|claude|codex|opencode", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
 @click.option("--model", metavar="MODEL", help="[default: the newest that suits the agent]")
@@ -133,11 +144,13 @@ def launch(
     path = path if url else own_file_here(path)
     proxy = RunningProxy.of_a_file(url, path)
     with (
-        own_turnout.running(proxy, path, may_start=not url),
+        own_turnout.running(proxy, path, may_start=not url) as was_started,
         _key_for(name, proxy, path) as (key, is_lent),
     ):
         client = proxy.as_client(key)
-        chosen = model_choice.described(client, model or model_choice.best_for(agent, client))
+        chosen = model_choice.described(
+            client, model or model_choice.best_for(agent, client, proxy)
+        )
         model_choice.check_the_window(agent, chosen)
         if not only_print:
             _load(proxy, client, chosen.name)
@@ -152,3 +165,7 @@ def launch(
         if program and not only_print:
             raise SystemExit(_run(agent, program, to, arguments))
         _print(name, to, arguments)
+        if was_started:
+            click.echo(
+                "That Turnout stops now. Run `turnout serve` before you use these.", err=True
+            )

@@ -17,7 +17,7 @@ from proxy.fleet.catalog import Target, resolve
 from proxy.fleet.folder_cards import FolderCards
 from proxy.gpus.cards import Card
 from proxy.modelfiles.memory import USEFUL_WINDOW
-from proxy.modelfiles.survey import Surveyor
+from proxy.modelfiles.survey import NO_MODEL_YET, Surveyor
 from proxy.reload.effective_config import resolve_config, survey_of
 
 
@@ -66,7 +66,7 @@ def models(url: str | None, path: Path | None, as_json: bool) -> None:
         listed, notes = status["models"], []
     else:
         listed, warnings = _would_be_served(startup_from(path).config)
-        notes = [f"warning: {each}" for each in warnings]
+        notes = [f"warning: {each}" for each in warnings if each != NO_MODEL_YET]
         notes += ["No Turnout is running. `turnout serve` would serve these."] * bool(listed)
     listed = [each | {"window": each["cap"]} for each in listed]
     if as_json:
@@ -74,6 +74,6 @@ def models(url: str | None, path: Path | None, as_json: bool) -> None:
     elif listed:
         print_table(("MODEL", "SIZE", "WINDOW", "STATE", "CAPABILITIES"), map(_row, listed))
     else:
-        click.echo("There is no model yet. Get one with: turnout pull OWNER/REPOSITORY")
+        click.echo(NO_MODEL_YET)
     for note in notes:
         click.echo(printable(note), err=True)

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from proxy.cli.common import CommandError, optional_file_config
 from proxy.cli.inspection import read_gpus
+from proxy.cli.launching.agents import AGENTS
 from proxy.cli.remote import RunningProxy, proxy_options
 from proxy.cli.setup import own_file_here
 from proxy.config.commands import NOT_ON_WINDOWS
@@ -22,10 +23,12 @@ from proxy.config.values import format_size
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.modelfiles.folders import hub_cache, stem_of
+from proxy.modelfiles.headers import HeaderCache, ModelKind, Unusable
 from proxy.pulling import pull as pulling
 from proxy.pulling.job import Progress, PullError, Report, folder_among, hub_name
 from proxy.pulling.puller import SECONDS_UNTIL_SERVED, job_for, served_folders
 
+_NEXT = "Next: turnout launch hermes"
 _POLL = 0.3
 _STEPS_IN_A_LOG = 10
 
@@ -67,13 +70,13 @@ def _pull_there(proxy: RunningProxy, name: str, report: Report) -> None:
     raise PullError(f"{proxy.url} stopped answering. Pull again, and it goes on where it was")
 
 
-def _name_once_served(proxy: RunningProxy, file: str) -> str:
+def _once_served(proxy: RunningProxy, file: str) -> Json:
     deadline = time.monotonic() + SECONDS_UNTIL_SERVED
     while time.monotonic() < deadline:
         status = proxy.call("GET", "/admin/status")
         own = {each["name"] for each in status["backends"] if _is_of(each, file)}
         for model in (each for each in status["models"] if own.intersection(each["backends"])):
-            return str(model["name"])
+            return dict(model)
         if problem := next((each for each in status["warnings"] if file in each), None):
             raise PullError(problem)
         time.sleep(_POLL)
@@ -98,9 +101,26 @@ def _pull_here(
     if not any(map(os.path.isdir, served)) and (status or path):
         return f"To serve it, add {hub_cache()} to `folders` in Turnout's config file."
     if status:
-        model = _name_once_served(proxy, file)
-        return f"It is served as {model}. Next: turnout launch hermes --model {shlex.quote(model)}"
-    return f"{stem_of(file)} is ready. Next: turnout launch hermes, or turnout serve"
+        model = _once_served(proxy, file)
+        flag = f"--model {shlex.quote(model['name'])}"
+        if model["state"] == "disabled":
+            return f"It is disabled. Next: turnout enable {shlex.quote(model['backends'][0])}"
+        return f"It is served as {model['name']}. " + (_unfit_for_agents(file) or f"{_NEXT} {flag}")
+    flag = f" -c {shlex.quote(str(path.absolute()))}" if path else ""
+    unfit = _unfit_for_agents(file)
+    next_step = f"{unfit} Next: turnout serve" if unfit else _NEXT
+    return f"{stem_of(file)} is ready. {next_step}{flag}"
+
+
+def _unfit_for_agents(file: str) -> str | None:
+    header = HeaderCache().of([file])[file]
+    if isinstance(header, Unusable):
+        raise PullError(f"{file} cannot be served: {header.why}")
+    if (kind := header.kind(stem_of(file))) is not ModelKind.CHAT:
+        return f"It is for {kind}, and does not chat."
+    window = header.trained_window
+    is_short = window and window < AGENTS["hermes"].least_window
+    return f"Its window of {window:,} tokens suits chats, but few agents." if is_short else None
 
 
 @click.command()
@@ -113,7 +133,7 @@ def pull(name: str, url: str | None, path: Path | None) -> None:
     status = proxy.status_if_running(must_be=bool(url))
     # Here it has this shell's token. A container or another user has folders of its own.
     folders = status["config"]["folders"] if status else ()
-    is_here = not status or (proxy.is_local and all(map(os.path.exists, folders)))
+    is_here = not status or (proxy.is_local and (not folders or any(map(os.path.exists, folders))))
     try:
         hub_name(name)
         with _showing() as report:

@@ -48,6 +48,10 @@ class NoAnswer(CommandError):
     pass
 
 
+class NotTurnout(CommandError):
+    pass
+
+
 def route(*steps: str) -> str:
     """Dots are escaped too, or a name such as `..` would be taken for a step back."""
     quoted = (quote(step, safe="", errors="replace").replace(".", "%2E") for step in steps)
@@ -84,12 +88,12 @@ class RunningProxy:
     """Its admin key comes from TURNOUT_ADMIN_KEY, the config file, or where Turnout saved it."""
 
     def __init__(self, url: str | None, path: Path | None, config: Config | None = None) -> None:
-        self._key = os.environ.get("TURNOUT_ADMIN_KEY")
+        self._given_key = os.environ.get("TURNOUT_ADMIN_KEY")
         self._trust: ssl.SSLContext | None = None
         has_no_url = url is None
         if has_no_url or path is not None:
             config = config or way_in(path)
-            self._key = self._key or config.admin_key
+            self._given_key = self._given_key or config.admin_key
             if url is None:
                 url = base_url(*config.listen, "https" if config.tls else "http")
                 self._trust = _trusting_only(config.tls.cert) if config.tls else None
@@ -98,10 +102,15 @@ class RunningProxy:
             self.url = parse_url(url).removesuffix("/v1")
         except ValueError as error:
             raise CommandError(f"--url: {error}") from None
-        if not self._key and (has_no_url or self.is_local):
-            self._key = admin_key.saved()
-        if self._key and not (self._key.isascii() and self._key.isprintable()):
-            raise CommandError("the admin key must be printable ASCII")
+        self._may_use_the_saved_key = has_no_url or self.is_local
+
+    @property
+    def _key(self) -> str | None:
+        """A Turnout that is only now starting may have yet to save one."""
+        key = self._given_key or (admin_key.saved() if self._may_use_the_saved_key else None)
+        if key and not (key.isascii() and key.isprintable()):
+            raise CommandError("the key must be printable ASCII")
+        return key
 
     @classmethod
     def of_a_file(
@@ -116,22 +125,23 @@ class RunningProxy:
         return is_loopback(urlsplit(self.url).hostname or "")
 
     def as_client(self, key: str) -> "RunningProxy":
-        if not (key.isascii() and key.isprintable()):
-            raise CommandError("a key must be printable ASCII")
         client = copy.copy(self)
-        client._key = key
+        client._given_key = key
         return client
 
     def answers(self, *, must_be: bool = False) -> bool:
         """Raises CommandError if another program answers, or if none does but one `must_be`."""
         try:
-            self.call("GET", "/v1/models")
+            headers = self._send("GET", "/v1/models", {}).headers
         except NoAnswer:
             if must_be:
                 raise
             return False
-        except NotAdmitted:
-            pass
+        if "request-id" not in headers or "x-request-id" not in headers:
+            raise NotTurnout(
+                f"another program answers at {self.url}. Give Turnout another port, as `listen` in "
+                "its config file, or name the right one with --url"
+            )
         return True
 
     def admits(self) -> bool:
@@ -142,7 +152,13 @@ class RunningProxy:
         return True
 
     def status_if_running(self, *, must_be: bool) -> Json | None:
-        return self.call("GET", "/admin/status") if self.answers(must_be=must_be) else None
+        try:
+            return self.call("GET", "/admin/status") if self.answers(must_be=must_be) else None
+        except (NotTurnout, NotAdmitted):
+            if must_be:
+                raise
+        click.echo(f"Whatever runs at {self.url} is not a Turnout of yours.", err=True)
+        return None
 
     def page_link(self, status: Json) -> str:
         """The link holds the admin key if Turnout made it, which the operator does not know."""
@@ -193,6 +209,32 @@ class RunningProxy:
                 None, (jsonio.object_or_none(x.encode()) for x in answer.iter_lines())
             )
 
+    def _send(
+        self,
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        timeout: float | None = 30,
+        **more: Any,
+    ) -> httpx.Response:
+        try:
+            return httpx.request(
+                method,
+                self.url + path,
+                headers=headers,
+                trust_env=False,
+                timeout=httpx.Timeout(timeout, connect=timeout or 30),
+                verify=self._context,
+                **more,
+            )
+        except httpx.HTTPError as error:
+            reason = "connection refused" if "refused" in str(error) else error
+            problem = f"no Turnout answers at {self.url} ({reason})"
+            fix = "Start it, or give the address that it was started with as --url"
+            if "CERTIFICATE" in str(error):
+                fix = "Use -c FILE without --url, which trusts the certificate in the config"
+            raise NoAnswer(f"{problem}. {fix}") from None
+
     def call(
         self,
         method: str,
@@ -202,24 +244,7 @@ class RunningProxy:
         body: Json | None = None,
         **query: Any,
     ) -> Json:
-        try:
-            response = httpx.request(
-                method,
-                self.url + path,
-                params=query,
-                json=body,
-                headers=self._headers,
-                trust_env=False,
-                timeout=httpx.Timeout(timeout, connect=timeout or 30),
-                verify=self._context,
-            )
-        except httpx.HTTPError as error:
-            reason = "connection refused" if "refused" in str(error) else error
-            problem = f"no Turnout answers at {self.url} ({reason})"
-            fix = "Start it, or give the address that it was started with as --url"
-            if "CERTIFICATE" in str(error):
-                fix = "Use -c FILE without --url, which trusts the certificate in the config"
-            raise NoAnswer(f"{problem}. {fix}") from None
+        response = self._send(method, path, self._headers, timeout, params=query, json=body)
         answer = jsonio.object_or_none(response.content)
         if answer is not None and response.is_success:
             return answer

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import gc
 import os
 import signal
@@ -50,6 +51,8 @@ def listen_on(address: Address) -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         message = f"cannot listen on {address.host}:{address.port}: {reason}"
+        if error.errno == errno.EADDRINUSE:
+            message += ". If that is a Turnout, `turnout status` shows it"
         raise CommandError(f"{message}. Choose another address with --listen HOST:PORT") from None
 
 

@@ -2,15 +2,21 @@
 
 import contextlib
 import os
-import subprocess
+import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 
 from proxy.cli.common import DEFAULT_CONFIG, CommandError, read_startup
 from proxy.config.loader import Startup, config_for
 from proxy.config.problems import ConfigError
+from proxy.config.schema import Config, UsualFolder
+from proxy.core.addresses import is_loopback
 from proxy.modelfiles.folders import hub_cache, usual_folders
+from proxy.state.folder_lookup import served_files
+
+_RUNNING_THINGS = ("command", "stop_command", "args", "env")
 
 backend_option = click.option(
     "--backend",
@@ -24,7 +30,8 @@ backend_option = click.option(
 def usual_startup() -> Startup:
     with contextlib.suppress(OSError):  # A model that is pulled later must be found too.
         hub_cache().mkdir(parents=True, exist_ok=True)
-    return Startup(config_for((), [str(each) for each in usual_folders() or [hub_cache()]]))
+    folders = dict.fromkeys([*usual_folders(), Path.home() / "models", hub_cache()])
+    return Startup(Config(folders=tuple(UsualFolder(path=str(each)) for each in folders)))
 
 
 def startup_from(path: Path | None) -> Startup:
@@ -45,16 +52,38 @@ def startup_for(path: Path | None, backends: tuple[str, ...], folders: tuple[str
 
 
 def own_file_here(path: Path | None) -> Path | None:
-    """Agents are run in other people's repositories, and a config file can run any command."""
+    """Agents are run in other people's projects, and a config file can run any command."""
     if path or not DEFAULT_CONFIG.exists():
         return path
-    with contextlib.suppress(OSError):
-        asking = ["git", "-c", "core.fsmonitor=false", "ls-files", DEFAULT_CONFIG.name]
-        if subprocess.run(asking, capture_output=True).stdout:
-            click.echo(
-                "The routes.yaml here came with a git repository, so it is not used. If it is "
-                "yours, add: -c routes.yaml",
-                err=True,
-            )
-            return None
-    return DEFAULT_CONFIG
+    facts = DEFAULT_CONFIG.stat()
+    is_private = (
+        sys.platform != "win32" and facts.st_uid == os.getuid() and not facts.st_mode & 0o77
+    )
+    if is_private or DEFAULT_CONFIG.absolute() in served_files() or _is_harmless(DEFAULT_CONFIG):
+        return DEFAULT_CONFIG
+    click.echo(
+        "The routes.yaml here runs commands or names other machines, and you have never served "
+        "it, so it is not used. If it is yours, add: -c routes.yaml",
+        err=True,
+    )
+    return None
+
+
+def which_config(path: Path | None) -> str:
+    """Tells what a Turnout that is started now would serve, since that depends on the folder."""
+    if path:
+        return f"It reads {path.absolute()}."
+    other = next((each for each in served_files() if each.exists()), None)
+    fix = f"To use the one that you served last, add: -c {other}" if other else "-c FILE names one."
+    return f"It has no config file, so it serves the usual folders. {fix}"
+
+
+def _is_harmless(path: Path) -> bool:
+    config = read_startup(path).config
+    hosts = [urlsplit(each.url).hostname or "" for each in config.own_backends.values()]
+    entries = (*config.backends.values(), *config.folders)
+    return (
+        all(map(is_loopback, (config.listen.host, *hosts)))
+        and config.model_fields_set.isdisjoint(("cluster", "profiles"))
+        and all(each.model_fields_set.isdisjoint(_RUNNING_THINGS) for each in entries)
+    )

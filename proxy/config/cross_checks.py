@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from proxy.config import card_ids
 from proxy.config.commands import NOT_ON_WINDOWS
-from proxy.config.flags import CONTEXT, llama_flags
+from proxy.config.flags import CONTEXT, llama_flags, read_llama_flags
 from proxy.config.keys import digest_of_written
 from proxy.config.problems import Problem
 from proxy.config.schema import ANONYMOUS, BackendSettings, Config
@@ -71,6 +71,8 @@ def _unfit_for_a_folder(entry: BackendSettings) -> Iterator[tuple[str, str]]:
             "args",
             "give only flags here, as in `-ub 2048`; the folder's `command` is the program",
         )
+    if entry.context and "--ctx-size" in read_llama_flags(entry.args or (), {}):
+        yield "args", "give the window either as `context` or as `-c`, not as both"
     others = {"engine": entry.engine not in ("auto", "llamacpp"), "sleep": entry.sleep}
     for key, is_set in (others | {"replicas": entry.replicas}).items():
         if is_set:

@@ -240,6 +240,10 @@ class FolderSettings(Section):
     timeouts: BackendTimeouts = BackendTimeouts()
 
 
+class UsualFolder(FolderSettings):
+    """Nobody has named it, so it is no mistake if it is missing or empty."""
+
+
 def _markers(value: object) -> tuple[Markers, ...]:
     if isinstance(value, list):
         if len(value) != 2 or not all(isinstance(m, str) and m.strip() for m in value):

@@ -267,15 +267,20 @@ class Catalog:
         self._patterns = [(name_pattern(alias), model) for alias, model in aliases if "*" in alias]
 
     def find(self, name: str) -> Model | None:
+        return self.named(name) or next(
+            (model for pattern, model in self._patterns if pattern.fullmatch(name)), None
+        )
+
+    def named(self, name: str) -> Model | None:
+        """It follows no alias that has a wildcard."""
         names = self.names
         if model := names.get(name) or names.get(f"{name}:latest"):
             return model
         if model := names.get(name.removesuffix(":latest")):  # Ollama's clients add this tag.
             return model
-        patterned = (model for pattern, model in self._patterns if pattern.fullmatch(name))
-        return next(patterned, None) or self.pulled_as(name)
+        return self._pulled_as(name)
 
-    def pulled_as(self, name: str) -> Model | None:
+    def _pulled_as(self, name: str) -> Model | None:
         """Ollama's clients ask for a model by the name under which they pulled it."""
         if (hub_name := HubName.of(name)) is None:
             return None

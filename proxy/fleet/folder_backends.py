@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from proxy.config.flags import CONTEXT, LlamaFlags, read_llama_flags
 from proxy.config.schema import BackendSettings, Config, FolderSettings, Switchable
 from proxy.fleet.folder_cards import FolderCards
-from proxy.fleet.folder_commands import command_for, draft_flags
+from proxy.fleet.folder_commands import command_for, draft_flags, window_flags
 from proxy.gpus.cards import Card
 from proxy.modelfiles.folders import FolderModel
 from proxy.modelfiles.headers import Header, ModelKind
@@ -100,7 +100,7 @@ def _backend(
     assert isinstance(header, Header)
     context = entry.context or folder.context
     combined = {
-        "command": (*folder.command, *(entry.args or ())),
+        "command": (*folder.command, *window_flags(folder, entry, cap), *(entry.args or ())),
         "env": folder.env | entry.env,
         "context": context and min(context, cap or context),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from proxy.config.flags import CONTEXT, LlamaFlags, read_llama_flags, whole_cells
-from proxy.config.schema import FolderSettings
+from proxy.config.schema import BackendSettings, FolderSettings
 from proxy.modelfiles.folders import FolderModel, draft_type_of
 from proxy.modelfiles.headers import Header, ModelKind, Unusable
 from proxy.modelfiles.memory import AGENTS_WINDOW, Room, VramEstimator, grows_with_slots
@@ -47,6 +47,17 @@ def command_for(folder: FolderSettings, model: FolderModel, header: Header) -> l
     return [*folder.command, *flags, *_KIND_FLAGS[model.kind], "--port", "{port}"]
 
 
+def window_flags(folder: FolderSettings, entry: BackendSettings, cap: int | None) -> list[str]:
+    """These overrule a `-c` that the folder gives to all of its models."""
+    own = read_llama_flags(entry.args or (), entry.env)
+    flags = LlamaFlags(read_llama_flags(folder.command, folder.env) | own)
+    if "--ctx-size" in own or "--ctx-size" not in flags.values:
+        return []
+    given = flags.context and flags.window(None)
+    window = min(filter(None, (entry.context or given, cap)), default=None)
+    return ["-c", str(whole_cells(window) * flags.pools)] if window and window != given else []
+
+
 def draft_flags(
     model: FolderModel,
     flags: LlamaFlags,
@@ -57,7 +68,7 @@ def draft_flags(
     """A draft head makes replies faster, but must not cost the window that an agent needs."""
     if not model.draft or not flags.values.keys().isdisjoint(("--model-draft", "--spec-type")):
         return ()
-    words = ("--model-draft", model.draft, "--spec-type", draft_type_of(model.draft))
+    words = ("--model-draft", model.draft, "--spec-type", draft_type_of(model.draft) or "draft-mtp")
     with_it = LlamaFlags(flags.values | read_llama_flags(words, {}))
     estimator = VramEstimator.of(with_it, headers, on_cards=bool(room.cards))
     assert estimator is not None

@@ -16,6 +16,7 @@ from proxy.core.jsonio import object_or_none
 from proxy.modelfiles.headers import SPLIT, Header, ModelKind, Unusable
 
 _DRAFT_HEADS = ("mtp-", "eagle3-", "dflash-", "dspark-")
+_HEADS_IN_A_MODEL = 4  # A model is at least so many times as large as its draft head.
 _MOST_ENTRIES = 200_000
 _WIDEST_OF_ITS_OWN = 1024
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([^/]+)/")
@@ -127,21 +128,60 @@ def draft_type_of(path: str) -> str:
     return f"draft-{name.partition('-')[0]}" if name.startswith(_DRAFT_HEADS) else ""
 
 
-def is_companion(path: str) -> bool:
-    return "mmproj" in Path(path).name.lower() or bool(draft_type_of(path))
+def draft_heads_among(sizes: Mapping[str, int]) -> set[str]:
+    """A folder named MTP may hold heads for the models above it, or else whole models."""
+    if all(_folder_of_a_head(path) == place_of(path)[:-1] for path in sizes):
+        return set(filter(draft_type_of, sizes))
+    largest = defaultdict[object, int](int)
+    for path, size in sizes.items():
+        for folder in _folders_of(path):
+            largest[folder, family_of(path)] = max(largest[folder, family_of(path)], size)
+    return {
+        path
+        for path, size in sizes.items()
+        if draft_type_of(path)
+        or (
+            _folder_of_a_head(path) != place_of(path)[:-1]
+            and _HEADS_IN_A_MODEL * size < largest[_folder_of_a_head(path), _family_of_a_head(path)]
+        )
+    }
+
+
+def _folder_of_a_head(path: str) -> tuple[str, ...]:
+    folder = place_of(path)[:-1]
+    return folder[:-1] if folder and folder[-1].lower() == "mtp" else folder
+
+
+def _family_of_a_head(path: str) -> str:
+    own = (word for word in _words(path) if f"{word}-" not in _DRAFT_HEADS)
+    return family_of(f"{'-'.join(own)}.gguf")
+
+
+def is_a_projector(path: str) -> bool:
+    return "mmproj" in Path(path).name.lower()
+
+
+def may_be_the_projector_of(model: str, projector: str) -> bool:
+    """It goes by their names alone."""
+    return family_of(model).startswith(family_of(projector))
 
 
 def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderModel]:
     usable = {path: header for path, header in headers.items() if isinstance(header, Header)}
     projectors = {p: h for p, h in usable.items() if h.is_projector or "mmproj" in _words(p)}
-    models = {p: h for p, h in usable.items() if h.is_servable and not is_companion(p)}
+    draft_heads = draft_heads_among({path: each.size for path, each in usable.items()})
+    models = {
+        path: each
+        for path, each in usable.items()
+        if each.is_servable and not is_a_projector(path) and path not in draft_heads
+    }
     in_folder = defaultdict(list)
     drafts = defaultdict(list)
     widths = defaultdict[tuple[str, ...], dict[str, int]](dict)
     for path in projectors:
         in_folder[place_of(path)[:-1]].append(path)
-    for path in filter(draft_type_of, usable):
-        drafts[place_of(path)[:-1]].append(path)
+    for path in sorted(draft_heads):
+        drafts[_folder_of_a_head(path)].append(path)
     for path, header in models.items():
         for folder in _folders_of(path):
             widths[folder][family_of(path)] = header.number("embedding_length")
@@ -160,18 +200,18 @@ def models_among(headers: Mapping[str, Header | Unusable]) -> Iterator[FolderMod
             for each in drafts.get(folder, ())
             if _drafts_for(each, path, is_alone=len(widths[folder]) == 1)
         )
-        draft = min(heads, key=lambda each: draft_rank(each, usable[each].size), default=None)
+        draft = min(heads, key=lambda each: _draft_rank(each, usable[each].size), default=None)
         yield FolderModel(path, kind, *(projector, draft) * (kind is ModelKind.CHAT))
 
 
 def _drafts_for(head: str, model: str, *, is_alone: bool) -> bool:
-    own = family_of(Path(head).name.partition("-")[2])
+    own = _family_of_a_head(head)
     return family_of(model) == own or (is_alone and family_of(model).startswith(own))
 
 
-def draft_rank(path: str, size: int) -> tuple[int, int]:
+def _draft_rank(path: str, size: int) -> tuple[int, int]:
     """Less is better. A head that was trained with its model comes first, and then a small one."""
-    return _DRAFT_HEADS.index(f"{draft_type_of(path).removeprefix('draft-')}-"), size
+    return _DRAFT_HEADS.index(f"{draft_type_of(path).removeprefix('draft-') or 'mtp'}-"), size
 
 
 def _folders_of(path: str) -> tuple[tuple[str, ...], ...]:

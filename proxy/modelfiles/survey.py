@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from proxy.config.flags import LlamaFlags, llama_flags, read_llama_flags
-from proxy.config.schema import Config, FolderSettings
-from proxy.config.values import DAY, file_path, name_pattern
-from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of, usual_folders
+from proxy.config.schema import Config, FolderSettings, UsualFolder
+from proxy.config.values import DAY, name_pattern
+from proxy.modelfiles.folders import FolderModel, gguf_files, models_among, stem_of
 from proxy.modelfiles.headers import Header, HeaderCache, ModelKind, Unusable
 from proxy.modelfiles.names import Named, named
+
+NO_MODEL_YET = "there is no model yet. Get one with: turnout pull OWNER/REPOSITORY"
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class Surveyor:
     def survey(self, config: Config) -> Survey:
         in_folders = dict[str, list[str]]()
         warnings = list[str]()
-        empty = list[str]()
         for folder in config.folders:
+            is_usual = isinstance(folder, UsualFolder)
+            if is_usual and not os.path.exists(folder.path):  # noqa: PTH110
+                continue
             paths, unread = gguf_files(folder.path)
             patterns = [name_pattern(each.lower().removesuffix(".gguf")) for each in folder.exclude]
             stems = {path: stem_of(path).lower() for path in paths} if patterns else {}
@@ -45,11 +49,10 @@ class Surveyor:
                 for each, pattern in zip(folder.exclude, patterns, strict=True)
                 if "*" not in each and not any(map(pattern.fullmatch, stems.values()))
             )
-            empty += [folder.path] * (not paths and not unread)
-        if empty and any(in_folders.values()):  # Other programs make these, and leave them empty.
-            usual = set(usual_folders())
-            empty = [each for each in empty if file_path(each) not in usual]
-        warnings += (f"the folder {each} has no GGUF file yet" for each in empty)
+            if not paths and not unread and not is_usual:
+                warnings.append(f"the folder {folder.path} has no GGUF file yet")
+        if config.folders and not warnings and not any(in_folders.values()):
+            warnings.append(NO_MODEL_YET)
         added = [each.command for each in config.folders]
         added += [each.args for each in config.backends.values() if each.args]
         commands = [LlamaFlags(read_llama_flags(each, {})) for each in added]

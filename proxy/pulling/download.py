@@ -44,8 +44,11 @@ class Download:
     def _whole(self) -> Path:
         if self.folder:
             return Path(self.folder, self.repository.name, self.file.path)
-        own = repo_folder_name(repo_id=self.repository.name, repo_type="model")
-        return hub_cache() / own / "blobs" / self.file.etag
+        return self._blob
+
+    @property
+    def _blob(self) -> Path:
+        return _in_the_cache(self.repository) / "blobs" / self.file.etag
 
     @property
     def _part(self) -> Path:
@@ -75,11 +78,17 @@ class Download:
             return self._whole
         # This links a blob into the cache. It also brings a file that is too large for plain HTTP.
         place = Path(self.folder, self.repository.name) if self.folder else None
-        name = self.repository.name
-        return Path(hf_hub_download(name, self.file.path, cache_dir=hub_cache(), local_dir=place))
+        name, commit = self.repository.name, self.repository.commit
+        return Path(
+            hf_hub_download(
+                name, self.file.path, revision=commit, cache_dir=hub_cache(), local_dir=place
+            )
+        )
 
     def _lock_of_the_hub(self) -> Path:
-        return hub_cache() / ".locks" / self._whole.parent.parent.name / f"{self.file.etag}.lock"
+        return (
+            hub_cache() / ".locks" / _in_the_cache(self.repository).name / f"{self.file.etag}.lock"
+        )
 
     def _is_there(self) -> bool:
         """A blob is named after its content, but a folder may hold an older revision."""
@@ -88,6 +97,9 @@ class Download:
 
     def _fetch(self, report: Report) -> None:
         file = self.file
+        if self.folder and _size_of(self._blob) == file.size:
+            report(Progress(f"Copying {file.path} from the hub's cache."))
+            shutil.copyfile(self._blob, self._part)
         with _Watched(self._part, "a") as part:
             part.on_write = lambda done: report(
                 Progress(file.path, f"sha256:{file.etag}", file.size, done)
@@ -98,6 +110,9 @@ class Download:
         if not self._is_intact(self._part):
             self._part.unlink()
             raise PullError(f"{file.path} arrived damaged, and was deleted. Pull it again")
+        if self.folder and self._whole.exists():
+            older = self._whole.replace(f"{self._whole}.old")
+            report(Progress(f"The file that was there differs, and is kept as {older}"))
         self._part.replace(self._whole)
 
     def _is_intact(self, path: Path) -> bool:
@@ -105,6 +120,16 @@ class Download:
             return _size_of(path) == self.file.size
         with path.open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest() == self.file.etag
+
+
+def _in_the_cache(repository: Repository) -> Path:
+    return hub_cache() / repo_folder_name(repo_id=repository.name, repo_type="model")
+
+
+def note_the_revision(repository: Repository) -> None:
+    """Of several revisions in the cache, every tool takes the one that this file names."""
+    (refs := _in_the_cache(repository) / "refs").mkdir(exist_ok=True)
+    (refs / "main").write_text(repository.commit)
 
 
 def _size_of(path: Path) -> int:

@@ -37,7 +37,7 @@ class Repository:
     def __init__(self, name: str) -> None:
         info = HfApi().model_info(name, files_metadata=True, timeout=30)
         self.name = info.id
-        self._commit = info.sha
+        self.commit = str(info.sha)
         self.sizes = {
             each.rfilename: each.size or self.file(each.rfilename).size  # A mirror may list none.
             for each in info.siblings or ()
@@ -45,7 +45,7 @@ class Repository:
         }
 
     def _url(self, path: str) -> str:
-        return hf_hub_url(self.name, path, revision=self._commit)
+        return hf_hub_url(self.name, path, revision=self.commit)
 
     def file(self, path: str) -> HubFile:
         facts = get_hf_file_metadata(self._url(path))

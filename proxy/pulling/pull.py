@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from proxy.config.values import format_size
 from proxy.modelfiles.headers import Unusable, parts_of
 from proxy.pulling import quantisations
-from proxy.pulling.download import Download, check_the_disk
+from proxy.pulling.download import Download, check_the_disk, note_the_revision
 from proxy.pulling.hub import Repository, explained
 from proxy.pulling.job import Progress, PullError, PullJob, Report
 from proxy.pulling.quantisations import Quantisation
@@ -26,6 +26,8 @@ def pull(job: PullJob, report: Report) -> str:
         downloads = [Download(repository, repository.file(p), job.folder) for p in chosen.files]
         check_the_disk(downloads, job.folder)
         paths = {each.file.path: each.run(_now_and_then(report)) for each in downloads}
+        if not job.folder:
+            note_the_revision(repository)
     return str(paths[chosen.path])
 
 
@@ -50,10 +52,13 @@ def _choose(job: PullJob, repository: Repository, report: Report) -> Quantisatio
 
 def _now_and_then(report: Report) -> Report:
     due = 0.0
+    told = 0
 
     def sometimes(progress: Progress) -> None:
-        nonlocal due
-        if progress.completed == progress.total or time.monotonic() >= due:
+        nonlocal due, told
+        percent = 100 * (progress.completed or 0) // (progress.total or 1)
+        if percent != told or not progress.total or time.monotonic() >= due:
+            told = percent
             due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
             report(progress)
 

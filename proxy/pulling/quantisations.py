@@ -9,8 +9,10 @@ from pathlib import PurePosixPath
 from proxy.config.flags import CONTEXT, LlamaFlags
 from proxy.config.values import format_size
 from proxy.modelfiles.folders import (
+    draft_heads_among,
     family_of,
-    is_companion,
+    is_a_projector,
+    may_be_the_projector_of,
     projector_rank,
     quantisation_of,
     stem_of,
@@ -22,6 +24,8 @@ from proxy.pulling.job import PullError
 
 _UNQUANTISED = re.compile(r"b?fp?(16|32)", re.IGNORECASE)
 _FOUR_BITS = re.compile(r"q4|fp4", re.IGNORECASE)
+_TWO_BITS = re.compile(r"q2", re.IGNORECASE)
+_BARELY_WORKING = re.compile(r"q1|iq2_x", re.IGNORECASE)
 _SHORTER_WINDOWS = (32768, 16384)
 _MOST_NAMED = 30
 
@@ -65,14 +69,16 @@ def named_by(name: HubName, sizes: Mapping[str, int]) -> list[Quantisation]:
 
 def _models_among(sizes: Mapping[str, int]) -> Iterator[Quantisation]:
     files = [path for path in sizes if path.lower().endswith(".gguf")]
-    projectors = [path for path in files if "mmproj" in stem_of(path).lower()]
+    projectors = list(filter(is_a_projector, files))
+    companions = draft_heads_among({path: sizes[path] for path in files}).union(projectors)
     for path in files:
         parts = parts_of(path)
         is_a_matrix = stem_of(path).lower().startswith("imatrix") or ".imatrix.gguf" in path
-        if path != parts[0] or is_companion(path) or is_a_matrix or not sizes.keys() >= {*parts}:
+        if path != parts[0] or path in companions or is_a_matrix or not sizes.keys() >= {*parts}:
             continue
         near = (p for p in projectors if PurePosixPath(p).parent in PurePosixPath(path).parents)
-        projector = max(near, key=lambda each: projector_rank(path, each), default=None)
+        ranked = ((may_be_the_projector_of(path, p), projector_rank(path, p), p) for p in near)
+        *_, projector = max(ranked, default=(False, (), None))
         size = sum(map(sizes.__getitem__, parts))
         yield Quantisation(path, size, projector, sizes[projector] if projector else 0)
 
@@ -83,6 +89,7 @@ def best_of(
     """Returns the choice and the reason for it. `header` may be that of any of them."""
     # 8 bits answer as well as 16, at half the size and twice the speed.
     usable = [each for each in offered if not _UNQUANTISED.fullmatch(each.label)] or offered
+    usable = [each for each in usable if not _BARELY_WORKING.search(each.label)] or usable
     full = _estimator(usable[0], header).longest_window(AGENTS_WINDOW)
     place = "the cards have" if room.cards[1:] else "the card has" if room.cards else ""
     has = f"{place or 'half of the main memory is'} {format_size(room.size)}"
@@ -97,8 +104,10 @@ def best_of(
             why += f", and {has}."
             if larger := usable[len(fitting) :]:
                 why += f" {larger[0].label} would need {format_size(need(larger[0], window))}."
-            elif len(usable) < len(offered):
+            elif best is not offered[-1]:
                 why += " An unquantised file would be slower, and hardly better."
+            if _TWO_BITS.search(best.label):
+                why += " Two bits cost much accuracy, so a smaller model may do better."
             return best, why + f" None fits with {full:,}, which agents want." * (window < full)
     # Layers on the CPU are slow, so more than four bits would not be worth their size.
     most = max((each.size for each in usable if _FOUR_BITS.search(each.label)), default=0)

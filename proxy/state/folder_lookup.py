@@ -74,6 +74,12 @@ def _usual_folder(startup: Startup) -> Path:
     return by_name
 
 
+def served_files() -> list[Path]:
+    """Returns the config files that this user has run Turnout with, the latest first."""
+    notes = sorted(usual_root().glob(f"*/{_FILE}"), key=lambda note: -note.parent.stat().st_mtime)
+    return [Path(file) for note in notes for file in _saved_setup(note.parent).files]
+
+
 def state_folder_of(startup: Startup) -> StateFolder | None:
     """It blocks."""
     if (setting := startup.config.state) == "off":

@@ -14,7 +14,7 @@ _CAUSES = {
     "truncated": "More old messages were dropped to fit the window, so all after them has moved. "
     "A longer window would help.",
     "moved": "The earlier prompt had gone to another backend.",
-    "restarted": "The server had been started again since. A longer `ttl` would help, and so "
+    "restarted": "The server had been started again since. A longer `idle_stop` would help, and so "
     "would `{cache}` in a llama-server's command.",
     "dropped": "The engine had dropped it from its cache.",
 }
@@ -44,7 +44,12 @@ def _help(cause: str, details: Json) -> str:
         return "With `read_ahead: true`, an idle engine would read it before the next turn comes."
     is_of_the_system = cause == "changed" and details["change"]["role"] in ("system", "developer")
     if is_of_the_system and not details["steady_prompt"]:
-        return "With `steady_prompt: true`, lines that vary would move to after the tools."
+        return (
+            "With `steady_prompt: true` on the model in routes.yaml, lines that vary would move to "
+            "the first user message, and all before that would stay cached."
+        )
+    if is_of_the_system:
+        return "`steady_prompt` moves a line once it has seen it vary, so the gain comes next time."
     return ""
 
 
@@ -55,7 +60,7 @@ def notes_on_the_cache(request: Json) -> Iterator[str]:
         yield f"{tokens:,} tokens had been read ahead, while the engine was idle."
     if lines := request.get("moved_lines"):
         which = "1 line" if lines == 1 else f"{lines:,} lines"
-        yield f"`steady_prompt` moved {which} of its system prompt to after the tools."
+        yield f"`steady_prompt` moved {which} of its system prompt to the first user message."
     if details := request.get("reread_details"):
         cause = request["reread"]
         cost = f", which took {details['seconds']:.2f} s" if details["seconds"] else ""

@@ -37,6 +37,9 @@ class OllamaPull:
             _, client = self.gate.identify(request.scope, request.headers)
         body = Fields(await small_body(request, self.fleet.config))
         name = body.optional("model", str) or body.optional("name", str) or ""
+        is_streamed = body.optional("stream", bool) is not False
+        if is_admin and HubName.of(name) and not self.fleet.catalog.named(name):
+            return await self._pull(request, name, is_streamed)
         try:
             allowed_model(self.fleet, name, client)
         except ApiError as error:
@@ -44,7 +47,7 @@ class OllamaPull:
                 raise
             if not is_admin:
                 raise ApiError(403, "admin_only", f"{error.message}; {_ONLY_THE_ADMIN}") from None
-            return await self._pull(request, name, body.optional("stream", bool) is not False)
+            return await self._pull(request, name, is_streamed)
         return Response(_line(_SUCCESS), media_type=jsonio.JSON)
 
     async def _pull(self, request: Request, name: str, is_streamed: bool) -> Response:

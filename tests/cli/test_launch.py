@@ -5,10 +5,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.support.client import bearer
+from tests.support.gguf_files import write_model
 from tests.support.processes import TURNOUT, Program, free_port, turnout
 from tests.support.waiting import until
 
@@ -46,7 +48,7 @@ async def held(lab, name, *flags):
 async def test_the_agent_gets_the_real_window_its_arguments_and_no_other_key(lab):
     _, proxy = await lab.pair(window=100_000)
     own = {"ANTHROPIC_API_KEY": "paid", "TURNOUT_ADMIN_KEY": "boss", "no_proxy": "corp"}
-    result = await launch(lab, "claude", "--url", proxy.url, "--", "-p", "Hi there", **own)
+    result = await launch(lab, "claude", "--url", proxy.url, "-p", "Hi there", **own)
     given = json.loads(result.stdout)
     assert (result.returncode, given["arguments"][-2:]) == (7, ["-p", "Hi there"])
     assert given["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "100000"
@@ -74,6 +76,10 @@ async def test_print_shows_the_settings_and_warns_of_a_short_window(lab):
     result = await launch(lab, "codex", "--print", "--url", proxy.url)
     assert "-c model_context_window=32768" in result.stdout
     assert "is short for Codex" in result.stderr
+    lines = (await launch(lab, "claude", "--print", "--url", proxy.url)).stdout
+    ran = subprocess.run(["sh"], input=lines, cwd=lab.folder, capture_output=True, text=True)
+    settings = lab.folder / json.loads(ran.stdout)["arguments"][1]
+    assert json.loads(settings.read_text())["env"]["ANTHROPIC_BASE_URL"] == proxy.url
 
 
 async def test_a_key_is_borrowed_for_the_run_unless_the_agent_has_its_own(lab):
@@ -109,14 +115,33 @@ async def test_its_own_turnout_lasts_until_the_last_launch_has_gone(lab):
         assert await first.exit_status() == 7
         assert (await client.chat()).status == 200
     await until(is_gone)
-    assert (await launch(lab, "claude")).returncode == 7
+    with (lab.folder / "routes.yaml").open("a") as file:
+        file.write("\nclients: {ann: hers}")
+    fresh = str(lab.folder / "state with no admin key yet")
+    assert (await launch(lab, "claude", XDG_STATE_HOME=fresh)).returncode == 7
     assert await is_gone()
 
 
-async def test_a_config_that_came_with_a_repository_is_not_used(lab):
+@pytest.mark.parametrize("text", ["folders: {path: ., command: ./run}", "backends: {a: a.example}"])
+async def test_a_config_that_may_have_come_with_a_project_is_not_used(lab, text):
     _, proxy = await lab.pair()
-    (lab.folder / "routes.yaml").write_text("listen: [")
-    for words in (["init", "-q"], ["add", "routes.yaml"]):
-        subprocess.run(["git", *words], cwd=lab.folder, check=True)
-    result = await asyncio.to_thread(turnout, "models", "--url", proxy.url, cwd=lab.folder)
-    assert ("came with a git repository" in result.stderr, "sim" in result.stdout) == (True, True)
+    (file := lab.folder / "routes.yaml").write_text(text)
+    for mode, is_ignored in ((0o644, True), (0o600, False)):
+        file.chmod(mode)
+        result = await asyncio.to_thread(turnout, "models", "--url", proxy.url, cwd=lab.folder)
+        assert ("it is not used" in result.stderr, "sim" in result.stdout) == (is_ignored, True)
+
+
+async def test_another_program_on_the_port_is_not_taken_for_turnout(lab):
+    other = await lab.server()
+    (lab.folder / "routes.yaml").write_text(f"listen: {other.url[7:]}\nfolders: models")
+    assert "another program answers" in (await launch(lab, "claude")).stderr
+    assert (await asyncio.to_thread(turnout, "models", cwd=lab.folder)).returncode == 0
+
+
+async def test_a_file_of_ones_own_is_preferred_to_a_server_of_unknown_whereabouts(lab):
+    for age, name in ((200, "older"), (100, "pulled"), (300, "old"), (50, "off")):
+        os.utime(write_model(lab.folder / f"models/{name}.gguf"), (time.time() - age,) * 2)
+    backends = {"a": await lab.server(window=65536), "off": {"enabled": False}}
+    proxy = await lab.proxy(backends=backends, folders=str(lab.folder / "models"))
+    assert "Taking pulled." in (await launch(lab, "claude", "--print", "--url", proxy.url)).stderr

@@ -84,6 +84,7 @@ def test_a_taken_port_gets_one_clear_line():
     assert (result.returncode, result.stderr) == (
         1,
         f"cannot listen on {address}: Address already in use. "
+        "If that is a Turnout, `turnout status` shows it. "
         "Choose another address with --listen HOST:PORT\n",
     )
 

@@ -59,6 +59,20 @@ async def test_no_window_is_longer_than_the_caps_need(box, config, context):
     assert (await start_of(box, await serving(box, **config)))["context"] == context
 
 
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        ({"backends": {NAME: {"context": "32K"}}}, 32768),
+        ({"models": {NAME: {"context": "8K"}}}, 8192),
+        ({"models": {NAME: {"context": "128K"}}}, 65536),
+    ],
+)
+async def test_a_window_in_the_folders_command_gives_way(box, config, context):
+    folder = {"path": str(box.lab.folder / "models"), "command": "llama-server -c 65536"}
+    proxy = await box.proxy(**{"backends": {}, **config}, folders=folder)
+    assert (await start_of(box, proxy))["context"] == context
+
+
 @pytest.mark.parametrize("backends", [{}, {NAME: {"args": "-ub 2048"}}])
 async def test_the_switch_works_and_a_disabled_folder_stays_off(box, backends):
     proxy = await serving(box, backends, profiles={"games": {"folders": {"enabled": False}}})
@@ -86,6 +100,7 @@ async def test_a_misspelt_entry_is_named_and_serves_nothing(box, is_in_a_profile
         ("{args: -m other.gguf}", "leave out the model"),
         ("{args: llama-server -ub 1}", "only flags"),
         ("{args: -ub 1, url: localhost:1}", "for a folder's model"),
+        ("{args: -c 4096, context: 8K}", "not as both"),
         ("{sleep: true}", "cannot apply"),
         ("{gpus: 04:00.0, place_on: 07:00.0}", "either"),
     ],
@@ -99,6 +114,8 @@ def test_an_entry_that_cannot_work_is_refused(entry, words):
     ("head", "gib", "args", "kind"),
     [
         ("mtp-Qwen3-8B-Q8_0", 1, None, "draft-mtp"),
+        ("MTP/mtp-Qwen3-8B-Q8_0", 1, None, "draft-mtp"),
+        ("MTP/Qwen3-8B-Q8_0-MTP", 0.5, None, "draft-mtp"),
         ("eagle3-F16", 1, None, "draft-eagle3"),
         ("mtp-Qwen3-8B-Q8_0", 12, None, None),
         ("mtp-Qwen3-32B", 1, None, None),

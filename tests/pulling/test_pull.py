@@ -43,10 +43,12 @@ def config_in(lab, text):
 
 
 async def test_a_running_turnout_with_no_config_serves_what_is_pulled(lab, hub):
-    async with serving(lab.folder) as (_, url):
+    async with serving(lab.folder) as (program, url):
         assert "no model yet" in (await run(lab, "models", "--url", url)).stdout
         pulled = await run(lab, "pull", REPOSITORY, "--url", url)
         listed = await run(lab, "models", "--url", url, "--json")
+        write_model(lab.folder / "home/models/later.gguf")
+        await program.says("has later")
     assert "Taking Q8_0 (5 MiB in 2 parts, with its projector): it needs" in pulled.stderr
     assert ("100% of 2 MiB" in pulled.stderr, "served as M-Q8_0" in pulled.stdout) == (True, True)
     (model,) = json.loads(listed.stdout)["models"]
@@ -102,14 +104,32 @@ async def test_a_failure_names_its_cause_and_leaves_no_model(lab, hub, name, var
     assert not list(lab.folder.glob("models/**/*.gguf"))
 
 
+async def test_what_the_hubs_cache_has_is_not_downloaded_again(lab, hub):
+    await run(lab, "pull", f"{REPOSITORY}:Q4_K_M")
+    hub.fetches.clear()
+    config_in(lab, "folders: models")
+    assert "is ready" in (await run(lab, "pull", f"{REPOSITORY}:Q4_K_M")).stdout
+    assert (hub.fetches, len(list(lab.folder.glob("models/**/*.gguf")))) == ([], 2)
+
+
+async def test_a_file_that_the_user_has_changed_is_kept(lab, hub):
+    config_in(lab, "folders: models")
+    own = write_model(lab.folder / "models" / REPOSITORY / "M-Q4_K_M.gguf", MIB)
+    content = own.read_bytes()
+    assert "M-Q4_K_M.gguf.old" in (await run(lab, "pull", f"{REPOSITORY}:Q4_K_M")).stderr
+    assert own.with_suffix(".gguf.old").read_bytes() == content != own.read_bytes()
+
+
 async def test_only_the_admin_pulls_through_ollamas_api_and_the_name_then_works(lab, hub):
     (folder := lab.folder / "models").mkdir()
     keys = {"admin_key": "boss", "viewer_key": "eye", "clients": {"ann": "hers", "anonymous": {}}}
+    write_model(folder / "old.gguf")
     proxy = await lab.proxy(folders=str(folder), **keys)
     body = {"model": f"hub.example/{REPOSITORY}:Q4_K_M"}
     for key in ("hers", "eye", "none"):
         refusal = await proxy.http.post("/api/pull", json=body, headers=bearer(key))
         assert (refusal.status_code, hub.fetches) == (403, [])
+    await proxy.save(models={"old": {"aliases": "*"}})
     answer = await proxy.http.post("/api/pull", json=body, headers=bearer("boss"), timeout=60)
     *steps, last = map(json.loads, answer.text.splitlines())
     assert last == {"status": "success"}

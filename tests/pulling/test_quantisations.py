@@ -11,6 +11,8 @@ from tests.support.gguf_files import SHAPE
 # Its cache takes 8 GiB with an agent's window.
 HEADER = Header({"general.architecture": "llama"} | {f"llama.{k}": v for k, v in SHAPE.items()}, 0)
 SIZES = {
+    "M-8B-UD-IQ1_S.gguf": 1.1,
+    "MTP/M-8B-Q8_0-MTP.gguf": 0.2,
     "M-8B-UD-IQ2_M.gguf": 3,
     "M-8B-Q4_K_M.gguf": 5,
     "M-8B-UD-Q4_K_XL.gguf": 5.2,
@@ -74,13 +76,18 @@ def test_other_names_are_none(name):
 def test_parts_and_the_plainest_projector_come_along():
     projectors = dict.fromkeys(("mmproj-F32.gguf", "mmproj-F16.gguf", "other/mmproj-F16.gguf"), 1)
     (chosen,) = offered("a/b:Q8_0", SIZES | projectors)
-    assert chosen.files == ["mmproj-F16.gguf", *(path for path in SIZES if "Q8_0" in path)]
+    assert chosen.files == ["mmproj-F16.gguf", *(path for path in SIZES if "Q8_0/" in path)]
+
+
+def test_each_of_several_models_gets_its_own_projector():
+    files = ("A-7B-Q4_0.gguf", "A-13B-Q4_0.gguf", "mmproj-A-7B-f16.gguf", "mmproj-A-13B-f16.gguf")
+    assert offered("a/b:A-7B-Q4_0", dict.fromkeys(files, 1))[0].projector == files[2]
 
 
 @pytest.mark.parametrize(
     ("name", "sizes", "words"),
     [
-        ("a/b:Q6_K", SIZES, "has no `Q6_K`. Choose from: UD-IQ2_M, Q4_K_M"),
+        ("a/b:Q6_K", SIZES, "has no `Q6_K`. Choose from: UD-IQ1_S, UD-IQ2_M, Q4_K_M"),
         ("a/b", {"one-Q4_0.gguf": 1, "two-Q4_0.gguf": 1}, "several models.*one-Q4_0, two-Q4_0"),
         ("a/b", {"mmproj-F16.gguf": 1}, "no GGUF model"),
     ],

@@ -14,7 +14,8 @@ from proxy.modelfiles.headers import HeaderCache
 from proxy.modelfiles.memory import from_header
 from tests.support.cards import GIB, Sysfs
 from tests.support.client import user, words
-from tests.support.engines import installed, llama_server
+from tests.support.engines import RECENT, installed, llama_server
+from tests.support.gguf_files import write_working_draft_head
 from tests.support.processes import serving, turnout
 from tests.support.waiting import until
 
@@ -84,6 +85,19 @@ async def test_a_prompt_that_outgrows_the_window_is_answered_after_a_restart(lab
     await until(lambda: proxy.backend("smollm2").lifecycle.window.after_a_restart)
     reply = await proxy.chat(words(4200), model="smollm2", max_tokens=1)
     assert (reply.error, reply.usage["prompt_tokens"] > 4200) == (None, True)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+async def test_a_draft_head_is_used_and_one_that_fails_is_left_out(lab, is_whole):
+    (folder := lab.folder / "models").mkdir()
+    (model := folder / "smol-Q8_0.gguf").symlink_to(installed("smollm2.gguf"))
+    write_working_draft_head(folder / "eagle3-smol-F32.gguf", model, is_whole=is_whole)
+    command = [str(installed(f"{RECENT}/bin/llama-server"))]
+    proxy = await lab.proxy(folders={"path": str(folder), "command": command})
+    question = "What is the capital of France?"
+    reply = await proxy.chat(question, model="smol-Q8_0", temperature=0, max_tokens=12)
+    assert "Paris" in reply.content
+    assert bool(reply.response.json()["timings"].get("draft_n")) is is_whole
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])

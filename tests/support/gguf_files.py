@@ -73,3 +73,29 @@ def write_working_projector(path):
         writer.add_tensor(name, chance.normal(0, 0.1, shape).astype(np.float32))
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
     writer.close()
+
+
+def write_working_draft_head(path, model, *, is_whole=True):
+    """An EAGLE-3 head for that model, with random weights, so that none of its drafts is right."""
+    writer, chance = gguf.GGUFWriter(path, "eagle3"), np.random.default_rng(1)
+    fields = gguf.GGUFReader(model).fields
+    for name, field in fields.items():
+        if name.startswith("tokenizer.ggml."):
+            writer.add_key_value(name, field.contents(), *field.types)
+    width, vocabulary = fields["llama.embedding_length"].contents(), fields["tokenizer.ggml.tokens"]
+    sizes = dict.fromkeys(("embedding_length", "feed_forward_length", "target_hidden_size"), width)
+    sizes |= {"block_count": 1, "attention.head_count": 9, "context_length": 8192}
+    for name, size in sizes.items():
+        writer.add_uint32(f"eagle3.{name}", size)
+    writer.add_array("eagle3.target_layers", [1, 2, 3])
+    writer.add_float32("eagle3.attention.layer_norm_rms_epsilon", 1e-5)
+    norms = ("output_norm", "blk.0.attn_norm", "blk.0.attn_norm_2", "blk.0.ffn_norm")
+    shapes = dict.fromkeys(norms, (width,)) | {"output": (len(vocabulary.data), width)}
+    shapes |= {f"blk.0.attn_{each}": (width, 2 * width) for each in "qkv"}
+    squares = ("attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    shapes |= {f"blk.0.{each}": (width, width) for each in squares}
+    shapes |= {"fc": (width, 3 * width)} if is_whole else {}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", chance.normal(0, 0.1, shape).astype(np.float32))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()

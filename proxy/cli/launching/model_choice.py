@@ -11,6 +11,7 @@ from proxy.core.jsonio import Json
 from proxy.core.log import printable
 
 _AGENTS_WANT = 64_000
+_AWAY = ("down", "disabled", "missing")
 
 
 class Chosen(NamedTuple):
@@ -28,12 +29,28 @@ def described(client: RunningProxy, name: str) -> Chosen:
     return Chosen(info["general.basename"], window, shown["capabilities"])
 
 
-def best_for(agent: Agent, client: RunningProxy) -> str:
-    """It takes the newest of those whose window is long enough."""
+def _standings(admin: RunningProxy) -> dict[str, tuple[bool, bool]]:
+    """Tells whether each model can serve, and whether Turnout starts it. Only an admin knows."""
+    try:
+        status = admin.call("GET", "/admin/status")
+    except CommandError:
+        return {}
+    started = {each["name"] for each in status["backends"] if each["is_started_by_turnout"]}
+    return {
+        each["name"]: (each["state"] not in _AWAY, not started.isdisjoint(each["backends"]))
+        for each in status["models"]
+    }
+
+
+def best_for(agent: Agent, client: RunningProxy, admin: RunningProxy) -> str:
+    """It takes the newest file whose window is long enough. A URL could lead to anybody's cloud."""
+    standings = _standings(admin)
 
     def merit(entry: Json) -> tuple[object, ...]:
         window = entry["details"].get("context_length") or _AGENTS_WANT
-        return window >= agent.least_window, entry["modified_at"]
+        names = (entry["name"], entry["name"].removesuffix(":latest"))
+        can_serve, is_own = next(filter(None, map(standings.get, names)), (True, False))
+        return can_serve, is_own, window >= agent.least_window, entry["modified_at"]
 
     listed = client.call("GET", "/api/tags")["models"]
     chatting = {
@@ -54,9 +71,9 @@ def check_the_window(agent: Agent, model: Chosen) -> None:
         raise CommandError(
             printable(
                 f"{model.name} has a window of {model.window:,} tokens, which is too short for "
-                f"{agent.title}: its instructions alone take about {agent.first_prompt:,}. Raise "
-                "any `context` that limits it, or pull a model that has 64K, and name it with "
-                "--model"
+                f"{agent.title}: its instructions alone take about {agent.first_prompt:,}. Pull "
+                "a model that has 64K, and name it with --model. If you have set a `context` for "
+                "this one, raise that instead"
             )
         )
 

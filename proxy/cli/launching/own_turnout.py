@@ -17,6 +17,7 @@ import click
 
 from proxy.cli.common import CommandError
 from proxy.cli.remote import RunningProxy
+from proxy.cli.setup import which_config
 from proxy.core.log import printable
 from proxy.state.folder import StateFolder, digest, usual_root
 
@@ -25,19 +26,21 @@ _LAST_LINES = 5
 
 
 @contextlib.contextmanager
-def running(proxy: RunningProxy, path: Path | None, *, may_start: bool) -> Iterator[None]:
+def running(proxy: RunningProxy, path: Path | None, *, may_start: bool) -> Iterator[bool]:
+    """Gives whether it had to start one."""
     lock_path = StateFolder(usual_root()).folder() / f"launch-{digest(proxy.url)}.lock"
     with lock_path.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         if proxy.answers(must_be=not may_start):
-            yield
+            yield False
             return
         log = lock_path.with_suffix(".log")
-        click.echo(printable(f"Starting Turnout at {proxy.url}. Its log is {log}"), err=True)
+        for line in (f"Starting Turnout at {proxy.url}. Its log is {log}", which_config(path)):
+            click.echo(printable(line), err=True)
         process = _start(path, lock_path, log)
         try:
             _wait_until_it_answers(proxy, process, log)
-            yield
+            yield True
         finally:
             if _is_the_last(lock):
                 process.terminate()
