@@ -16,7 +16,10 @@ CLOSING_OF_A_BUDGET = (
     f"{_TIME_IS_UP}, so I will now write my full reply, and finish the work in it.\n"
 )
 CLOSING_WITH_TOOLS = f"{_TIME_IS_UP}, so I will now act on what I have worked out.\n"
-ASKING = "Your time to think is up. Now write your whole answer, in the language of my request."
+ASKING = (
+    "Your time to think is up. Now write the answer itself, as briefly as you can, "
+    "in the language of my request."
+)
 ASKING_WITH_TOOLS = "Your time to think is up. Now act on what you have worked out."
 # A small model may repeat any of these sentences.
 ECHO = re.compile(

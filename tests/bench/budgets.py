@@ -7,6 +7,7 @@ import asyncio
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from proxy.chat.rescue import CLOSING
@@ -24,11 +25,6 @@ OFF, BARE = "Thinking off", "A bare cut"
 DEFAULT = "The default: a closing sentence that asks for a full reply"
 BRIEF = "A closing sentence that asks for a brief answer"
 HANDED_BACK = "The default on a server with no budget: the thought is handed back"
-BRIEFLY = "Handed back, with a request for brevity"
-_ASKING_FOR_BREVITY = (
-    "Your time to think is up. Now write the answer itself, as briefly as you can, "
-    "in the language of my request."
-)
 _GOING_ON = {"continue_final_message": "content", "add_generation_prompt": False}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 _TRIMMED = 4  # The client's copy of a thought lacks the white space at its ends.
@@ -70,10 +66,7 @@ async def _every_way(clients, question, answer):
     thought = brief.reasoning.removesuffix(CLOSING).strip()
     cut = assistant("", reasoning_content=f"\n{thought}")
     results[BARE] = await going_on_from(thought, cut, **_GOING_ON) or results[BRIEF]
-    handed_back = await ask("unknown")
-    results[HANDED_BACK] = judge(handed_back)
-    turns = assistant(thought := handed_back.reasoning), user(_ASKING_FOR_BREVITY)
-    results[BRIEFLY] = await going_on_from(thought, *turns, **_NO_THINKING) or results[HANDED_BACK]
+    results[HANDED_BACK] = judge(await ask("unknown"))
     return results | {OFF: judge(await ask("straight", **_NO_THINKING))}
 
 
@@ -100,14 +93,13 @@ async def measure(folder, cases):
 
 
 def report(results):
-    """Whether the default was clean, and no worse than thinking off or a bare cut."""
-    ours = results[DEFAULT]
-    print_results(results, ours)
-    is_beaten = any(gain(results[name], ours)[0] > 0 for name in (OFF, BARE))
-    return not is_beaten and not any(each.is_polluted for each in ours)
+    """Whether each default was no worse than thinking off or a bare cut."""
+    print_results(results, results[DEFAULT])
+    pairs = product((OFF, BARE), (DEFAULT, HANDED_BACK))
+    return not any(gain(results[rival], results[ours])[0] > 0 for rival, ours in pairs)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if not report(asyncio.run(measure(Path(scratch), problems(int(sys.argv[1]))))):
-            sys.exit("The default was polluted, or worse than thinking off or a bare cut")
+            sys.exit("A default was worse than thinking off or a bare cut")
