@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -58,6 +57,7 @@ from proxy.usage.recorder import UsageRecorder
 from proxy.web.access import Gate, refuse_the_shut_out
 from proxy.web.endpoint import Endpoint, Identify
 from proxy.web.info_routes import InfoRoutes
+from proxy.web.machine_route import MachineRoute
 from proxy.web.ollama_routes import OllamaRoutes
 from proxy.web.pacer import Pacer
 from proxy.web.routes import http_app
@@ -95,7 +95,7 @@ class Turnout:
         self.fleet = fleet = Fleet(self._side_calls, gpus, hints, Secrets(own_admin_key))
         self.gate = gate = Gate(own_admin_key)
 
-        run = secrets.token_hex(6)  # This tells the process from earlier ones and other replicas.
+        run = fleet.id
         quotas = QuotaCounters(run)
         self._membership = membership = membership_of(startup.config.cluster, run, fleet, quotas)
         self._running = running = RunningRequests()
@@ -171,7 +171,9 @@ class Turnout:
             },
         )
         info = InfoRoutes(fleet, gate, membership.responses, keep_alive)
-        app = http_app(info, endpoint, OllamaRoutes(fleet, gate, clock).routes() + admin.routes())
+        machine = MachineRoute(gate, fleet, scheduler, forecaster, supervisor, running)
+        others = (OllamaRoutes(fleet, gate, clock), machine, admin)
+        app = http_app(info, endpoint, [route for each in others for route in each.routes()])
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))
 
     @contextlib.asynccontextmanager

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from proxy.admin import machines
 from proxy.config.schema import ClientSettings
 from proxy.config.values import did_you_mean
-from proxy.core.errors import ApiError
+from proxy.core.errors import ApiError, bad_request
 from proxy.core.jsonio import Json
 from proxy.fleet.backend import Backend
-from proxy.fleet.catalog import Model
+from proxy.fleet.catalog import Model, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import ARRIVING, Phase
@@ -47,7 +49,28 @@ class ModelControls:
         answer = {"model": model.name, "backend": backend.name, "gpus": cards}
         return answer | {"seconds": round(seconds, 2)}
 
-    async def log(self, name: str, after: int) -> Json:
+    def _on_a_machine(self, name: str, front: Collection[str]) -> tuple[Backend, str] | None:
+        """Returns the machine whose log is meant, and what the server is called there."""
+        backends = self.fleet.backends
+        if name in backends and (report := backends[name].facts.machine):
+            offers = [each for each in report.models if not each.comes_back]
+            meant = [each for each in offers if each.is_loaded] or offers
+            if len(meant) != 1:
+                names = ", ".join(f"{name}/{each.name}" for each in offers) or "it has none"
+                raise bad_request(f"{name} is another Turnout; name one of its models ({names})")
+            return backends[name], meant[0].name
+        if name not in backends and (model := self.fleet.catalog.names.get(name)):
+            onward = [each for each in model.targets if not each.leads_to(front)]
+            logged = [t for t in onward if t.engine.is_turnout or t.backend.settings.command]
+            best = max(logged, key=lambda t: (t.is_loaded, not t.engine.is_turnout), default=None)
+            return (best.backend, best.upstream_name) if best and best.engine.is_turnout else None
+        first, _, rest = name.partition("/")
+        is_named = rest and first in backends and backends[first].engine.is_turnout
+        return (backends[first], rest) if is_named and name not in backends else None
+
+    async def log(self, name: str, after: int, front: Collection[str]) -> Json:
+        if remote := self._on_a_machine(name, front):
+            return await machines.log_on(*remote, after)
         backends = self.fleet.backends
         model = self.fleet.catalog.names.get(name)
         meant = [backends[name]] if name in backends else list(model.positions) if model else []
@@ -66,16 +89,27 @@ class ModelControls:
         hidden = await asyncio.to_thread(list, map(self.fleet.secrets.hide, lines))
         return {"backend": backend.name, "lines": hidden, "next": count}
 
-    async def unload(self, name: str | None, on_backend: str | None) -> Json:
+    async def unload(
+        self, name: str | None, on_backend: str | None, front: Collection[str]
+    ) -> Json:
         """With no name, it unloads everything that Turnout can stop or put to sleep."""
         backends = list(self.fleet.backends.values())
+        models = list(self.fleet.catalog.models.values())
         if name is not None:
             model, only = self._meant_by(name, is_a_backend=name == on_backend)
             backends = (
                 [only] if only else [b for b in model.positions if on_backend in (None, b.name)]
             )
+            models = models if only else [model]
         ours = list(filter(self.supervisor.can_unload, backends))
-        if name is not None and not ours:
+        remote = [
+            target
+            for model in models
+            for target in model.targets
+            if target.engine.is_turnout and target.backend in backends
+            if not target.leads_to(front)
+        ]
+        if name is not None and not ours and not remote:
             message = f"Turnout does not start the servers of {name}, so it cannot unload them"
             raise ApiError(409, "not_hosted", f"{message}. Give the backend a `command` or `sleep`")
         present = [b.name for b in ours if b.phase in (*ARRIVING, Phase.RUNNING)]
@@ -83,4 +117,16 @@ class ModelControls:
         await asyncio.gather(*map(self.supervisor.until_gone, ours))
         if staying := [b.name for b in ours if b.state is State.UP and not b.settings.command]:
             raise ApiError(409, "not_unloaded", f"{', '.join(staying)} could not be put to sleep")
-        return {"unloaded": present}
+        is_all_there_is = name is not None and not ours
+        return {"unloaded": present + await self._unload_elsewhere(remote, is_all_there_is)}
+
+    async def _unload_elsewhere(self, targets: list[Target], must_work: bool) -> list[str]:
+        """Raises a machine's refusal only if none of them could do it, and it `must_work`."""
+        awake = {(t.backend, t.served_name) for t in targets if t.backend.health.is_up}
+        calls = (machines.unload_on(*each, self.fleet) for each in awake)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        for error in (each for each in answers if isinstance(each, BaseException)):
+            is_not_hosted = isinstance(error, ApiError) and error.code == "not_hosted"
+            if not is_not_hosted or (must_work and not any(isinstance(a, list) for a in answers)):
+                raise error
+        return sorted({name for each in answers if isinstance(each, list) for name in each})

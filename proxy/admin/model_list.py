@@ -11,6 +11,8 @@ _WORDS = {State.LOADING: "loading", State.ASLEEP: "asleep", State.DOWN: "down"}
 def _state(target: Target) -> str:
     if not target.backend.enabled:
         return "disabled"
+    if target.engine.is_turnout and target.backend.state is State.UP and target.obstacle:
+        return "down"
     return "loaded" if target.is_loaded else _WORDS.get(target.backend.state, "stopped")
 
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from starlette.requests import Request
 
-from proxy.admin import captures
+from proxy.admin import captures, machines
 from proxy.apis.openai import chat
 from proxy.config.values import did_you_mean
 from proxy.core.errors import CANCELLED, CANCELLED_CODE, ApiError, bad_request
@@ -18,6 +18,7 @@ from proxy.fleet.fleet import Fleet
 from proxy.telemetry.record_json import NOT_FAILED, OUTCOMES
 from proxy.telemetry.request_log import RequestLog
 from proxy.telemetry.timeline import story_of
+from proxy.upstream.peer import via_in
 from proxy.usage.database import RequestFilter
 from proxy.web.access import Gate, Role
 
@@ -85,6 +86,8 @@ class Requests:
         if not (found := running or await request_log.past(search, 1)):
             raise ApiError(404, "request_not_found", self._why_missing(search.id))
         answer = found[0] | story_of(found[0])
+        front = via_in(request.headers)
+        answer["notes"] += await machines.notes_from_machines(answer, self.fleet, front)
         bodies = None
         if request.state.role is Role.ADMIN and (capture := request_log.capture_of(answer)):
             base = request.query_params.get("base") or str(request.base_url)

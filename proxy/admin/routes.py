@@ -27,6 +27,7 @@ from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.chart_points import ChartPoints
 from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.reporter import Reporter
+from proxy.upstream.peer import via_in
 from proxy.usage.recorder import UsageRecorder
 from proxy.usage.report import UsageQuery
 from proxy.web.access import Gate, Role
@@ -167,13 +168,14 @@ class Admin:
 
     async def _unload(self, request: Request) -> Json:
         name = name_in(request) if request.path_params else None
-        return await self.controls.unload(name, request.query_params.get("backend"))
+        backend = request.query_params.get("backend")
+        return await self.controls.unload(name, backend, via_in(request.headers))
 
     async def _log(self, request: Request) -> Json:
         after = request.query_params.get("after", "0")
         if not re.fullmatch("[0-9]{1,18}", after):
             raise bad_request("`after` must be the `next` of an earlier answer", "after")
-        return await self.controls.log(name_in(request), int(after))
+        return await self.controls.log(name_in(request), int(after), via_in(request.headers))
 
     async def _lend_a_key(self, request: Request) -> Json:
         key, key_id = self.gate.lend_a_key()

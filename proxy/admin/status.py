@@ -14,6 +14,7 @@ from proxy.fleet.fleet import Fleet, unknown_limits
 from proxy.fleet.folder_backends import FolderBackend
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import Phase, Trouble, TroubleKind
+from proxy.fleet.machine_cards import cards_of_machines
 from proxy.gpus.cards import Card
 from proxy.gpus.listing import card_as_json
 from proxy.hosting.supervisor import Supervisor
@@ -40,15 +41,30 @@ def _state(backend: Backend) -> str:
 def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
     if not backend.enabled or backend.state is not State.UP:
         return backend.lifecycle.trouble if backend.enabled else None
-    if not backend.facts.models and not backend.health.has_served:
+    if not (backend.facts.models or backend.health.has_served or backend.facts.machine):
         reason = "it lists no models and has served no request, so its `url` may be wrong"
         return Trouble(TroubleKind.NO_MODELS, reason)
+    offers = (
+        [each for each in backend.facts.machine.models if not each.comes_back]
+        if backend.facts.machine
+        else []
+    )
+    if offers and all(each.obstacle for each in offers):
+        return Trouble(TroubleKind.CANNOT_SERVE, offers[0].obstacle)
     if floor := backend.settings.min_free_vram:
         cards = fleet.cards_of(backend)
         free = fleet.gpus.free_on_tightest(cards) if cards else None
         if shortage := why_excluded(Candidate(free_vram=free, min_free_vram=floor)):
             return Trouble(TroubleKind.SHORT_OF_MEMORY, shortage)
     return None
+
+
+def _machine(backend: Backend) -> Json | None:
+    if (report := backend.facts.machine) is None or backend.state is not State.UP:
+        return None
+    fields = {"name", "is_loaded", "load_seconds", "obstacle", "slots", "running", "waiting"}
+    models = [each.model_dump(include=fields) for each in report.models if not each.comes_back]
+    return {"queued": report.queued, "models": models}
 
 
 def _waiter(waiter: Waiter, scheduler: Scheduler) -> Json:
@@ -90,7 +106,10 @@ class Status:
             },
             "warnings": list(self._warnings()),
             "cluster": cluster and {"connected": cluster.is_joined, "replicas": cluster.replicas},
-            "gpus": [self._card(name, card) for name, card in fleet.gpus.cards()],
+            "gpus": [
+                *(self._card(name, card) for name, card in fleet.gpus.cards()),
+                *cards_of_machines(fleet.backends.values()),
+            ],
             "backends": [self._backend(each, role) for each in fleet.backends.values()],
             "models": list(map(model_as_json, fleet.catalog.models.values())),
             "clients": list(config.clients),
@@ -143,6 +162,7 @@ class Status:
             "slots": backend.slots,
             "tokens_per_second": self.reporter.tokens_per_second(backend),
             "gpus": backend.card_names,
+            "machine": _machine(backend),
         }
 
     def _card(self, name: str | None, card: Card) -> Json:

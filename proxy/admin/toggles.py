@@ -16,6 +16,7 @@ from proxy.fleet.backend import Backend
 from proxy.fleet.dns_backends import AddressBackend
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.folder_backends import FolderBackend
+from proxy.fleet.machine_cards import cards_of_machines
 from proxy.reload.effective_config import EffectiveConfig
 from proxy.reload.reloader import Change, Reloader
 
@@ -118,6 +119,10 @@ class Toggles:
 
     async def toggle_card(self, asked: str, switch: Switchable) -> Json:
         name = self._card_named(asked)
+        for card in cards_of_machines(self.fleet.backends.values()):
+            if card["name"] == name and name not in self.fleet.config.gpus:
+                message = f"each machine owns its cards, so switch {name} on {card['machine']}"
+                raise ApiError(409, "config_read_only", f"{message}, or switch all of that backend")
 
         def change(content: bytes, file: Config) -> tuple[bytes, Config]:
             if name not in file.gpus and not _is_an_address(name):

@@ -43,18 +43,16 @@ class PromptCaches:
             return request
         return request._replace(body={**request.body, "messages": messages})
 
-    def begin(self, request: Request, program: str) -> NextTurn | None:
+    def begin(self, request: Request) -> NextTurn | None:
         """Returns the prediction that the chat makes true, which `end` must be given."""
-        return self._next_turns.confirm(request, program)
+        return self._next_turns.confirm(request, request.program)
 
-    def end(
-        self, request: Request, program: str, reply: Reply, record: Record, met: NextTurn | None
-    ) -> None:
+    def end(self, request: Request, reply: Reply, record: Record, met: NextTurn | None) -> None:
         """The work is done in the event loop's next turn, after the reply's end has gone out."""
         record.read_ahead = met.tokens_read if met else 0
-        asyncio.get_running_loop().call_soon(self._learn_from, request, program, reply, record)
+        asyncio.get_running_loop().call_soon(self._learn_from, request, reply, record)
 
-    def _learn_from(self, request: Request, program: str, reply: Reply, record: Record) -> None:
+    def _learn_from(self, request: Request, reply: Reply, record: Record) -> None:
         for choice in reply.choices.values():
             for call in choice.sent_calls.values():
                 self._spellings.note(request.client, str(call.head.get("id")), call.arguments.text)
@@ -74,7 +72,9 @@ class PromptCaches:
         self._recent_turns.add(turn)
         if choice.has_calls or not choice.answer.strip() or not _may_be_read_ahead(turn):
             return
-        predicted = self._next_turns.predict(request, program, choice.answer, choice.has_reasoning)
+        predicted = self._next_turns.predict(
+            request, request.program, choice.answer, choice.has_reasoning
+        )
         if predicted.caller.is_predictable and not turn.has_links:
             written = Written(choice.written_reasoning.text, choice.written_content.text)
             held = written if len(record.attempts) == 1 else None

@@ -49,7 +49,7 @@ class Choice:
         tools = {} if self._raw else reply_options.tools
         is_checked = tools and reply_options.call_checks
         self.held = HeldCalls(index, reply_options, self.repairs) if is_checked else None
-        self._thought = Thought(self._presenter, tools, budget)
+        self._thought = Thought(self._presenter, tools, budget, has_begun=reply_options.resumes)
         self._answer = Answer(self._presenter, reply_options, self.held)
         self._calls: CallNormalizer | None = None
         self._passed_on: dict[int, HeldCall] = {}  # These calls were not held.
@@ -101,6 +101,10 @@ class Choice:
     @property
     def is_empty(self) -> bool:
         return not self.has_answer and (self.has_reasoning or not self._options.may_be_blank)
+
+    @property
+    def may_follow_up(self) -> bool:
+        return self._options.may_follow_up
 
     @property
     def signed_off(self) -> bool:
@@ -295,7 +299,7 @@ class Choice:
         if not self.has_answer:
             self.finish = self._first_finish
 
-    def settle(self, on_empty: str, out: list[Event]) -> str | None:
+    def settle(self, out: list[Event]) -> str | None:
         """No more requests will be made. Returns what was done, if the choice was empty."""
         if self._freed_calls:
             return "tool_call"
@@ -305,6 +309,7 @@ class Choice:
             return "promote"
         # Half a thought is no answer, unless the model itself had nothing to add to it.
         is_whole = self.signed_off or self.finish_reason in ("stop", None)
+        on_empty = self._options.on_empty
         wanted = on_empty == "promote" or (
             on_empty == "auto" and is_whole and not self.is_over_budget
         )
@@ -346,7 +351,8 @@ class Choice:
                 self._say(text, out)
 
     def _check_after_the_thought(self) -> AnswerCheck | None:
-        if self._raw or self._mode == "content" or (suspicion := self._thought.suspicion()) is None:
+        is_taken_as_it_is = self._raw or self._mode == "content" or self._options.is_mended
+        if is_taken_as_it_is or (suspicion := self._thought.suspicion()) is None:
             return None
         return self._check_for(suspicion, last_chance=not self._options.may_follow_up)
 

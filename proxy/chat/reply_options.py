@@ -12,12 +12,15 @@ from proxy.config.schema import Mode
 class ReplyOptions:
     mode: Mode = "separate"
     markers: tuple[Markers, ...] = ()
+    on_empty: str = "auto"
     may_follow_up: bool = False  # A reply with no answer may be asked for again.
     tools: Tools = field(default_factory=dict)
     # These repairs of its calls apply to this request. With any, calls are held to be checked.
     call_checks: frozenset[Repair] = frozenset()
     wants_json: bool = False
     may_be_blank: bool = False  # It continues a message, which may have been complete.
+    resumes: bool = False  # It goes on with a reply that broke off at another machine.
+    is_mended: bool = False  # Another Turnout has checked it already.
     stops_loops: bool = False
     repairs: frozenset[Repair] = ALL_REPAIRS
 

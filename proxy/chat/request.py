@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from proxy.chat.prefixes import Prefixes
+from proxy.chat.wishes import Wishes
 from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
 from proxy.core.jsonio import JSON, Json, as_object, objects_in, positive_int
@@ -51,6 +52,9 @@ class Request(NamedTuple):
     priority: int = 0
     reasoning: ReasoningSettings | None = None  # from the header and the client's entry
     prefixes: Prefixes = Prefixes()
+    program: str = ""  # This tells one client's programs apart.
+    via: tuple[str, ...] = ()  # It has come through the Turnouts with these ids.
+    wishes: Wishes | None = None  # These are from the last of those.
 
     def reasoning_on(self, model: ModelSettings) -> ReasoningSettings:
         own = self.reasoning

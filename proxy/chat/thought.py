@@ -15,7 +15,10 @@ _SENTENCE_ENDS = tuple(each.encode() for each in '.!?。！？"”)]}*`$')
 class Thought:
     """Owns the reasoning that was shown, and holds back an ending that may be a call to `tools`."""
 
-    def __init__(self, presenter: Presenter, tools: Tools, budget: BudgetWatch | None) -> None:
+    def __init__(
+        self, presenter: Presenter, tools: Tools, budget: BudgetWatch | None, *, has_begun: bool
+    ) -> None:
+        self._has_begun = has_begun  # It began elsewhere, so its first white space counts.
         self._presenter = presenter
         self._budget = budget
         self._calls = CallExtractor(tools) if tools else None
@@ -82,7 +85,7 @@ class Thought:
     def _show(self, text: str, out: list[Event]) -> None:
         if self._is_muted:
             return
-        text = self._space + text if self.shown else text.lstrip()
+        text = self._space + text if self.shown or self._has_begun else text.lstrip()
         shown = text.rstrip()
         self._space = text[len(shown) :]
         if shown:

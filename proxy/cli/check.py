@@ -29,7 +29,7 @@ def _backend_warnings(resolved: ResolvedConfig, backends: list[Backend]) -> list
     on_vulkan = (n for n, s in sections.items() if "vulkan" in str(s.command).lower())
     warnings = list(filter(None, (vulkan_warning(name, sections[name]) for name in on_vulkan)))
     for backend in filter(_is_asked, backends):
-        if backend.health.state is not State.UP:
+        if backend.health.state is not State.UP and not backend.is_away:
             warnings.append(
                 f"backend {backend.name} ({backend.peer.url}) cannot serve now: "
                 f"{backend.health.reason}. It joins when it answers"

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
 
@@ -25,6 +26,7 @@ from proxy.config.loader import Startup, config_for
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.values import file_path, format_size
+from proxy.core.addresses import ip_address, is_loopback
 from proxy.core.log import printable
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
@@ -64,8 +66,31 @@ def _is_model_server(backend: Backend) -> bool:
     return backend.state is State.LOADING or (backend.state is State.UP and bool(is_known))
 
 
+def _is_elsewhere(backend: Backend) -> bool:
+    return not is_loopback(urlsplit(backend.peer.url).hostname or "")
+
+
+def _may_be_a_turnout(backend: Backend) -> bool:
+    """One that wants a key, or is asleep, has not shown what it is."""
+    return backend.engine.is_turnout or (backend.state is State.DOWN and _is_elsewhere(backend))
+
+
+def _kind(backend: Backend) -> str:
+    """Another Turnout is named after its machine."""
+    if not _may_be_a_turnout(backend):
+        return backend.engine.name if backend.engine.name != "openai" else "server"
+    host = urlsplit(backend.peer.url).hostname or ""
+    label = host.partition(".")[0]
+    is_a_name = _is_elsewhere(backend) and not ip_address(host)
+    return label if is_a_name and re.fullmatch("[a-z][a-z0-9_-]*", label) else "machine"
+
+
+def _variable(name: str) -> str:
+    return name.upper().replace("-", "_")
+
+
 def _names(backends: list[Backend]) -> list[str]:
-    kinds = [b.engine.name if b.engine.name != "openai" else "server" for b in backends]
+    kinds = list(map(_kind, backends))
     return [
         kind if kinds.count(kind) == 1 else f"{kind}-{kinds[: n + 1].count(kind)}"
         for n, kind in enumerate(kinds)
@@ -74,6 +99,8 @@ def _names(backends: list[Backend]) -> list[str]:
 
 def _summary(backend: Backend) -> str:
     if backend.state is not State.UP:
+        if backend.health.wants_a_key:
+            return "it wants a key, so fill in its `api_key`"
         return f"not serving now: {backend.health.reason}"
     return printable(f"serves {_some_of(list(backend.facts.models)) or 'no listed model'}")
 
@@ -100,8 +127,14 @@ def _backend_lines(name: str, backend: Backend, cards: list[Card]) -> Iterator[s
     yield f"    url: {url if re.fullmatch(r'[a-z0-9:/.-]+', url) else json.dumps(url)}"
     yield "    enabled: true"
     if backend.health.wants_a_key:
-        yield '    # api_key: "${SERVER_KEY}"'
-    if cards:
+        how = "; a Turnout makes one with `turnout key add front`" * _may_be_a_turnout(backend)
+        yield f'    # api_key: "${{{_variable(name)}_KEY}}"  # its key{how}'
+    if _may_be_a_turnout(backend):
+        key = f"{_variable(name)}_ADMIN_KEY"
+        yield f'    # admin_key: "${{{key}}}"  # lets this Turnout unload its models and read logs'
+    if _is_elsewhere(backend):
+        yield "    # wake: 02:00:00:aa:bb:cc  # its machine's MAC address, if that sleeps"
+    elif cards and not backend.engine.is_turnout:
         yield f"    # gpus: [{cards[0].vendor}-1]  # the cards that it uses, to route by free VRAM"
     if up and not backend.reports_window:
         yield "    # context: 32K  # it reports no window; set this to have prompts capped"

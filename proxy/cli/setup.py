@@ -16,7 +16,7 @@ from proxy.core.addresses import is_loopback
 from proxy.modelfiles.folders import hub_cache, usual_folders
 from proxy.state.folder_lookup import served_files
 
-_RUNNING_THINGS = ("command", "stop_command", "args", "env")
+_RUNNING_THINGS = ("command", "stop_command", "args", "env", "wake")
 
 backend_option = click.option(
     "--backend",

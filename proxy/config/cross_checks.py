@@ -12,6 +12,7 @@ from proxy.config.schema import ANONYMOUS, BackendSettings, Config
 from proxy.config.values import KeyPath, did_you_mean
 
 _COMMAND_KEYS = ("stop_command", "env", "place_on", "preload", "pinned", "idle_stop", "group")
+_ELSEWHERE_KEYS = ("wake", "admin_key")
 _SLEEPERS_KEYS = ("idle_stop", "group")
 _ADDED_FLAGS = {"-m", "--model", "--port"}
 _LEAVE_THEM_OUT = "leave out the model and the port; Turnout adds them for each file"
@@ -74,7 +75,8 @@ def _unfit_for_a_folder(entry: BackendSettings) -> Iterator[tuple[str, str]]:
     if entry.context and "--ctx-size" in read_llama_flags(entry.args or (), {}):
         yield "args", "give the window either as `context` or as `-c`, not as both"
     others = {"engine": entry.engine not in ("auto", "llamacpp"), "sleep": entry.sleep}
-    for key, is_set in (others | {"replicas": entry.replicas}).items():
+    others |= {key: bool(getattr(entry, key)) for key in ("replicas", *_ELSEWHERE_KEYS)}
+    for key, is_set in others.items():
         if is_set:
             yield key, "this cannot apply to a folder's model; add a `url` or a `command`"
     if entry.cards:
@@ -89,7 +91,7 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
             yield key, "this needs `gpus` beside it (or `place_on`), to say which cards to read"
     if backend.sleep and backend.engine not in ("auto", "vllm", "sglang"):
         yield "sleep", "only vLLM and SGLang can be put to sleep; remove this"
-    for key in ("command", "gpus", "sleep"):
+    for key in ("command", "gpus", "sleep", "wake"):
         if backend.replicas and getattr(backend, key):
             yield key, "this describes one server, and `replicas` stands for several; remove one"
     if backend.command is None:
@@ -103,6 +105,9 @@ def _contradictions(backend: BackendSettings) -> Iterator[tuple[str, str]]:
         if "{port}" in backend.url:
             yield "url", "{port} is filled in only for a backend with a `command`"
         return
+    for key in _ELSEWHERE_KEYS:
+        if getattr(backend, key):
+            yield key, "this is for a server on another machine, which has a `url` and no `command`"
     words = " ".join([*backend.command, *backend.env.values()])
     if ("{port}" in words) != ("{port}" in backend.url):
         yield "command", "have it listen on {port} and leave `url` out, or give a fixed `url`"

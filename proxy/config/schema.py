@@ -30,9 +30,11 @@ from proxy.config.values import (
     FolderOrOff,
     KeyPath,
     Listen,
+    Mac,
     Moment,
     Names,
     OneOrMore,
+    PacketAddress,
     Parameters,
     Secret,
     ServerRoot,
@@ -133,12 +135,31 @@ class Timeouts(BackendTimeouts):
     record: Duration = 30 * 86400
 
 
+class WakeSettings(Section):
+    short_key = "mac"
+
+    mac: Mac | None = None
+    to: PacketAddress = Address("255.255.255.255", 9)
+    command: Command | None = Field(default=None, repr=False)
+    within: Duration = 180
+
+    @model_validator(mode="after")
+    def _has_one_way(self) -> Self:
+        if (self.mac is None) == (self.command is None):
+            raise ValueError("give either the machine's `mac`, or a `command` that wakes it")
+        if self.command and "to" in self.model_fields_set:
+            raise ValueError("`to` is where a magic packet goes, so it needs `mac`; remove it")
+        return self
+
+
 class BackendSettings(Switchable):
     short_key = "url"
 
     url: ServerRoot = ""
     engine: Annotated[
-        Literal["auto", "llamacpp", "llamacpp-python", "vllm", "sglang", "ollama", "openai"],
+        Literal[
+            "auto", "llamacpp", "llamacpp-python", "vllm", "sglang", "ollama", "turnout", "openai"
+        ],
         one_of(
             "auto",
             "llamacpp",
@@ -146,11 +167,14 @@ class BackendSettings(Switchable):
             "vllm",
             "sglang",
             "ollama",
+            "turnout",
             "openai",
             llamaserver="llamacpp",
         ),
     ] = "auto"
     api_key: Secret | None = Field(default=None, repr=False)
+    admin_key: Secret | None = Field(default=None, repr=False)
+    wake: WakeSettings | None = None
     gpus: Names = ()
     min_free_vram: Size | None = None
     context: Tokens | None = None

@@ -28,7 +28,8 @@ def basic_login(url: str) -> str | None:
 
 def _upstream_secrets(config: Config) -> Iterator[str | None]:
     cards = config.gpus.values()
-    yield from (backend.api_key for backend in config.backends.values())
+    for backend in config.backends.values():
+        yield from (backend.api_key, backend.admin_key)
     for url in (
         *(backend.url for backend in config.backends.values()),
         *(card.exporter for card in cards if card.exporter),
@@ -69,6 +70,7 @@ class Secrets:
         """Leaves out the variables that hold a caller's key, unless the backend uses them."""
         settings = config.backends[backend]
         words = (*(settings.command or ()), *(settings.stop_command or ()), *settings.env.values())
+        words += (settings.wake.command or ()) if settings.wake else ()
         used = config.variables_in("backends", backend).union(re.findall(r"\w+", " ".join(words)))
 
         keys = [key for key in self._callers_keys if len(key) >= _DISTINCTIVE_LENGTH]

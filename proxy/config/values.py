@@ -236,6 +236,28 @@ def parse_address(value: object) -> Address:
     return Address(host.strip("[]") or "127.0.0.1", int(port))
 
 
+def _mac(value: object) -> str:
+    text = _text(value, "a MAC address")
+    if not re.fullmatch("[0-9a-f]{12}", digits := re.sub(r"[\s:.-]", "", text.lower())):
+        raise ValueError(
+            f"`{text}` is not a MAC address; write it like 02:00:00:aa:bb:cc, "
+            "or give a command as {command: …}"
+        )
+    return digits
+
+
+def _packet_address(value: object) -> Address:
+    """The port is 9 unless it is given."""
+    text = _text(value, "ADDRESS:PORT")
+    has_port = text.count(":") == 1 or "]:" in text
+    host, _, port = text.rpartition(":") if has_port else (text, "", "9")
+    host = host.strip("[]").lower()
+    is_a_host = _HOST.fullmatch(host.encode(errors="replace")) and not host.isdecimal()
+    if not (is_a_host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"`{text}` is not an address; write it like 192.168.1.255:9")
+    return Address(host, int(port))
+
+
 def _squashed(word: str) -> str:
     return re.sub(r"[\s._-]", "", word.lower())
 
@@ -283,5 +305,7 @@ ValkeyUrl = Annotated[str, BeforeValidator(_valkey_url)]
 ServerRoot = Annotated[str, BeforeValidator(_server_root)]
 Secret = Annotated[str, BeforeValidator(_secret)]
 Listen = Annotated[Address, _written(parse_address)]
+Mac = Annotated[str, BeforeValidator(_mac)]
+PacketAddress = Annotated[Address, BeforeValidator(_packet_address, json_schema_input_type=str)]
 Names = Annotated[tuple[str, ...], OneOrMore]
 Parameters = Annotated[dict[str, Any], AfterValidator(_with_numeric_limits)]

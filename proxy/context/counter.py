@@ -162,7 +162,8 @@ class TokenCounter:
                     self._paused_until[name] = time.monotonic() + _PAUSE_AFTER_TIMEOUT
         engine = target.engine
         recounted = engine.cuts_long_prompts or (engine.counts_tokens and not target.facts.loaded)
-        guess = await self._guess(prompt, target, start, known, doubt=recounted and not picked)
+        doubt = target.fits_by_itself or (recounted and not picked)
+        guess = await self._guess(prompt, target, start, known, doubt=doubt)
         low, tokens, high = (min(max(n, bounds.low), bounds.high) for n in guess)
         return TokenCount(low, tokens, high, estimated=True)
 

@@ -11,6 +11,7 @@ from proxy.chat.thinking import Thinking
 from proxy.config.capabilities import PUBLISHED, Capabilities, Capability, known
 from proxy.core import promtext
 from proxy.core.jsonio import Json, as_object, positive_int
+from proxy.engines.machine_report import MachineReport
 from proxy.upstream.peer import BadAnswer, Peer
 
 _WINDOW_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
@@ -33,6 +34,8 @@ class ModelFacts:
     details: Json = field(default_factory=dict)  # as Ollama shows them
     # These come from its Modelfile, which Ollama's /v1 overrules.
     sampling: Json = field(default_factory=dict)
+    alias_of: str = ""  # It shares that model's slots and cache.
+    comes_back: bool = False  # Another Turnout lists it only because this one does.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,8 @@ class ServerFacts:
     models: dict[str, ModelFacts] = field(default_factory=dict)
     slots: int | None = None
     has_slots_by_model: bool = False
+    # Only another Turnout gives this. It changes at every probe, and no target is made from it.
+    machine: MachineReport | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +110,7 @@ def is_listed_as_loaded(entry: Json) -> bool:
 
 
 def listed_capabilities(entry: Json) -> Capabilities:
-    """Reads capabilities as another Turnout or llama.cpp's router lists them."""
+    """Reads capabilities as Turnout 0.2 or llama.cpp's router lists them."""
     names = entry.get("capabilities")
     inputs = as_object(entry.get("architecture"))
     told = {each: True for each in PUBLISHED if isinstance(names, list) and each in names}
@@ -122,6 +127,8 @@ class Engine:
     """
 
     name: ClassVar[str] = "openai"
+    # It fits prompts and mends requests and replies by itself, so none of that is done twice.
+    is_turnout: ClassVar[bool] = False
     # It reads earlier reasoning from this field. None leaves the client's own spelling alone.
     history_field: ClassVar[str | None] = None
     # This is the one output limit that it obeys. None keeps the client's own spelling.

@@ -6,10 +6,12 @@ from proxy.engines.llamacpp import LlamaCpp
 from proxy.engines.llamacpp_python import LlamaCppPython
 from proxy.engines.ollama import Ollama
 from proxy.engines.sglang import Sglang
+from proxy.engines.turnout import Turnout, report_from
 from proxy.engines.vllm import Vllm
 from proxy.upstream.peer import BadAnswer, Peer
 
-ENGINES = {kind.name: kind() for kind in (Engine, LlamaCpp, LlamaCppPython, Vllm, Sglang, Ollama)}
+_KINDS = (Engine, LlamaCpp, LlamaCppPython, Vllm, Sglang, Ollama, Turnout)
+ENGINES = {kind.name: kind() for kind in _KINDS}
 
 
 async def list_models(peer: Peer) -> list[Json]:
@@ -26,12 +28,25 @@ def owners(listing: list[Json]) -> frozenset[str]:
     return frozenset(str(entry.get("owned_by")) for entry in listing)
 
 
+def makers(listing: list[Json]) -> frozenset[str]:
+    """The engine stays the same while these do. A Turnout that has restarted may be newer."""
+    starts = (str(each.get("created")) for each in listing if each.get("owned_by") == "turnout")
+    return owners(listing).union(starts)
+
+
 async def detect(peer: Peer, listing: list[Json]) -> Engine:
     for name in ("llamacpp", "vllm", "sglang"):
         if name in owners(listing):
             return ENGINES[name]
     # Another Turnout also speaks Ollama's API, so it is looked for first.
-    if "turnout" in owners(listing):
+    if owners(listing) <= {"turnout"}:
+        try:
+            await report_from(peer)
+            return ENGINES["turnout"]
+        except BadAnswer as error:
+            if listing and error.status >= 500:
+                raise
+    if "turnout" in owners(listing):  # Version 0.2 gives no report.
         return ENGINES["openai"]
     # Ollama's owner is the model's namespace, and other servers imitate its /api paths.
     try:

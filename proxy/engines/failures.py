@@ -39,6 +39,7 @@ class Failure:
     prompt_tokens: int | None = None
     window: int | None = None
     while_serving_others: bool = False  # The server was therefore busy, and not stuck.
+    code: str = ""  # Only another Turnout's errors have one that this Turnout can pass on.
 
 
 class Failed(Exception):
@@ -80,7 +81,7 @@ _WINDOW = _any_of(
 _PROMPT_TOKENS = _any_of(
     r"(?<!\d)(\d+) (?:tokens from the input messages|in the messages|in your prompt)",
     r"(?:request|input|input length) \((\d+) tokens\)",
-    r"(?:Prompt length |keep the first |n_keep\W+)(\d+)",
+    r"(?:Prompt length |prompt is too long: |keep the first |n_keep\W+)(\d+)",
 )
 # llama.cpp and llama-cpp-python give these the status 500.
 _MISTAKE = _any_of(
@@ -118,6 +119,7 @@ _LOST_GPU = _any_of(
     "EngineCore encountered an issue",
     "Background loop (?:has errored already|is stopped)",
 )
+_DECLINING = (401, 403, 404, 405, 408, 429, 501, 503)
 _NOT_FOR_THIS_MODEL = ("Infill is not supported", "This server does not support embeddings")
 # This is more than is shown, so that a key is hidden before the text is cut.
 _LONGEST_MESSAGE = 10_000
@@ -175,6 +177,11 @@ def _classify(status: int, message: str, error: Json) -> Failure:
         tokens = positive_int(error.get("n_prompt_tokens")) or _number(_PROMPT_TOKENS, message)
         window = positive_int(error.get("n_ctx")) or _number(_WINDOW, message)
         return Failure(Cause.OVERFLOW, message, status, tokens, window)
+    code = error.get("code") if "request_id" in error else None
+    if isinstance(code, str) and re.fullmatch("[a-z_]{1,40}", code):
+        # Another Turnout is well even when one of its servers is not.
+        is_declined = status >= 500 or status in _DECLINING
+        return Failure(Cause.DECLINED if is_declined else Cause.MISTAKE, message, status, code=code)
     if "Context size has been exceeded" in message:
         cause = Cause.POOL_FULL
     elif status == 503 and "loading" in message.lower():
@@ -187,7 +194,7 @@ def _classify(status: int, message: str, error: Json) -> Failure:
         status = 400
     elif status >= 500 and _LOST_GPU.match(message):
         cause = Cause.LOST_GPU
-    elif status in (401, 403, 404, 405, 408, 429, 501, 503):
+    elif status in _DECLINING:
         cause = Cause.DECLINED
     else:
         cause = Cause.MISTAKE if 400 <= status < 500 else Cause.ERROR

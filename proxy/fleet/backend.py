@@ -44,8 +44,10 @@ class Backend:
         settings: BackendSettings,
         http: Pool,
         on_news: Callable[[], None] = lambda: None,
+        own_id: str = "",
     ) -> None:
         self._http = http
+        self._own_id = own_id  # This is the id of the Turnout that has it.
         self._on_news = on_news  # It is called when anything that targets are made from changes.
         self._url = settings.url
         self._server_key: str | None = None
@@ -62,6 +64,8 @@ class Backend:
         self.health = Health()
         self.others_load = EngineLoad()  # This comes from callers other than Turnout.
         self.probe_now = asyncio.Event()
+        # A machine that falls asleep or loses power closes no connection, so attempts ask to hear.
+        self.on_vanishing: set[Callable[[], None]] = set()
 
         self.requests = Slots()
         self.requests_by_model: dict[str, Slots] = defaultdict(Slots)
@@ -96,8 +100,14 @@ class Backend:
         self._connect()
 
     def _connect(self) -> None:
-        key = self._server_key or self.settings.api_key
-        self.peer = Peer(self._http, self._url, key, self.settings.address)
+        admin_key = self.settings.admin_key
+        self.peer = self._peer_with(self._server_key or self.settings.api_key)
+        self.admin_peer = self._peer_with(admin_key) if admin_key else None
+
+    def _peer_with(self, key: str | None) -> Peer:
+        at = self.settings.address
+        hangs_up = self.settings.wake is not None
+        return Peer(self._http, self._url, key, at, own_id=self._own_id, hangs_up=hangs_up)
 
     def peer_without_a_key(self) -> Peer:
         return Peer(self._http, self.peer.url, None)
@@ -105,10 +115,15 @@ class Backend:
     # What the server reports
 
     def learn(self, facts: ServerFacts, engine: Engine | None = None) -> None:
-        if facts != self.facts or engine not in (None, self.engine):
-            self.facts = facts
-            self.engine = engine or self.engine
+        is_news = facts != self.facts or engine not in (None, self.engine)
+        self.facts = facts
+        self.engine = engine or self.engine
+        if is_news:
             self._on_news()
+
+    def note_vanishing(self) -> None:
+        for tell in self.on_vanishing:
+            tell()
 
     def learn_others_load(self, load: EngineLoad) -> None:
         self.others_load = load
@@ -174,6 +189,11 @@ class Backend:
         return bool(self.settings.command) and self.phase not in ABSENT
 
     @property
+    def is_away(self) -> bool:
+        """Whether its machine is taken to be asleep, and can be woken."""
+        return self.settings.wake is not None and self.health.is_silent
+
+    @property
     def card_names(self) -> list[str]:
         return list(self.lifecycle.placed_on or self.settings.gpus)
 
@@ -202,7 +222,9 @@ class Backend:
             return _STATE_IN_PHASE[phase]
         if self.settings.command and (health.is_unreachable or health.has_lost_its_gpu):
             return State.LOADING  # It is about to be started again, so requests may wait.
-        return State.ASLEEP if phase is Phase.ASLEEP and health.state is State.UP else health.state
+        if health.state is State.UP:
+            return State.ASLEEP if phase is Phase.ASLEEP else State.UP
+        return State.ASLEEP if self.is_away else health.state
 
     @property
     def state_reason(self) -> str:
@@ -237,5 +259,6 @@ class Backend:
         models = self.facts.models
         if name := self.engine.listed_name(model, self.facts):
             return models[name]
-        # A server with one model serves it under any name.
-        return next(iter(models.values())) if len(models) == 1 else _UNKNOWN_MODEL
+        # A server with one model serves it under any name, though a Turnout does not.
+        is_the_only_one = len(models) == 1 and not self.engine.is_turnout
+        return next(iter(models.values())) if is_the_only_one else _UNKNOWN_MODEL

@@ -5,7 +5,7 @@ When either of those changes, `resolve` gives a new catalog.
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,11 +14,14 @@ from proxy.config.capabilities import PUBLISHED, Capability
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
 from proxy.config.values import name_pattern
+from proxy.engines.base import EngineLoad
+from proxy.engines.machine_report import Offer
 from proxy.fleet.backend import Backend
 from proxy.fleet.folder_backends import FolderBackend
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import Phase
 from proxy.fleet.templates import EngineRenderer, Replies
+from proxy.gpus.monitor import GpuMonitor
 from proxy.modelfiles.hub_names import HubName
 
 Vocabulary = tuple[str, str, str]
@@ -34,14 +37,14 @@ def _smallest(*limits: int | None) -> int | None:
 
 def _name_on(backend: Backend, name: str) -> str:
     """What a backend that does not list this model is likely to call it."""
-    listed = backend.facts.models
+    listed = [each for each, facts in backend.facts.models.items() if not facts.comes_back]
     if backend.lists(name):
         return name
     # mlx-lm would download any other name. It lists its cache, and a folder that it was given.
     if started_with := _MLX_MODEL.search("\0".join(backend.settings.command or ())):
         return started_with[1]
     folders = [each for each in listed if each.startswith("/") and backend.engine.name == "openai"]
-    return next((names[0] for names in ([*listed], folders) if len(names) == 1), name)
+    return next((names[0] for names in (listed, folders) if len(names) == 1), name)
 
 
 class Target:
@@ -62,12 +65,17 @@ class Target:
         self.upstream_name = entry.model or _name_on(backend, name)
         self.facts = facts = backend.facts_of(self.upstream_name)
         self.model_key = (self.upstream_name, facts.fingerprint)
-        self.requests = backend.requests_by_model[self.upstream_name]
+        self.served_name = facts.alias_of or self.upstream_name
+        # It is empty unless the backend runs each model apart, with slots of its own.
+        self.own_server = self.served_name if backend.facts.has_slots_by_model else ""
+        self.requests = backend.requests_by_model[self.served_name]
         self.configured_cap = _smallest(entry.context or settings.context, limit)
         self.window = _smallest(entry.context or settings.context, backend.window_with(facts))
         self.cap = _smallest(
             backend.lifecycle.window.after_a_restart or self.window, self.configured_cap
         )
+        # Another Turnout counts exactly, so only a lower cap of this one is enforced here.
+        self.fits_by_itself = engine.is_turnout and self.cap == facts.window
         self.can_grow = bool(self.window and self.cap and self.window < self.cap)
         self.shares_context = backend.shares_context
         self.vram = entry.vram or settings.vram
@@ -137,6 +145,54 @@ class Target:
         return self.backend.templates.replies_of(self.model_key)
 
     @property
+    def offer(self) -> Offer | None:
+        """What another Turnout last said of the model."""
+        machine = self.backend.facts.machine
+        return machine.offers.get(self.upstream_name) if machine else None
+
+    @property
+    def via(self) -> tuple[str, ...]:
+        """The ids of the Turnouts that a request may reach through it."""
+        if (machine := self.backend.facts.machine) is None:
+            return ()
+        return (machine.turnout, *(self.offer.via if self.offer else ()))
+
+    def leads_to(self, turnouts: Collection[str]) -> bool:
+        return any(each in turnouts for each in self.via)
+
+    @property
+    def obstacle(self) -> str:
+        """Why its machine would probably not serve a request now."""
+        backend = self.backend
+        if backend.is_away:
+            return backend.lifecycle.start_failure if backend.lifecycle.is_unlikely_to_wake else ""
+        return offer.obstacle if (offer := self.offer) else ""
+
+    @property
+    def others_load(self) -> EngineLoad:
+        """The requests of callers other than this Turnout."""
+        offer = self.offer
+        return EngineLoad(offer.running, offer.waiting) if offer else self.backend.others_load
+
+    def free_vram(self, gpus: GpuMonitor) -> int | None:
+        if cards := self.cards:
+            return gpus.free_on_tightest(cards)
+        return offer.free_vram_bytes if (offer := self.offer) else None
+
+    @property
+    def slots(self) -> int | None:
+        return (
+            _smallest(self.facts.slots, self.backend.slots)
+            if self.own_server
+            else self.backend.slots
+        )
+
+    @property
+    def in_use(self) -> int:
+        """How many requests share its slots."""
+        return (self.requests if self.own_server else self.backend.requests).in_use
+
+    @property
     def occupancy(self) -> tuple[int | None, int]:
         """Its slots and how many are taken: the model's own if it has them, or the backend's."""
         backend = self.backend
@@ -149,6 +205,8 @@ class Target:
         return self.backend.has_free_slot and self.requests.has_room(self.facts.slots)
 
     def can_continue(self, *, thinking: bool) -> bool:
+        if offer := self.offer:
+            return offer.continues_thinking if thinking else offer.continues_answers
         keeps_thought = self.engine.continues_thinking and self.template.frame is not None
         is_able = keeps_thought if thinking else self.engine.continues_answers
         return is_able and all(quirk.repair is not Repair.PREFILL for quirk in self.quirks)
@@ -166,12 +224,14 @@ class Target:
     @property
     def needs_room(self) -> bool:
         """Whether it must be started, or its cards checked, before it can take a request."""
-        if self.backend.lifecycle.phase in _NOT_RUNNING or self._is_on_a_disabled_card:
-            return True
-        if self.facts.loaded:
-            return False
         backend = self.backend
         lifecycle = backend.lifecycle
+        if lifecycle.phase in _NOT_RUNNING or self._is_on_a_disabled_card:
+            return True
+        if backend.settings.wake and backend.is_away:
+            return lifecycle.phase is not Phase.WAKING
+        if self.facts.loaded:
+            return False
         has_a_size = self.vram or (lifecycle.measurements.vram and len(backend.facts.models) == 1)
         return bool(has_a_size and self.cards) and self.upstream_name not in lifecycle.may_load
 
@@ -337,7 +397,8 @@ def _model(
             or [
                 ModelBackend(backend=each)
                 for each, backend in backends.items()
-                if backend.lists(name) or (each == name and config.backends[each].command)
+                if (backend.lists(name) and not backend.facts_of(name).comes_back)
+                or (each == name and config.backends[each].command)
             ]
         )
         limit = settings.context.limit
@@ -362,7 +423,7 @@ def _unused_listings(
     for name, backend in backends.items():
         own = config.backends[name].discover
         if config.discover if own is None else own:
-            for model in backend.facts.models:
-                if model not in taken:
+            for model, facts in backend.facts.models.items():
+                if model not in taken and not facts.comes_back:
                     found[model].append(ModelBackend(backend=name))
     return found

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from secrets import token_hex
 
 from proxy.config.schema import BackendSettings, Config, GpuSettings
 from proxy.config.secrets import Secrets
@@ -27,6 +28,7 @@ class Fleet:
 
     def __init__(self, http: Pool, gpus: GpuMonitor, hints: Hints, secrets: Secrets) -> None:
         self._http = http
+        self.id = token_hex(6)  # This tells the process from earlier ones and from other Turnouts.
         self.hints = hints
         self.gpus = gpus
         self.secrets = secrets
@@ -65,7 +67,9 @@ class Fleet:
         kept = _same_servers(config.backends, previous)
         self.backends = {}
         for name, settings in config.backends.items():
-            backend = kept.get(name) or Backend(name, settings, self._http, self.forget_catalog)
+            backend = kept.get(name) or Backend(
+                name, settings, self._http, self.forget_catalog, self.id
+            )
             if backend.settings != settings:
                 backend.probe_now.set()
             backend.configure(name, settings)
@@ -199,7 +203,8 @@ def _announce(backend: Backend) -> None:
     if backend.phase not in (Phase.RUNNING, Phase.ASLEEP):
         return
     if backend.state is State.ASLEEP:
-        logger.info("backend %s is asleep", backend.name)
+        how = f", or its machine is off ({health.reason})" * backend.is_away
+        logger.info("backend %s is asleep%s", backend.name, how)
     elif health.state is State.UP:
         models = ", ".join(backend.facts.models) or "no models listed"
         logger.info("backend %s is up: %s with %s", backend.name, backend.engine.name, models)
@@ -217,6 +222,8 @@ def _announce(backend: Backend) -> None:
 def unknown_limits(backend: Backend) -> Iterator[str]:
     if backend.state is not State.UP:
         return
+    if backend.settings.admin_key and not backend.engine.is_turnout:
+        yield f"backend {backend.name} is no Turnout of 0.3 or later, so its `admin_key` is unused"
     if not backend.reports_window and not backend.settings.context:
         yield f"backend {backend.name} reports no window; set its `context` to have prompts capped"
     if not backend.reports_slots:

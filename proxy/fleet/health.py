@@ -32,6 +32,7 @@ class Health:
         self.has_lost_its_gpu = False  # It is set only for a process that Turnout can start again.
         self.has_served = False  # It has served a request since it was last out of reach.
         self.wants_a_key = False
+        self._has_answered = False  # It did so at the last probe that failed.
         self._strikes = 0
         self._slow_probes = 0
         self._failed_probes = 0
@@ -42,6 +43,11 @@ class Health:
         return self.state is State.DOWN and self._failed_probes > 0
 
     @property
+    def is_silent(self) -> bool:
+        """Whether nothing answers there at all, as when its machine is asleep."""
+        return self.is_unreachable and not self._has_answered
+
+    @property
     def is_up(self) -> bool:
         return self.state is State.UP
 
@@ -49,7 +55,7 @@ class Health:
         self.has_lost_its_gpu = True
 
     def refused_the_key(self, reason: str) -> None:
-        self.unreachable(reason)
+        self.unreachable(reason, has_answered=True)
         self.wants_a_key = True
 
     def probe_succeeded(self) -> None:
@@ -70,8 +76,10 @@ class Health:
         self.reason = "it is loading its model"
         self._failed_probes = 0
 
-    def unreachable(self, reason: str) -> None:
+    def unreachable(self, reason: str, *, has_answered: bool = False) -> None:
         self.state = State.DOWN
+        self._has_answered = has_answered
+        self.wants_a_key = False
         self.reason = reason
         self.has_served = False
         self._failed_probes += 1

@@ -30,7 +30,7 @@ NEXT_PHASES = {
     Phase.STOPPED: {Phase.STARTING, Phase.FAILED},
     # It goes back to stopped if the start is called off, or if another card may do better.
     Phase.STARTING: {Phase.RUNNING, Phase.STOPPED, Phase.FAILED, Phase.STOPPING},
-    # It goes straight to asleep if someone else has put it to sleep.
+    # It goes straight to asleep if someone else has put it, or its machine, to sleep.
     Phase.RUNNING: {Phase.STOPPING, Phase.FALLING_ASLEEP, Phase.ASLEEP},
     Phase.STOPPING: {Phase.STOPPED},
     # After its pause, it goes back to where it was before the start or the waking.
@@ -39,7 +39,8 @@ NEXT_PHASES = {
     Phase.FALLING_ASLEEP: {Phase.ASLEEP, Phase.RUNNING},
     Phase.ASLEEP: {Phase.WAKING, Phase.RUNNING, Phase.STOPPING},
     # If waking fails, a server that Turnout started is stopped, and any other has failed.
-    Phase.WAKING: {Phase.RUNNING, Phase.STOPPING, Phase.FAILED},
+    # It goes back to asleep if only its machine has woken.
+    Phase.WAKING: {Phase.RUNNING, Phase.STOPPING, Phase.FAILED, Phase.ASLEEP},
 }
 ARRIVING = (Phase.STARTING, Phase.WAKING)
 LEAVING = (Phase.STOPPING, Phase.FALLING_ASLEEP)
@@ -70,6 +71,7 @@ class TroubleKind(StrEnum):
     NO_ROOM = "no room"
     NO_MODELS = "no models"
     SHORT_OF_MEMORY = "short of memory"
+    CANNOT_SERVE = "cannot serve"
 
 
 class Trouble(NamedTuple):
@@ -124,6 +126,10 @@ class Lifecycle(Protocol):
     def start_failure(self) -> str: ...
 
     @property
+    def is_unlikely_to_wake(self) -> bool:
+        """Its machine has lately failed to, so it is tried only when nothing else can serve."""
+
+    @property
     def trouble(self) -> Trouble | None: ...
 
     @property
@@ -158,6 +164,7 @@ class Unmanaged:
     ready_since: float = 0.0
     closed_since: float = math.inf
     start_failure: str = ""
+    is_unlikely_to_wake: bool = False
     trouble: Trouble | None = None
     placed_on: Mapping[str, GpuSettings] = field(default_factory=dict)
     may_load: frozenset[str] = frozenset()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from proxy.core.log import logger
 from proxy.core.tasks import wait_at_most
 from proxy.engines.base import EngineLoad, ServerFacts
-from proxy.engines.detection import detect, list_models, owners
+from proxy.engines.detection import detect, list_models, makers
 from proxy.engines.failures import Cause, failure_from_response
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
@@ -16,6 +16,8 @@ from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 
 PROBE_TIMEOUT = 10.0
 _LOAD_TIMEOUT = 2.0
+_FROM_A_GATEWAY = (502, 503, 504)  # A reverse proxy says these of a server that is away.
+_MISSES_UNTIL_VANISHED = 2
 
 
 class Prober:
@@ -25,6 +27,7 @@ class Prober:
         self._backend = backend
         self._detected_from: frozenset[str] | None = None
         self._has_metrics = True
+        self._misses = 0  # So many probes in a row have found no machine at its address.
 
     async def run(self, poll: Callable[[], float], probed: Callable[[Backend], None]) -> None:
         backend = self._backend
@@ -48,12 +51,15 @@ class Prober:
             await self._probe(timeout)
         except Exception:  # An answer that nobody foresaw must not end the probing.
             logger.exception("the probe of backend %s failed", self._backend.name)
-            self._backend.health.unreachable("its answer to a probe could not be read")
+            self._backend.health.unreachable(
+                "its answer to a probe could not be read", has_answered=True
+            )
 
     async def _probe(self, timeout: float) -> None:
         backend = self._backend
         health = self._backend.health
         signs_before = health.signs_of_life
+        misses, self._misses = self._misses, 0
         try:
             async with asyncio.timeout(timeout):
                 await self._inspect()
@@ -65,7 +71,11 @@ class Prober:
         except Unreachable as error:
             if error.was_refused:
                 backend.lifecycle.note_refused_connection()
+            elif health.signs_of_life == signs_before:
+                self._misses = misses + 1
             health.unreachable(str(error))
+            if self._misses >= _MISSES_UNTIL_VANISHED:
+                backend.note_vanishing()
         except PEER_ERRORS as error:
             if health.signs_of_life == signs_before:
                 self._note_bad_answer(error)
@@ -87,7 +97,7 @@ class Prober:
         elif error.status in (401, 403):
             health.refused_the_key(f"{error}; check its api_key")
         else:
-            health.unreachable(str(error))
+            health.unreachable(str(error), has_answered=error.status not in _FROM_A_GATEWAY)
 
     async def _inspect(self) -> None:
         backend = self._backend
@@ -99,7 +109,7 @@ class Prober:
         listing = await list_models(backend.peer)
         if backend.settings.engine != "auto":
             self._detected_from = None
-        elif owners(listing) != self._detected_from:
+        elif makers(listing) != self._detected_from:
             engine = await detect(backend.peer, listing)
         unbroken = backend.health.state is State.UP and engine is backend.engine
         facts = await engine.inspect(
@@ -107,7 +117,7 @@ class Prober:
         )
         is_detected = backend.settings.engine == "auto"
         backend.learn(facts, engine if is_detected else None)
-        self._detected_from = owners(listing) if is_detected else None
+        self._detected_from = makers(listing) if is_detected else None
 
     async def _read_load(self) -> None:
         backend = self._backend

@@ -38,6 +38,7 @@ def card_as_json(name: str | None, card: Card) -> Json:
         "drm_card": card.drm_card,
         "index": card.index,
         "remote": card.exporter is not None,
+        "machine": None,
         "free_bytes": card.free,
         "total_bytes": card.total,
         "unified": card.unified,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from proxy.core.errors import ApiError
+from proxy.engines.failures import failure_from
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Model, Target
 from proxy.fleet.fleet import Fleet
@@ -38,6 +39,8 @@ class ModelLoader:
         for target in model.targets:
             if target.is_loaded and not need_on(target).unsuitable:
                 self.scheduler.note_use(target.backend)
+                if target.engine.is_turnout:  # It may have unloaded the model since its report.
+                    await self._have_the_machine_load(target)
                 return target
         outcome = await self.scheduler.acquire(claim(self.fleet.catalog))
         if isinstance(outcome, Refusal):
@@ -46,10 +49,30 @@ class ModelLoader:
             reasons = {name: why for name, why in outcome.reasons.items() if name in asked}
             raise no_backend(model, [reasons or outcome.reasons])
         try:
-            await self._have_it_load(outcome.target)
+            if outcome.target.engine.is_turnout:
+                await self._have_the_machine_load(outcome.target)
+            else:
+                await self._have_it_load(outcome.target)
         finally:
             self.scheduler.release(outcome)
         return outcome.target
+
+    async def _have_the_machine_load(self, target: Target) -> None:
+        backend = target.backend
+        request = {"model": target.upstream_name, "stream": False}
+        try:
+            async with asyncio.timeout(target.timeouts.first_token):
+                await backend.peer.post("/api/generate", request)
+        except (TimeoutError, *PEER_ERRORS) as error:
+            failure = failure_from(error, "it did not answer")
+            why = self.fleet.secrets.hide(failure.message)
+            message = f"backend {backend.name} did not load {target.upstream_name}: {why}"
+            if failure.status == 503:
+                raise ApiError(503, "no_backend", message) from None
+            raise ApiError(502, "backend_failed", message) from None
+        finally:
+            backend.probe_now.set()
+        await self.fleet.probe_afresh(backend)
 
     async def _have_it_load(self, target: Target) -> None:
         """A server that loads by itself does so for any request, even one that it then refuses."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.config.schema import GpuSettings
@@ -28,6 +29,7 @@ from proxy.fleet.lifecycle import (
 )
 from proxy.hosting.eviction import Occupant
 from proxy.hosting.load_job import Begin, LoadJob, LoadKind, VramNeed
+from proxy.hosting.machine_waking import CannotWake, wake_machine
 from proxy.hosting.named_cards import NamedCards
 from proxy.hosting.snapshot import NamedCard, ServerSnapshot, Snapshot
 from proxy.hosting.vram_ledger import Promise, VramLedger
@@ -42,6 +44,9 @@ _TURN_PER_LOAD = 3
 _PAUSE_THAT_ENDS_A_TURN = 1.0
 _PAUSE_AFTER_NO_SLEEP = 60.0
 _PAUSE_AFTER_NO_WAKING = 5.0
+_DOUBT_AFTER_NO_WAKING = 3  # This is a multiple of the time that was spent on it in vain.
+_LEAST_DOUBT = 30.0
+_WAS_AWAKE_ALREADY = 0.1
 _PAUSE_WHILE_BUSY = 1.0
 _BETWEEN_LOOKS = 0.25
 _TOO_LITTLE_BACK = 0.25
@@ -70,8 +75,8 @@ class ManagedServer:
     to `begin` a load or to `leave`. Each of those changes the phase at once, and does its slow part
     in the background.
 
-    This base class is a server that Turnout did not start, so it can only sleep and wake.
-    `StartedServer` adds a process.
+    This base class is a server that Turnout did not start, so it can only sleep and wake, by
+    itself or with its machine. `StartedServer` adds a process.
     """
 
     def __init__(self, backend: Backend, tools: HostingTools) -> None:
@@ -91,6 +96,7 @@ class ManagedServer:
         self._turn_ends = 0.0
         self._retry_at = 0.0
         self._sleepless_until = 0.0
+        self._doubted_until = 0.0
         self._busy_until = 0.0
         self._unloaded_at = math.inf  # It is finite from an order to unload until it has left.
         self._draining_since = math.inf  # It is finite while another load needs it to leave.
@@ -125,6 +131,10 @@ class ManagedServer:
         return min(self._unloaded_at, self._draining_since)
 
     @property
+    def is_unlikely_to_wake(self) -> bool:
+        return self._now() < self._doubted_until
+
+    @property
     def placed_on(self) -> Mapping[str, GpuSettings]:
         return {}
 
@@ -147,6 +157,7 @@ class ManagedServer:
             is_unchanged = (self.phase, self.phase_began) == (phase, since)
             if is_unchanged and is_asleep != (phase is Phase.ASLEEP):
                 self._note_sleep(None)
+                self._forget_failure()
                 self._enter(Phase.ASLEEP if is_asleep else Phase.RUNNING)
 
     def note_refused_connection(self) -> None:
@@ -159,6 +170,12 @@ class ManagedServer:
     def is_hosted(self) -> bool:
         """Whether Turnout can stop it or put it to sleep, or has done so."""
         return self.backend.settings.sleep or self.phase is not Phase.RUNNING
+
+    @property
+    def can_unload(self) -> bool:
+        """A machine falls asleep by itself."""
+        settings = self.backend.settings
+        return self.is_hosted and (settings.sleep or not settings.wake)
 
     @property
     def is_unloading(self) -> bool:
@@ -195,13 +212,21 @@ class ManagedServer:
         return Occupant(backend.name, self._would_free, last_used, idle, bool(backend.in_flight))
 
     def job_for(self, target: Target, longest_request: int) -> LoadJob:
+        if self.backend.is_away:  # Its cards cannot be read, but may have been disabled.
+            can_begin = self.phase in (Phase.RUNNING, Phase.ASLEEP)
+            return replace(self._waking(), need=VramNeed(0), can_begin=can_begin)
         if self.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
             return self._waking()
         return self._self_load(target, self.backend.settings.gpus, VramNeed(target.vram or 0))
 
     def begin(self, job: LoadJob, where: Begin, snapshot: Snapshot) -> None:
         tools = self._tools
-        if job.kind is LoadKind.WAKE:
+        if job.kind is LoadKind.WAKE and self.backend.is_away:
+            if self.phase is Phase.RUNNING:
+                self._enter(Phase.ASLEEP)
+            self._enter(Phase.WAKING)
+            tools.tasks.start(self._wake_its_machine())
+        elif job.kind is LoadKind.WAKE:
             need = self._need_to_wake
             promise = tools.ledger.promise(where.cards, need + self._margin)
             self._enter(Phase.WAKING)
@@ -253,7 +278,7 @@ class ManagedServer:
         turn = min(max(_TURN_PER_LOAD * load_seconds, _SHORTEST_TURN), _LONGEST_TURN)
         self.ready_since = self._now()
         self._turn_ends = self.ready_since + turn
-        self.start_failure = ""
+        self._forget_failure()
         self._note_sleep(None)
         self._enter(Phase.RUNNING)
 
@@ -421,6 +446,45 @@ class ManagedServer:
             self._measured = self._measured._replace(wake_seconds=seconds)
             self._begin_turn(seconds)
             tools.tasks.start(tools.ledger.release_when_seen(promise, need))
+
+    async def _wake_its_machine(self) -> None:
+        backend = self.backend
+        starts = self._tools.metrics.starts
+        logger.info("waking the machine of backend %s", backend.name)
+        try:
+            await wake_machine(backend, self._tools.fleet)
+            mark = self._measured.sleep_mark
+            sleeps_on = backend.settings.sleep and await self._still_sleeps(mark)
+        except CannotWake as error:
+            why = self._in_words(error)
+            logger.warning("backend %s could not be woken: %s", backend.name, why)
+            starts.labels(backend.name, "failed").inc()
+            wasted = self._now() - self.phase_began
+            self._doubted_until = self._now() + max(_DOUBT_AFTER_NO_WAKING * wasted, _LEAST_DOUBT)
+            self._failed_to_wake(f"it could not be woken: {why}")
+            return
+        seconds = self._now() - self.phase_began
+        logger.info("the machine of backend %s is awake, after %.1f s", backend.name, seconds)
+        starts.labels(backend.name, "ok").inc()
+        if seconds > _WAS_AWAKE_ALREADY:
+            self._measured = self._measured._replace(wake_seconds=seconds)
+            self._tools.metrics.load_time.labels(backend.name).observe(seconds)
+        if sleeps_on:  # The server was asleep as well, and needs room before it is woken.
+            self._forget_failure()
+            self._enter(Phase.ASLEEP)
+        else:
+            self._begin_turn(seconds)
+
+    async def _still_sleeps(self, mark: str | None) -> bool:
+        try:
+            async with asyncio.timeout(self._start_timeout):
+                return await self.backend.engine.is_asleep(self.backend.peer, mark)
+        except _FAULTS:
+            return mark is not None
+
+    def _forget_failure(self) -> None:
+        self.start_failure = ""
+        self._doubted_until = 0.0
 
     def _failed_to_wake(self, why: str) -> None:
         self.start_failure = why

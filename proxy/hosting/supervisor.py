@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from proxy.config.schema import Config
 from proxy.core.clock import Clock
@@ -27,6 +28,7 @@ from proxy.hosting.load_job import (
     NothingFits,
     Prepare,
     ServerTask,
+    Shortage,
 )
 from proxy.hosting.managed_server import HostingTools, ManagedServer
 from proxy.hosting.named_cards import NamedCards
@@ -41,6 +43,13 @@ from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.metrics import Metrics
 
 _ROUND_SECONDS = 0.25
+
+
+class Prospect(NamedTuple):
+    """What a request for one target would meet."""
+
+    obstacle: str = ""
+    evicts: bool = False
 
 
 @dataclass(slots=True)
@@ -129,8 +138,29 @@ class Supervisor:
     def portions_of(self, card: Card) -> list[Portion]:
         return portions_of(card, self._fleet, self._cards, self._started)
 
+    def prospects(self, targets: Iterable[Target]) -> dict[Target, Prospect]:
+        """It decides as a round would, and carries nothing out."""
+        snapshot = self._snapshot()
+        return {target: self._prospect(target, snapshot) for target in targets}
+
+    def _prospect(self, target: Target, snapshot: Snapshot) -> Prospect:
+        server = self._servers[target.backend]
+        if obstacle := self._scheduler.why_unavailable(target):
+            return Prospect(obstacle)
+        if not target.needs_room:
+            taken = [card.name for card in server.cards if self._cards.is_disabled(card)]
+            return Prospect(f"{', '.join(taken)} is disabled" if taken else "")
+        job = replace(server.job_for(target, 0), wants_checking=False)
+        decision = decide(LoadRequest((job,)), snapshot)
+        if isinstance(decision, NothingFits):
+            return Prospect(wait_reasons.why_not(job, decision.shortages[job], snapshot).reason)
+        action = decision.action
+        if isinstance(action, Begin) and action.is_crowded and job.need.on_each:
+            return Prospect(wait_reasons.why_not(job, Shortage(), snapshot).reason)
+        return Prospect(evicts=not isinstance(action, Begin))
+
     def can_unload(self, backend: Backend) -> bool:
-        return backend in self._servers and self._servers[backend].is_hosted
+        return backend in self._servers and self._servers[backend].can_unload
 
     def unload(self, backends: Collection[Backend], *, by_name: bool = True) -> None:
         """Each serves the requests that it has, and leaves. A start is called off.

@@ -26,11 +26,12 @@ from proxy.prediction.prefix_cache import (
 )
 from proxy.prediction.speeds import Rates, Work
 from proxy.prediction.target_stats import FIRST_RETRIAL, Outcome, Sample, TargetStats
-from proxy.prediction.workload import Workload
+from proxy.prediction.workload import BackendStats, Workload
 
 # Stands in for the slots of a server that reports none, only to compare loads.
 _NOMINAL_SLOTS = 4
 _GUESSED_RATES = Rates()
+_GUESSED_WAKING = 30.0  # A machine that has never been woken is taken to need so many seconds.
 # This share of the requests that one more would slow down is still running by then.
 _STILL_THERE = 0.5
 
@@ -123,56 +124,57 @@ class Forecaster:
         self._target_stats: dict[Model, list[TargetStats]] = {}
         self.index = PrefixIndex()
         self.model_stats: dict[str, ModelStats] = defaultdict(ModelStats)  # by model
-        self.workloads: dict[Backend, Workload] = defaultdict(Workload)
+        self.backends: dict[Backend, BackendStats] = defaultdict(BackendStats)
 
     def follow(self) -> None:
         """There is a new catalog."""
         self._target_stats.clear()
-        for backend, workload in list(self.workloads.items()):
-            workload.changed()
-            for key in list(workload.target_stats):
+        for backend, known in list(self.backends.items()):
+            known.changed()
+            for key in list(known.target_stats):
                 if backend.removed or key[0] != backend.settings.server_digest:
-                    self.index.keep_latest(workload.target_stats.pop(key).cache, 0)
-            if backend.removed and not workload.samples:
-                del self.workloads[backend]
+                    self.index.keep_latest(known.target_stats.pop(key).cache, 0)
+            if backend.removed and known.is_idle:
+                del self.backends[backend]
 
     def backends_changed(self, backends: Iterable[Backend]) -> None:
         for backend in backends:
-            if (workload := self.workloads.get(backend)) is None:
+            if (known := self.backends.get(backend)) is None:
                 continue
-            workload.changed()
-            for (_, model), stats in workload.target_stats.items():
+            known.changed()
+            for (_, model), stats in known.target_stats.items():
                 if backend.state is State.DOWN:  # It may come back with other settings.
                     stats.retrial = FIRST_RETRIAL
                     stats.cache.forget_its_room()
+                workload = known.workloads[model if backend.facts.has_slots_by_model else ""]
                 if not workload.samples and _has_lost_its_cache(backend, model):
                     saved = backend.settings.saves_cache and (backend.slots or math.inf)
                     self.index.keep_latest(stats.cache, int(min(saved, len(stats.cache.entries))))
 
     def stats(self, backend: Backend, upstream_name: str) -> TargetStats:
-        target_stats = self.workloads[backend].target_stats
+        target_stats = self.backends[backend].target_stats
         key = (backend.settings.server_digest, upstream_name)
         return target_stats.get(key) or target_stats.setdefault(key, TargetStats())
 
     def stats_on(self, backend: Backend) -> dict[str, TargetStats]:
         """Returns the backend's statistics by each model's upstream name."""
-        target_stats = self.workloads[backend].target_stats
+        target_stats = self.backends[backend].target_stats
         digest = backend.settings.server_digest
         return {name: stats for (server, name), stats in target_stats.items() if server == digest}
 
     def forecast(self, model: Model, prefixes: Prefixes, limit: int | None, now: float) -> Forecast:
         if (readings := self._gpus.last_readings) != self._readings:
             self._readings = readings
-            for workload in self.workloads.values():
-                workload.changed()
+            for known in self.backends.values():
+                known.changed()
         model_stats = self.model_stats[model.name]
         target_stats = self._target_stats.get(model)
         if target_stats is None:
-            target_stats = [self.stats(t.backend, t.upstream_name) for t in model.targets]
+            target_stats = [self.stats(t.backend, t.served_name) for t in model.targets]
             self._target_stats[model] = target_stats
             for target, stats in zip(model.targets, target_stats, strict=True):
-                if target.backend.slots:
-                    stats.cache.presume(target.backend.slots)
+                if target.slots:
+                    stats.cache.presume(target.slots)
         snapshots = [
             stats.snapshot or self._snapshot_of(model.targets[position], stats, model_stats, now)
             for position, stats in enumerate(target_stats)
@@ -184,6 +186,19 @@ class Forecaster:
             model, model_stats, prefixes, limit, *likely, now, target_stats, snapshots, matches
         )
 
+    def load_seconds(self, target: Target, now: float) -> float:
+        """How long a request would wait for its model to load. It is infinite if unknown."""
+        ends_at, seconds = _loading(target, self.stats(target.backend, target.served_name), now)
+        return time_until(ends_at, now) if ends_at else seconds
+
+    def _workload_at(self, target: Target, now: float) -> Workload:
+        """The caller is about to change it."""
+        known = self.backends[target.backend]
+        known.changed()
+        workload = known.workloads[target.own_server]
+        workload.advance(now)
+        return workload
+
     def begin(
         self, forecast: Forecast, position: int, *, is_trial: bool, priority: int, waited: float
     ) -> Sample:
@@ -192,16 +207,15 @@ class Forecaster:
         model_stats = forecast.model_stats
         prefixes = forecast.prefixes
         now = forecast.now
-        workload = self.workloads[target.backend]
         matched = forecast.matches.get(stats.cache, ())
         cached = stats.cache.expected_bytes(matched)
         if forecast.snapshots[position].load == math.inf:  # It is up, though its probe is not over.
             forecast.snapshots[position] = self._snapshot_of(target, stats, model_stats, now)
         prediction = forecast.on(position, cached)
-        workload.advance(now)
+        workload = self._workload_at(target, now)
         workload.reckon_backlog(_rates(stats, model_stats).per_prompt_token)
         uncached = (prefixes.size - cached) * forecast.tokens_per_byte
-        ahead = workload.queued_among(_others_on(target.backend))
+        ahead = workload.queued_among(_others_on(target))
         queue = ahead * model_stats.any_output * (model_stats.rates is not None)
         sample = Sample(
             stats,
@@ -230,16 +244,14 @@ class Forecaster:
         stats.served_elsewhere = model_stats.seconds_served
         return sample
 
-    def note_first_token(self, backend: Backend, sample: Sample, now: float) -> None:
-        workload = self.workloads[backend]
-        workload.advance(now)
+    def note_first_token(self, target: Target, sample: Sample, now: float) -> None:
+        workload = self._workload_at(target, now)
         unread = workload.first_token(sample)
         workload.reckon_backlog(_rates(sample.stats, sample.model_stats).per_prompt_token, unread)
 
-    def end(self, backend: Backend, sample: Sample, outcome: Outcome | None, now: float) -> None:
-        workload = self.workloads[backend]
+    def end(self, target: Target, sample: Sample, outcome: Outcome | None, now: float) -> None:
+        workload = self._workload_at(target, now)
         entry = sample.entry
-        workload.advance(now)
         later_prompts, others = workload.end(sample, bool(outcome and outcome.is_complete))
         rates = _rates(sample.stats, sample.model_stats)
         workload.reckon_backlog(rates.per_prompt_token, later_prompts)
@@ -253,7 +265,8 @@ class Forecaster:
                 self.index.remove(match.entry)
                 self.index.add(match.entry)
         else:
-            others += backend.others_load.running + backend.others_load.waiting
+            foreign = target.others_load
+            others += foreign.running + foreign.waiting
             sample.stats.learn(sample, outcome, read_meanwhile, others)
         if (learned := _rates(sample.stats, sample.model_stats)) is not rates:
             workload.reckon_backlog(learned.per_prompt_token, later_prompts)
@@ -261,7 +274,7 @@ class Forecaster:
 
     def note_prompt(self, target: Target, hashes: tuple[int, ...], now: float) -> None:
         """Notes a prompt that another replica has sent to this target."""
-        cache = self.stats(target.backend, target.upstream_name).cache
+        cache = self.stats(target.backend, target.served_name).cache
         latest = Prefixes(size_at(hashes[-1]) if hashes else 0, hashes)
         for holder, (*_, match) in self.index.find(latest).items():
             if match.end == match.entry.size:  # This is an earlier turn, as this replica saw it.
@@ -291,17 +304,23 @@ class Forecaster:
     ) -> LoadSnapshot:
         backend = target.backend
         rates = _rates(stats, model_stats)
-        workload = self.workloads[backend]
-        foreign = backend.others_load
-        slots = backend.slots
-        is_full = not target.has_free_slot
-        cards = target.cards
-        requests = backend.requests.in_use + foreign.running + foreign.waiting
-        others = _others_on(backend)
-        free = self._gpus.free_on_tightest(cards) if cards else None
+        workload = self.backends[backend].workloads[target.own_server]
+        foreign = target.others_load
+        slots = target.slots
+        requests = target.in_use + foreign.running + foreign.waiting
+        others = _others_on(target)
+        free = target.free_vram(self._gpus)
+        frees_at = 0.0
+        if not target.has_free_slot:
+            frees_at = _frees_at(workload, now, _half_a_reply(rates, model_stats))
+        if target.engine.is_turnout and slots and requests >= max(slots, target.in_use + 1):
+            # The machine's own users have the slots, and it would queue the request behind them.
+            turns = 1 + 2 * (requests - max(slots, target.in_use)) / slots
+            frees_at = max(frees_at, now + turns * _half_a_reply(rates, model_stats))
         tie_break = TieBreak(
-            is_full,
-            not target.facts.loaded,
+            # Nothing shows yet that waking a machine would be quicker than waiting.
+            bool(frees_at) or (backend.is_away and model_stats.rates is None),
+            not target.facts.loaded or backend.is_away,
             max(requests / (slots or _NOMINAL_SLOTS), round(foreign.kv_used, 1)),
             1 if free is None else -free,
             workload.last_picked,
@@ -313,7 +332,7 @@ class Forecaster:
         snapshot = LoadSnapshot(
             tie_break,
             workload.last_picked if is_idle else math.inf,
-            _frees_at(workload, now, _half_a_reply(rates, model_stats)) if is_full else 0,
+            frees_at,
             *_loading(target, stats, now),
             rates.per_request + rates.per_queued_token * queue,
             rates.per_prompt_token,
@@ -333,11 +352,14 @@ def _rates(stats: TargetStats, model_stats: ModelStats) -> Rates:
     return stats.speeds.rates if stats.speeds.is_measured else model_stats.rates or _GUESSED_RATES
 
 
-def _others_on(backend: Backend) -> int:
+def _others_on(target: Target) -> int:
     """How many requests one more would run beside."""
-    ours = backend.requests.in_use
-    ours = min(ours, backend.slots - 1) if backend.slots else ours
-    return ours + backend.others_load.running + backend.others_load.waiting
+    slots = target.slots
+    foreign = target.others_load
+    if slots and target.engine.is_turnout:  # Its queue is known, and is not in the engine.
+        return min(target.in_use + foreign.running, slots - 1)
+    ours = min(target.in_use, slots - 1) if slots else target.in_use
+    return ours + foreign.running + foreign.waiting
 
 
 def _half_a_reply(rates: Rates, model_stats: ModelStats) -> float:
@@ -363,16 +385,25 @@ def _has_lost_its_cache(backend: Backend, model: str) -> bool:
     return backend.state is not State.UNPROBED and backend.phase is not Phase.FALLING_ASLEEP
 
 
+def _self_loading(target: Target, stats: TargetStats) -> float:
+    if target.facts.loaded:
+        return 0
+    offer = target.offer
+    return (offer.load_seconds if offer else None) or stats.load.value
+
+
 def _loading(target: Target, stats: TargetStats, now: float) -> tuple[float, float]:
     """When a start that is under way should end, or else how long a load would take."""
     backend = target.backend
     if not backend.enabled:
         return 0, math.inf
     if backend.state is State.UP:
-        return 0, 0 if target.facts.loaded else stats.load.value
+        return 0, _self_loading(target, stats)
     is_a_waking = backend.state is State.ASLEEP or backend.phase is Phase.WAKING
     measured = backend.lifecycle.measurements
     seconds = measured.wake_seconds or stats.load.value if is_a_waking else measured.load_seconds
+    if backend.is_away:
+        seconds = (measured.wake_seconds or _GUESSED_WAKING) + _self_loading(target, stats)
     if seconds and backend.phase in (Phase.STARTING, Phase.WAKING):
         return backend.lifecycle.phase_began + seconds, 0
     return 0, seconds if seconds and backend.state in (State.STOPPED, State.ASLEEP) else math.inf

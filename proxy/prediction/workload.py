@@ -1,6 +1,7 @@
-"""The requests that one backend is running, as far as they delay the next."""
+"""The requests that one server is running, as far as they delay the next."""
 
 import math
+from collections import defaultdict
 
 from proxy.prediction.target_stats import Sample, TargetStats
 
@@ -10,7 +11,6 @@ _READING = 0.83  # A backlog gets this share of the time, since replies are writ
 
 class Workload:
     def __init__(self) -> None:
-        self.target_stats: dict[tuple[str, str], TargetStats] = {}  # by server and upstream name
         self.samples: list[Sample] = []  # oldest first
         self.last_picked = 0
         self.backlog = 0.0  # It had yet to read this many prompt tokens, at `as_of`.
@@ -25,7 +25,6 @@ class Workload:
     def advance(self, now: float) -> None:
         self._occupancy += len(self.samples) * (now - self.as_of)
         self.as_of = now
-        self.changed()
 
     def reckon_backlog(self, per_prompt_token: float, at_most: float = math.inf) -> None:
         read = self._read_by_then + _READING * (self.as_of - self._known_at) / per_prompt_token
@@ -63,6 +62,18 @@ class Workload:
     def queued_among(self, others: int) -> float:
         """How many of them one more may have to wait for. What is overtaken ran alongside."""
         return max(others - self._overtaken, 0)
+
+
+class BackendStats:
+    """All that is known of one backend. It has several workloads if it runs each model apart."""
+
+    def __init__(self) -> None:
+        self.target_stats: dict[tuple[str, str], TargetStats] = {}  # by server and model
+        self.workloads: dict[str, Workload] = defaultdict(Workload)  # by `Target.own_server`
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(each.samples for each in self.workloads.values())
 
     def changed(self) -> None:
         for stats in self.target_stats.values():

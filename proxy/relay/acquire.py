@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -62,10 +63,18 @@ class LeaseAcquirer:
     counter: TokenCounter
 
     async def acquire(
-        self, request: Request, model: Model, step: Step, record: Record
+        self,
+        request: Request,
+        model: Model,
+        step: Step,
+        record: Record,
+        on_sleeper: Callable[[], None] | None,
     ) -> tuple[Draft, Lease] | None:
-        """The caller must release the lease. Raises ApiError, except for a mere follow-up."""
-        record.waits.append(wait := Wait(time.monotonic()))
+        """The caller must release the lease. Raises ApiError, except for a mere follow-up.
+
+        `on_sleeper` is called if the request has to wait for a machine to wake.
+        """
+        record.waits.append(wait := Wait(time.monotonic(), on_sleeper))
         record.first_claimed = record.first_claimed or self.scheduler.now()
         try:
             while True:
@@ -79,7 +88,7 @@ class LeaseAcquirer:
                 raise error_for(record.attempts[-1]) from None
             raise
         finally:
-            wait.ended = time.monotonic()
+            wait.end(time.monotonic())
 
     def _drafts(self, request: Request, model: Model, step: Step, record: Record) -> list[Draft]:
         """Drafts for the model and each fallback, cut as far as its earlier attempts were."""

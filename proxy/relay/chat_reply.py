@@ -48,7 +48,7 @@ class ChatReply(Reply):
         step = draft.step
         if step.action is Action.BEGIN:
             self.choices = {}
-            self._options = draft.terms.reply_options()
+            self._options = draft.terms.reply_options(attempt.target)
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
             self._was_opened = self._keeps_budget = False
@@ -100,7 +100,7 @@ class ChatReply(Reply):
         self._was_opened = draft.terms.is_opened_on(target)
         thinking = draft.terms.thinking_on(target)
         budget = None
-        if thinking.budget or thinking.seconds:
+        if (thinking.budget or thinking.seconds) and not target.engine.is_turnout:
             is_trusted = (
                 target.engine.has_budget and Repair.THINKING_BUDGET not in self._attempt.repairs
             )
@@ -258,7 +258,7 @@ class ChatReply(Reply):
     def finish(self, usage: Usage | None) -> Ending:
         out: list[Event] = []
         choices = [choice for _, choice in sorted(self.choices.items())]
-        rescues = [choice.settle(self._draft.terms.reasoning.on_empty, out) for choice in choices]
+        rescues = [choice.settle(out) for choice in choices]
         for choice in choices:
             choice.close(out)
             self._collect_repairs(choice)

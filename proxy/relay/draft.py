@@ -33,6 +33,7 @@ from proxy.fleet.catalog import Model, Target
 from proxy.relay.cache_privacy import salt_for
 from proxy.relay.capabilities import why_unsuitable
 from proxy.relay.record import Action, Attempt, Step
+from proxy.relay.refusals import COMES_BACK
 from proxy.relay.terms import Terms
 from proxy.scheduling.claim import Need
 
@@ -66,6 +67,9 @@ class Draft:
         self.step = step
         self.dropped = dropped  # how many of its oldest messages are left out
         self.terms = Terms(request, model.settings, dropped)
+        self.partial = step.partial  # The reply goes on from this text.
+        if (handed_over := self.terms.handed_over) and (handed_over.answer or not step.follow_up):
+            self.partial = handed_over
         self.repairs: dict[object, list[Repair]] = {}  # The body of each dialect needed these.
         self._needs: tuple[Capability, ...] | None = None
         self._prompts: dict[object, Prompt] = {}
@@ -116,9 +120,9 @@ class Draft:
         )
 
     def _can_go_to(self, target: Target) -> bool:
-        if self.step.action is not Action.RESUME or self.step.partial is None:
+        if self.step.action is Action.FOLLOW_UP or self.partial is None:
             return True
-        able = target.can_continue(thinking=self.step.partial.still_thinking)
+        able = target.can_continue(thinking=self.partial.still_thinking)
         return able and self.model.settings.resume is not False
 
     def quirks_on(self, target: Target) -> Quirks:
@@ -128,12 +132,12 @@ class Draft:
         body = self.unmended_body_for(target)
         quirks = self.quirks_on(target)
         if quirks and self.request.kind is Kind.CHAT:
-            body, self.repairs[target.dialect] = mended(body, quirks, self.model.settings.repair)
+            body, self.repairs[target.dialect] = mended(body, quirks, self.terms.repairs)
         if self.step.follow_up and (wanted := self.step.follow_up.response_format):
             # The tools stay as they were mended, so that the prompt does too.
             body = {**body, "response_format": wanted}
             body.pop("tool_choice", None)
-        if (partial := self.step.partial) is None:
+        if (partial := self.partial) is None:
             return body
         if partial.reasoning and (frame := target.template.frame):
             thought = frame.around(partial.reasoning, closed=not partial.still_thinking)
@@ -158,11 +162,9 @@ class Draft:
         if kind is not Kind.CHAT:
             body.pop("response_fields", None)  # It could hide the counts, so the reply applies it.
             return body
-        messages = (
-            [*self.terms.messages, *step.follow_up.messages]
-            if step.follow_up
-            else self.terms.messages
-        )
+        messages = self.terms.messages[:-1] if self.terms.handed_over else self.terms.messages
+        if step.follow_up:
+            messages = [*messages, *step.follow_up.messages]
         if self.request.has_result_images and not engine.takes_images_in_results:
             messages = images_after_results(messages)
         body["messages"] = rewrite_history(messages, self.terms.reasoning, engine.history_field)
@@ -233,11 +235,13 @@ class Draft:
         """Says what the request needs on the target, going by the counts made so far."""
         if self.request.backend and self.request.backend != target.backend.name:
             return Need("the request names another backend")
+        if self.request.via and target.leads_to(self.request.via):
+            return Need(COMES_BACK)
+        if self.partial and not self._can_go_to(target):
+            return Need("it cannot continue this reply")
         if attempts:
             if any(each.target.key == target.key for each in self.step.ruled_out):
                 return Need("it failed this request")
-            if not self._can_go_to(target):
-                return Need("it cannot continue this reply")
             if self.refusal_by(target, attempts):
                 return Need("it found the prompt too large", too_small=True)
         if self.model.ever_lacking and (lack := self.lack_on(target)):
@@ -298,6 +302,8 @@ class Draft:
             tokens = failure and failure.prompt_tokens
             room = told.cap - tokens if told and tokens else refused // 2
             return None if prompt.is_chat else max(min(room, refused), 1)
+        if target.fits_by_itself:
+            return budget.wanted
         if is_ample:
             return budget.output_limit(prompt.bounds) if target.cap else budget.wanted
         count = await counter.count(prompt, target, budget, picked=True)

@@ -20,6 +20,8 @@ _FAULTS_OF_THE_REQUEST = (Cause.OVERFLOW, Cause.UNPARSED)
 
 
 def next_follow_up(draft: Draft, reply: Reply, attempts: list[Attempt]) -> Step | None:
+    if attempts[-1].target.engine.is_turnout:  # It has asked again already, if that was of use.
+        return None
     for choice in reply.choices.values():
         if choice.is_empty and (step := _for_an_answer(choice, draft, attempts[-1])):
             return step
@@ -53,7 +55,7 @@ def _for_an_answer(choice: Choice, draft: Draft, last: Attempt) -> Step | None:
             return None
         return on_the_same_lease(last, afresh(choice, draft, tried.purpose))
     # Turnout itself has taken the answer away, so the settings for empty replies do not count.
-    if choice.stopped is not Stop.BUDGET and not _deserves_an_answer(choice, draft):
+    if choice.stopped is not Stop.BUDGET and not _deserves_an_answer(choice):
         return None
     purpose = Purpose.BUDGET if choice.is_over_budget else Purpose.EMPTY_REPLY
     if (thought := thought_to_continue(choice, draft, last.target)) is None:
@@ -63,9 +65,9 @@ def _for_an_answer(choice: Choice, draft: Draft, last: Attempt) -> Step | None:
     return on_the_same_lease(last, continued, Partial(thought, ""))
 
 
-def _deserves_an_answer(choice: Choice, draft: Draft) -> bool:
+def _deserves_an_answer(choice: Choice) -> bool:
     return (
-        draft.terms.may_follow_up
+        choice.may_follow_up
         and not choice.shows_reasoning_as_content
         and choice.finish_reason in ("stop", "length", None)
         and not choice.reasoning_is_the_json()

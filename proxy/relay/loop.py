@@ -49,11 +49,13 @@ class Relay:
     async def answer(self, request: Request, model: Model, reply: Reply, record: Record) -> None:
         """Leaves the end of the reply on its outlet, or raises ApiError."""
         step = BEGIN
+        on_sleeper = reply.begin_heartbeats if request.streamed else None
         try:
             while step.action is not Action.FINISH:
                 if step.action is Action.FAIL:
                     raise error_for(record.attempts[-1])
-                if not (acquired := await self.acquirer.acquire(request, model, step, record)):
+                acquired = await self.acquirer.acquire(request, model, step, record, on_sleeper)
+                if not acquired:
                     break
                 draft, lease = acquired
                 target = lease.target

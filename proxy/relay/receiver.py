@@ -19,6 +19,7 @@ from proxy.engines.failures import (
 )
 from proxy.relay.capture import Capture
 from proxy.relay.draft import Draft
+from proxy.relay.machine_headers import heed_the_machine
 from proxy.relay.record import Attempt
 from proxy.relay.reply import Reply, payload_of
 from proxy.upstream.client import Connection, UpstreamError
@@ -68,14 +69,20 @@ class Receiver:
         self._due = self._now() + self._timeout
         self._timer = asyncio.timeout_at(self._due)
         self._last_output = 0.0
-        self._done = False
+        self._done = self._has_vanished = False
         self._size = 0
 
     async def run(self, answering: Awaitable[Connection], capture: Capture | None) -> None:
         """Raises Failed, unless the reply was complete by then."""
+        backend = self._attempt.target.backend
+        is_turnout = self._attempt.target.engine.is_turnout
+        if may_vanish := is_turnout or backend.settings.wake:
+            backend.on_vanishing.add(self._give_up)
         try:
             async with self._timer:
                 with await answering as answer:
+                    if is_turnout:
+                        heed_the_machine(answer.headers, self._attempt, self._reply.outlet.headers)
                     answer.tap = capture.exchanges[-1].received.add if capture else None
                     await self._read(answer)
         except (Failed, TimeoutError, UpstreamError) as error:
@@ -83,8 +90,18 @@ class Receiver:
                 raise ApiError(CANCELLED, "client_stalled", "the client stopped reading") from None
             if not self._done and not self._reply.is_complete:
                 raise Failed(self._failure(error)) from None
+        finally:
+            if may_vanish:
+                backend.on_vanishing.discard(self._give_up)
+
+    def _give_up(self) -> None:
+        if not (self._timer.expired() or self._reply.outlet.sending):
+            self._has_vanished = True
+            self._wait_for(0, self._now())
 
     def _failure(self, error: Exception) -> Failure:
+        if self._has_vanished:
+            return Failure(Cause.BROKEN, "its machine stopped answering")
         if isinstance(error, TimeoutError):
             is_busy = self._health.signs_of_life > self._signs_seen
             message = f"no {self._awaited} came within {self._timeout:g} s"

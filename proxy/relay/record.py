@@ -24,6 +24,7 @@ from proxy.relay.capture import Capture
 from proxy.relay.reread import Reread
 from proxy.scheduling.wait import Wait
 
+_LEAST_TIME = 1e-6
 # Templates' errors come with any status.
 _REFUSALS = (Cause.MISTAKE, Cause.ERROR, Cause.DECLINED)
 
@@ -91,7 +92,9 @@ class Attempt:
     began: float = field(default_factory=monotonic)
     ended: float = 0.0
     waking: float = 0.0  # A server that loads by itself took this many seconds to do so.
-    # It waited this many seconds for its template to be examined, or for reading ahead to stop.
+    queued: float = 0.0  # Another Turnout had it wait for this many seconds.
+    # So many seconds say nothing of its engine's speed. They went on examining its template, on
+    # stopping a reading ahead, or on waiting at another Turnout.
     delayed: float = 0.0
     progress: tuple[int, int] | None = None  # It has read so many of so many prompt tokens.
     hides_progress: bool = False  # Turnout asked for those reports, and the client did not.
@@ -200,7 +203,7 @@ class Attempt:
         if (self.setback and not self.has_output) or not self.runs_the_model:
             return None
         timings = as_object(self.timings)
-        seconds = self.ended - self.began - self.delayed
+        seconds = max(self.ended - self.began - self.delayed, _LEAST_TIME)
         prompt = min(self.prompt, MOST_TOKENS)
         output = min(self.output, MOST_TOKENS)
         cached = min(self.cached or positive_int(timings.get("cache_n")) or 0, MOST_TOKENS)
@@ -251,6 +254,7 @@ class Record:
     ended: float = 0.0
     client: str = ANONYMOUS
     user: str = ""  # the end user
+    via: tuple[str, ...] = ()  # It has come through the Turnouts with these ids.
     caller: dict[str, str] | None = None  # This says where it came from, if its key was refused.
     # Its client's limits let it in. It is None if it never came before them.
     is_admitted: bool | None = None

@@ -3,13 +3,22 @@
 from collections.abc import Iterable, Mapping
 
 from proxy.core.descriptors import SHORTAGE
-from proxy.core.errors import ApiError
+from proxy.core.errors import CANCELLED, ApiError
 from proxy.engines.failures import Cause
 from proxy.fleet.catalog import Model
 from proxy.relay.record import Attempt
 from proxy.scheduling.claim import Refusal, RefusalCause
 
 _RETRY_AFTER = 5
+_PASSED_ON = (CANCELLED, 503, 504, 508)
+COMES_BACK = (
+    "it would send the request back to where it came from, since the Turnouts list each other"
+)
+
+
+def loop_detected() -> ApiError:
+    message = "this request has already passed through this Turnout, since Turnouts list each other"
+    return ApiError(508, "loop_detected", f"{message}. Take the model off one of them")
 
 
 def error_for(attempt: Attempt) -> ApiError:
@@ -23,6 +32,10 @@ def error_for(attempt: Attempt) -> ApiError:
     if failure.cause is Cause.TIMEOUT:
         return ApiError(504, "backend_timeout", f"backend {backend} timed out: {failure.message}")
     status = failure.status or 502
+    if failure.code and status in _PASSED_ON:
+        wait = _RETRY_AFTER if status == 503 else None
+        message = f"backend {backend} says: {failure.message}"
+        return ApiError(status, failure.code, message, retry_after=wait)
     if status < 500:
         message = f"backend {backend} refused the request: {failure.message}"
         wait = _RETRY_AFTER if status == 429 else None

@@ -66,7 +66,10 @@ class Reply(ABC):
         if draft.step.action is Action.BEGIN:
             self.outlet.headers.pop(_REPAIRED, None)
         if draft.request.streamed:
-            self.outlet.stream_events(self.heartbeat)
+            self.begin_heartbeats()
+
+    def begin_heartbeats(self) -> None:
+        self.outlet.stream_events(self.heartbeat)
 
     def note_repairs(self, repairs: list[Repair]) -> None:
         headers = self.outlet.headers

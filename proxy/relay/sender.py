@@ -35,6 +35,7 @@ from proxy.relay.cache_privacy import OwnPrompts
 from proxy.relay.draft import WRITING, Draft, PromptFit
 from proxy.relay.infill import fitted_infill
 from proxy.relay.input_caps import batch_size_in, fitted_inputs
+from proxy.relay.machine_headers import asked_of_a_machine, tell_the_front
 from proxy.relay.receiver import Receiver
 from proxy.relay.record import Action, Attempt, Record
 from proxy.relay.reply import Reply
@@ -99,10 +100,10 @@ class Sender:
             detour = target.engine.detour(body, target.facts, is_from_ollama=request.is_from_ollama)
         path, sent, translate = detour or (request.path, body, None)
         receiver = Receiver(draft, reply, attempt, self.fleet.config.limits, translate)
+        if request.via:
+            tell_the_front(record, reply.outlet.headers)
         try:
-            await receiver.run(
-                _sent(self.http, request, path, sent, target, record), record.capture
-            )
+            await receiver.run(_sent(self.http, draft, path, sent, target, record), record.capture)
         except asyncio.CancelledError:  # The backend has the prompt, and will never report it.
             self._guess_prompt(draft, attempt)
             raise
@@ -281,6 +282,9 @@ class Sender:
     async def _note_failure(self, draft: Draft, attempt: Attempt, failure: Failure) -> None:
         target = attempt.target
         backend = attempt.target.backend
+        if failure.cause is Cause.BROKEN and backend.settings.wake and not backend.is_away:
+            # If it has fallen asleep, requests must wait for it to wake, and not find it down.
+            await self.fleet.probe_afresh(backend, timeout=1)
         self.fleet.request_failed(backend, failure)
         if attempt.step.partial and (quirks := refused_prefill(failure.message)):
             backend.learn_quirks(target.model_key, quirks)
@@ -334,7 +338,7 @@ async def _ask_why(request: Request, body: Json, target: Target) -> None:
 
 
 def _asks_for_output_that_parses(draft: Draft, attempts: list[Attempt]) -> bool:
-    is_allowed = Repair.UNPARSED_OUTPUT in draft.model.settings.repair
+    is_allowed = Repair.UNPARSED_OUTPUT in draft.terms.repairs
     return is_allowed and any(each.setback is Cause.UNPARSED for each in attempts)
 
 
@@ -358,17 +362,21 @@ def _as_uuid(request_id: str) -> str:
 
 
 def _sent(
-    http: Pool, request: Request, path: str, body: Json, target: Target, record: Record
+    http: Pool, draft: Draft, path: str, body: Json, target: Target, record: Record
 ) -> Awaitable[Connection]:
     """None of the client's headers is forwarded: not its key, and not its Host."""
+    request = draft.request
     if request.encode_form:
         content = request.encode_form(body)
     else:
         content = jsonio.dumps(body, mend_text=target.engine.needs_well_formed_text)
     request_id = record.id if target.engine.takes_any_request_id else _as_uuid(record.id)
     headers = f"content-type: {request.content_type}\r\nx-request-id: {request_id}\r\n"
+    if target.engine.is_turnout:
+        headers += asked_of_a_machine(draft, target)
     if record.trace:
         headers += record.trace(record.attempts[-1])
     if record.capture:
         record.capture.begin_exchange(len(record.attempts), path, content)
-    return target.backend.peer.send(http, path, content, headers, target.timeouts.connect)
+    peer = target.backend.peer
+    return peer.send(http, path, content, headers, target.timeouts.connect, request.via)

@@ -89,6 +89,7 @@ def _remedy(draft: Draft, attempts: list[Attempt]) -> Quirks | None:
     if (
         last.failure is None
         or not last.was_refused
+        or last.target.engine.is_turnout
         or draft.request.kind is not Kind.CHAT
         or (last.step.follow_up and last.step.follow_up.response_format)  # That is Turnout's own.
         or _remedies(attempts) >= _MOST_REMEDIES
@@ -97,7 +98,7 @@ def _remedy(draft: Draft, attempts: list[Attempt]) -> Quirks | None:
         return None
     body = draft.unmended_body_for(last.target)
     quirks = draft.quirks_on(last.target)
-    return remedy(last.failure.message, body, quirks, draft.model.settings.repair)
+    return remedy(last.failure.message, body, quirks, draft.terms.repairs)
 
 
 def _another_may_take_it(draft: Draft, last: Attempt) -> bool:
@@ -114,7 +115,7 @@ def _rules_out_its_target(draft: Draft, attempts: list[Attempt]) -> bool:
     # A request that twice meets a lost GPU may be what causes it.
     if last.backend_was_away and not (cause is Cause.LOST_GPU and _count(cause, attempts) > 1):
         return False
-    if cause is Cause.UNPARSED and Repair.UNPARSED_OUTPUT in draft.model.settings.repair:
+    if cause is Cause.UNPARSED and Repair.UNPARSED_OUTPUT in draft.terms.repairs:
         return _count(cause, attempts) >= _TRIES_TO_PARSE  # Its next output may parse.
     return not _another_may_take_it(draft, last)
 

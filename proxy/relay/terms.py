@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from proxy.chat.history import has_soft_switch, is_continuation, without_empty_tail
+from proxy.chat.history import has_soft_switch, is_continuation, reasoning_in, without_empty_tail
 from proxy.chat.reply_options import ReplyOptions
 from proxy.chat.request import (
     Kind,
@@ -21,7 +21,7 @@ from proxy.chat.thinking import AS_IT_LIKES, Thinking, asks_for_thinking, wanted
 from proxy.config.repair_names import Repair
 from proxy.config.schema import ModelSettings
 from proxy.config.section import merged
-from proxy.config.values import LIMIT_FIELDS
+from proxy.config.values import LIMIT_FIELDS, ThinkingBudget
 from proxy.context.prompt import (
     lower_limit,
     requested_limit,
@@ -29,6 +29,7 @@ from proxy.context.prompt import (
 )
 from proxy.context.truncation import shortened
 from proxy.core.jsonio import Json
+from proxy.engines.base import Partial
 from proxy.fleet.catalog import Target
 
 # Turnout checks or sets these. Go's servers take `Model` for `model`, and the last one wins.
@@ -47,11 +48,21 @@ class Terms:
         self.body = _with_parameters(request.body, settings)
         self.reasoning = request.reasoning_on(settings)
         self._thinking = wanted_thinking(self.body, self.reasoning)
+        self.repairs = settings.repair
+        self.keeps_loops = settings.loops == "keep"
+        if wishes := request.wishes:
+            self.repairs = self.repairs.difference(wishes.repairs_off)
+            self.keeps_loops |= wishes.keeps_loops
+            if wishes.budget_tokens or wishes.budget_seconds:
+                budget = ThinkingBudget(wishes.budget_tokens, wishes.budget_seconds)
+                self._thinking = self._thinking.within(budget)
         self._requested_limit = requested_limit(self.body)
         self.messages: list[Json] = []
+        self.handed_over: Partial | None = None
         if request.kind is Kind.CHAT:
             self.messages = without_empty_tail(self.body)
             self.messages = shortened(self.messages, dropped) if dropped else self.messages
+            self.handed_over = _handed_over(self.messages) if wishes and wishes.resumes else None
 
     @property
     def choices_asked(self) -> int:
@@ -61,20 +72,34 @@ class Terms:
     def highest_limit(self) -> int | None:
         return lower_limit(self._requested_limit, self._settings.context.max_output)
 
-    def reply_options(self) -> ReplyOptions:
+    def reply_options(self, target: Target) -> ReplyOptions:
         settings = self.reasoning
+        if target.engine.is_turnout:  # It has mended the reply, which is only presented here.
+            markers = settings.markers if "markers" in settings.model_fields_set else ()
+            return ReplyOptions(
+                mode=settings.mode,
+                markers=markers,
+                on_empty="keep",
+                wants_json=asks_for_json(self.body),
+                may_be_blank=is_continuation(self.messages),
+                resumes=self.handed_over is not None,
+                is_mended=True,
+                repairs=_NO_CHECKS,
+            )
         body = self.body
         tools = declared_tools(body)
         return ReplyOptions(
             mode=settings.mode,
             markers=settings.markers,
-            may_follow_up=self.may_follow_up,
+            on_empty=settings.on_empty,
+            may_follow_up=settings.on_empty == "auto" and self._may_ask_again,
             tools=tools,
             call_checks=self._call_checks() if tools else _NO_CHECKS,
             wants_json=asks_for_json(body),
             may_be_blank=is_continuation(self.messages),
+            resumes=self.handed_over is not None,
             stops_loops=self.stops_loops,
-            repairs=self._settings.repair,
+            repairs=self.repairs,
         )
 
     def _call_checks(self) -> frozenset[Repair]:
@@ -82,7 +107,7 @@ class Terms:
         if self._may_ask_again and not is_continuation(self.messages):
             checks.add(Repair.INVALID_CALL)
             checks.update([Repair.REQUIRED_CALL] * requires_a_call(self.body))
-        return self._settings.repair & checks
+        return self.repairs & checks
 
     @property
     def _may_ask_again(self) -> bool:
@@ -92,10 +117,6 @@ class Terms:
             and not self.body.get("ignore_eos")
             and (limit is None or limit >= _SMALLEST_REAL_LIMIT)
         )
-
-    @property
-    def may_follow_up(self) -> bool:
-        return self.reasoning.on_empty == "auto" and self._may_ask_again
 
     def thinking_on(self, target: Target) -> Thinking:
         thinking = self._thinking
@@ -109,6 +130,8 @@ class Terms:
     def may_stop_thinking_on(self, target: Target) -> bool:
         """Whether there is a budget that Turnout may have to keep by itself."""
         if self._thinking is AS_IT_LIKES or self._request.kind is not Kind.CHAT:
+            return False
+        if target.engine.is_turnout:
             return False
         thinking = self.thinking_on(target)
         can_run_out = thinking.budget and thinking.budget < (self.highest_limit or math.inf)
@@ -139,10 +162,18 @@ class Terms:
         """A benchmark that forbids the end of the text expects repeats."""
         return (
             self._request.streamed
-            and self._settings.loops == "stop"
+            and not self.keeps_loops
             and self.reasoning.mode != "raw"
             and not (self.body.get("ignore_eos") or self.body.get("min_tokens"))
         )
+
+
+def _handed_over(messages: list[Json]) -> Partial | None:
+    """Returns the reply so far, which a Turnout in front has had break off elsewhere."""
+    answer = messages[-1].get("content")
+    if len(messages) < 2 or not is_continuation(messages) or not isinstance(answer, str):
+        return None
+    return Partial(reasoning_in(messages[-1]), answer, still_thinking=not answer)
 
 
 def _with_parameters(body: Json, settings: ModelSettings) -> Json:

@@ -20,6 +20,7 @@ class Candidate:
     state: State = State.UP
     state_reason: str = ""
     unsuitable: str | None = None  # This says why the request cannot go there, whatever its state.
+    obstacle: str = ""  # This says why its machine is passed over.
     roomy: bool = True
     loaded: bool = True
     slots: int | None = None
@@ -55,6 +56,8 @@ def why_excluded(candidate: Candidate) -> str | None:
         return "disabled"
     if candidate.state is State.DOWN:
         return f"down ({candidate.state_reason})"
+    if candidate.obstacle:
+        return candidate.obstacle
     free = candidate.free_vram
     floor = candidate.min_free_vram
     if floor and free is not None and free < floor:

@@ -39,9 +39,9 @@ class Picker:
         if self._queue.waiters:
             for backend, queue in self._queue.by_backend.items():
                 if queue.expecting and backend in model.positions:
-                    queues[model.positions[backend]] = queue.estimate_for(
-                        waiter, backend.slots or 1
-                    )
+                    position = model.positions[backend]
+                    slots = model.targets[position].slots or 1
+                    queues[position] = queue.estimate_for(waiter, slots)
         forecast = self._forecaster.forecast(model, claim.prefixes, claim.output_limit, now)
         unlike = model.unlike_targets
         some_are_roomy = len(unlike) > 1 and any(waiter.need_on(each).roomy for each in unlike)
@@ -49,7 +49,7 @@ class Picker:
         def suits(position: int) -> bool:
             need = waiter.need_on(target := model.targets[position])
             has_room = not need.unsuitable and (need.roomy or not some_are_roomy)
-            return has_room and (not target.min_free_vram or self.is_available(target))
+            return has_room and not self._is_barred(target, waiter)
 
         ranked = self._balancer.rank(claim, forecast, queues, suits)
         if forecast.model_stats.has_a_tight_cache and self._held_out(waiter, now) < math.inf:
@@ -95,8 +95,23 @@ class Picker:
         for target, need in waiter.needs.items():
             suits = target.backend is backend and not need.unsuitable
             is_loaded = suits and not waiter.needs_a_load(target)
-            if is_loaded and (not target.min_free_vram or self.is_available(target)):
+            if is_loaded and not self._is_barred(target, waiter):
                 yield target
+
+    def _is_barred(self, target: Target, waiter: Waiter) -> bool:
+        """Whether it cannot serve although it is up."""
+        is_short = target.min_free_vram and not self.is_available(target)
+        return bool(is_short or (target.engine.is_turnout and self._obstacle(target, waiter)))
+
+    def _obstacle(self, target: Target, waiter: Waiter | None) -> str:
+        """A machine's report may be out of date, so it is still asked if there is no other way."""
+        if not (obstacle := target.obstacle) or waiter is None:
+            return obstacle
+        claim = waiter.claim
+        others = [t for t in claim.model.targets if not waiter.need_on(t).unsuitable]
+        if claim.may_fall_back:
+            others += (t for model in claim.model.fallbacks for t in model.targets)
+        return obstacle if any(map(self.is_available, others)) else ""
 
     def candidate(self, target: Target, waiter: Waiter | None) -> Candidate:
         backend = target.backend
@@ -115,6 +130,8 @@ class Picker:
         )
         if state is State.DOWN:
             candidate.state_reason = backend.state_reason
+        if target.engine.is_turnout or backend.settings.wake:
+            candidate.obstacle = self._obstacle(target, waiter)
         if backend.shares_context and backend.pool.in_use:
             candidate.tokens_fit = backend.pool.has_room(target.window, need.tokens)
         if target.min_free_vram and (cards := target.cards):
@@ -134,7 +151,10 @@ class Picker:
         could_serve = any(t not in cold and not each.closed for t, each in usable.items())
         if waiter.turned_down:  # It could be served now, so nothing else is started for it.
             cold = [target for target in cold if target.backend is waiter.awaited]
-        if not cold or any(each.state is State.LOADING for each in usable.values()):
+        if any(target.backend.is_away for target in cold):
+            cold = _with_machines_worth_waking(cold, waiter, could_serve)
+        loading = (t.backend for t, each in usable.items() if each.state is State.LOADING)
+        if not cold or any(not each.is_away or waiter.awaited in (each, None) for each in loading):
             return None
         claim = waiter.claim
         spares = (target for model in claim.model.fallbacks for target in model.targets)
@@ -195,3 +215,17 @@ class Picker:
         if others >= config.limits.max_queued or now >= waiter.patient_until:
             return math.inf
         return now - (waiter.holds_out_since or now)
+
+
+def _with_machines_worth_waking(
+    cold: list[Target], waiter: Waiter, could_serve: bool
+) -> list[Target]:
+    """Waking someone's machine is not free, so it must be the best way, or the only one."""
+    here = [target for target in cold if not target.backend.is_away]
+    away = [target for target in cold if target.backend.is_away]
+    best = [target for target in away if target.backend is waiter.awaited]
+    if not (here or could_serve):
+        return best + [target for target in away if target not in best]
+    # A start that has never been timed has no prediction, and would otherwise never get one.
+    untimed = [t for t in here if not t.backend.lifecycle.measurements.load_seconds]
+    return untimed + best + [target for target in here if target not in untimed]

@@ -14,7 +14,7 @@ from proxy.prediction.target_stats import Outcome
 from proxy.scheduling.balancer import Balancer, RankedTargets
 from proxy.scheduling.claim import Claim, Lease, Refusal, RefusalCause
 from proxy.scheduling.demand import Blocked, Demand, DemandAnswer, NoRoom
-from proxy.scheduling.pick import Pick
+from proxy.scheduling.pick import Pick, why_excluded
 from proxy.scheduling.picker import Picker
 from proxy.scheduling.queue import Queue
 from proxy.scheduling.replicas import ReplicaSlots
@@ -77,14 +77,14 @@ class Scheduler:
         lease.target.requests.give_back()
         backend.pool.give_back(lease.tokens)
         backend.note_use(now)
-        self._forecaster.end(backend, lease.sample, outcome, now)
+        self._forecaster.end(lease.target, lease.sample, outcome, now)
         if self._queue.waiters:
             self._follow_catalog()
             self._hand_out([backend])
 
     def note_first_token(self, lease: Lease) -> None:
         if not lease.sample.has_output:
-            self._forecaster.note_first_token(lease.target.backend, lease.sample, self.now())
+            self._forecaster.note_first_token(lease.target, lease.sample, self.now())
 
     def note_use(self, backend: Backend) -> None:
         """A model that was asked for counts as used, though it took no slot."""
@@ -93,6 +93,9 @@ class Scheduler:
     def is_available(self, target: Target) -> bool:
         """Whether it can serve at all, now or after a wait."""
         return self._picker.is_available(target)
+
+    def why_unavailable(self, target: Target) -> str | None:
+        return why_excluded(self._picker.candidate(target, None))
 
     # For hosting
 
@@ -376,6 +379,8 @@ class Scheduler:
         was_due = waiter.next_decision
         self._queue.stop_expecting(waiter)
         waiter.awaited = None if pick.awaited is None else targets[pick.awaited].backend
+        if waiter.awaited and waiter.awaited.is_away:
+            waiter.claim.wait.note_sleeper(waiter.awaited)
         with self._queue.changing(waiter):
             waiter.crowded_out = frozenset(targets[position] for position in ranked.crowded)
             if pick.hold_out:
@@ -399,8 +404,9 @@ class Scheduler:
 
 
 def _may_be_excluded(backend: Backend) -> bool:
-    is_away = not backend.enabled or backend.state is State.DOWN
-    return is_away or bool(backend.settings.min_free_vram)
+    is_out = not backend.enabled or backend.state is State.DOWN
+    is_a_machine = backend.engine.is_turnout or backend.is_away
+    return is_out or is_a_machine or bool(backend.settings.min_free_vram)
 
 
 def _is_free(target: Target) -> bool:

@@ -1,5 +1,6 @@
 """How long a request has waited for a lease, and for what."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from proxy.core.clock import Clock
@@ -24,12 +25,14 @@ class Wait:
     ended = 0.0
     was_queued = False
     obstacle: Obstacle | None = None  # This is the latest, even if it has since gone.
+    sleeper = ""  # It has counted on the machine of this backend to wake.
     _clock: Clock | None = None  # It is set only while the request is in a queue.
     _queued = _starting = _obstructed_until = 0.0
     _is_obstructed = False
 
-    def __init__(self, began: float) -> None:
+    def __init__(self, began: float, on_sleeper: Callable[[], None] | None = None) -> None:
         self.began = began
+        self._on_sleeper = on_sleeper
 
     def enter_queue(self, clock: Clock) -> None:
         self.was_queued = True
@@ -46,6 +49,15 @@ class Wait:
         self._starting = self.starting
         self._clock = None
         self._is_obstructed = False
+
+    def end(self, now: float) -> None:
+        self.ended = now
+        self._on_sleeper = None  # The record outlives the reply that this refers to.
+
+    def note_sleeper(self, backend: Backend) -> None:
+        self.sleeper = backend.name
+        if self._on_sleeper:
+            self._on_sleeper()
 
     def watch_start_of(self, backend: Backend) -> None:
         """The request could go to this backend, so it would wait for a start there."""

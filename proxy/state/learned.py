@@ -118,7 +118,7 @@ class LearnedState:
             if self._fleet.config is not self._config:
                 await self._recall_backends()
             latest: dict[Backend, object] = {
-                backend: (backend.phase, backend.lifecycle.measurements)
+                backend: (backend.phase, backend.lifecycle.measurements, _kept_listing(backend))
                 for backend in self._recalled
             }
             if latest != phases or self._now() >= due:
@@ -164,7 +164,9 @@ class LearnedState:
             sleep_mark=saved.sleep_mark,
             vram_to_wake=saved.vram_to_wake,
         )
-        if (run := saved.run) and backend.phase is Phase.STOPPED:
+        if (run := saved.run) and backend.settings.wake and not backend.facts.models:
+            _recall_run(backend, run)
+        elif run and backend.phase is Phase.STOPPED:
             _recall_run(backend, run)
             vram = run.measured_vram if run.configured_vram == backend.settings.vram else 0
             measured = measured._replace(
@@ -206,11 +208,12 @@ class LearnedState:
     def _saved(self, backend: Backend) -> SavedBackend:
         profiles = self._forecaster.stats_on(backend)
         is_started = backend.settings.command is not None
+        is_kept = is_started or backend.settings.wake is not None
         measured = backend.lifecycle.measurements
         return SavedBackend(
             stamp=measured.stamp,
             profiles={name: saved_target_stats(stats) for name, stats in profiles.items()},
-            run=_saved_run(backend) if is_started and backend.facts.models else None,
+            run=_saved_run(backend) if is_kept and backend.facts.models else None,
             wake_seconds=measured.wake_seconds,
             sleep_mark=None if is_started else measured.sleep_mark,
             vram_to_wake=measured.vram_to_wake,
@@ -228,6 +231,11 @@ class LearnedState:
         )
 
 
+def _kept_listing(backend: Backend) -> list[str]:
+    """A machine's models must stay listed while it sleeps."""
+    return list(backend.facts.models) if backend.settings.wake else []
+
+
 def _is_worth_saving(backend: Backend) -> bool:
     return bool(backend.lifecycle.measurements.stamp) and not backend.removed
 
@@ -239,9 +247,10 @@ def _over(present: dict[str, T], earlier: dict[str, T]) -> dict[str, T]:
 
 def _saved_run(backend: Backend) -> SavedRun:
     measured = backend.lifecycle.measurements
+    models = backend.facts.models.items()
     return SavedRun(
         engine=backend.engine.name,
-        models={name: _saved_model(facts) for name, facts in backend.facts.models.items()},
+        models={name: _saved_model(facts) for name, facts in models if not facts.comes_back},
         slots=backend.facts.slots,
         shares_context=backend.has_run_out_of_shared_context,
         load_seconds=measured.load_seconds,
@@ -254,7 +263,7 @@ def _saved_run(backend: Backend) -> SavedRun:
 def _saved_model(facts: ModelFacts) -> SavedModel:
     capabilities = {each.value: has for each, has in facts.capabilities.items()}
     thinking = (facts.can_think, facts.template_reads_effort)
-    return SavedModel(facts.window, facts.fingerprint, *thinking, capabilities)
+    return SavedModel(facts.window, facts.fingerprint, *thinking, capabilities, facts.size)
 
 
 def _recalled_model(saved: SavedModel) -> ModelFacts:

@@ -45,11 +45,12 @@ class SavedModel:
     can_think: bool | None
     template_reads_effort: bool
     capabilities: dict[str, bool] = field(default_factory=dict)
+    size: NonNegativeInt = 0
 
 
 @dataclass
 class SavedRun:
-    """What a server that Turnout starts was like when it last ran."""
+    """What a server that Turnout starts or wakes was like when it last ran."""
 
     engine: str
     models: dict[str, SavedModel]

@@ -20,10 +20,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from proxy.config.schema import ANONYMOUS, LAUNCHED, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.core.errors import UNKNOWN_MODEL
+from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Target
 from proxy.fleet.fleet import Fleet
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import REASONS_TO_SLEEP, StopReason
+from proxy.fleet.machine_cards import cards_of_machines
 from proxy.relay.record import Purpose
 from proxy.relay.reread import RereadCause
 from proxy.scheduling.scheduler import Scheduler
@@ -140,7 +142,9 @@ class Metrics:
         )
         self.retries = counter("retries", "Failed attempts that had a next.", "backend", "reason")
         self.config_reloads = counter("config_reloads", "Reloads of the config file.", "result")
-        self.starts = counter("backend_starts", "Starts of its command.", "backend", "result")
+        self.starts = counter(
+            "backend_starts", "Starts, and wakings of its machine.", "backend", "result"
+        )
         self.stops = counter("backend_stops", "Ends of its process.", "backend", "reason")
         self.sleeps = counter("backend_sleeps", "Times it was put to sleep.", "backend", "reason")
         self.evictions = counter("backend_evictions", "Stops and sleeps that made room.", "backend")
@@ -209,6 +213,10 @@ class Metrics:
                 self.starts.labels(name, result)
             for reason in set(StopReason) - {StopReason.SHUTDOWN}:
                 self.stops.labels(name, reason)
+        for name in (name for name, each in catalog.config.backends.items() if each.wake):
+            self.load_time.labels(name)
+            for result in ("ok", "failed"):
+                self.starts.labels(name, result)
         for name in (name for name, each in catalog.config.backends.items() if each.sleep):
             self.evictions.labels(name)
             for reason in REASONS_TO_SLEEP:
@@ -259,10 +267,14 @@ class Metrics:
         by_client |= Tally(waiter.claim.client for waiter in waiting)
         on_demand = {name: bool(backend.settings.command) for name, backend in backends}
         in_flight = {name: backend.in_flight for name, backend in backends}
-        up = {name: backend.state in (State.UP, State.ASLEEP) for name, backend in backends}
+        up = {name: _is_up(backend) for name, backend in backends}
         enabled = {name: backend.enabled for name, backend in backends}
         free = {name: card.free for name, card in cards}
         total = {name: card.total for name, card in cards}
+        for each in cards_of_machines(fleet.backends.values()):
+            free[each["name"]] = each["free_bytes"]
+            total[each["name"]] = each["total_bytes"]
+        yield from self._read_machines()
         yield _gauge("requests_in_flight", "Requests that hold a slot.", "backend", in_flight)
         yield _gauge("queue_depth", "Requests waiting for a slot.", "model", depths)
         yield _gauge("client_queue_depth", "Requests waiting for a slot.", "client", by_client)
@@ -282,6 +294,20 @@ class Metrics:
             about = "The replicas that this one knows of, itself included."
             yield GaugeMetricFamily("turnout_cluster_replicas", about, cluster.replicas)
 
+    def _read_machines(self) -> Iterator[Metric]:
+        about = "1 while another Turnout has the model loaded."
+        loaded = GaugeMetricFamily("turnout_machine_model_loaded", about, labels=_PAIR)
+        queued = {}
+        for name, backend in self._fleet.backends.items():
+            if (report := backend.facts.machine) and backend.health.is_up:
+                queued[name] = report.queued
+                for offer in (each for each in report.models if not each.comes_back):
+                    loaded.add_metric([offer.name, name], offer.is_loaded)
+        yield loaded
+        yield _gauge(
+            "machine_queue_depth", "Requests waiting at another Turnout.", "backend", queued
+        )
+
     def _read_limits(self) -> Iterator[Metric]:
         allowed, used = (
             GaugeMetricFamily(f"turnout_client_{name}", about, labels=Meter._fields)
@@ -295,6 +321,13 @@ class Metrics:
                 allowed.add_metric(meter, limit)
                 used.add_metric(meter, self._quotas.status(meter, limit, int(time.time())).used)
         yield from (allowed, used)
+
+
+def _is_up(backend: Backend) -> bool:
+    """A machine that sleeps or is waking counts, unless it could not be woken last time."""
+    if backend.is_away:
+        return not backend.lifecycle.start_failure
+    return backend.state in (State.UP, State.ASLEEP)
 
 
 def _gauge(

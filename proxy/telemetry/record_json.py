@@ -137,6 +137,7 @@ def _described(attempt: Attempt, outcome: str, began: float) -> Json:
         "first_answer": _seconds(answer - began) if answer else None,
         "ended": _seconds(attempt.ended - began) if attempt.ended else None,
         "loading_seconds": _seconds(attempt.waking),
+        "waiting_seconds": _seconds(attempt.queued),
         "outcome": setback.value if setback else outcome,
         "has_failed": setback is not None,
         "stopped": attempt.stopped,
@@ -158,6 +159,7 @@ def _wait_described(wait: Wait, began: float) -> Json:
         "waiting_seconds": _seconds(wait.queued),
         "loading_seconds": _seconds(wait.starting),
         "waited_for": obstacle and obstacle.reason,
+        "sleeper": wait.sleeper or None,
         "awaited": (obstacle and obstacle.awaited) or None,
         "obstructed_until": obstacle and _seconds(wait.obstructed_until - began),
     }
@@ -178,6 +180,7 @@ def details(record: Record, outcome: str) -> Json:
     for attempt in attempts:
         described.append(_described(attempt, outcome if attempt is attempts[-1] else "ok", began))
         loading += attempt.waking
+        queued += attempt.queued
     for wait in record.waits:
         if not wait.ended or wait.ended - wait.began >= _SHORTEST_WAIT:
             waits.append(_wait_described(wait, began))

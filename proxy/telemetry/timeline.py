@@ -11,6 +11,7 @@ _ACTIVITIES = {
     "arrival": "receiving the request",
     "room": "waiting for another model or program to make room",
     "wait": "waiting",
+    "wake": "waking a machine",
     "load": "loading the model",
     "prompt": "reading the prompt",
     "thinking": "thinking",
@@ -71,7 +72,9 @@ def _parts_of(wait: Json, ended: float) -> Iterator[Span]:
     loaded = min(began + loading, ended)
     if loading and ended - loaded < _BESIDE_A_LOAD:
         loaded = ended
-    yield Span(began, loaded, "load", "Waiting for a server to load its model")
+    sleeper = wait.get("sleeper")
+    text = f"Waiting for {sleeper} to wake" if sleeper else "Waiting for a server to load its model"
+    yield Span(began, loaded, "wake" if sleeper else "load", text)
     is_queued = wait["waiting_seconds"] >= _NOTICEABLE
     text = "Waiting in the queue for a slot" if is_queued else "Counting the prompt's tokens"
     yield Span(loaded, ended, "wait", text)
@@ -86,6 +89,8 @@ def _work(attempt: Json, now: float) -> Iterator[Span]:
     who = why + attempt["backend"]
     began = attempt["began"]
     ended = now if attempt["ended"] is None else attempt["ended"]
+    if (waiting := attempt.get("waiting_seconds", 0)) >= _NOTICEABLE:
+        yield Span(began, began := began + waiting, "wait", f"{who} has it wait its turn")
     if loading := attempt["loading_seconds"]:
         yield Span(began, began := began + loading, "load", f"{who} loads the model")
     first = attempt["first_token"]

@@ -1,6 +1,7 @@
 """One server: its address and key, and the side calls that probe it and count prompts."""
 
-from collections.abc import Awaitable
+import re
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import cached_property
 from urllib.parse import quote, urlsplit
 
@@ -11,6 +12,14 @@ from proxy.upstream.client import Connection, Origin, Pool, UpstreamError
 
 _LONGEST_ANSWER = 64 << 20
 _CONNECT_TIMEOUT = 5
+_VIA = "x-turnout-via"
+_TURNOUT_ID = re.compile("[0-9a-f]{12}")
+_MOST_HOPS = 32
+
+
+def via_in(headers: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the ids of the Turnouts that a request has come through."""
+    return tuple(_TURNOUT_ID.findall(headers[_VIA])[:_MOST_HOPS]) if _VIA in headers else ()
 
 
 class BadAnswer(Exception):
@@ -27,10 +36,25 @@ PEER_ERRORS = (BadAnswer, UpstreamError)
 
 
 class Peer:
-    """Callers set their own deadlines."""
+    """Callers set their own deadlines.
 
-    def __init__(self, http: Pool, url: str, api_key: str | None, at: str | None = None) -> None:
+    `own_id` is this Turnout's, by which it knows a request that comes back. With `hangs_up`, no
+    connection stays open after a side call, since one can keep a machine from falling asleep.
+    """
+
+    def __init__(
+        self,
+        http: Pool,
+        url: str,
+        api_key: str | None,
+        at: str | None = None,
+        *,
+        own_id: str = "",
+        hangs_up: bool = False,
+    ) -> None:
         self._http = http
+        self._own_id = own_id
+        self._side_headers = "connection: close\r\n" * hangs_up
         self._at = at
         self._parts = parts = urlsplit(url)
         self._address = parts.netloc.rpartition("@")[2]
@@ -52,9 +76,17 @@ class Peer:
         )
 
     def send(
-        self, http: Pool, path: str, content: bytes, headers: str, timeout: float
+        self,
+        http: Pool,
+        path: str,
+        content: bytes,
+        headers: str,
+        timeout: float,
+        via: Sequence[str] = (),
     ) -> Awaitable[Connection]:
         """A POST if there is content, else a GET. `headers` are whole lines."""
+        if self._own_id:
+            headers += f"{_VIA}: {' '.join((*via, self._own_id))}\r\n"
         length = f"content-length: {len(content)}\r\n" if content else ""
         line = f"{'POST' if content else 'GET'} {self._root}{path} HTTP/1.1\r\n"
         head = f"{line}{self._headers}{headers}{length}\r\n"
@@ -74,7 +106,7 @@ class Peer:
         await self._call(path, b"{}")
 
     async def _call(self, path: str, body: bytes = b"") -> bytes:
-        headers = f"content-type: {JSON}\r\n" if body else ""
+        headers = self._side_headers + (f"content-type: {JSON}\r\n" if body else "")
         with await self.send(self._http, path, body, headers, _CONNECT_TIMEOUT) as answer:
             content = await answer.read_all(_LONGEST_ANSWER)
         if answer.status != 200:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from proxy.apis.api import Api, Upload
 from proxy.apis.keep_alive import keep_alive_in
 from proxy.caching.prompt_caches import PromptCaches
+from proxy.chat import wishes as front
 from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.chat.request import Kind, Request
@@ -30,8 +31,10 @@ from proxy.relay.completion_replies import CompletionReply, LlamaCppReply, Writt
 from proxy.relay.loop import Relay
 from proxy.relay.plain_replies import EmbeddingsReply, PlainReply, WrittenReply
 from proxy.relay.record import Record
+from proxy.relay.refusals import loop_detected
 from proxy.relay.reply import Reply
 from proxy.telemetry.reporter import Reporter
+from proxy.upstream.peer import via_in
 from proxy.usage.admission import Admission
 from proxy.usage.token_reservations import most_tokens
 from proxy.web.access import WRONG_KEY, Gate, caller_of
@@ -72,7 +75,7 @@ class Endpoint:
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         if "x-request-id" in headers and self.gate.is_a_key(headers["x-request-id"]):
             del headers["x-request-id"]  # It would go into the log.
-        record = Record(request_id(headers), scope["path"])
+        record = Record(request_id(headers), scope["path"], via=via_in(headers))
         channel = Channel(scope, receive, send, record.id)
         if "anthropic-version" in headers:  # Its SDKs read the id from here.
             channel.headers["request-id"] = record.id
@@ -84,6 +87,8 @@ class Endpoint:
         is_news = False
         try:
             record.client, client = self.identify(scope, headers)
+            if self.fleet.id in record.via:
+                raise loop_detected()
             record.check_access = partial(self._check_access, scope, headers, record)
             record.user = user_in_headers(headers)
             if self.api.write_count:
@@ -149,13 +154,17 @@ class Endpoint:
         if request.kind is Kind.CHAT:
             request = await self.caches.as_cached(request, model, record)
         scope = self.gate.cache_scope(record.client, client)
+        if front.HEADER in headers:
+            request = request._replace(wishes=front.wishes_in(headers[front.HEADER]))
+            if request.wishes and request.wishes.cache_scope:
+                scope += f"\0{request.wishes.cache_scope}"
         if request.kind in _WITHOUT_A_PROMPT:
             prefixes = Prefixes()
         elif is_large:
             prefixes = await asyncio.to_thread(prefixes_of, request.body, headers, scope)
         else:
             prefixes = prefixes_of(request.body, headers, scope)
-        request = _as_sent_by(request, model, record.client, client, headers, prefixes, scope)
+        request = _as_sent_by(request, model, record, client, headers, prefixes, scope)
         record.rough_prompt = prefixes.rough_tokens
         channel.start_watching(config.heartbeat)
         if config.heartbeat_whole and not request.streamed and request.kind is not Kind.MEDIA:
@@ -176,17 +185,15 @@ class Endpoint:
                 record, most_tokens(request, model), api.limit_headers, channel.headers
             )
         reply = _reply(request, channel, writer, record)
-        await self._relay(request, model, reply, record, headers.get("user-agent", "")[:100])
+        await self._relay(request, model, reply, record)
 
-    async def _relay(
-        self, request: Request, model: Model, reply: Reply, record: Record, program: str
-    ) -> None:
+    async def _relay(self, request: Request, model: Model, reply: Reply, record: Record) -> None:
         is_chat = request.kind is Kind.CHAT
-        predicted = self.caches.begin(request, program) if is_chat else None
+        predicted = self.caches.begin(request) if is_chat else None
         try:
             await self.relay.answer(request, model, reply, record)
             if is_chat:
-                self.caches.end(request, program, reply, record, predicted)
+                self.caches.end(request, reply, record, predicted)
         finally:
             if record.attempts:
                 last = record.attempts[-1]
@@ -199,7 +206,11 @@ class Endpoint:
         if request.keep_alive == 0:
             await self.keep_alive.unload_for(request.client, model)
             return Finish(0, "unload")
-        target = await self.keep_alive.load_for(request.client, model)
+        onward = [t.backend for t in model.targets if not t.leads_to(request.via)]
+        if model.targets and not onward:
+            raise loop_detected()
+        on = onward if request.via else None
+        target = await self.keep_alive.load_for(request.client, model, on)
         if request.keep_alive:
             await self.keep_alive.apply(request.client, model, target, request.keep_alive)
         return Finish(0, "load")
@@ -219,7 +230,7 @@ def _reply(request: Request, channel: Channel, writer: Writer | None, record: Re
 def _as_sent_by(
     request: Request,
     model: Model,
-    name: str,
+    record: Record,
     client: ClientSettings,
     headers: dict[str, str],
     prefixes: Prefixes,
@@ -228,16 +239,21 @@ def _as_sent_by(
     reasoning = client.reasoning
     if asked := headers.get("x-turnout-reasoning"):
         reasoning = _reasoning_from(asked).over(reasoning)
+    wishes = request.wishes
+    if wishes and wishes.on_empty:
+        reasoning = ReasoningSettings(on_empty=wishes.on_empty).over(reasoning)
     stay = keep_alive_in(request.body.get("keep_alive"))
     return request._replace(
         model=request.body.get("model") or model.name,
         # For media `stream: true` may mean raw audio, so there the reply's type decides.
         streamed=request.kind is not Kind.MEDIA and request.body.get("stream") is True,
-        client=name,
+        client=record.client,
         cache_scope=cache_scope,
         priority=client.priority,
         reasoning=reasoning if reasoning.model_fields_set else None,
         prefixes=prefixes,
+        program=wishes.caller if wishes else headers.get("user-agent", "")[:100],
+        via=record.via,
         keep_alive=request.keep_alive if stay is None else stay,
     )
 

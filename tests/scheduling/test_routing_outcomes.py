@@ -232,7 +232,8 @@ async def test_only_requests_that_are_never_overtaken_count_as_a_hidden_queue(sl
     router = router_over(batching(1, slots=slots))
     outputs = [*[100] * 7, 5]
     await asyncio.gather(*(router.ask([message("user", n, 9)], o) for n, o in enumerate(outputs)))
-    (workload,) = router.forecaster.workloads.values()
+    (known,) = router.forecaster.backends.values()
+    (workload,) = known.workloads.values()
     assert workload.queued_among(7) == pytest.approx(queued, abs=1)
 
 

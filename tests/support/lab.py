@@ -84,7 +84,7 @@ class Lab:
         self._closers.append(client.aclose)
         return client
 
-    async def proxy(self, *servers, model=None, gpu_readers=list, parts=None, **config):
+    async def proxy(self, *servers, model=None, gpu_readers=list, parts=None, port=0, **config):
         """Servers become the backends a, b, c. `model` holds the settings of the model `sim`."""
         config.setdefault("backends", dict(zip("abcdefgh", servers, strict=False)))
         if model is not None:
@@ -95,7 +95,7 @@ class Lab:
         path.write_text(config_text(config))
         startup = Startup.from_file(path)
         state = state_folder_of(startup) if "state" in config else None
-        listener, key = bind("127.0.0.1", 0), admin_key.saved_or_made()
+        listener, key = bind("127.0.0.1", port), admin_key.saved_or_made()
         parts = parts or {"gpus": GpuMonitor(gpu_readers)}
         turnout = Turnout(startup, listener, state=state, own_admin_key=key, **parts)
         await self.enter(turnout.running())

@@ -25,6 +25,13 @@ function offerActions(backend, element, status) {
   log.onclick = () => openLog(name);
 }
 
+function modelsOn(backend, status) {
+  const served = status.models.filter((m) => m.backends.includes(backend.name)).map((m) => m.name);
+  if (!backend.machine) return served;
+  const state = (m) => (m.obstacle ? " (cannot start)" : m.is_loaded ? " (loaded)" : "");
+  return backend.machine.models.toSorted((a, b) => b.is_loaded - a.is_loaded).map((m) => m.name + state(m));
+}
+
 function describeBackend(backend, element, status) {
   offerActions(backend, element, status);
   const running = backend.in_flight + backend.in_flight_elsewhere;
@@ -35,8 +42,8 @@ function describeBackend(backend, element, status) {
     condition: backend.trouble ?? backend.state,
     reason: backend.reason ?? (backend.state === "up" && backend.is_leaving ? "it stops once its replies have finished" : until),
     about: joined([backend.engine, backend.url, ...backend.gpus], " · "),
-    models: someOf(status.models.filter((m) => m.backends.includes(backend.name)).map((m) => m.name), 6),
-    slots: backend.slots ? `${running} of ${backend.slots}` : running,
+    models: someOf(modelsOn(backend, status), 6),
+    slots: joined([backend.slots ? `${running} of ${backend.slots}` : `${running}`, backend.machine?.queued > 0 && `${backend.machine.queued} queued there`], ", "),
     speed: number(backend.tokens_per_second),
   };
 }

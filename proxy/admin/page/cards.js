@@ -37,7 +37,9 @@ function describe(card, element) {
   button.ariaLabel = `${button.textContent}: ${name}`;
   button.onclick = () => steer(`gpus/-/${card.enabled ? "disable" : "enable"}`, { name: address, for: duration.value });
   duration.ariaLabel = `How long to take ${name} back`;
-  duration.hidden = !card.enabled;
+  // Each machine owns its cards, so they are taken back there.
+  button.hidden = Boolean(card.machine);
+  duration.hidden = !card.enabled || button.hidden;
   const until = card.disabled_until && ` until ${moment(new Date(card.disabled_until))}`;
   return {
     name,

@@ -1,0 +1,102 @@
+"""Waking the machine that a backend is on, by a magic packet or a command."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from typing import IO
+
+from proxy.config.schema import WakeSettings
+from proxy.core.threads import on_own_thread
+from proxy.fleet.backend import Backend
+from proxy.fleet.fleet import Fleet
+from proxy.fleet.prober import Prober
+
+_BETWEEN_PACKETS = 3.0  # One may be lost, or may come while the machine is still falling asleep.
+_BETWEEN_LOOKS = 0.2
+_LAST_WORDS = 1000
+
+
+class CannotWake(Exception):
+    """The message gives the cause."""
+
+
+def _send_magic_packet(wake: WakeSettings) -> None:
+    assert wake.mac is not None
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(*wake.to, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as sender:
+            sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+            sender.sendto(b"\xff" * 6 + bytes.fromhex(wake.mac) * 16, address)
+    except OSError as error:
+        problem = f"the magic packet could not be sent to {wake.to.host} ({error.strerror})"
+        raise CannotWake(f"{problem}; check `to` under its `wake`") from None
+
+
+async def _keep_sending(wake: WakeSettings) -> None:
+    while True:
+        await on_own_thread(_send_magic_packet, wake)
+        await asyncio.sleep(_BETWEEN_PACKETS)
+
+
+def _start(
+    command: tuple[str, ...], env: dict[str, str], log: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            [os.path.expanduser(command[0]), *command[1:]],  # noqa: PTH111
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=env,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise CannotWake(f"its command {command[0]} could not be run ({error.strerror})") from None
+
+
+async def _run(command: tuple[str, ...], backend: Backend, fleet: Fleet) -> None:
+    """It is ended only if the machine stays away, since it may be what holds a tunnel open."""
+    env = fleet.secrets.environment_for(fleet.config, backend.name, os.environ)
+    with tempfile.TemporaryFile() as log:
+        process = _start(command, env, log)
+        try:
+            while process.poll() is None:
+                await asyncio.sleep(_BETWEEN_LOOKS / 4)
+        finally:
+            if process.poll() is None and not backend.health.is_up:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            log.seek(max(log.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
+            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            ending = f"its command ended with status {process.returncode}"
+            raise CannotWake(f"{ending}: {last}" if last else ending)
+
+
+async def wake_machine(backend: Backend, fleet: Fleet) -> None:
+    """Returns once the backend answers. Raises CannotWake."""
+    if (wake := backend.settings.wake) is None or backend.removed:
+        raise CannotWake("the config no longer says how")
+    prober = Prober(backend)
+    try:
+        async with asyncio.timeout(wake.within), asyncio.TaskGroup() as group:
+            calling = group.create_task(
+                _run(wake.command, backend, fleet) if wake.command else _keep_sending(wake)
+            )
+            await prober.probe()
+            while not backend.health.is_up:
+                if backend.health.wants_a_key or backend.removed:
+                    raise CannotWake(backend.health.reason)
+                await asyncio.sleep(_BETWEEN_LOOKS)
+                await prober.probe()
+            calling.cancel()
+    except ExceptionGroup as raised:
+        raise raised.exceptions[0] from None
+    except TimeoutError:
+        how = "its command" if wake.command else f"the magic packet to {wake.to.host}"
+        problem = f"it did not come up within {wake.within:g} s of {how}"
+        raise CannotWake(f"{problem} ({backend.health.reason})") from None
