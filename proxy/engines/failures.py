@@ -119,6 +119,7 @@ _LOST_GPU = _any_of(
     "EngineCore encountered an issue",
     "Background loop (?:has errored already|is stopped)",
 )
+_ANOTHER_MAY_TAKE_IT = ("unsupported_parameter", "model_not_capable")
 _DECLINING = (401, 403, 404, 405, 408, 429, 501, 503)
 _NOT_FOR_THIS_MODEL = ("Infill is not supported", "This server does not support embeddings")
 # This is more than is shown, so that a key is hidden before the text is cut.
@@ -180,7 +181,7 @@ def _classify(status: int, message: str, error: Json) -> Failure:
     code = error.get("code") if "request_id" in error else None
     if isinstance(code, str) and re.fullmatch("[a-z_]{1,40}", code):
         # Another Turnout is well even when one of its servers is not.
-        is_declined = status >= 500 or status in _DECLINING
+        is_declined = status >= 500 or status in _DECLINING or code in _ANOTHER_MAY_TAKE_IT
         return Failure(Cause.DECLINED if is_declined else Cause.MISTAKE, message, status, code=code)
     if "Context size has been exceeded" in message:
         cause = Cause.POOL_FULL

@@ -27,7 +27,7 @@ class Prober:
         self._backend = backend
         self._detected_from: frozenset[str] | None = None
         self._has_metrics = True
-        self._misses = 0  # So many probes in a row have found no machine at its address.
+        self._misses = 0  # So many probes in a row have had no sign of its machine.
 
     async def run(self, poll: Callable[[], float], probed: Callable[[Backend], None]) -> None:
         backend = self._backend
@@ -65,6 +65,7 @@ class Prober:
                 await self._inspect()
                 await backend.lifecycle.check_sleep()
         except TimeoutError:
+            self._misses = int(health.signs_of_life == signs_before)
             health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
         except OutOfDescriptors as error:
             logger.warning("backend %s could not be probed: %s", backend.name, error)

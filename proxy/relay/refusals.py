@@ -32,7 +32,8 @@ def error_for(attempt: Attempt) -> ApiError:
     if failure.cause is Cause.TIMEOUT:
         return ApiError(504, "backend_timeout", f"backend {backend} timed out: {failure.message}")
     status = failure.status or 502
-    if failure.code and status in _PASSED_ON:
+    is_its_lack = status == 400 and failure.cause is Cause.DECLINED
+    if failure.code and (status in _PASSED_ON or is_its_lack):
         wait = _RETRY_AFTER if status == 503 else None
         message = f"backend {backend} says: {failure.message}"
         return ApiError(status, failure.code, message, retry_after=wait)

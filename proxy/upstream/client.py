@@ -5,6 +5,7 @@ as it grows, and cannot tell a stale socket from a failing server.
 """
 
 import asyncio
+import os
 import ssl
 import time
 import zlib
@@ -286,5 +287,7 @@ async def _connect(origin: Origin, idle: list[Connection], timeout: float) -> Co
             raise OutOfDescriptors(SHORTAGE) from None
         is_refused = isinstance(error, ConnectionRefusedError) or "Connection refused" in str(error)
         reason = _REFUSED if is_refused else error.strerror or str(error)
+        if type(error) is OSError and error.errno:  # asyncio's own words name no cause.
+            reason = os.strerror(error.errno).lower()
         raise Unreachable(reason.rstrip(".") or "the connection broke") from None
     return connection

@@ -25,6 +25,7 @@ from tests.support.isolation import enter_loopback_only
 from tests.support.workloads import AGENTS, CHATS, OTHERS, PROGRAMS, Workload
 
 TRACE_SPEED = float(os.environ.get("SPEED", 10))  # of its clock, and of the engines
+THROUGH_MACHINES = 1.05  # This is the goal with a Turnout in front of each engine as well.
 HEAD = (
     b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\n"
     b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
@@ -41,7 +42,7 @@ ROUTERS = {
 }
 
 
-async def measure(folder, workload, router):
+async def measure(folder, workload, router, through_machines=False):
     """The mean seconds of a request, the cached share of all prompts, and the 95th percentile."""
     engines, seconds = workload.make_engines(), []
     listeners = [bind("127.0.0.1", 0) for _ in engines]
@@ -50,6 +51,9 @@ async def measure(folder, workload, router):
         for engine, listener in zip(engines, listeners, strict=True):
             await stack.enter_async_context(HttpServer(TimedServer(engine), listener).running())
         ready = partial(proxies.until_all_are_up, len(ports))
+        if through_machines:
+            machines = (proxies.running(proxies.turnout, folder, [each], ready) for each in ports)
+            ports = [(await stack.enter_async_context(each)).port for each in machines]
         proxy = await stack.enter_async_context(proxies.running(router, folder, ports, ready))
 
         async def ask(messages, output):
@@ -75,8 +79,10 @@ async def row(folder, workload, goal, alone=None, scale=1):
         against = "the fast card"
     ratio = results[0][0] / baseline
     cells = [f"{mean * scale:.2f} s, {cached:.0%}" for mean, cached, _ in results]
-    print(f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f}× {against} |", flush=True)
-    return ratio <= goal
+    detour = (await measure(folder, workload, proxies.turnout, True))[0] / results[0][0]
+    cells += (f"{ratio:.2f}× {against}", f"{detour:.2f}×")
+    print(f"| {workload.name} | {' | '.join(cells)} |", flush=True)
+    return ratio <= goal and detour <= THROUGH_MACHINES
 
 
 async def sessions_row(folder, sessions, share, goal):
@@ -99,7 +105,8 @@ async def main(folder, trace):
         print(f"| {titles} |\n{'|---' * 6}|", flush=True)
         goals = ((1, 1), (1 / 2, 0.75), (1 / 4, 0.75))
         return all([await sessions_row(folder, sessions, *each) for each in goals])
-    print(f"| Workload | {' | '.join(ROUTERS)} | Turnout's ratio |\n{'|---' * 6}|", flush=True)
+    titles = ("Workload", *ROUTERS, "Turnout's ratio", "Through machines")
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|", flush=True)
     if trace:
         traffic = partial(workloads.replay, path=trace, speed=TRACE_SPEED)
         workload = Workload("The trace", traffic, workloads.for_a_trace(TRACE_SPEED))

@@ -1,4 +1,4 @@
-"""What usage, limits and a cluster cost: python -m tests.bench.team"""
+"""What usage, limits, a cluster and a second Turnout cost: python -m tests.bench.team"""
 
 import asyncio
 import contextlib
@@ -75,6 +75,20 @@ async def costs(folder, backends, valkey):
         print(f"| {wait:.2f} ms ({wait / shortest:.2f}×) |", flush=True)
 
 
+async def second_turnout(folder, backends):
+    async with (
+        proxies.running(proxies.turnout, folder, backends) as machine,
+        proxies.running(proxies.turnout, folder, [machine.port]) as front,
+    ):
+        pairs = [
+            [await measures.first_token(each.port) for each in (machine, front)]
+            for _ in range(ROUNDS)
+        ]
+    usual, slow = (median(two[n] - one[n] for one, two in pairs) for n in (0, 1))
+    print(f"\nA second Turnout adds {usual:.2f} ms to the first token, and {slow:.2f} ms at p99")
+    assert usual < 3
+
+
 async def replicas(folder, backends, valkey):
     print(
         "\n| Replicas | Callers on each | Calls | Commands | Valkey's CPU |\n|---|---|---|---|---|"
@@ -129,6 +143,7 @@ async def main(folder):
         ValkeyServer(folder).running() as valkey,
     ):
         await costs(folder, backends, valkey)
+        await second_turnout(folder, backends)
         valkey.call("FLUSHALL")  # or the replica that was just killed would still count
         await replicas(folder, backends, valkey)
         await weeks_report(folder, backends)

@@ -146,6 +146,13 @@ async def test_one_failing_model_does_not_take_the_machine_down(lab):
     assert ((await front.chat()).content, front.backend().state) == ("Paris.", "up")
 
 
+async def test_a_field_that_one_machines_engine_would_ignore_goes_to_another(lab):
+    machines = [await lab.proxy(await lab.server(each)) for each in ("ollama", "vllm")]
+    front = await lab.proxy(*machines, model={"strategy": "ordered"})
+    assert (await front.chat(logit_bias={"1": 5})).backend == "b"
+    assert (await front.chat(functions=[{"name": "f"}])).error["code"] == "unsupported_parameter"
+
+
 async def test_the_fronts_clients_do_not_share_a_cache_behind_it(lab):
     clients = {name: f"key-of-{name}" for name in ("ann", "bob")}
     server, _, front = await chain(lab, "vllm", front={"clients": clients})

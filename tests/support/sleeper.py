@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import sys
 
 MAC = "02:00:00:aa:bb:cc"
 PACKET = b"\xff" * 6 + bytes.fromhex(MAC.replace(":", "")) * 16
@@ -31,3 +33,14 @@ async def network_card(host="127.0.0.1", port=0):
     transport, card = await loop.create_datagram_endpoint(NetworkCard, local_addr=(host, port))
     with contextlib.closing(transport):
         yield card
+
+
+async def _until_woken():
+    async with network_card("0.0.0.0", 9) as card:
+        print("asleep", flush=True)
+        await card.heard.wait()
+
+
+if __name__ == "__main__":  # It runs its arguments once the packet has come.
+    asyncio.run(_until_woken())
+    os.execvp(sys.argv[1], sys.argv[1:])
