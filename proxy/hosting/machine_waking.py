@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from proxy.config.schema import WakeSettings
@@ -36,12 +37,6 @@ def _send_magic_packet(wake: WakeSettings) -> None:
         raise CannotWake(f"{problem}; check `to` under its `wake`") from None
 
 
-async def _keep_sending(wake: WakeSettings) -> None:
-    while True:
-        await on_own_thread(_send_magic_packet, wake)
-        await asyncio.sleep(_BETWEEN_PACKETS)
-
-
 def _start(
     command: tuple[str, ...], env: dict[str, str], log: IO[bytes]
 ) -> subprocess.Popen[bytes]:
@@ -58,45 +53,62 @@ def _start(
         raise CannotWake(f"its command {command[0]} could not be run ({error.strerror})") from None
 
 
-async def _run(command: tuple[str, ...], backend: Backend, fleet: Fleet) -> None:
-    """It is ended only if the machine stays away, since it may be what holds a tunnel open."""
+@contextlib.contextmanager
+def _running(
+    command: tuple[str, ...], backend: Backend, fleet: Fleet
+) -> Iterator[Callable[[], None]]:
+    """Gives a check that raises CannotWake once the command has failed."""
     env = fleet.secrets.environment_for(fleet.config, backend.name, os.environ)
     with tempfile.TemporaryFile() as log:
         process = _start(command, env, log)
+
+        def check() -> None:
+            if process.poll():
+                log.seek(max(log.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
+                last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                ending = f"its command ended with status {process.returncode}"
+                raise CannotWake(f"{ending}: {last}" if last else ending)
+
         try:
-            while process.poll() is None:
-                await asyncio.sleep(_BETWEEN_LOOKS / 4)
-        finally:
+            yield check
+        finally:  # After a success it is left alone, since it may hold a tunnel open.
             if process.poll() is None and not backend.health.is_up:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-        if process.returncode:
-            log.seek(max(log.seek(0, os.SEEK_END) - _LAST_WORDS, 0))
-            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            ending = f"its command ended with status {process.returncode}"
-            raise CannotWake(f"{ending}: {last}" if last else ending)
+
+
+async def _until_up(backend: Backend, wake: WakeSettings, check: Callable[[], None]) -> None:
+    prober = Prober(backend)
+    now = asyncio.get_running_loop().time
+    next_packet = now()
+    while True:
+        if wake.mac and now() >= next_packet:
+            await on_own_thread(_send_magic_packet, wake)
+            next_packet = now() + _BETWEEN_PACKETS
+        await prober.probe()
+        if backend.health.is_up:
+            return
+        if backend.health.wants_a_key or backend.removed:
+            raise CannotWake(backend.health.reason)
+        check()
+        await asyncio.sleep(_BETWEEN_LOOKS)
 
 
 async def wake_machine(backend: Backend, fleet: Fleet) -> None:
     """Returns once the backend answers. Raises CannotWake."""
     if (wake := backend.settings.wake) is None or backend.removed:
         raise CannotWake("the config no longer says how")
-    prober = Prober(backend)
-    try:
-        async with asyncio.timeout(wake.within), asyncio.TaskGroup() as group:
-            calling = group.create_task(
-                _run(wake.command, backend, fleet) if wake.command else _keep_sending(wake)
-            )
-            await prober.probe()
-            while not backend.health.is_up:
-                if backend.health.wants_a_key or backend.removed:
-                    raise CannotWake(backend.health.reason)
-                await asyncio.sleep(_BETWEEN_LOOKS)
-                await prober.probe()
-            calling.cancel()
-    except ExceptionGroup as raised:
-        raise raised.exceptions[0] from None
-    except TimeoutError:
-        how = "its command" if wake.command else f"the magic packet to {wake.to.host}"
-        problem = f"it did not come up within {wake.within:g} s of {how}"
-        raise CannotWake(f"{problem} ({backend.health.reason})") from None
+    calling = (
+        _running(wake.command, backend, fleet)
+        if wake.command
+        else contextlib.nullcontext(lambda: None)
+    )
+    with calling as check:
+        try:
+            async with asyncio.timeout(wake.within):
+                await _until_up(backend, wake, check)
+        except TimeoutError:
+            check()
+            how = "its command" if wake.command else f"the magic packet to {wake.to.host}"
+            problem = f"it did not come up within {wake.within:g} s of {how}"
+            raise CannotWake(f"{problem} ({backend.health.reason})") from None

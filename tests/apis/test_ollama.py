@@ -218,7 +218,7 @@ async def test_a_client_sees_only_its_own_models(lab):
 async def test_turnout_behind_turnout_is_not_taken_for_ollama(lab):
     _, inner = await lab.pair(model={"capabilities": "vision"})
     outer = await lab.proxy(inner.url)
-    assert outer.backend().engine.name == "openai"
+    assert outer.backend().engine.name == "turnout"
     assert (await outer.models())["sim"]["capabilities"] == ["vision"]
     assert (await inner.http.get("/", headers={"accept": "text/html"})).headers["location"] == "ui"
 
