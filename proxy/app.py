@@ -171,7 +171,7 @@ class Turnout:
             },
         )
         info = InfoRoutes(fleet, gate, membership.responses, keep_alive)
-        machine = MachineRoute(gate, fleet, scheduler, forecaster, supervisor, running)
+        machine = MachineRoute(gate, fleet, scheduler, forecaster, supervisor, running, clock())
         others = (OllamaRoutes(fleet, gate, clock), machine, admin)
         app = http_app(info, endpoint, [route for each in others for route in each.routes()])
         self.server = HttpServer(app, listener, tls_context(startup.config, str(startup.path)))

@@ -53,6 +53,7 @@ def explain(scheduler: Scheduler, catalog: Catalog, asked: Model, tokens: int) -
                     "in_flight": in_flight,
                     "slots": slots,
                     "reason": reason,
+                    "obstacle": target.obstacle or None,
                     "prediction": _prediction(ranked, position),
                 }
             )

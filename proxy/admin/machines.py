@@ -14,6 +14,21 @@ from proxy.upstream.peer import PEER_ERRORS
 _QUICK = 3.0
 
 
+def wrong_admin_key(machine: Backend) -> str:
+    return (
+        f"backend {machine.name} does not take its `admin_key`. Copy the one in that machine's "
+        "config, or else in its ~/.local/state/turnout/admin.key"
+    )
+
+
+async def takes_its_admin_key(machine: Backend) -> bool:
+    try:
+        await _call(machine, "history", {}, seconds=_QUICK, posts=False)
+    except ApiError as error:
+        return error.code != "backend_refused"
+    return True
+
+
 async def _call(machine: Backend, path: str, query: Json, *, seconds: float, posts: bool) -> Json:
     if (peer := machine.admin_peer) is None:
         message = f"backend {machine.name} is another Turnout, which allows this only to its admin"
@@ -25,8 +40,7 @@ async def _call(machine: Backend, path: str, query: Json, *, seconds: float, pos
     except (TimeoutError, *PEER_ERRORS) as error:
         failure = failure_from(error, "it did not answer")
     if failure.status in (401, 403):
-        message = f"backend {machine.name} does not take its `admin_key`. On that machine, "
-        raise ApiError(502, "backend_refused", f"{message}set `admin_key` to the same key")
+        raise ApiError(502, "backend_refused", wrong_admin_key(machine))
     status = failure.status if failure.code and failure.status else 502
     raise ApiError(status, failure.code or "backend_failed", f"{machine.name}: {failure.message}")
 
@@ -53,8 +67,8 @@ async def notes_from_machines(request: Json, fleet: Fleet, front: Collection[str
         report = machine.facts.machine if machine else None
         if machine is None or report is None or report.turnout in front:
             continue
-        command = f"turnout requests {request['id']} --url {machine.peer.url}"
-        notes.append(f"{name} is another Turnout, and has its own timeline: {command}")
+        command = f"`turnout requests {request['id']}`"
+        notes.append(f"{name} is another Turnout. On that machine, {command} shows its timeline.")
         if machine.admin_peer and machine.health.is_up:
             path = f"requests/{quote(request['id'], safe='')}"
             try:

@@ -36,9 +36,33 @@ class ModelControls:
             for model in catalog.models.values():
                 if backend in model.positions:
                     return model, backend
+        if name not in catalog.names and (target := self._named_with_its_machine(name)):
+            return catalog.models[target.key[0]], target.backend
         return find_model(self.fleet, name, ClientSettings()), None
 
+    def _named_with_its_machine(self, name: str) -> Target | None:
+        """In `pc/qwen`, the model may have its name here or its name there."""
+        machine, _, rest = name.partition("/")
+        for model in self.fleet.catalog.models.values():
+            for target in model.targets:
+                is_there = target.backend.name == machine and target.engine.is_turnout
+                if is_there and rest in (model.name, target.upstream_name):
+                    return target
+        return None
+
+    async def _wake(self, machine: Backend) -> Json:
+        began = time.monotonic()
+        await self.supervisor.wake(machine)
+        if machine.state is not State.UP:
+            why = machine.lifecycle.start_failure or machine.state_reason
+            raise ApiError(503, "no_backend", f"backend {machine.name}: {why}")
+        seconds = round(time.monotonic() - began, 2)
+        return {"model": None, "backend": machine.name, "gpus": [], "seconds": seconds}
+
     async def load(self, name: str, on_backend: str | None) -> Json:
+        machine = self.fleet.backends.get(name)
+        if machine and machine.settings.wake and name not in self.fleet.catalog.names:
+            return await self._wake(machine)
         model, only = self._meant_by(name, is_a_backend=name == on_backend)
         wanted = on_backend or (only and only.name)
         began = time.monotonic()
@@ -47,13 +71,13 @@ class ModelControls:
         cards = backend.card_names
         seconds = time.monotonic() - began
         answer = {"model": model.name, "backend": backend.name, "gpus": cards}
-        return answer | {"seconds": round(seconds, 2)}
+        return answer | {"seconds": round(seconds, 2), "is_elsewhere": backend.engine.is_turnout}
 
     def _on_a_machine(self, name: str, front: Collection[str]) -> tuple[Backend, str] | None:
         """Returns the machine whose log is meant, and what the server is called there."""
         backends = self.fleet.backends
         if name in backends and (report := backends[name].facts.machine):
-            offers = [each for each in report.models if not each.comes_back]
+            offers = report.own_models
             meant = [each for each in offers if each.is_loaded] or offers
             if len(meant) != 1:
                 names = ", ".join(f"{name}/{each.name}" for each in offers) or "it has none"
@@ -64,6 +88,8 @@ class ModelControls:
             logged = [t for t in onward if t.engine.is_turnout or t.backend.settings.command]
             best = max(logged, key=lambda t: (t.is_loaded, not t.engine.is_turnout), default=None)
             return (best.backend, best.upstream_name) if best and best.engine.is_turnout else None
+        if name not in backends and (target := self._named_with_its_machine(name)):
+            return target.backend, target.upstream_name
         first, _, rest = name.partition("/")
         is_named = rest and first in backends and backends[first].engine.is_turnout
         return (backends[first], rest) if is_named and name not in backends else None
@@ -100,7 +126,7 @@ class ModelControls:
             backends = (
                 [only] if only else [b for b in model.positions if on_backend in (None, b.name)]
             )
-            models = models if only else [model]
+            models = models if name in self.fleet.backends else [model]
         ours = list(filter(self.supervisor.can_unload, backends))
         remote = [
             target
@@ -117,16 +143,25 @@ class ModelControls:
         await asyncio.gather(*map(self.supervisor.until_gone, ours))
         if staying := [b.name for b in ours if b.state is State.UP and not b.settings.command]:
             raise ApiError(409, "not_unloaded", f"{', '.join(staying)} could not be put to sleep")
-        is_all_there_is = name is not None and not ours
-        return {"unloaded": present + await self._unload_elsewhere(remote, is_all_there_is)}
+        elsewhere, warnings = await self._unload_elsewhere(remote)
+        if warnings and name is not None and not (ours or elsewhere):
+            raise ApiError(409, "not_hosted", warnings[0])
+        return {"unloaded": present + elsewhere, "warnings": warnings}
 
-    async def _unload_elsewhere(self, targets: list[Target], must_work: bool) -> list[str]:
-        """Raises a machine's refusal only if none of them could do it, and it `must_work`."""
-        awake = {(t.backend, t.served_name) for t in targets if t.backend.health.is_up}
-        calls = (machines.unload_on(*each, self.fleet) for each in awake)
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        for error in (each for each in answers if isinstance(each, BaseException)):
-            is_not_hosted = isinstance(error, ApiError) and error.code == "not_hosted"
-            if not is_not_hosted or (must_work and not any(isinstance(a, list) for a in answers)):
-                raise error
-        return sorted({name for each in answers if isinstance(each, list) for name in each})
+    async def _unload_elsewhere(self, targets: list[Target]) -> tuple[list[str], list[str]]:
+        """Returns what was unloaded, and why any model that is loaded there was not."""
+        unloaded: list[str] = []
+        warnings: list[str] = []
+
+        async def unload(target: Target) -> None:
+            try:
+                unloaded.extend(
+                    await machines.unload_on(target.backend, target.served_name, self.fleet)
+                )
+            except ApiError as error:
+                if target.is_loaded or error.code != "not_hosted":
+                    warnings.append(error.message)
+
+        awake = {(t.backend, t.served_name): t for t in targets if t.backend.health.is_up}
+        await asyncio.gather(*map(unload, awake.values()))
+        return sorted(set(unloaded)), sorted(set(warnings))

@@ -44,11 +44,7 @@ def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
     if not (backend.facts.models or backend.health.has_served or backend.facts.machine):
         reason = "it lists no models and has served no request, so its `url` may be wrong"
         return Trouble(TroubleKind.NO_MODELS, reason)
-    offers = (
-        [each for each in backend.facts.machine.models if not each.comes_back]
-        if backend.facts.machine
-        else []
-    )
+    offers = backend.facts.machine.own_models if backend.facts.machine else []
     if offers and all(each.obstacle for each in offers):
         return Trouble(TroubleKind.CANNOT_SERVE, offers[0].obstacle)
     if floor := backend.settings.min_free_vram:
@@ -63,7 +59,7 @@ def _machine(backend: Backend) -> Json | None:
     if (report := backend.facts.machine) is None or backend.state is not State.UP:
         return None
     fields = {"name", "is_loaded", "load_seconds", "obstacle", "slots", "running", "waiting"}
-    models = [each.model_dump(include=fields) for each in report.models if not each.comes_back]
+    models = [each.model_dump(include=fields) for each in report.own_models]
     return {"queued": report.queued, "models": models}
 
 
@@ -142,6 +138,8 @@ class Status:
         reason = (
             backend.state_reason if backend.state is State.DOWN else backend.lifecycle.start_failure
         )
+        if backend.is_away and not (reason or backend.facts.models):
+            reason = f"it has never answered ({backend.health.reason}), so its `url` may be wrong"
         return {
             "name": backend.name,
             "entry": entry_of(backend),

@@ -12,6 +12,7 @@ from proxy.caching.turn import Turn
 from proxy.caching.unread_text import Written
 from proxy.chat.history import is_continuation
 from proxy.chat.request import Request
+from proxy.chat.wishes import owner_of
 from proxy.core.jsonio import as_object
 from proxy.fleet.catalog import Model
 from proxy.prediction.target_stats import Sample
@@ -35,9 +36,10 @@ class PromptCaches:
     async def as_cached(self, request: Request, model: Model, record: Record) -> Request:
         """The same chat, in the form that an engine is most likely to have read before."""
         sent = messages = request.body["messages"]
-        messages = self._spellings.as_written(record.client, messages)
+        client = owner_of(record.client, request.wishes)
+        messages = self._spellings.as_written(client, messages)
         if model.settings.steady_prompt:
-            owner = record.client, model.name
+            owner = client, model.name
             messages, record.moved_lines = await self._steady_prompts.steadied(owner, messages)
         if messages is sent:
             return request
@@ -53,9 +55,10 @@ class PromptCaches:
         asyncio.get_running_loop().call_soon(self._learn_from, request, reply, record)
 
     def _learn_from(self, request: Request, reply: Reply, record: Record) -> None:
+        client = owner_of(request.client, request.wishes)
         for choice in reply.choices.values():
             for call in choice.sent_calls.values():
-                self._spellings.note(request.client, str(call.head.get("id")), call.arguments.text)
+                self._spellings.note(client, str(call.head.get("id")), call.arguments.text)
         if (sample := record.sample) is None or len(reply.choices) != 1:
             return
         leased = record.leased_attempt()

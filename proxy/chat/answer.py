@@ -17,15 +17,17 @@ class Answer:
 
     def __init__(self, presenter: Presenter, options: ReplyOptions, held: HeldCalls | None) -> None:
         self._presenter = presenter
-        self._held = held
         self.written = GrowingText()
         self.beside_calls = GrowingText()  # This leaves out the calls that were read from it.
-        self._json = self._calls = self._unread = None
-        if options.mode == "raw":
-            return
-        if options.wants_json:
-            self._json = JsonFilter()
-        elif options.tools and Repair.CALL_IN_TEXT in options.repairs:
+        self._json = JsonFilter() if options.wants_json and options.mode != "raw" else None
+        self._calls: CallExtractor | None = None
+        self._unread: UnreadCalls | None = None
+        self.look_for_calls(options, held)
+
+    def look_for_calls(self, options: ReplyOptions, held: HeldCalls | None) -> None:
+        self._held = held
+        is_prose = options.mode != "raw" and not options.wants_json
+        if is_prose and options.tools and Repair.CALL_IN_TEXT in options.repairs:
             self._calls = CallExtractor(options.tools)
             if Repair.INVALID_CALL in options.call_checks:
                 self._unread = UnreadCalls(options.tools, self.written)

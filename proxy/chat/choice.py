@@ -47,8 +47,7 @@ class Choice:
         self._presenter = Presenter(index, self._mode)
         self._splitter = Splitter(() if self._raw else reply_options.markers, opened=opened)
         tools = {} if self._raw else reply_options.tools
-        is_checked = tools and reply_options.call_checks
-        self.held = HeldCalls(index, reply_options, self.repairs) if is_checked else None
+        self.held = self._new_held_calls()
         self._thought = Thought(self._presenter, tools, budget, has_begun=reply_options.resumes)
         self._answer = Answer(self._presenter, reply_options, self.held)
         self._calls: CallNormalizer | None = None
@@ -66,6 +65,20 @@ class Choice:
         self.finish: Finish | None = None
         # This is how the choice had finished before a follow-up.
         self._first_finish: Finish | None = None
+
+    def _new_held_calls(self) -> HeldCalls | None:
+        options = self._options
+        is_checked = options.tools and options.call_checks and not self._raw
+        return HeldCalls(self.index, options, self.repairs) if is_checked else None
+
+    def take_over_checks(self, options: ReplyOptions, budget: BudgetWatch | None) -> None:
+        """Another Turnout had checked it so far, and an engine now goes on with it."""
+        self._options = options
+        self.repairs = RepairLog(options.repairs)
+        self.held = self._new_held_calls()
+        self._thought.watch_for({} if self._raw else options.tools, budget)
+        self._answer.look_for_calls(options, self.held)
+        self._watch = LoopWatch() if options.stops_loops else None
 
     @property
     def finish_reason(self) -> str | None:

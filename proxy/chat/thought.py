@@ -20,11 +20,14 @@ class Thought:
     ) -> None:
         self._has_begun = has_begun  # It began elsewhere, so its first white space counts.
         self._presenter = presenter
-        self._budget = budget
-        self._calls = CallExtractor(tools) if tools else None
+        self.watch_for(tools, budget)
         self.shown = GrowingText()
         self._space = ""  # white space that counts only if more reasoning follows
         self._is_muted = False
+
+    def watch_for(self, tools: Tools, budget: BudgetWatch | None) -> None:
+        self._budget = budget
+        self._calls = CallExtractor(tools) if tools else None
 
     @property
     def was_closed(self) -> bool:

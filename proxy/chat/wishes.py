@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from proxy.core.errors import bad_request
 
-HEADER = "x-turnout-wishes"
+WISHES_HEADER = "x-turnout-wishes"
 _Digest = Annotated[str, Field(max_length=64)]
 
 
@@ -22,8 +22,16 @@ class Wishes(BaseModel):
     repairs_off: frozenset[str] = frozenset()
     keeps_loops: bool = False
     cache_scope: _Digest = ""  # It divides the sender's own cache further.
-    caller: _Digest = ""  # This tells the programs behind the sender apart.
+    # These tell the sender's own clients apart, and their programs.
+    client: _Digest = ""
+    program: _Digest = ""
+    keep_alive: float | None = None  # It is negative for no end, as in Ollama's API.
     resumes: bool = False  # The last message is a reply that broke off elsewhere.
+
+
+def owner_of(client: str, wishes: Wishes | None) -> str:
+    """What is remembered of one client of a front must not bear on another."""
+    return f"{client}\0{wishes.client}" if wishes and wishes.client else client
 
 
 @lru_cache(maxsize=256)
@@ -31,4 +39,6 @@ def wishes_in(header: str) -> Wishes:
     try:
         return Wishes.model_validate_json(header)
     except ValidationError:
-        raise bad_request(f"the header {HEADER} is for another Turnout; leave it out") from None
+        raise bad_request(
+            f"the header {WISHES_HEADER} is for another Turnout; leave it out"
+        ) from None

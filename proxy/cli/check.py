@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
+from proxy.admin.machines import wrong_admin_key
 from proxy.cli.common import DEFAULT_CONFIG, CommandError, check_needs, counted, read_startup, run
-from proxy.cli.inspection import probed, read_gpus
+from proxy.cli.inspection import probed, read_gpus, with_wrong_admin_keys
 from proxy.cli.remote import NoAnswer, RunningProxy, proxy_options
 from proxy.cluster.valkey import Valkey
 from proxy.config.schema import Config
@@ -29,13 +30,18 @@ def _backend_warnings(resolved: ResolvedConfig, backends: list[Backend]) -> list
     on_vulkan = (n for n, s in sections.items() if "vulkan" in str(s.command).lower())
     warnings = list(filter(None, (vulkan_warning(name, sections[name]) for name in on_vulkan)))
     for backend in filter(_is_asked, backends):
-        if backend.health.state is not State.UP and not backend.is_away:
+        if backend.is_away:
+            warnings.append(
+                f"backend {backend.name} ({backend.peer.url}) does not answer: "
+                f"{backend.health.reason}. That is right if its machine is asleep"
+            )
+        elif backend.health.state is not State.UP:
             warnings.append(
                 f"backend {backend.name} ({backend.peer.url}) cannot serve now: "
                 f"{backend.health.reason}. It joins when it answers"
             )
         warnings += unknown_limits(backend)
-    return warnings
+    return warnings + list(map(wrong_admin_key, run(with_wrong_admin_keys(backends))))
 
 
 def _is_asked(backend: Backend) -> bool:

@@ -47,13 +47,17 @@ def explain(model: str, tokens: str, url: str | None, path: Path | None, as_json
                 *(row["model"], row["backend"], row["cap"]),
                 f"{row['in_flight']}/{row['slots'] or 'any'}",
                 *(_seconds(row["prediction"], part) for part in parts),
-                row["reason"] or "picked",
+                row["reason"] or _picked(row.get("obstacle")),
             )
             for row in rows
         ),
     )
     if any(not row["prediction"]["measured"] for row in rows if row.get("prediction")):
         click.echo("\nA time with ~ is borrowed from another backend, until this one has replied.")
+
+
+def _picked(obstacle: str | None) -> str:
+    return f"picked for want of another, though it says: {obstacle}" if obstacle else "picked"
 
 
 def _seconds(prediction: Json | None, part: str) -> str | None:

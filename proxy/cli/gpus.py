@@ -35,7 +35,7 @@ def _held_by(card: Json) -> str:
     return describe_holders(Holder(h["pid"], h["name"], h["bytes"]) for h in card["holders"])
 
 
-def _may_be_a_turnout(backend: Backend) -> bool:
+def _may_report_cards(backend: Backend) -> bool:
     settings = backend.settings
     return settings.enabled and settings.engine in ("auto", "turnout") and not settings.command
 
@@ -69,7 +69,7 @@ def gpus(path: Path | None, as_json: bool) -> None:
         config = Config()
     monitor = read_gpus(config)
     cards = [card_as_json(name, card) for name, card in monitor.cards()]
-    backends = list(filter(_may_be_a_turnout, run(probed(config.own_backends, _may_be_a_turnout))))
+    backends = list(filter(_may_report_cards, run(probed(config.own_backends, _may_report_cards))))
     cards += cards_of_machines(backends)
     for each in backends:
         if not each.health.is_up and (each.settings.wake or each.settings.admin_key):
@@ -83,3 +83,5 @@ def gpus(path: Path | None, as_json: bool) -> None:
         click.echo("No cards were found. Turnout works without them, but cannot route by VRAM.")
     else:
         print_cards(cards)
+        for card in (each for each in cards if each.get("enabled") is False):
+            click.echo(printable(f"{card['name']} is disabled."))

@@ -129,9 +129,9 @@ def _backend_lines(name: str, backend: Backend, cards: list[Card]) -> Iterator[s
     if backend.health.wants_a_key:
         how = "; a Turnout makes one with `turnout key add front`" * _may_be_a_turnout(backend)
         yield f'    # api_key: "${{{_variable(name)}_KEY}}"  # its key{how}'
-    if _may_be_a_turnout(backend):
+    if _may_be_a_turnout(backend) or backend.health.wants_a_key:
         key = f"{_variable(name)}_ADMIN_KEY"
-        yield f'    # admin_key: "${{{key}}}"  # lets this Turnout unload its models and read logs'
+        yield f'    # admin_key: "${{{key}}}"  # for another Turnout, to unload and read logs'
     if _is_elsewhere(backend):
         yield "    # wake: 02:00:00:aa:bb:cc  # its machine's MAC address, if that sleeps"
     elif cards and not backend.engine.is_turnout:

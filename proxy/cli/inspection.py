@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from proxy.admin.machines import takes_its_admin_key
 from proxy.config.schema import BackendSettings, Config
 from proxy.fleet.backend import Backend
 from proxy.fleet.prober import Prober
@@ -31,3 +32,11 @@ async def probed(
             *(Prober(backend).probe(timeout=3) for backend in filter(only, backends))
         )
     return backends
+
+
+async def with_wrong_admin_keys(backends: list[Backend]) -> list[Backend]:
+    with contextlib.closing(Pool()) as http:
+        machines = (each for each in backends if each.engine.is_turnout and each.admin_peer)
+        asked = [Backend(each.name, each.settings, http) for each in machines]
+        answers = await asyncio.gather(*map(takes_its_admin_key, asked))
+    return [each for each, is_taken in zip(asked, answers, strict=True) if not is_taken]

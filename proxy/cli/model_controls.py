@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from proxy.cli.common import CommandError, json_option, print_json
+from proxy.cli.common import CommandError, json_option, print_json, print_warnings
 from proxy.cli.remote import RunningProxy, proxy_options, route
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
@@ -84,7 +84,11 @@ def load(model: str, url: str | None, path: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(answer)
         return
-    where = f" as {answer['backend']}" * (answer["backend"] != answer["model"])
+    if answer["model"] is None:
+        click.echo(printable(f"{answer['backend']} is awake, after {answer['seconds']:.1f} s."))
+        return
+    word = "on" if answer.get("is_elsewhere") else "as"
+    where = f" {word} {answer['backend']}" * (answer["backend"] != answer["model"])
     where += f" on {', '.join(answer['gpus'])}" * bool(answer["gpus"])
     click.echo(printable(f"{answer['model']} is loaded{where}, after {answer['seconds']:.1f} s."))
 
@@ -105,10 +109,12 @@ def unload(
     answer = with_progress(lambda: proxy.wait_for(address), lambda: _unloading(proxy, model))
     if as_json:
         print_json(answer)
-    elif names := ", ".join(answer["unloaded"]):
+        return
+    if names := ", ".join(answer["unloaded"]):
         click.echo(printable(f"Unloaded {names}."))
-    else:
+    elif not answer.get("warnings"):
         click.echo(printable(f"{model} was not loaded." if model else "Nothing was loaded."))
+    print_warnings(answer)
 
 
 @click.command()

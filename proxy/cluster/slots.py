@@ -119,7 +119,7 @@ class ClusterSlots(ReplicaSlots):
         if name := self._name_of(backend):
             yield Share(name, 1, backend.slots or 0, name), backend.requests
             if slots := target.facts.slots:
-                own = f"{name} model {target.upstream_name}"
+                own = f"{name} model {target.served_name}"
                 yield Share(own, 1, slots, own), target.requests
             if backend.shares_context:
                 yield Share(f"{name} tokens", tokens, target.window or 0, name), backend.pool

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
+from proxy.core.addresses import ip_address
+
 KeyPath = tuple[str | int, ...]
 
 # The spellings of a request's output limit, in llama.cpp's order of precedence.
@@ -252,7 +254,9 @@ def _packet_address(value: object) -> Address:
     has_port = text.count(":") == 1 or "]:" in text
     host, _, port = text.rpartition(":") if has_port else (text, "", "9")
     host = host.strip("[]").lower()
-    is_a_host = _HOST.fullmatch(host.encode(errors="replace")) and not host.isdecimal()
+    is_a_host = _HOST.fullmatch(host.encode(errors="replace")) and (
+        ip_address(host) or not host.replace(".", "").isdecimal()
+    )
     if not (is_a_host and port.isdecimal() and 0 < int(port) < 65536):
         raise ValueError(f"`{text}` is not an address; write it like 192.168.1.255:9")
     return Address(host, int(port))

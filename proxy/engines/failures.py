@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from proxy.core import jsonio
+from proxy.core.errors import CANCELLED, CANCELLED_CODE
 from proxy.core.jsonio import Json, as_object, positive_int
 from proxy.upstream.client import OutOfDescriptors, Unreachable, Unreadable
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
@@ -120,6 +121,18 @@ _LOST_GPU = _any_of(
     "Background loop (?:has errored already|is stopped)",
 )
 _ANOTHER_MAY_TAKE_IT = ("unsupported_parameter", "model_not_capable")
+# An error in a stream has no status, so each code has its usual one.
+_TURNOUTS_CODES = {
+    **dict.fromkeys(("invalid_request", "backend_refused", *_ANOTHER_MAY_TAKE_IT), 400),
+    "backend_not_found": 404,
+    **dict.fromkeys(("not_hosted", "not_unloaded"), 409),
+    "queue_full": 429,
+    CANCELLED_CODE: CANCELLED,
+    "backend_failed": 502,
+    **dict.fromkeys(("no_backend", "shutting_down"), 503),
+    "backend_timeout": 504,
+    "loop_detected": 508,
+}
 _DECLINING = (401, 403, 404, 405, 408, 429, 501, 503)
 _NOT_FOR_THIS_MODEL = ("Infill is not supported", "This server does not support embeddings")
 # This is more than is shown, so that a key is hidden before the text is cut.
@@ -165,10 +178,16 @@ def failure_from_payload(payload: Json, status: int | None = None) -> Failure:
     """An error body, or an error frame inside a 200, whose own code stands for the status."""
     error = as_object(payload.get("error")) or payload
     message = error.get("message") or error.get("error") or error.get("detail") or error
-    code = positive_int(error.get("code")) or 0
+    code = positive_int(error.get("code")) or _TURNOUTS_CODES.get(_code_of_a_turnout(error), 0)
     status = status or (code if 400 <= code < 600 else 500)
     text = message if isinstance(message, str) else jsonio.dumps(message).decode()
     return _classify(status, text[:_LONGEST_MESSAGE], error)
+
+
+def _code_of_a_turnout(error: Json) -> str:
+    code = error.get("code")
+    is_ours = "request_id" in error and isinstance(code, str) and code in _TURNOUTS_CODES
+    return str(code) if is_ours else ""
 
 
 def _classify(status: int, message: str, error: Json) -> Failure:
@@ -178,11 +197,10 @@ def _classify(status: int, message: str, error: Json) -> Failure:
         tokens = positive_int(error.get("n_prompt_tokens")) or _number(_PROMPT_TOKENS, message)
         window = positive_int(error.get("n_ctx")) or _number(_WINDOW, message)
         return Failure(Cause.OVERFLOW, message, status, tokens, window)
-    code = error.get("code") if "request_id" in error else None
-    if isinstance(code, str) and re.fullmatch("[a-z_]{1,40}", code):
+    if code := _code_of_a_turnout(error):
         # Another Turnout is well even when one of its servers is not.
-        is_declined = status >= 500 or status in _DECLINING or code in _ANOTHER_MAY_TAKE_IT
-        return Failure(Cause.DECLINED if is_declined else Cause.MISTAKE, message, status, code=code)
+        is_mistake = status < 500 and status not in _DECLINING and code not in _ANOTHER_MAY_TAKE_IT
+        return Failure(Cause.MISTAKE if is_mistake else Cause.DECLINED, message, status, code=code)
     if "Context size has been exceeded" in message:
         cause = Cause.POOL_FULL
     elif status == 503 and "loading" in message.lower():

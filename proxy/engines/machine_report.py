@@ -27,6 +27,8 @@ class Offer(_Part):
     slots: _Positive | None = None
     size_bytes: _Count = 0
     capabilities: dict[str, bool] = Field(default_factory=dict)
+    takes_longer_prompts: bool = False  # It may cut them, or give them to a fallback.
+    reasoning_mode: str = "separate"  # The machine would show thoughts to this key in that way.
     continues_answers: bool = False
     continues_thinking: bool = False
     is_loaded: bool = False
@@ -64,6 +66,11 @@ class MachineReport(_Part):
     models: tuple[Offer, ...] = ()
     cards: tuple[ReportedCard, ...] = ()
     queued: _Count = 0
+    is_starting: bool = False  # It has only just started, and some server has yet to answer it.
+
+    @property
+    def own_models(self) -> list[Offer]:
+        return [each for each in self.models if not each.comes_back]
 
     @cached_property
     def offers(self) -> dict[str, Offer]:

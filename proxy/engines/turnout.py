@@ -50,8 +50,7 @@ class Turnout(Engine):
             with_template_arguments(body, enable_thinking=False)
 
     def respell(self, body: Json, window: int | None) -> None:
-        # The machine sees all of the front's clients as one, so the front decides on this.
-        body.pop("keep_alive", None)
+        body.pop("keep_alive", None)  # It goes with the wishes, as other APIs' spellings do.
 
     async def keep_alive(self, peer: Peer, model: str, seconds: float, *, embeds: bool) -> None:
         request = {"model": model, "keep_alive": -1 if seconds == math.inf else seconds}

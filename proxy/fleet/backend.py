@@ -194,6 +194,10 @@ class Backend:
         return self.settings.wake is not None and self.health.is_silent
 
     @property
+    def is_this_turnout(self) -> bool:
+        return self.facts.machine is not None and self.facts.machine.turnout == self._own_id
+
+    @property
     def card_names(self) -> list[str]:
         return list(self.lifecycle.placed_on or self.settings.gpus)
 

@@ -166,7 +166,10 @@ class Target:
         backend = self.backend
         if backend.is_away:
             return backend.lifecycle.start_failure if backend.lifecycle.is_unlikely_to_wake else ""
-        return offer.obstacle if (offer := self.offer) else ""
+        if offer := self.offer:
+            return offer.obstacle
+        is_starting = backend.facts.machine and backend.facts.machine.is_starting
+        return "it has just started, and does not list the model yet" if is_starting else ""
 
     @property
     def others_load(self) -> EngineLoad:

@@ -166,8 +166,8 @@ class Fleet:
         if is_known and not backend.removed and self._announced.get(backend) is not backend.state:
             self._announced[backend] = backend.state
             _announce(backend)
-        is_away = backend.health.is_unreachable or backend.health.state is State.LOADING
-        if is_away and not backend.settings.command:  # It may come back with other flags.
+        is_out = backend.health.is_unreachable or backend.health.state is State.LOADING
+        if is_out and not backend.settings.command:  # It may come back with other flags.
             backend.forget_quirks()
         self.backends_changed([backend])
 
@@ -222,6 +222,8 @@ def _announce(backend: Backend) -> None:
 def unknown_limits(backend: Backend) -> Iterator[str]:
     if backend.state is not State.UP:
         return
+    if backend.is_this_turnout:
+        yield f"backend {backend.name} is this very Turnout, so it adds nothing; check its `url`"
     if backend.settings.admin_key and not backend.engine.is_turnout:
         yield f"backend {backend.name} is no Turnout of 0.3 or later, so its `admin_key` is unused"
     if not backend.reports_window and not backend.settings.context:

@@ -39,7 +39,7 @@ NEXT_PHASES = {
     Phase.FALLING_ASLEEP: {Phase.ASLEEP, Phase.RUNNING},
     Phase.ASLEEP: {Phase.WAKING, Phase.RUNNING, Phase.STOPPING},
     # If waking fails, a server that Turnout started is stopped, and any other has failed.
-    # It goes back to asleep if only its machine has woken.
+    # It goes back to asleep if its machine stays away, or if only its machine has woken.
     Phase.WAKING: {Phase.RUNNING, Phase.STOPPING, Phase.FAILED, Phase.ASLEEP},
 }
 ARRIVING = (Phase.STARTING, Phase.WAKING)
@@ -130,6 +130,10 @@ class Lifecycle(Protocol):
         """Its machine has lately failed to, so it is tried only when nothing else can serve."""
 
     @property
+    def wake_failed_at(self) -> float:
+        """A request that is older than this has waited for its machine in vain."""
+
+    @property
     def trouble(self) -> Trouble | None: ...
 
     @property
@@ -165,6 +169,7 @@ class Unmanaged:
     closed_since: float = math.inf
     start_failure: str = ""
     is_unlikely_to_wake: bool = False
+    wake_failed_at: float = -math.inf
     trouble: Trouble | None = None
     placed_on: Mapping[str, GpuSettings] = field(default_factory=dict)
     may_load: frozenset[str] = frozenset()

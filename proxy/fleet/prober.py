@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from proxy.core.log import logger
 from proxy.core.tasks import wait_at_most
@@ -11,7 +12,7 @@ from proxy.engines.failures import Cause, failure_from_response
 from proxy.fleet.backend import Backend
 from proxy.fleet.health import State
 from proxy.fleet.lifecycle import Phase
-from proxy.upstream.client import OutOfDescriptors, Unreachable, UpstreamError
+from proxy.upstream.client import OutOfDescriptors, Unreachable, Untrusted, UpstreamError
 from proxy.upstream.peer import PEER_ERRORS, BadAnswer
 
 PROBE_TIMEOUT = 10.0
@@ -69,6 +70,8 @@ class Prober:
             health.probe_was_slow(busy=backend.in_flight > 0 or health.signs_of_life > signs_before)
         except OutOfDescriptors as error:
             logger.warning("backend %s could not be probed: %s", backend.name, error)
+        except Untrusted as error:
+            health.unreachable(str(error), has_answered=True)
         except Unreachable as error:
             if error.was_refused:
                 backend.lifecycle.note_refused_connection()
@@ -116,6 +119,8 @@ class Prober:
         facts = await engine.inspect(
             backend.peer, listing, backend.facts if unbroken else ServerFacts()
         )
+        if facts.machine and facts.machine.is_starting:  # Its other models are yet to come.
+            facts = replace(facts, models=backend.facts.models | facts.models)
         is_detected = backend.settings.engine == "auto"
         backend.learn(facts, engine if is_detected else None)
         self._detected_from = makers(listing) if is_detected else None

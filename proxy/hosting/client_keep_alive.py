@@ -15,6 +15,7 @@ from proxy.upstream.peer import PEER_ERRORS
 
 _IN_USE_SECONDS = 300  # For this long after a request, Ollama too keeps a model.
 _TIMEOUT = 5.0
+_MOST_USERS = 64  # The latest few are enough to tell whether a model is shared.
 _LONGEST_DELAY_OF_A_REPLY = 0.2
 
 
@@ -40,7 +41,11 @@ class KeepAlive:
         return target
 
     def note_use(self, client: str, target: Target) -> None:
-        self._last_used[_loaded_as(target)][client] = self._scheduler.now()
+        uses = self._last_used[_loaded_as(target)]
+        uses.pop(client, None)
+        uses[client] = self._scheduler.now()
+        if len(uses) > _MOST_USERS:
+            del uses[next(iter(uses))]
 
     async def apply(self, client: str, model: Model, on: Target, seconds: float) -> None:
         """Applies the wish of a client that was served on that target, before its reply ends."""
@@ -63,7 +68,9 @@ class KeepAlive:
     def _is_shared(self, client: str, target: Target) -> bool:
         since = self._scheduler.now() - _IN_USE_SECONDS
         uses = self._last_used.get(_loaded_as(target), {})
-        return any(name != client and moment > since for name, moment in uses.items())
+        # A front that asks in its own name has already looked after its clients.
+        others = (name for name in uses if client not in (name, name.partition("\0")[0]))
+        return any(uses[name] > since for name in others)
 
     def _unload_own(
         self, client: str, model: Model

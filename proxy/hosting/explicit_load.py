@@ -39,9 +39,11 @@ class ModelLoader:
         for target in model.targets:
             if target.is_loaded and not need_on(target).unsuitable:
                 self.scheduler.note_use(target.backend)
-                if target.engine.is_turnout:  # It may have unloaded the model since its report.
+                if not target.engine.is_turnout:
+                    return target
+                with contextlib.suppress(ApiError):  # Its report may be out of date.
                     await self._have_the_machine_load(target)
-                return target
+                    return target
         outcome = await self.scheduler.acquire(claim(self.fleet.catalog))
         if isinstance(outcome, Refusal):
             raise_if_too_busy(outcome)
@@ -71,8 +73,7 @@ class ModelLoader:
                 raise ApiError(503, "no_backend", message) from None
             raise ApiError(502, "backend_failed", message) from None
         finally:
-            backend.probe_now.set()
-        await self.fleet.probe_afresh(backend)
+            await self.fleet.probe_afresh(backend)
 
     async def _have_it_load(self, target: Target) -> None:
         """A server that loads by itself does so for any request, even one that it then refuses."""

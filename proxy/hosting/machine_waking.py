@@ -73,11 +73,20 @@ def _running(
             yield check
         finally:  # After a success it is left alone, since it may hold a tunnel open.
             if process.poll() is None and not backend.health.is_up:
-                with contextlib.suppress(ProcessLookupError):
+                with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-async def _until_up(backend: Backend, wake: WakeSettings, check: Callable[[], None]) -> None:
+def _is_yet_to_come(model: str, backend: Backend) -> bool:
+    """After a boot, a Turnout may answer before the server that has the model does."""
+    report = backend.facts.machine
+    offer = report.offers.get(model) if report else None
+    return bool(model and report and report.is_starting and (offer is None or offer.obstacle))
+
+
+async def _until_up(
+    backend: Backend, wake: WakeSettings, model: str, check: Callable[[], None]
+) -> None:
     prober = Prober(backend)
     now = asyncio.get_running_loop().time
     next_packet = now()
@@ -86,15 +95,17 @@ async def _until_up(backend: Backend, wake: WakeSettings, check: Callable[[], No
             await on_own_thread(_send_magic_packet, wake)
             next_packet = now() + _BETWEEN_PACKETS
         await prober.probe()
-        if backend.health.is_up:
+        if backend.health.is_up and not _is_yet_to_come(model, backend):
             return
-        if backend.health.wants_a_key or backend.removed:
+        if backend.health.wants_a_key:
             raise CannotWake(backend.health.reason)
+        if not backend.enabled or backend.settings.wake != wake:
+            raise CannotWake("its settings were changed meanwhile")
         check()
         await asyncio.sleep(_BETWEEN_LOOKS)
 
 
-async def wake_machine(backend: Backend, fleet: Fleet) -> None:
+async def wake_machine(backend: Backend, model: str, fleet: Fleet) -> None:
     """Returns once the backend answers. Raises CannotWake."""
     if (wake := backend.settings.wake) is None or backend.removed:
         raise CannotWake("the config no longer says how")
@@ -106,8 +117,10 @@ async def wake_machine(backend: Backend, fleet: Fleet) -> None:
     with calling as check:
         try:
             async with asyncio.timeout(wake.within):
-                await _until_up(backend, wake, check)
+                await _until_up(backend, wake, model, check)
         except TimeoutError:
+            if backend.health.is_up:
+                return
             check()
             how = "its command" if wake.command else f"the magic packet to {wake.to.host}"
             problem = f"it did not come up within {wake.within:g} s of {how}"

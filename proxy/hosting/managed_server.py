@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from proxy.config.schema import GpuSettings
+from proxy.config.schema import BackendSettings, GpuSettings
 from proxy.config.values import format_size
 from proxy.core.clock import Clock
 from proxy.core.log import logger
@@ -29,7 +29,7 @@ from proxy.fleet.lifecycle import (
 )
 from proxy.hosting.eviction import Occupant
 from proxy.hosting.load_job import Begin, LoadJob, LoadKind, VramNeed
-from proxy.hosting.machine_waking import CannotWake, wake_machine
+from proxy.hosting.machine_waking import wake_machine
 from proxy.hosting.named_cards import NamedCards
 from proxy.hosting.snapshot import NamedCard, ServerSnapshot, Snapshot
 from proxy.hosting.vram_ledger import Promise, VramLedger
@@ -97,6 +97,8 @@ class ManagedServer:
         self._retry_at = 0.0
         self._sleepless_until = 0.0
         self._doubted_until = 0.0
+        self.wake_failed_at = -math.inf
+        self._woken_under: BackendSettings | None = None
         self._busy_until = 0.0
         self._unloaded_at = math.inf  # It is finite from an order to unload until it has left.
         self._draining_since = math.inf  # It is finite while another load needs it to leave.
@@ -188,7 +190,7 @@ class ManagedServer:
     def snapshot(self) -> ServerSnapshot:
         backend = self.backend
         settings = backend.settings
-        is_away = not settings.command and (not backend.enabled or backend.state is State.DOWN)
+        is_out = not settings.command and (not backend.enabled or backend.state is State.DOWN)
         return ServerSnapshot(
             self.id,
             self.phase,
@@ -198,7 +200,7 @@ class ManagedServer:
             turn_is_over=self._turn_is_over,
             is_pinned=settings.pinned,
             group=settings.group,
-            fills_its_group=self.phase is not Phase.ASLEEP and not is_away,
+            fills_its_group=self.phase is not Phase.ASLEEP and not is_out,
         )
 
     def as_occupant(self) -> Occupant:
@@ -214,7 +216,8 @@ class ManagedServer:
     def job_for(self, target: Target, longest_request: int) -> LoadJob:
         if self.backend.is_away:  # Its cards cannot be read, but may have been disabled.
             can_begin = self.phase in (Phase.RUNNING, Phase.ASLEEP)
-            return replace(self._waking(), need=VramNeed(0), can_begin=can_begin)
+            waking = replace(self._waking(), need=VramNeed(0), can_begin=can_begin)
+            return replace(waking, model=target.upstream_name)
         if self.phase in (Phase.FALLING_ASLEEP, Phase.ASLEEP):
             return self._waking()
         return self._self_load(target, self.backend.settings.gpus, VramNeed(target.vram or 0))
@@ -222,10 +225,7 @@ class ManagedServer:
     def begin(self, job: LoadJob, where: Begin, snapshot: Snapshot) -> None:
         tools = self._tools
         if job.kind is LoadKind.WAKE and self.backend.is_away:
-            if self.phase is Phase.RUNNING:
-                self._enter(Phase.ASLEEP)
-            self._enter(Phase.WAKING)
-            tools.tasks.start(self._wake_its_machine())
+            self.wake_its_machine(job.model)
         elif job.kind is LoadKind.WAKE:
             need = self._need_to_wake
             promise = tools.ledger.promise(where.cards, need + self._margin)
@@ -237,6 +237,13 @@ class ManagedServer:
             self.may_load |= {job.model}
             tools.fleet.backends_changed([self.backend])
             tools.tasks.start(self._watch_self_load(job.model, promise, size))
+
+    def wake_its_machine(self, model: str) -> None:
+        if self.phase is Phase.RUNNING:
+            self._enter(Phase.ASLEEP)
+        self._woken_under = self.backend.settings
+        self._enter(Phase.WAKING)
+        self._tools.tasks.start(self._wake_its_machine(model))
 
     def leave(self, reason: StopReason) -> None:
         self._enter(Phase.FALLING_ASLEEP)
@@ -254,6 +261,8 @@ class ManagedServer:
 
     def keep_up(self) -> None:
         """Acts on the config and the clock. The supervisor calls it in every round."""
+        if self.is_unlikely_to_wake and self._woken_under != self.backend.settings:
+            self._forget_failure()
         if self.phase is Phase.FAILED and self._now() >= self._retry_at:
             self._enter(Phase.ASLEEP)
         is_able = self._can_sleep and self._now() >= self._busy_until
@@ -447,21 +456,23 @@ class ManagedServer:
             self._begin_turn(seconds)
             tools.tasks.start(tools.ledger.release_when_seen(promise, need))
 
-    async def _wake_its_machine(self) -> None:
+    async def _wake_its_machine(self, model: str) -> None:
         backend = self.backend
         starts = self._tools.metrics.starts
         logger.info("waking the machine of backend %s", backend.name)
         try:
-            await wake_machine(backend, self._tools.fleet)
+            await wake_machine(backend, model, self._tools.fleet)
             mark = self._measured.sleep_mark
             sleeps_on = backend.settings.sleep and await self._still_sleeps(mark)
-        except CannotWake as error:
+        except Exception as error:  # Requests wait for as long as the phase lasts.
             why = self._in_words(error)
             logger.warning("backend %s could not be woken: %s", backend.name, why)
             starts.labels(backend.name, "failed").inc()
             wasted = self._now() - self.phase_began
             self._doubted_until = self._now() + max(_DOUBT_AFTER_NO_WAKING * wasted, _LEAST_DOUBT)
-            self._failed_to_wake(f"it could not be woken: {why}")
+            self.wake_failed_at = self._now()
+            self.start_failure = f"it could not be woken: {why}"
+            self._enter(Phase.ASLEEP)
             return
         seconds = self._now() - self.phase_began
         logger.info("the machine of backend %s is awake, after %.1f s", backend.name, seconds)
@@ -485,6 +496,7 @@ class ManagedServer:
     def _forget_failure(self) -> None:
         self.start_failure = ""
         self._doubted_until = 0.0
+        self.wake_failed_at = -math.inf
 
     def _failed_to_wake(self, why: str) -> None:
         self.start_failure = why

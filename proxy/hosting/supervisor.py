@@ -180,6 +180,14 @@ class Supervisor:
         self._keep_up()
         self._nudged.set()
 
+    async def wake(self, backend: Backend) -> None:
+        """Wakes its machine for no model, and returns when that has worked or failed."""
+        server = self._servers[backend]
+        if backend.is_away and server.phase in (Phase.RUNNING, Phase.ASLEEP):
+            server.wake_its_machine("")
+        while server.phase is Phase.WAKING:
+            await asyncio.sleep(_ROUND_SECONDS / 5)
+
     async def until_gone(self, backend: Backend) -> None:
         while server := self._servers.get(backend):
             if not (server.is_unloading or server.phase is Phase.FALLING_ASLEEP):
@@ -281,7 +289,7 @@ class Supervisor:
         targets = tuple(each for each in demand.targets if not self._is_called_off(each, demand))
         if not targets:
             return NoRoom(dict.fromkeys(demand.targets, wait_reasons.CALLED_OFF))
-        key = (targets, demand.may_evict, demand.may_evict_only, demand.has_a_fallback)
+        key = (targets, demand.may_evict, demand.may_evict_only, demand.has_another_way)
         if key not in this.answers:
             # This round may have begun the load already, for a demand that was not alike.
             has_begun = any(_is_on_its_way(each, demand.targets[each]) for each in targets)
@@ -311,7 +319,7 @@ class Supervisor:
             obstacles = {
                 t: wait_reasons.why_not(j, shortages[j], snapshot) for t, j in jobs.items()
             }
-            has_no_other_way = demand.may_evict and only is None and not demand.has_a_fallback
+            has_no_other_way = demand.may_evict and only is None and not demand.has_another_way
             is_worth_waiting = has_no_other_way and any(s.may_pass for s in shortages.values())
             return Blocked(obstacles) if is_worth_waiting else NoRoom(obstacles)
         self._carry_out(decision, this)

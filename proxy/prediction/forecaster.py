@@ -328,7 +328,7 @@ class Forecaster:
         )
         queue = workload.queued_among(others) * model_stats.any_output
         per_output_token = rates.per_output_token + rates.per_crowded_token * others
-        is_idle = not (tie_break.load or tie_break.is_unloaded or tie_break.is_away)
+        is_idle = not (tie_break.load or tie_break.is_unloaded or tie_break.is_unavailable)
         snapshot = LoadSnapshot(
             tie_break,
             workload.last_picked if is_idle else math.inf,

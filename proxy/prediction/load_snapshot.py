@@ -12,7 +12,7 @@ class TieBreak(NamedTuple):
     load: float = 0.0
     lack_of_vram: int = 1  # the free bytes, negated, so that no reading ranks after every reading
     last_picked: int = 0
-    is_away: bool = False  # It is not up, or not enabled.
+    is_unavailable: bool = False  # It is not up, or not enabled.
 
 
 class Prediction(NamedTuple):

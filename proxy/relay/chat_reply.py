@@ -52,6 +52,12 @@ class ChatReply(Reply):
             self._held: list[Event] = []  # a whole reply's events, until all attempts are done
             self._envelope: Json = {}
             self._was_opened = self._keeps_budget = False
+        elif self._options.is_mended and not attempt.target.engine.is_turnout:
+            self._options = replace(
+                draft.terms.reply_options(attempt.target), mode=self._options.mode
+            )
+            for choice in self.choices.values():
+                choice.take_over_checks(self._options, self._new_budget())
         self._writing = self.choices  # The attempt's output goes to these.
         self._aside: list[Event] | None = None  # The client never gets these as they are.
         if step.follow_up and step.follow_up.is_for_a_call:
@@ -95,9 +101,12 @@ class ChatReply(Reply):
 
     def _new_choice(self, index: int) -> Choice:
         """A choice is made at its first output, by when the target's template has been examined."""
+        self._was_opened = self._draft.terms.is_opened_on(self._attempt.target)
+        return Choice(index, self._options, opened=self._was_opened, budget=self._new_budget())
+
+    def _new_budget(self) -> BudgetWatch | None:
         draft = self._draft
         target = self._attempt.target
-        self._was_opened = draft.terms.is_opened_on(target)
         thinking = draft.terms.thinking_on(target)
         budget = None
         if (thinking.budget or thinking.seconds) and not target.engine.is_turnout:
@@ -106,7 +115,7 @@ class ChatReply(Reply):
             )
             budget = BudgetWatch(thinking, is_trusted=is_trusted)
             self._keeps_budget = draft.terms.may_stop_thinking_on(target)
-        return Choice(index, self._options, opened=self._was_opened, budget=budget)
+        return budget
 
     def heartbeat(self) -> bytes:
         return self._writer.heartbeat()

@@ -319,7 +319,8 @@ class Draft:
 def need_with(target: Target, budget: Budget, count: TokenCount) -> Need:
     # The window of an unloaded Ollama model is only the one that it had last time.
     may_grow = target.engine.window_needs_loading and not target.facts.loaded
-    if budget.may_fit(count) or (may_grow and budget.cap != target.configured_cap):
+    is_up_to_it = target.fits_by_itself and target.offer and target.offer.takes_longer_prompts
+    if budget.may_fit(count) or is_up_to_it or (may_grow and budget.cap != target.configured_cap):
         # One that would have to be started again for it comes second.
         present = budget.with_cap(target.window) if target.can_grow and target.window else budget
         return Need(None, present.is_roomy(count), count.high + budget.likely_output)

@@ -1,17 +1,20 @@
 """The headers by which two Turnouts share the work on one request."""
 
+import math
 import re
 from functools import lru_cache
 from hashlib import sha256
 
-from proxy.chat.wishes import HEADER, Wishes
+from proxy.chat.wishes import WISHES_HEADER, Wishes, owner_of
 from proxy.config.repair_names import ALL_REPAIRS
 from proxy.fleet.catalog import Target
 from proxy.relay.draft import Draft
 from proxy.relay.record import Attempt, Record
 
-_TIMING = re.compile(rb"(queue|load);dur=(\d{1,9})")
-_PASSED_ON = ("x-turnout-repaired", "x-turnout-context")
+_TIMING = "server-timing"
+_PARTS = ("queue", "load", "prepare")
+_PART = re.compile(r"(\w+);dur=(\d{1,9})")
+_PASSED_ON = {"x-turnout-repaired": ", ", "x-turnout-context": "; "}
 
 
 def _digest(*parts: str) -> str:
@@ -19,51 +22,59 @@ def _digest(*parts: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _written(scope: str, caller: tuple[str, str], **wishes: object) -> str:
-    named = {"cache_scope": scope and _digest(scope), "caller": _digest(*caller)}
+def _written(scope: str, client: str, program: str, **wishes: object) -> str:
+    named = {"client": _digest(client), "program": _digest(client, program)}
+    named["cache_scope"] = scope and _digest(scope)
     return Wishes.model_validate(wishes | named).model_dump_json(exclude_defaults=True)
 
 
 def asked_of_a_machine(draft: Draft, target: Target) -> str:
-    """Returns header lines. The machine's own settings hold wherever this Turnout has none."""
+    """Returns header lines. The thought comes apart from the answer, so that it can be resumed."""
     request = draft.request
     terms = draft.terms
-    reasoning = terms.reasoning
     thinking = terms.thinking_on(target)
+    mode = terms.mode_on(target)
+    # A thought that is shown as content is the answer, so nothing is empty.
+    on_empty = "keep" if mode == "content" else terms.reasoning.on_empty
     wishes = _written(
         request.cache_scope,
-        (request.client, request.program),
+        owner_of(request.client, request.wishes),
+        request.program,
         budget_tokens=thinking.budget and min(thinking.budget, 1 << 30),
         budget_seconds=thinking.seconds,
-        on_empty=None if reasoning.on_empty == "auto" else reasoning.on_empty,
+        on_empty=None if on_empty == "auto" else on_empty,
         repairs_off=ALL_REPAIRS - terms.repairs,
         keeps_loops=terms.keeps_loops,
+        keep_alive=-1 if request.keep_alive == math.inf else request.keep_alive,
         resumes=draft.partial is not None,
     )
-    lines = f"{HEADER}: {wishes}\r\n"
-    if "mode" in reasoning.model_fields_set:
-        # These two change what is rescued. The others only change how the thought is shown.
-        mode = reasoning.mode if reasoning.mode in ("raw", "content") else "separate"
-        lines += f"x-turnout-reasoning: {mode}\r\n"
-    return lines
+    fetched_as = "raw" if mode == "raw" else "separate"
+    return f"{WISHES_HEADER}: {wishes}\r\nx-turnout-reasoning: {fetched_as}\r\n"
+
+
+def _timing(*seconds: float) -> str:
+    parts = zip(_PARTS, seconds, strict=True)
+    return ", ".join(f"{name};dur={max(each, 0) * 1000:.0f}" for name, each in parts)
+
+
+def _seconds_in(timing: str) -> list[float]:
+    told = dict(_PART.findall(timing))
+    return [int(told.get(name, 0)) / 1000 for name in _PARTS]
 
 
 def tell_the_front(record: Record, headers: dict[str, str]) -> None:
     """A wait here must not be taken for the engine's speed."""
     attempt = record.attempts[-1]
-    queued = record.queued + attempt.delayed
     loading = record.waited - record.queued + attempt.waking
-    headers["server-timing"] = f"queue;dur={queued * 1000:.0f}, load;dur={abs(loading) * 1000:.0f}"
+    headers[_TIMING] = _timing(record.queued, loading, attempt.delayed)
 
 
 def heed_the_machine(told: dict[bytes, bytes], attempt: Attempt, headers: dict[str, str]) -> None:
-    timings = dict(_TIMING.findall(told.get(b"server-timing", b"")))
-    attempt.queued = int(timings.get(b"queue", 0)) / 1000
-    attempt.waking = int(timings.get(b"load", 0)) / 1000
-    attempt.delayed += attempt.queued + attempt.waking
-    for name in _PASSED_ON:
-        if value := told.get(name.encode()):
-            separator = "; " if name == "x-turnout-context" else ", "
-            headers[name] = separator.join(
-                filter(None, (headers.get(name), value.decode("latin-1")))
-            )
+    there = _seconds_in(told.get(_TIMING.encode(), b"").decode("latin-1"))
+    attempt.queued, attempt.waking, _ = there
+    attempt.delayed += sum(there)
+    if _TIMING in headers:  # This Turnout has a front of its own.
+        headers[_TIMING] = _timing(*map(float.__add__, _seconds_in(headers[_TIMING]), there))
+    for name, separator in _PASSED_ON.items():
+        if value := told.get(name.encode(), b"").decode("latin-1"):
+            headers[name] = separator.join(filter(None, (headers.get(name), value)))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 from proxy.chat.history import has_soft_switch, is_continuation, reasoning_in, without_empty_tail
 from proxy.chat.reply_options import ReplyOptions
@@ -19,7 +20,7 @@ from proxy.chat.rescue import closing
 from proxy.chat.templates.facts import Situation
 from proxy.chat.thinking import AS_IT_LIKES, Thinking, asks_for_thinking, wanted_thinking
 from proxy.config.repair_names import Repair
-from proxy.config.schema import ModelSettings
+from proxy.config.schema import MODES, Mode, ModelSettings
 from proxy.config.section import merged
 from proxy.config.values import LIMIT_FIELDS, ThinkingBudget
 from proxy.context.prompt import (
@@ -72,12 +73,18 @@ class Terms:
     def highest_limit(self) -> int | None:
         return lower_limit(self._requested_limit, self._settings.context.max_output)
 
+    def mode_on(self, target: Target) -> Mode:
+        """Another Turnout's own mode holds unless one is set here."""
+        offer = None if "mode" in self.reasoning.model_fields_set else target.offer
+        is_usable = offer and offer.reasoning_mode in MODES
+        return cast(Mode, offer.reasoning_mode) if offer and is_usable else self.reasoning.mode
+
     def reply_options(self, target: Target) -> ReplyOptions:
         settings = self.reasoning
         if target.engine.is_turnout:  # It has mended the reply, which is only presented here.
             markers = settings.markers if "markers" in settings.model_fields_set else ()
             return ReplyOptions(
-                mode=settings.mode,
+                mode=self.mode_on(target),
                 markers=markers,
                 on_empty="keep",
                 wants_json=asks_for_json(self.body),

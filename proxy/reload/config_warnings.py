@@ -41,6 +41,9 @@ def about_starts(file: Config, survey: Survey) -> Iterator[str]:
     for name, backend in file.backends.items():
         if missing := _missing_program(backend):
             yield f"backend {name} cannot be started: {missing}"
+        program = backend.wake.command[0] if backend.wake and backend.wake.command else None
+        if program and not shutil.which(file_path(program)):
+            yield f"backend {name} cannot be woken: `{program}` is not a program on the PATH"
         flags = llama_flags(backend)
         # A container or a script has files of its own.
         runs_it_directly = flags and flags.program == (backend.command or [""])[0]

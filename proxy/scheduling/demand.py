@@ -16,7 +16,7 @@ class Demand(NamedTuple):
     targets: Mapping[Target, int]  # The best comes first, and each has the tokens it must hold.
     may_evict: bool
     may_evict_only: frozenset[Backend] | None = None
-    has_a_fallback: bool = False
+    has_another_way: bool = False  # That is a fallback, or a machine that can be woken.
 
 
 class UnderWay(NamedTuple):

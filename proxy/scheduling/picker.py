@@ -105,6 +105,9 @@ class Picker:
 
     def _obstacle(self, target: Target, waiter: Waiter | None) -> str:
         """A machine's report may be out of date, so it is still asked if there is no other way."""
+        lifecycle = target.backend.lifecycle
+        if waiter and waiter.claim.since <= lifecycle.wake_failed_at and target.backend.is_away:
+            return lifecycle.start_failure
         if not (obstacle := target.obstacle) or waiter is None:
             return obstacle
         claim = waiter.claim
@@ -151,7 +154,7 @@ class Picker:
         could_serve = any(t not in cold and not each.closed for t, each in usable.items())
         if waiter.turned_down:  # It could be served now, so nothing else is started for it.
             cold = [target for target in cold if target.backend is waiter.awaited]
-        if any(target.backend.is_away for target in cold):
+        if has_a_sleeper := any(target.backend.is_away for target in cold):
             cold = _with_machines_worth_waking(cold, waiter, could_serve)
         loading = (t.backend for t, each in usable.items() if each.state is State.LOADING)
         if not cold or any(not each.is_away or waiter.awaited in (each, None) for each in loading):
@@ -164,7 +167,8 @@ class Picker:
             {target: waiter.tokens_on(target) for target in cold},
             may_evict=not could_serve,
             may_evict_only=frozenset(claim.model.positions) if waiter.only else None,
-            has_a_fallback=claim.may_fall_back and any(map(self.is_available, spares)),
+            has_another_way=has_a_sleeper
+            or (claim.may_fall_back and any(map(self.is_available, spares))),
         )
 
     def outranked_by(self, waiter: Waiter, ranked: RankedTargets, position: int) -> Waiter | None:

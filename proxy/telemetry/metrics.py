@@ -301,7 +301,7 @@ class Metrics:
         for name, backend in self._fleet.backends.items():
             if (report := backend.facts.machine) and backend.health.is_up:
                 queued[name] = report.queued
-                for offer in (each for each in report.models if not each.comes_back):
+                for offer in report.own_models:
                     loaded.add_metric([offer.name, name], offer.is_loaded)
         yield loaded
         yield _gauge(

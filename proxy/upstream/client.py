@@ -46,6 +46,10 @@ class Unreachable(UpstreamError):
         return self.args == (_REFUSED,)
 
 
+class Untrusted(Unreachable):
+    """Something answers there, but TLS with it failed."""
+
+
 class OutOfDescriptors(UpstreamError):
     """Turnout's own trouble, which says nothing about the server."""
 
@@ -289,5 +293,6 @@ async def _connect(origin: Origin, idle: list[Connection], timeout: float) -> Co
         reason = _REFUSED if is_refused else error.strerror or str(error)
         if type(error) is OSError and error.errno:  # asyncio's own words name no cause.
             reason = os.strerror(error.errno).lower()
-        raise Unreachable(reason.rstrip(".") or "the connection broke") from None
+        kind = Untrusted if isinstance(error, ssl.SSLError) else Unreachable
+        raise kind(reason.rstrip(".") or "the connection broke") from None
     return connection

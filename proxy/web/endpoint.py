@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 from proxy.apis.api import Api, Upload
 from proxy.apis.keep_alive import keep_alive_in
 from proxy.caching.prompt_caches import PromptCaches
-from proxy.chat import wishes as front
 from proxy.chat.events import Finish, Writer
 from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.chat.request import Kind, Request
+from proxy.chat.wishes import WISHES_HEADER, owner_of, wishes_in
 from proxy.config.capabilities import Capability
 from proxy.config.schema import ANONYMOUS, MODES, ClientSettings, ReasoningSettings
 from proxy.core.errors import ApiError, bad_request
@@ -151,13 +151,12 @@ class Endpoint:
         record.model = model.name
         if not model.is_open_to(client):
             raise not_allowed(model)
+        scope = self.gate.cache_scope(record.client, client)
+        if WISHES_HEADER in headers:
+            request = request._replace(wishes=(wishes := wishes_in(headers[WISHES_HEADER])))
+            scope += wishes.cache_scope and f"\0{wishes.cache_scope}"
         if request.kind is Kind.CHAT:
             request = await self.caches.as_cached(request, model, record)
-        scope = self.gate.cache_scope(record.client, client)
-        if front.HEADER in headers:
-            request = request._replace(wishes=front.wishes_in(headers[front.HEADER]))
-            if request.wishes and request.wishes.cache_scope:
-                scope += f"\0{request.wishes.cache_scope}"
         if request.kind in _WITHOUT_A_PROMPT:
             prefixes = Prefixes()
         elif is_large:
@@ -198,9 +197,11 @@ class Endpoint:
             if record.attempts:
                 last = record.attempts[-1]
                 seconds = request.keep_alive
-                self.keep_alive.note_use(record.client, last.target)
-                if seconds == 0 or (seconds and last.is_complete):
-                    await self.keep_alive.apply(record.client, model, last.target, seconds)
+                owner = owner_of(record.client, request.wishes)
+                self.keep_alive.note_use(owner, last.target)
+                is_due = seconds == 0 or (seconds and last.is_complete)
+                if seconds is not None and is_due and not last.target.engine.is_turnout:
+                    await self.keep_alive.apply(owner, model, last.target, seconds)
 
     async def _load_or_unload(self, request: Request, model: Model) -> Finish:
         if request.keep_alive == 0:
@@ -242,7 +243,7 @@ def _as_sent_by(
     wishes = request.wishes
     if wishes and wishes.on_empty:
         reasoning = ReasoningSettings(on_empty=wishes.on_empty).over(reasoning)
-    stay = keep_alive_in(request.body.get("keep_alive"))
+    stay = keep_alive_in(wishes.keep_alive if wishes else request.body.get("keep_alive"))
     return request._replace(
         model=request.body.get("model") or model.name,
         # For media `stream: true` may mean raw audio, so there the reply's type decides.
@@ -252,7 +253,7 @@ def _as_sent_by(
         priority=client.priority,
         reasoning=reasoning if reasoning.model_fields_set else None,
         prefixes=prefixes,
-        program=wishes.caller if wishes else headers.get("user-agent", "")[:100],
+        program=wishes.program if wishes else headers.get("user-agent", "")[:100],
         via=record.via,
         keep_alive=request.keep_alive if stay is None else stay,
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from proxy.config.schema import ClientSettings, ReasoningSettings
 from proxy.engines import machine_report
 from proxy.engines.machine_report import CardPortion, MachineReport, Offer, ReportedCard
 from proxy.fleet.catalog import Model, Target
@@ -23,6 +24,8 @@ from proxy.upstream.peer import via_in
 from proxy.web.access import Gate
 from proxy.web.info_routes import bytes_reply
 from proxy.web.models import visible_names
+
+_BOOT_SECONDS = 120  # A server that is silent for longer than this is not coming with the boot.
 
 
 class _Others(NamedTuple):
@@ -41,6 +44,12 @@ def _capabilities(model: Model) -> dict[str, bool]:
     return dict.fromkeys(lacking, False) | dict.fromkeys(model.capabilities, True)
 
 
+def _mode(settings: ReasoningSettings, targets: Iterable[Target]) -> str:
+    """A mode that is not set here comes from the machines further on."""
+    further = (each.offer.reasoning_mode for each in targets if each.offer)
+    return settings.mode if "mode" in settings.model_fields_set else next(further, settings.mode)
+
+
 def _slots(prospects: Mapping[Target, Prospect]) -> int | None:
     """One server is enough if it must push others out, but all count that could simply start."""
     counted = [t for t, each in prospects.items() if not each.evicts] or list(prospects)[:1]
@@ -57,6 +66,7 @@ class MachineRoute:
     forecaster: Forecaster
     supervisor: Supervisor
     running: RunningRequests
+    began: float
 
     def routes(self) -> list[Route]:
         return [Route(machine_report.PATH, self._report)]
@@ -68,16 +78,25 @@ class MachineRoute:
         for name, model in visible_names(self.fleet.catalog, client).items():
             names.setdefault(model, []).append(name)
         onward = [t for model in names for t in model.targets if not t.leads_to(front)]
+        if self.fleet.id in front:  # It is asking itself.
+            onward = []
         prospects = self.supervisor.prospects(onward)
         others = self._others(front)
         shown = {target.backend.name for target in onward}
         report = MachineReport(
             turnout=self.fleet.id,
-            models=tuple(self._offer(*each, prospects, others) for each in names.items()),
+            models=tuple(self._offer(*each, client, prospects, others) for each in names.items()),
             cards=tuple(self._cards(shown)),
             queued=self.scheduler.queued,
+            is_starting=self._is_starting(),
         )
         return bytes_reply(request, report.model_dump_json().encode())
+
+    def _is_starting(self) -> bool:
+        awaited = (b for b in self.fleet.backends.values() if not (b.settings.command or b.is_away))
+        return self.scheduler.now() < self.began + _BOOT_SECONDS and any(
+            each.enabled and not (each.facts.models or each.health.is_up) for each in awaited
+        )
 
     def _others(self, front: frozenset[str]) -> _Others:
         others = _Others(Counter(), Counter())
@@ -91,7 +110,12 @@ class MachineRoute:
         return others
 
     def _offer(
-        self, model: Model, names: list[str], known: Mapping[Target, Prospect], others: _Others
+        self,
+        model: Model,
+        names: list[str],
+        client: ClientSettings,
+        known: Mapping[Target, Prospect],
+        others: _Others,
     ) -> Offer:
         name, *aliases = names
         onward = {target: known[target] for target in model.targets if target in known}
@@ -109,6 +133,9 @@ class MachineRoute:
             slots=_slots(able),
             size_bytes=model.size,
             capabilities=_capabilities(model),
+            takes_longer_prompts=model.settings.context.overflow == "truncate"
+            or any((each.cap or math.inf) > (model.cap or 0) for each in model.fallbacks),
+            reasoning_mode=_mode(client.reasoning.over(model.settings.reasoning), onward),
             continues_answers=any(target.can_continue(thinking=False) for target in able),
             continues_thinking=any(target.can_continue(thinking=True) for target in able),
             is_loaded=any(target.is_loaded for target in able),

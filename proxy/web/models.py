@@ -40,6 +40,8 @@ def find_model(fleet: Fleet, name: str | None, client: ClientSettings) -> Model:
     ]
     if silent:
         message += f". These backends have not listed theirs yet: {', '.join(silent)}"
+    if sleeper := next((name for name in silent if fleet.backends[name].is_away), None):
+        message += f". `turnout load {sleeper}` wakes that machine, after which they stay listed"
     raise ApiError(404, "model_not_found", message, param="model")
 
 

@@ -53,4 +53,4 @@ async def test_the_command_line(lab):
     assert re.search(r"qwen:latest .* 4096 +14 minutes from now", await ollama("ps"))
     await ollama("stop", "qwen")
     assert "qwen" not in await ollama("ps")
-    assert "Turnout downloads no models" in await ollama("run", "llama3", "Hi", status=1)
+    assert "not the name of a repository" in await ollama("run", "llama3", "Hi", status=1)

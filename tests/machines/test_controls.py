@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.support.cards import GIB
-from tests.support.processes import turnout
+from tests.support.processes import free_port, turnout
 from tests.support.waiting import until
 
 KEYS = {"api_key": "the-front-key", "admin_key": "the-admin-key"}
@@ -37,7 +37,7 @@ async def front_of(box, attic, **keys):
 async def test_load_logs_and_unload_reach_the_machines_server(box, attic):
     front, run = await front_of(box, attic)
     assert "name one of its models (attic/sim, attic/coder)" in await run("logs", "attic", status=1)
-    assert (await run("load", "sim")).startswith("sim is loaded as attic, after")
+    assert (await run("load", "sim")).startswith("sim is loaded on attic, after")
     assert (box.used("card1"), await front.metric("machine_model_loaded", model="sim")) == (8, 1)
     for name in ("sim", "attic", "attic/sim"):
         assert await run("logs", name) == "sim is loading\n"
@@ -68,6 +68,7 @@ async def test_without_the_admin_key_only_load_works(box, attic, key, fix):
     await run("load", "sim")
     assert fix in await run("unload", "sim", status=1)
     assert fix in await run("logs", "sim", status=1)
+    assert fix in await run("unload", "--all")
     assert box.used("card1") == 8
 
 
@@ -100,6 +101,20 @@ async def test_one_clients_keep_alive_does_not_unload_anothers_model(box, attic)
     await until(lambda: front.backend("attic").facts.models["coder"].loaded)
     await front.chat(headers={"x-api-key": "key-of-bob"}, model="coder", keep_alive=0)
     await until(lambda: attic.backend("coder").state == "stopped")
+    assert await attic.metric("requests_total") == 4
+
+
+async def test_check_tries_the_keys_and_the_way_to_wake(lab):
+    back = await lab.proxy(await lab.server(), admin_key="the-admin-key")
+    backends = {
+        "attic": {"url": back.url, "admin_key": "a-wrong-key"},
+        "pc": {"url": f"127.0.0.1:{free_port()}", "wake": {"command": "wakeonlann"}},
+    }
+    (lab.folder / "routes.yaml").write_text(json.dumps({"backends": backends}))
+    said = (await asyncio.to_thread(turnout, "check", cwd=lab.folder)).stderr
+    assert "attic does not take its `admin_key`" in said
+    assert "does not answer: connection refused" in said
+    assert "`wakeonlann` is not a program" in said
 
 
 async def test_init_writes_a_front(lab):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from proxy.simulator.model import Script
-from tests.support.client import bearer, tool, words
+from tests.support.client import assistant, bearer, tool, user, words
 from tests.support.waiting import until
 from tests.support.wire import failing
 
@@ -88,6 +88,8 @@ async def test_the_smaller_budget_holds(lab, stream, here, there):
         ("inline", "hide"),
         ("hide", "inline"),
         ("content", None),
+        (None, "content"),
+        (None, "raw"),
         ("off", None),
     ],
 )
@@ -135,6 +137,73 @@ async def test_an_answer_that_the_machine_has_passed_is_not_judged_again(lab, st
     ] * 2
 
 
+async def killed_in_mid_thought(lab, second, at_the_back=None, **fields):
+    first = await lab.server(script=Script(STORY.reasoning, STORY.answer, pause_at=3))
+    machine = await lab.proxy(first, model=at_the_back)
+    front = await lab.proxy(machine, second, model={"strategy": "ordered"})
+    await front.fleet.catalog.models["sim"].targets[1].examined()
+    asking = asyncio.create_task(front.chat(stream=True, **fields))
+    await front.until_metric("completion_tokens_total", 3)
+    machine.turnout.server.abort()
+    return await asking
+
+
+async def test_the_front_takes_over_the_mending_when_an_engine_of_its_own_goes_on(lab):
+    silent = await lab.server(script=Script(STORY.reasoning, "", "Paris."))
+    assert (await killed_in_mid_thought(lab, silent)).content == "Paris."
+    calling = await lab.server(script=Script(STORY.reasoning, "", calls=[("heat", {"to": "20"})]))
+    reply = await killed_in_mid_thought(lab, calling, tools=[tool("heat", to={"type": "integer"})])
+    assert reply.calls == [("heat", {"to": 20})]
+
+
+async def test_a_thought_that_a_machine_shows_inline_is_resumed_as_a_thought(lab):
+    reply = await killed_in_mid_thought(
+        lab, await lab.server(script=STORY), {"reasoning": "inline"}
+    )
+    assert reply.content == f"<think>{STORY.reasoning}</think>{STORY.answer}"
+
+
+async def test_a_machine_may_cut_a_prompt_that_is_far_too_long(lab):
+    back = await lab.proxy(
+        await lab.server(window=1000), model={"context": {"overflow": "truncate"}}
+    )
+    history = [each(words(200)) for _ in range(10) for each in (user, assistant)] + [user("And?")]
+    reply = await (await lab.proxy(back)).chat(history)
+    assert (reply.content, "dropped_messages" in reply.headers["x-turnout-context"]) == (
+        "Paris.",
+        True,
+    )
+
+
+async def test_a_mistake_that_is_told_in_a_stream_is_not_tried_elsewhere(lab):
+    first, second = await lab.server(), await lab.server()
+
+    async def refuse_late(*call):
+        await first.gate.wait()
+        await failing(400, "`top_k` is wrong")(*call)
+
+    first.next_replies.append(refuse_late)
+    machines = [await lab.proxy(each, heartbeat="10ms") for each in (first, second)]
+    front = await lab.proxy(*machines, model={"strategy": "ordered"})
+    asking = asyncio.create_task(front.chat(stream=True))
+    await until(lambda: front.backend().health.signs_of_life)
+    first.gate.set()
+    assert ((await asking).status, len(second.requests)) == (400, 0)
+
+
+async def test_one_clients_prompt_does_not_reshape_anothers_behind_the_front(lab):
+    clients = {name: f"key-of-{name}" for name in ("ann", "bob")}
+    server, _, front = await chain(
+        lab, at_the_back={"steady_prompt": True}, front={"clients": clients}
+    )
+    rules = "".join(f"Rule number {n} is to be kept at all times.\n" for n in range(60))
+    for name, secret in (("ann", "apple"), ("bob", "pear"), ("bob", "plum")):
+        system = {"role": "system", "content": f"The secret is {secret}.\n{rules}"}
+        await front.chat([system, user(secret)], headers=bearer(clients[name]))
+    moved = ["secret" not in each.body["messages"][0]["content"] for each in server.requests]
+    assert moved == [False, False, True]
+
+
 async def test_one_failing_model_does_not_take_the_machine_down(lab):
     good, bad = await lab.server(), await lab.server(models=["bad"])
     front = await lab.proxy(await lab.proxy(good, bad), poll="1h")
@@ -171,7 +240,7 @@ async def test_one_id_leads_to_both_timelines(lab):
     identity = reply.headers["x-request-id"]
     there = await back.http.get(f"/admin/requests/{identity}", headers=bearer("the-admin-key"))
     assert there.json()["client"] == "front"
-    assert f"turnout requests {identity} --url {back.url}" in await front.timeline_of(reply)
+    assert f"`turnout requests {identity}`" in await front.timeline_of(reply)
     await front.save(backends={"attic": attic | {"admin_key": "the-admin-key"}})
     assert "On attic: The model wrote only reasoning" in await front.timeline_of(reply)
 

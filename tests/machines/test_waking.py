@@ -3,14 +3,18 @@
 import asyncio
 import json
 import sys
+import tempfile
 
 import pytest
 
 from proxy.config.loader import Startup
 from proxy.config.problems import ConfigError
 from proxy.simulator.model import Script
+from tests.support.comfyui import with_comfyui
 from tests.support.sleeper import PACKET, network_card
 from tests.support.waiting import until
+
+SECONDS_TO_WAKE = 0.12
 
 
 async def status_of(proxy, name="pc"):
@@ -36,6 +40,7 @@ async def woken_by(card, server, asking):
     task = asyncio.create_task(asking)
     await until(card.heard.is_set)
     card.heard.clear()
+    await asyncio.sleep(SECONDS_TO_WAKE)
     await server.start()
     return await task
 
@@ -96,7 +101,6 @@ async def test_a_machine_that_stays_away_fails_over_with_the_cause(lab):
     assert (alone.status, "could not be woken" in alone.error["message"]) == (503, True)
 
     # It is passed over for a while, except by a request that has no other way.
-    await until(lambda: proxy.backend("pc").state == "asleep", 20)
     card.heard.clear()
     assert ((await proxy.chat()).backend, card.heard.is_set()) == ("spare", False)
     await proxy.save(backends={"pc": {"url": server.url, "wake": card.wake()}, "spare": spare})
@@ -198,6 +202,68 @@ async def test_a_machine_that_answers_is_not_taken_to_be_asleep(lab):
     assert ((await status_of(proxy))["state"], card.packets) == ("down", [])
 
 
+async def test_a_turnout_that_boots_before_its_engine_is_waited_for(lab):
+    server = await lab.server()
+    back = await lab.proxy(server)
+    card = await lab.enter(network_card())
+    front = await lab.proxy(backends={"pc": {"url": back.url, "wake": card.wake()}})
+    await server.stop()
+    await fall_asleep(back, front)
+    asking = asyncio.create_task(front.chat())
+    await until(card.heard.is_set)
+    await lab.proxy(server, port=int(back.url.rpartition(":")[2]))
+    await until(lambda: front.backend("pc").facts.machine.is_starting)
+    assert list(await front.models()) == ["sim"]
+    await server.start()
+    assert (await asking).content == "Paris."
+
+
+async def test_load_wakes_a_machine_that_was_never_seen(lab):
+    server, card = await lab.server(), await lab.enter(network_card())
+    await server.stop()
+    proxy = await lab.proxy(backends={"pc": {"url": server.url, "wake": card.wake()}})
+    assert "`turnout load pc` wakes" in (await proxy.chat()).error["message"]
+    assert "never answered (connection refused)" in (await status_of(proxy))["reason"]
+    await woken_by(card, server, proxy.admin("models/pc/load"))
+    assert list(await proxy.models()) == ["sim"]
+
+
+async def test_it_is_woken_while_comfyui_has_the_card_here(box, holder):
+    server, card = await box.lab.server(), await box.lab.enter(network_card())
+    backends = {"sim": box.backend("sim", 20, on=["left"])}
+    backends["pc"] = {"url": server.url, "wake": card.wake()}
+    _, proxy = await with_comfyui(box, holder, backends, 1, {"models": {"sim": ["sim", "pc"]}})
+    await fall_asleep(server, proxy)
+    assert (await woken_by(card, server, proxy.chat())).backend == "pc"
+
+
+async def test_a_request_tries_each_dead_machine_once(lab):
+    first, second = await lab.server(), await lab.server()
+    other = await lab.enter(network_card())
+    mac = {"url": second.url, "wake": other.wake(within="200ms")}
+    _, proxy = await asleep(lab, first, {"mac": mac}, {"within": "200ms"})
+    await second.stop()
+    await until(lambda: proxy.backend("mac").state == "asleep")
+    for failures in (2, 4):
+        assert (await proxy.chat()).error["message"].count("could not be woken") == 2
+        assert await proxy.metric("backend_starts_total", result="failed") == failures
+
+
+async def test_a_fault_on_this_machine_ends_the_waking(lab, monkeypatch):
+    server = await lab.server()
+    proxy = await lab.proxy(backends={"pc": {"url": server.url, "wake": {"command": "true"}}})
+    await fall_asleep(server, proxy)
+    monkeypatch.setattr(tempfile, "tempdir", str(lab.folder / "missing"))
+    assert "No such file" in (await proxy.chat()).error["message"]
+
+
+async def test_a_machine_with_which_tls_fails_is_not_asleep(lab):
+    server, card = await lab.server(), await lab.enter(network_card())
+    url = server.url.replace("http", "https")
+    proxy = await lab.proxy(backends={"pc": {"url": url, "wake": card.wake()}})
+    assert (await status_of(proxy))["state"] == "down"
+
+
 def wake_in(tmp_path, written, more=""):
     path = tmp_path / "routes.yaml"
     path.write_text(f"backends:\n  pc:\n    url: pc:11434\n    wake: {written}\n{more}")
@@ -239,6 +305,7 @@ def test_the_packets_port_may_be_left_out(tmp_path, written, address):
         ("{within: 3m}", "", "give either"),
         ("{mac: '02:00:00:11:22:33', command: wake-pc}", "", "give either"),
         ("{mac: '02:00:00:11:22:33', to: 9}", "", "not an address"),
+        ("{mac: '02:00:00:11:22:33', to: 10.0.0.2555}", "", "not an address"),
         ("{command: wake-pc, to: pc}", "", "needs `mac`"),
         ("02:00:00:11:22:33", "    command: serve\n", "another machine"),
         ("02:00:00:11:22:33", "    replicas: true\n", "stands for several"),

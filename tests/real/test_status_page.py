@@ -317,3 +317,20 @@ async def test_the_demo_has_something_in_every_part(lab):
             assert "key" not in page.url
         demo.process.send_signal(signal.SIGINT)
         assert await demo.exit_status() == 0
+
+
+@on_loopback_only
+async def test_another_machines_cards_and_models_are_shown_under_its_name(lab, monkeypatch):
+    one_card(lab, monkeypatch).hold("card1", os.getpid(), 6 * GIB)
+    server = await lab.server("ollama", models=["sim", MARKUP], unloaded={MARKUP})
+    back = await lab.proxy(server, gpus={"rx": "04:00.0"}, gpu_readers=lambda: [AmdReader()])
+    wake = {"mac": "02:00:00:aa:bb:cc", "to": "127.0.0.1"}
+    front = await lab.proxy(backends={"pc": {"url": back.url, "wake": wake}})
+    async with opened(front.url) as page:
+        card = page.locator("#cards li.panel")
+        await expect(card).to_contain_text(re.compile("pc/rx.*18.0 GiB free", re.DOTALL))
+        await expect(card.get_by_role("button")).to_have_count(0)
+        await expect(row(page, "pc")).to_contain_text(f"sim (loaded), {MARKUP}")
+        await back.stop()
+        await expect(row(page, "pc")).to_contain_text("asleep")
+        await expect(card).to_contain_text("free memory unknown")
