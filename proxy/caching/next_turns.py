@@ -22,6 +22,7 @@ class Caller:
     misses: int = 0  # It has been read ahead for so often since a prediction last came true.
     # If this guess is wrong, nothing is read that would replace a thought which is still wanted.
     returns_thoughts: bool = True
+    thought_then_called: int = 0  # This marks the latest prompt to which the model replied so.
     predictions: deque["NextTurn"] = field(default_factory=lambda: deque(maxlen=_OPEN_PREDICTIONS))
 
     @property
@@ -55,19 +56,27 @@ class NextTurns:
     def __init__(self) -> None:
         self._callers: Recent[object, Caller] = Recent(_REMEMBERED_CALLERS)
 
-    def predict(self, request: Request, program: str, answer: str, had_thought: bool) -> NextTurn:
-        if (caller := self._callers.get(key := _kind_of(request, program))) is None:
+    def _caller_of(self, request: Request) -> Caller:
+        if (caller := self._callers.get(key := _kind_of(request))) is None:
             self._callers.put(key, caller := Caller())
-        mark = request.prefixes.hashes[-1] if request.prefixes.hashes else 0
-        predicted = NextTurn(caller, mark, answer.strip()[-_TELLING_END:], had_thought)
+        return caller
+
+    def note_call_after_a_thought(self, request: Request) -> None:
+        self._caller_of(request).thought_then_called = _mark_of(request)
+
+    def predict(self, request: Request, answer: str, had_thought: bool) -> NextTurn:
+        caller = self._caller_of(request)
+        predicted = NextTurn(caller, _mark_of(request), answer.strip()[-_TELLING_END:], had_thought)
         caller.predictions.appendleft(predicted)
         return predicted
 
-    def confirm(self, request: Request, program: str) -> NextTurn | None:
+    def confirm(self, request: Request) -> NextTurn | None:
         """Returns the prediction that this request makes true, if any."""
         if request.prefixes.is_first_turn:
             return None
-        caller = self._callers.get(_kind_of(request, program))
+        caller = self._callers.get(_kind_of(request))
+        if caller and caller.thought_then_called:
+            _see_what_became_of_the_thought(caller, request)
         answer = _last_answer(request.body["messages"])
         if caller is None or answer is None:
             return None
@@ -79,14 +88,31 @@ class NextTurns:
                 caller.misses = 0
                 predicted.has_come = True
                 if predicted.had_thought:
-                    is_inline = text.lstrip().startswith("<think>")
-                    caller.returns_thoughts = is_inline or bool(reasoning_in(answer))
+                    caller.returns_thoughts = _has_a_thought(answer)
                 return predicted
         return None
 
 
-def _kind_of(request: Request, program: str) -> object:
-    return request.client, program, request.model, request.streamed, "tools" in request.body
+def _has_a_thought(message: Json) -> bool:
+    texts = (part["text"] for part in parts_of(message) if is_text(part))
+    return bool(reasoning_in(message)) or "".join(texts).lstrip().startswith("<think>")
+
+
+def _see_what_became_of_the_thought(caller: Caller, request: Request) -> None:
+    """A client that drops a thought within a turn will not send one back at the next."""
+    messages = request.body["messages"]
+    if messages[-1]["role"] == "tool" and caller.thought_then_called in request.prefixes.hashes:
+        last: Json = next((m for m in reversed(messages) if m["role"] == "assistant"), {})
+        caller.returns_thoughts &= _has_a_thought(last)
+        caller.thought_then_called = 0
+
+
+def _mark_of(request: Request) -> int:
+    return request.prefixes.hashes[-1] if request.prefixes.hashes else 0
+
+
+def _kind_of(request: Request) -> object:
+    return request.client, request.program, request.model, request.streamed, "tools" in request.body
 
 
 def _last_answer(messages: list[Json]) -> Json | None:

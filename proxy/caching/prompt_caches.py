@@ -47,7 +47,7 @@ class PromptCaches:
 
     def begin(self, request: Request) -> NextTurn | None:
         """Returns the prediction that the chat makes true, which `end` must be given."""
-        return self._next_turns.confirm(request, request.program)
+        return self._next_turns.confirm(request)
 
     def end(self, request: Request, reply: Reply, record: Record, met: NextTurn | None) -> None:
         """The work is done in the event loop's next turn, after the reply's end has gone out."""
@@ -59,6 +59,8 @@ class PromptCaches:
         for choice in reply.choices.values():
             for call in choice.sent_calls.values():
                 self._spellings.note(client, str(call.head.get("id")), call.arguments.text)
+            if choice.has_calls and choice.has_reasoning:
+                self._next_turns.note_call_after_a_thought(request)
         if (sample := record.sample) is None or len(reply.choices) != 1:
             return
         leased = record.leased_attempt()
@@ -75,9 +77,7 @@ class PromptCaches:
         self._recent_turns.add(turn)
         if choice.has_calls or not choice.answer.strip() or not _may_be_read_ahead(turn):
             return
-        predicted = self._next_turns.predict(
-            request, request.program, choice.answer, choice.has_reasoning
-        )
+        predicted = self._next_turns.predict(request, choice.answer, choice.has_reasoning)
         if predicted.caller.is_predictable and not turn.has_links:
             written = Written(choice.written_reasoning.text, choice.written_content.text)
             held = written if len(record.attempts) == 1 else None

@@ -101,6 +101,21 @@ async def test_a_rescued_reply_is_read_though_the_template_keeps_thoughts(lab):
     assert f"I think.{ANSWER}" in steps(server)[-1]
 
 
+@pytest.mark.parametrize("thought", [{}, {"reasoning_content": "I think."}])
+async def test_a_tool_loop_shows_before_the_first_turn_whether_thoughts_come_back(lab, thought):
+    server, proxy = await pair(
+        lab, script=Script("I think.", "", calls=[("look", {})]), template=KEEPS
+    )
+    tools = [tool("look")]
+    calls = (await proxy.chat(QUESTION, tools=tools)).messages()[0]["tool_calls"]
+    server.script = THINKS
+    result = {"role": "tool", "tool_call_id": calls[0]["id"], "content": "Nothing."}
+    history = [*QUESTION, assistant("", tool_calls=calls, **thought), result]
+    await proxy.chat(history, tools=tools)
+    await proxy.until_read_ahead()
+    assert bool(steps(server)) == (not thought)
+
+
 async def test_it_learns_that_a_client_sends_no_thoughts_back(lab):
     _, proxy = await pair(lab, template=KEEPS)
     await proxy.chat(QUESTION)
