@@ -53,7 +53,7 @@ class ModelControls:
     async def _wake(self, machine: Backend) -> Json:
         began = time.monotonic()
         await self.supervisor.wake(machine)
-        if machine.state is not State.UP:
+        if not machine.health.is_up:
             why = machine.lifecycle.start_failure or machine.state_reason
             raise ApiError(503, "no_backend", f"backend {machine.name}: {why}")
         seconds = round(time.monotonic() - began, 2)
@@ -62,7 +62,9 @@ class ModelControls:
     async def load(self, name: str, on_backend: str | None) -> Json:
         machine = self.fleet.backends.get(name)
         if machine and machine.settings.wake and name not in self.fleet.catalog.names:
-            return await self._wake(machine)
+            woken = await self._wake(machine)
+            if not machine.settings.sleep:  # Otherwise its server may be asleep as well.
+                return woken
         model, only = self._meant_by(name, is_a_backend=name == on_backend)
         wanted = on_backend or (only and only.name)
         began = time.monotonic()
@@ -126,7 +128,7 @@ class ModelControls:
             backends = (
                 [only] if only else [b for b in model.positions if on_backend in (None, b.name)]
             )
-            models = models if name in self.fleet.backends else [model]
+            models = models if only and only.name == name else [model]
         ours = list(filter(self.supervisor.can_unload, backends))
         remote = [
             target

@@ -1,6 +1,6 @@
 """Telling which engine answers at a URL."""
 
-from proxy.core.jsonio import Json, objects_in
+from proxy.core.jsonio import Json, objects_in, well_formed
 from proxy.engines.base import Engine
 from proxy.engines.llamacpp import LlamaCpp
 from proxy.engines.llamacpp_python import LlamaCppPython
@@ -21,7 +21,9 @@ async def list_models(peer: Peer) -> list[Json]:
         if error.status in (404, 405):  # Speech and image servers often list nothing.
             return []
         raise
-    return [entry for entry in objects_in(listing.get("data")) if isinstance(entry.get("id"), str)]
+    named = (each for each in objects_in(listing.get("data")) if isinstance(each.get("id"), str))
+    # A name with half of a surrogate pair could not be written into the metrics.
+    return [each for each in named if each["id"] == well_formed(each["id"])]
 
 
 def owners(listing: list[Json]) -> frozenset[str]:

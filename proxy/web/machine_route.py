@@ -22,7 +22,7 @@ from proxy.scheduling.scheduler import Scheduler
 from proxy.telemetry.running_requests import RunningRequests
 from proxy.upstream.peer import via_in
 from proxy.web.access import Gate
-from proxy.web.info_routes import bytes_reply
+from proxy.web.info_routes import json_reply
 from proxy.web.models import visible_names
 
 _BOOT_SECONDS = 120  # A server that is silent for longer than this is not coming with the boot.
@@ -90,7 +90,7 @@ class MachineRoute:
             queued=self.scheduler.queued,
             is_starting=self._is_starting(),
         )
-        return bytes_reply(request, report.model_dump_json().encode())
+        return json_reply(request, report.model_dump())
 
     def _is_starting(self) -> bool:
         awaited = (b for b in self.fleet.backends.values() if not (b.settings.command or b.is_away))

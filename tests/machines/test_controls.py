@@ -48,6 +48,15 @@ async def test_load_logs_and_unload_reach_the_machines_server(box, attic):
     assert await run("unload", "--all") == "Unloaded attic/coder, attic/sim.\n"
 
 
+async def test_unloading_a_model_that_both_have_leaves_the_machines_others(box, attic):
+    backends = {"coder": box.backend("coder", 8, on=["right"]), "attic": {"url": attic.url, **KEYS}}
+    front = await box.proxy(backends)
+    for name in ("sim", "coder"):
+        await front.admin(f"models/{name}/load", backend="attic")
+    assert (await front.admin("models/coder/unload"))["unloaded"] == ["attic/coder"]
+    assert attic.backend("sim").state == "up"
+
+
 async def test_load_does_not_trust_an_old_report(box, attic):
     front, _ = await front_of(box, attic)
     await front.save(poll="1h")

@@ -129,6 +129,12 @@ async def test_a_key_is_told_only_of_its_own_models(box):
     assert [each["name"] for each in portions] == ["open", "other programs"]
 
 
+async def test_a_name_that_is_not_well_formed_spoils_no_report(lab):
+    front = await lab.proxy(await lab.proxy(await lab.server("vllm", models=["sim", "a\ud800"])))
+    assert (front.backend().engine.name, (await front.chat()).status) == ("turnout", 200)
+    assert (await front.http.get("/metrics")).status_code == 200
+
+
 async def test_a_turnout_that_gives_no_report_serves_until_it_is_upgraded(lab):
     old = await lab.server("openai")
 
