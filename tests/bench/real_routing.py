@@ -53,6 +53,7 @@ async def measure(folder, router, cache, seed):
         async with proxies.running(router, folder, ports, ready) as proxy:
             client = Client(f"http://127.0.0.1:{proxy.port}")
             client.http.timeout = 300
+            client.http.headers["content-type"] = "application/json"  # smg insists on it.
             agents = (agent(client, f"{seed}.{n}", seconds, usages) for n in range(AGENTS))
             await asyncio.gather(*agents)
             await client.aclose()
