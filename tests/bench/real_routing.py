@@ -1,6 +1,7 @@
 """More agents than slots, on two real llama-servers: python -m tests.bench.real_routing"""
 
 import asyncio
+import os
 import random
 import statistics
 import sys
@@ -15,7 +16,7 @@ from tests.support.client import Client, assistant, user
 from tests.support.engines import RECENT, llama_server
 from tests.support.isolation import enter_loopback_only
 
-AGENTS, TURNS, ROUNDS = 5, 6, 3
+AGENTS, TURNS, ROUNDS = 5, 6, int(os.environ.get("ROUNDS", 2))
 OPENING, STEP = 900, 20  # words
 WORDS = ("river", "stone", "lamp", "garden", "window", "copper", "bridge", "winter", "orchard")
 # A conversation takes about 25 MB, so a server with one slot keeps three of them, or all.

@@ -80,6 +80,7 @@ async def second_turnout(folder, backends):
         proxies.running(proxies.turnout, folder, backends) as machine,
         proxies.running(proxies.turnout, folder, [machine.port]) as front,
     ):
+        os.sched_setaffinity(machine.pid, proxies.OTHER_CORES)  # Machines share no core.
         pairs = [
             [await measures.first_token(each.port) for each in (machine, front)]
             for _ in range(ROUNDS)
