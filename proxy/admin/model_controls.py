@@ -73,7 +73,8 @@ class ModelControls:
         cards = backend.card_names
         seconds = time.monotonic() - began
         answer = {"model": model.name, "backend": backend.name, "gpus": cards}
-        return answer | {"seconds": round(seconds, 2), "is_elsewhere": backend.engine.is_turnout}
+        machine_name = {"machine": backend.name} if backend.engine.is_turnout else {}
+        return answer | {"seconds": round(seconds, 2)} | machine_name
 
     def _on_a_machine(self, name: str, front: Collection[str]) -> tuple[Backend, str] | None:
         """Returns the machine whose log is meant, and what the server is called there."""
@@ -148,7 +149,7 @@ class ModelControls:
         elsewhere, warnings = await self._unload_elsewhere(remote)
         if warnings and name is not None and not (ours or elsewhere):
             raise ApiError(409, "not_hosted", warnings[0])
-        return {"unloaded": present + elsewhere, "warnings": warnings}
+        return {"unloaded": present + elsewhere} | ({"warnings": warnings} if warnings else {})
 
     async def _unload_elsewhere(self, targets: list[Target]) -> tuple[list[str], list[str]]:
         """Returns what was unloaded, and why any model that is loaded there was not."""

@@ -87,7 +87,7 @@ def load(model: str, url: str | None, path: Path | None, as_json: bool) -> None:
     if answer["model"] is None:
         click.echo(printable(f"{answer['backend']} is awake, after {answer['seconds']:.1f} s."))
         return
-    word = "on" if answer.get("is_elsewhere") else "as"
+    word = "on" if "machine" in answer else "as"
     where = f" {word} {answer['backend']}" * (answer["backend"] != answer["model"])
     where += f" on {', '.join(answer['gpus'])}" * bool(answer["gpus"])
     click.echo(printable(f"{answer['model']} is loaded{where}, after {answer['seconds']:.1f} s."))
