@@ -78,10 +78,10 @@ async def test_nothing_but_a_request_wakes_it_or_holds_a_connection(lab):
 
 async def test_a_stream_has_heartbeats_and_no_queue_timeout_while_it_waits(lab):
     server = await lab.server()
-    card, proxy = await asleep(lab, server, heartbeat="50ms", timeouts={"queue": "400ms"})
+    card, proxy = await asleep(lab, server, heartbeat="50ms", timeouts={"queue": "1s"})
     async with proxy.open_stream() as response:
         lines = (line async for line in response.aiter_lines() if line)
-        beats = [json.loads((await anext(lines))[6:]) for _ in range(16)]
+        beats = [json.loads((await anext(lines))[6:]) for _ in range(26)]
         assert not any(each["choices"][0]["delta"].get("content") for each in beats)
         await server.start()
         assert "Paris" in "".join([line async for line in lines])
