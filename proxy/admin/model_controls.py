@@ -79,23 +79,25 @@ class ModelControls:
     def _on_a_machine(self, name: str, front: Collection[str]) -> tuple[Backend, str] | None:
         """Returns the machine whose log is meant, and what the server is called there."""
         backends = self.fleet.backends
-        if name in backends and (report := backends[name].facts.machine):
+        if name in backends:
+            if not (report := backends[name].facts.machine):
+                return None
             offers = report.own_models
             meant = [each for each in offers if each.is_loaded] or offers
             if len(meant) != 1:
                 names = ", ".join(f"{name}/{each.name}" for each in offers) or "it has none"
                 raise bad_request(f"{name} is another Turnout; name one of its models ({names})")
             return backends[name], meant[0].name
-        if name not in backends and (model := self.fleet.catalog.names.get(name)):
+        if model := self.fleet.catalog.names.get(name):
             onward = [each for each in model.targets if not each.leads_to(front)]
             logged = [t for t in onward if t.engine.is_turnout or t.backend.settings.command]
             best = max(logged, key=lambda t: (t.is_loaded, not t.engine.is_turnout), default=None)
             return (best.backend, best.upstream_name) if best and best.engine.is_turnout else None
-        if name not in backends and (target := self._named_with_its_machine(name)):
+        if target := self._named_with_its_machine(name):
             return target.backend, target.upstream_name
         first, _, rest = name.partition("/")
         is_named = rest and first in backends and backends[first].engine.is_turnout
-        return (backends[first], rest) if is_named and name not in backends else None
+        return (backends[first], rest) if is_named else None
 
     async def log(self, name: str, after: int, front: Collection[str]) -> Json:
         if remote := self._on_a_machine(name, front):

@@ -76,8 +76,9 @@ class Terms:
     def mode_on(self, target: Target) -> Mode:
         """Another Turnout's own mode holds unless one is set here."""
         offer = None if "mode" in self.reasoning.model_fields_set else target.offer
-        is_usable = offer and offer.reasoning_mode in MODES
-        return cast(Mode, offer.reasoning_mode) if offer and is_usable else self.reasoning.mode
+        if offer and offer.reasoning_mode in MODES:
+            return cast(Mode, offer.reasoning_mode)
+        return self.reasoning.mode
 
     def reply_options(self, target: Target) -> ReplyOptions:
         settings = self.reasoning
