@@ -9,7 +9,9 @@ from typing import NamedTuple
 from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache
 
 # A prompt may push others out once the last one to be read whole is this many readings ago.
-_READINGS_APART = 2
+_READINGS_APART = 1.5
+# Reading stalls the replies beside it, so it waits this many more for the engine to fall idle.
+_READINGS_FOR_A_LULL = 3
 _TOLERATED = 0.3  # It may push out this share of its own size.
 _SMALL = 1 / 16  # A prompt that takes less than this share of the cache never waits.
 
@@ -23,6 +25,7 @@ class Arrival(NamedTuple):
     priority: int
     seconds_per_byte: float
     usual_turn: float  # the seconds of a reply and the pause after it
+    is_busy: bool  # The engine is running other requests.
 
     @property
     def is_cold(self) -> bool:
@@ -54,6 +57,10 @@ def _needs_room(cache: PrefixCache, arrival: Arrival) -> bool:
     return arrival.is_cold and arrival.size - arrival.cached >= _SMALL * (cache.room.bytes or 0)
 
 
+def _turnover_for(cache: PrefixCache, arrival: Arrival) -> float:
+    return cache.next_turnover + arrival.is_busy * _READINGS_FOR_A_LULL * arrival.reading
+
+
 def must_wait(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> bool:
     room = cache.room.bytes
     uncached = arrival.size - arrival.cached
@@ -63,7 +70,7 @@ def must_wait(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> b
         return True
     grace = time_to_fill(cache, arrival)
     # An engine that reads so fast would only stand idle while its conversations pause.
-    if grace < arrival.usual_turn or (not line.ahead and now >= cache.next_turnover):
+    if grace < arrival.usual_turn or (not line.ahead and now >= _turnover_for(cache, arrival)):
         return False
     wanted = sum(
         kept

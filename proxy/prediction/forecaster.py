@@ -94,6 +94,7 @@ class Forecast:
             priority,
             snapshot.per_prompt_token * self.tokens_per_byte,
             self.model_stats.usual_gap + snapshot.per_output_token * self.output,
+            self.model.targets[position].in_use > 0,
         )
 
     def own_position(self) -> int | None:

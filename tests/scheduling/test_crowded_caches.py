@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from proxy.prediction import crowding
 from proxy.prediction.cache_room import CacheRoom, Lookup, share_kept
 from proxy.scheduling import picker
 from tests.support import virtual
@@ -148,3 +149,15 @@ def test_the_room_is_kept_while_nothing_misses_and_follows_a_cache_that_grew():
     assert learn(500, range(0, 1000, 150)) == 500
     assert learn(500, range(0, 400, 50)) == pytest.approx(500, rel=0.2)
     assert learn(5000, range(0, 1000, 150)) is None
+
+
+@simulated
+async def test_reading_in_a_lull_is_faster_than_stalling_the_replies(monkeypatch):
+    async def mean():
+        through = router()
+        await agents(through.ask, count=12, turns=20, opening=PROMPT, output=(20, 60), pause=1.5)
+        return through.mean
+
+    in_lulls = await mean()
+    monkeypatch.setattr(crowding, "_READINGS_FOR_A_LULL", 0)
+    assert in_lulls < 0.95 * await mean()
