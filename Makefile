@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-real test-clients test-thinker record-thinker test-open-webui test-conformance test-engines record-engines fuzz soak engines
+.PHONY: demo test lint test-page test-real test-clients test-thinker record-thinker test-open-webui test-conformance test-engines record-engines fuzz soak engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -22,6 +22,9 @@ lint: .venv/.dev
 test-real: .venv/.dev engines .cache/llama-recent/.done .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done \
 		.cache/valkey/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
+
+test-page: .venv/.dev engines
+	$(BIN)/pytest -q --timeout=600 tests/page/test_*.py
 
 test-clients: .venv/.dev engines .cache/llama-recent/.done .cache/hermes/.done \
 		 .cache/encoders/.done .cache/clients/.done .cache/python-clients/.done

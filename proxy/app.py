@@ -7,7 +7,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from proxy.admin import playground
+from proxy.admin.jobs import Jobs
 from proxy.admin.model_controls import ModelControls
+from proxy.admin.probes import Probes
 from proxy.admin.requests import Requests
 from proxy.admin.routes import Admin
 from proxy.admin.status import Status
@@ -151,8 +153,18 @@ class Turnout:
             )
 
         toggles = Toggles(fleet, effective, self.reloader)
+        self._jobs = jobs = Jobs()
         status = Status(
-            fleet, scheduler, supervisor, reporter, request_log, toggles, recorder, membership, gate
+            fleet,
+            scheduler,
+            supervisor,
+            reporter,
+            request_log,
+            toggles,
+            recorder,
+            membership,
+            gate,
+            jobs,
         )
         admin = Admin(
             gate,
@@ -166,6 +178,8 @@ class Turnout:
             status,
             charts,
             Requests(request_log, fleet, gate),
+            jobs,
+            Probes(fleet),
             playground={
                 path: endpoint(api, gate.identify_admin) for path, api in playground.ROUTES.items()
             },
@@ -199,7 +213,10 @@ class Turnout:
                 await parts.enter_async_context(self._recorder.running())
                 await self.fleet.wait_for_first_probes(_FIRST_PROBES_WAIT)
                 async with self._supervisor.running(), self.server.running():
-                    yield
+                    try:
+                        yield
+                    finally:
+                        await self._jobs.close()
         finally:
             for chore in chores:
                 chore.cancel()

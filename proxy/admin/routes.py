@@ -4,17 +4,20 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
-from importlib.resources.abc import Traversable
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
+from proxy.admin.agent_settings import agent_settings
 from proxy.admin.explain import explain
+from proxy.admin.jobs import Jobs, Work
 from proxy.admin.model_controls import ModelControls
 from proxy.admin.model_facts import model_facts
+from proxy.admin.page_files import page_routes
+from proxy.admin.page_jobs import loading, pulling, unloading
+from proxy.admin.probes import Probes
 from proxy.admin.requests import Requests, name_in
 from proxy.admin.status import Status
 from proxy.admin.toggles import Toggles, switch_for
@@ -32,38 +35,23 @@ from proxy.usage.recorder import UsageRecorder
 from proxy.usage.report import UsageQuery
 from proxy.web.access import Gate, Role
 from proxy.web.endpoint import Endpoint
-from proxy.web.info_routes import json_reply
+from proxy.web.info_routes import json_reply, small_body
 from proxy.web.models import find_model
 
 _Handler = Callable[[Request], Awaitable[Response]]
 _JsonHandler = Callable[[Request], Awaitable[Json]]
 
 # A viewer may not read a server's log, which can hold prompts.
-_FOR_VIEWERS = ("status", "explain", "usage", "history", "requests", "requests/{name}")
-_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-_PAGE_HEADERS = {
-    # No other page may frame the toggles, and this one can reach nothing but Turnout.
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
-
-
-def _page_file(file: Traversable) -> Route:
-    content = file.read_bytes()
-    kind = _MEDIA_TYPES[file.name.rpartition(".")[2]]
-
-    async def endpoint(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
-
-    return Route("/ui" if file.name == "index.html" else f"/ui/{file.name}", endpoint)
-
-
-def _redirect(location: str) -> _Handler:
-    async def endpoint(request: Request) -> Response:
-        return RedirectResponse(location)
-
-    return endpoint
+_FOR_VIEWERS = (
+    "status",
+    "explain",
+    "usage",
+    "history",
+    "requests",
+    "requests/{name}",
+    "probes",
+    "agents",
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +72,8 @@ class Admin:
     status: Status
     charts: ChartPoints
     requests: Requests
+    jobs: Jobs
+    probes: Probes
     playground: dict[str, Endpoint]  # by path
 
     def routes(self) -> list[Route]:
@@ -95,6 +85,11 @@ class Admin:
             ("GET", "requests"): self.requests.listed,
             ("GET", "requests/{name}"): self.requests.one,
             ("POST", "requests/{name}/cancel"): self.requests.cancel,
+            ("GET", "agents"): self._agents,
+            ("GET", "probes"): self._probes,
+            ("POST", "probes"): self._keep_probes,
+            ("POST", "jobs/{kind}"): self._start_a_job,
+            ("POST", "jobs/{name}/cancel"): self._cancel_a_job,
             ("POST", "reload"): self._reload,
             ("POST", "keys"): self._lend_a_key,
             ("POST", "keys/{name}/revoke"): self._take_a_key_back,
@@ -112,21 +107,18 @@ class Admin:
             ("POST", "unload"): self._unload,
             ("POST", "profiles/{name:path}"): self._profile,
         }
-        page = files("proxy.admin").joinpath("page").iterdir()
         return [
             Route("/metrics", self._metrics),
-            # The address is relative, so that it works under any prefix of a reverse proxy.
-            Route("/ui/", _redirect("../ui")),
-            *(_page_file(each) for each in page if each.name.endswith(tuple(_MEDIA_TYPES))),
+            *page_routes(),
             *(Route(path, each, methods=["POST"]) for path, each in self.playground.items()),
             *(
-                Route(f"/admin/{path}", self._guarded(answer, path), methods=[method])
+                Route(f"/admin/{path}", self._guarded(answer, method, path), methods=[method])
                 for (method, path), answer in answers.items()
             ),
         ]
 
-    def _guarded(self, answer: _JsonHandler, path: str) -> _Handler:
-        needed = Role.VIEWER if path in _FOR_VIEWERS else Role.ADMIN
+    def _guarded(self, answer: _JsonHandler, method: str, path: str) -> _Handler:
+        needed = Role.VIEWER if method == "GET" and path in _FOR_VIEWERS else Role.ADMIN
 
         async def endpoint(request: Request) -> Response:
             request.state.role = self.gate.require(needed, request.scope, request.headers)
@@ -155,6 +147,36 @@ class Admin:
 
     async def _model(self, request: Request) -> Json:
         return model_facts(find_model(self.fleet, name_in(request), ClientSettings()))
+
+    async def _agents(self, request: Request) -> Json:
+        model = find_model(self.fleet, request.query_params.get("model"), ClientSettings())
+        url = request.query_params.get("base") or str(request.base_url)
+        return agent_settings(model, url.rstrip("/"), needs_a_key=not self.gate.is_open)
+
+    async def _probes(self, request: Request) -> Json:
+        return self.probes.as_json()
+
+    async def _keep_probes(self, request: Request) -> Json:
+        self.probes.keep_those_in(await small_body(request, self.fleet.config))
+        return {}
+
+    async def _start_a_job(self, request: Request) -> Json:
+        kind = request.path_params["kind"]
+        name = request.query_params.get("name", "")
+        backend = request.query_params.get("backend")
+        kinds: dict[str, Work] = {
+            "load": partial(loading, self.controls, name, backend),
+            "unload": partial(unloading, self.controls, name, backend),
+            "pull": partial(pulling, self.fleet, name),
+            "probe": partial(self.probes.run, name, request),
+        }
+        if kind not in kinds:
+            raise bad_request(f"a job is one of these: {', '.join(kinds)}")
+        return self.jobs.start(kind, name, backend, kinds[kind]).as_json()
+
+    async def _cancel_a_job(self, request: Request) -> Json:
+        self.jobs.cancel(name_in(request))
+        return {}
 
     async def _usage(self, request: Request) -> Json:
         asked = request.query_params

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from proxy.admin.model_list import model_as_json
-from proxy.admin.toggles import Toggles, entry_of, switch_as_json
+from proxy.admin.jobs import Jobs
+from proxy.admin.model_list import cards_taken_from, model_as_json
+from proxy.admin.toggles import Toggles, entry_of, is_set_by_profile, switch_as_json
 from proxy.cluster.membership import Membership
 from proxy.config.schema import Switchable
 from proxy.core.jsonio import Json
@@ -39,6 +40,10 @@ def _state(backend: Backend) -> str:
 
 
 def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
+    if backend.enabled and (taken := cards_taken_from(backend, fleet.config)):
+        return Trouble(
+            TroubleKind.NO_CARD, f"it gets no requests while {', '.join(taken)} is disabled"
+        )
     if not backend.enabled or backend.state is not State.UP:
         return backend.lifecycle.trouble if backend.enabled else None
     if not (backend.facts.models or backend.health.has_served or backend.facts.machine):
@@ -84,6 +89,7 @@ class Status:
     recorder: UsageRecorder
     membership: Membership
     gate: Gate
+    jobs: Jobs
 
     def as_json(self, role: Role) -> Json:
         fleet = self.fleet
@@ -92,6 +98,7 @@ class Status:
         cluster = self.membership.status()
         waiting = self.scheduler.waiting()
         return {
+            "run": fleet.id,
             "config": {
                 "path": reloader and str(reloader.path),
                 "problems": reloader.problems if reloader else [],
@@ -107,11 +114,13 @@ class Status:
                 *cards_of_machines(fleet.backends.values()),
             ],
             "backends": [self._backend(each, role) for each in fleet.backends.values()],
-            "models": list(map(model_as_json, fleet.catalog.models.values())),
+            "models": [model_as_json(each, config) for each in fleet.catalog.models.values()],
             "clients": list(config.clients),
             "queued": len(waiting),
             "queue": [_waiter(each, self.scheduler) for each in waiting[:_MOST_WAITERS_SHOWN]],
+            "jobs": self.jobs.as_json() if role is Role.ADMIN else [],
             "role": role,
+            "needs_a_key": not self.gate.is_open,
             "uses_own_admin_key": self.gate.uses_own_admin_key,
             "recent": self.request_log.recent(_RECENT),
         }
@@ -153,6 +162,10 @@ class Status:
             "reason": reason or (trouble and trouble.reason),
             "is_started_by_turnout": bool(backend.settings.command),
             "can_switch": bool(self.toggles.reloader),
+            "is_set_by_profile": is_set_by_profile(
+                self.fleet.config, "backends", entry_of(backend)
+            ),
+            "can_wake": bool(settings.wake),
             "is_leaving": backend.lifecycle.closed_since < math.inf,
             "can_unload": self.supervisor.can_unload(backend),
             "in_flight": backend.in_flight,
@@ -169,6 +182,7 @@ class Status:
             **card_as_json(name, card),
             **switch_as_json(settings or Switchable()),
             "backends": [each.name for each in self.toggles.backends_on(name)] if name else [],
+            "is_set_by_profile": is_set_by_profile(self.fleet.config, "gpus", name or ""),
             "reserve_bytes": settings.reserve if settings else 0,
             "portions": [each._asdict() for each in self.supervisor.portions_of(card)],
         }

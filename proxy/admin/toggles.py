@@ -48,12 +48,21 @@ def _setting(switch: Switchable) -> str:
     return f"`enabled: {str(switch.enabled).lower()}`"
 
 
+def _in_profile(config: Config, section: str, name: str) -> Json:
+    overlay = as_object(as_object(config.profiles.get(config.profile or "")).get(section))
+    return as_object(overlay.get(name))
+
+
+def is_set_by_profile(config: Config, section: str, name: str) -> bool:
+    """Whether a toggle would rewrite the profile that is in force."""
+    return not _in_profile(config, section, name).keys().isdisjoint(Switchable.model_fields)
+
+
 def _switched(
     content: bytes, file: Config, section: str, name: str, switch: Switchable
 ) -> tuple[bytes, Config]:
-    overlay = as_object(as_object(file.profiles.get(file.profile or "")).get(section))
     is_off_by_the_profile = (
-        "enabled" in as_object(overlay.get(name)) and not getattr(file, section)[name].enabled
+        "enabled" in _in_profile(file, section, name) and not getattr(file, section)[name].enabled
     )
     if switch.disabled_until and is_off_by_the_profile:  # It would come back with the profile on.
         message = f"{name} is disabled already, for as long as the profile {file.profile} applies"

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -14,9 +13,10 @@ from urllib.parse import urlsplit
 
 import click
 
+from proxy.agents import AGENTS, KEY_VARIABLE, Connection, shell_lines
 from proxy.cli.common import CommandError, optional_file_config
 from proxy.cli.launching import model_choice
-from proxy.cli.launching.agents import AGENTS, KEY_VARIABLE, Agent, Connection, Settings
+from proxy.cli.launching.own_settings import settings_for
 from proxy.cli.model_controls import loading, with_progress
 from proxy.cli.remote import NotAdmitted, RunningProxy, proxy_options, route
 from proxy.cli.setup import own_file_here
@@ -76,28 +76,12 @@ def _load(proxy: RunningProxy, client: RunningProxy, name: str) -> None:
         raise CommandError("\n".join(map(printable, lines))) from None
 
 
-def _variables(to: Connection, settings: Settings) -> dict[str, str]:
-    return {KEY_VARIABLE: to.key} | settings.variables
-
-
-def _print(name: str, to: Connection, arguments: tuple[str, ...]) -> None:
-    settings = AGENTS[name].settings(to, Path(f"turnout-{name}"))
-    for file, text in settings.files.items():
-        lines = map(printable, text.splitlines())
-        click.echo(
-            "\n".join((f"(umask 077; mkdir -p {file.parent}; cat > {file}) <<'END'", *lines, "END"))
-        )
-    for variable, value in _variables(to, settings).items():
-        click.echo(printable(f"export {variable}={shlex.quote(value)}"))
-    click.echo(printable(shlex.join([name, *settings.arguments, *arguments])))
-
-
-def _run(agent: Agent, program: str, to: Connection, arguments: tuple[str, ...]) -> int:
+def _run(name: str, program: str, to: Connection, arguments: tuple[str, ...]) -> int:
     with tempfile.TemporaryDirectory(prefix="turnout-") as folder:
-        settings = agent.settings(to, Path(folder))
+        settings = settings_for(name, to, Path(folder))
         for file, text in settings.files.items():
             file.write_text(text, encoding="utf-8")
-        environment = os.environ | _variables(to, settings)
+        environment = os.environ | {KEY_VARIABLE: to.key} | settings.variables
         environment.pop("TURNOUT_ADMIN_KEY", None)
         # A proxy for the web cannot reach this machine, and must not see the prompts.
         bypassed = (
@@ -163,8 +147,9 @@ def launch(
             key = "KEY"
         to = Connection(proxy.url, key, chosen.name, chosen.window, "vision" in chosen.capabilities)
         if program and not only_print:
-            raise SystemExit(_run(agent, program, to, arguments))
-        _print(name, to, arguments)
+            raise SystemExit(_run(name, program, to, arguments))
+        settings = settings_for(name, to, Path(f"turnout-{name}"))
+        click.echo("\n".join(shell_lines(name, key, settings, arguments)))
         if was_started:
             click.echo(
                 "That Turnout stops now. Run `turnout serve` before you use these.", err=True

@@ -46,7 +46,7 @@ def _would_be_served(file: Config) -> tuple[list[Json], list[str]]:
     listed = []
     for model in resolve(config, {each.name: each for each in backends}).models.values():
         caps = (_likely_cap(target, config, cards) for target in model.targets)
-        listed.append(model_as_json(model) | {"cap": max(filter(None, caps), default=None)})
+        listed.append(model_as_json(model, config) | {"cap": max(filter(None, caps), default=None)})
     return listed, resolved.warnings
 
 

@@ -1,19 +1,26 @@
 """turnout check --probe: which Turnout tries each model, and showing the cards as they fill."""
 
+import contextlib
 import sys
+from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass
 
 import click
+import httpx
 
+from proxy.app import Turnout
 from proxy.cli.common import CommandError, print_json
 from proxy.cli.remote import RunningProxy
+from proxy.config.loader import Startup
 from proxy.config.schema import Config
 from proxy.config.values import did_you_mean
+from proxy.core import jsonio, log
 from proxy.core.jsonio import Json
 from proxy.core.log import printable
 from proxy.report_card import wording
 from proxy.report_card.findings import Check, ReportCard
-from proxy.report_card.probe import pairs_in, private_copy, try_models
+from proxy.report_card.probe import pairs_in, try_models
+from proxy.web.server import bind
 
 
 @dataclass(frozen=True)
@@ -38,14 +45,36 @@ class _Printer:
         self._progress(f"Loading {card.model} on {card.backend}…")
 
     def checking(self, card: ReportCard, check: Check) -> None:
-        title = wording.TITLES[check].lower()
-        self._progress(f"Checking whether it {title} ({len(card.checks) + 1} of {len(Check)})…")
+        self._progress(f"{wording.progress_of(card, check)}…")
 
     def checked(self, card: ReportCard, check: Check) -> None:
         self._print(*wording.lines_of(check, card.checks[check]))
 
     def end(self, card: ReportCard) -> None:
         self._print(*wording.closing_lines(card))
+
+
+@contextlib.asynccontextmanager
+async def _private_copy(
+    config: Config, backends: Container[str]
+) -> AsyncIterator[tuple[httpx.AsyncClient, Json]]:
+    """A Turnout in this process that uses only these backends. Yields a client and its status."""
+    log.configure("error", "text")
+    sections = {
+        name: each.model_copy(
+            update={"preload": False, "sleep": False, "enabled": each.enabled and name in backends}
+        )
+        for name, each in config.backends.items()
+    }
+    closed = dict.fromkeys(("admin_key", "viewer_key", "tls", "cluster"))
+    own = config.model_copy(update={"backends": sections, "folders": (), "clients": {}, **closed})
+    turnout = Turnout(Startup(own), bind("127.0.0.1", 0))
+    async with (
+        turnout.running(),
+        httpx.AsyncClient(base_url=turnout.server.url, trust_env=False, timeout=None) as http,
+    ):
+        await turnout.fleet.wait_for_first_probes(5)
+        yield http, jsonio.loads((await http.get("/admin/status")).content)
 
 
 def _left_to_a_private_copy(config: Config, status: Json | None) -> list[str]:
@@ -87,8 +116,10 @@ async def probe_models(
             pairs = [pair for pair in pairs if pair[1] in shared]
         async with proxy.client() as http:
             cards += await try_models(http, pairs, printer)
+            with contextlib.suppress(httpx.HTTPError):  # The page shows them too, if it can.
+                await http.post("/admin/probes", json={"cards": list(map(wording.as_json, cards))})
     if config and (rest := _left_to_a_private_copy(config, status)):
-        async with private_copy(config, rest) as (http, own_status):
+        async with _private_copy(config, rest) as (http, own_status):
             cards += await try_models(http, pairs_in(own_status, is_wanted), printer)
     if as_json:
         print_json({"models": list(map(wording.as_json, cards))})

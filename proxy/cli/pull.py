@@ -13,9 +13,9 @@ from pydantic import TypeAdapter
 from rich import progress as bars
 from rich.console import Console
 
+from proxy.agents import AGENTS
 from proxy.cli.common import CommandError, optional_file_config
 from proxy.cli.inspection import read_gpus
-from proxy.cli.launching.agents import AGENTS
 from proxy.cli.remote import RunningProxy, proxy_options
 from proxy.cli.setup import own_file_here
 from proxy.config.commands import NOT_ON_WINDOWS

@@ -1,20 +1,14 @@
-"""Trying every model, through the running Turnout or through a private copy."""
+"""Trying models through a Turnout's admin routes."""
 
-import contextlib
-from collections.abc import AsyncIterator, Callable, Container
+from collections.abc import Callable
 from typing import Protocol
 
 import httpx
 
-from proxy.app import Turnout
-from proxy.config.loader import Startup
-from proxy.config.schema import Config
-from proxy.core import jsonio, log
 from proxy.core.jsonio import Json
 from proxy.report_card.checks import Examiner
 from proxy.report_card.findings import Check, Finding, ReportCard, Verdict
 from proxy.report_card.subject import NoReply, Subject, Unavailable
-from proxy.web.server import bind
 
 
 class Watcher(Protocol):
@@ -68,24 +62,11 @@ async def try_models(
     return cards
 
 
-@contextlib.asynccontextmanager
-async def private_copy(
-    config: Config, backends: Container[str]
-) -> AsyncIterator[tuple[httpx.AsyncClient, Json]]:
-    """A Turnout in this process that uses only these backends. Yields a client and its status."""
-    log.configure("error", "text")
-    sections = {
-        name: each.model_copy(
-            update={"preload": False, "sleep": False, "enabled": each.enabled and name in backends}
-        )
-        for name, each in config.backends.items()
-    }
-    closed = dict.fromkeys(("admin_key", "viewer_key", "tls", "cluster"))
-    own = config.model_copy(update={"backends": sections, "folders": (), "clients": {}, **closed})
-    turnout = Turnout(Startup(own), bind("127.0.0.1", 0))
-    async with (
-        turnout.running(),
-        httpx.AsyncClient(base_url=turnout.server.url, trust_env=False, timeout=None) as http,
-    ):
-        await turnout.fleet.wait_for_first_probes(5)
-        yield http, jsonio.loads((await http.get("/admin/status")).content)
+async def try_models_here(
+    url: str, headers: dict[str, str], pairs: list[tuple[str, str]], watcher: Watcher
+) -> list[ReportCard]:
+    """The URL is this very process's socket, which its certificate does not name."""
+    async with httpx.AsyncClient(
+        base_url=url, headers=headers, trust_env=False, timeout=None, verify=False
+    ) as http:
+        return await try_models(http, pairs, watcher)

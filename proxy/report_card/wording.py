@@ -34,6 +34,10 @@ def _row(label: str, text: str) -> str:
     return f"  {label:<{_LABEL}} {text}"
 
 
+def progress_of(card: ReportCard, check: Check) -> str:
+    return f"Checking whether it {TITLES[check].lower()} ({len(card.checks) + 1} of {len(Check)})"
+
+
 def lines_of(check: Check, finding: Finding) -> Iterator[str]:
     yield _row(TITLES[check], f"{_VERDICTS[finding.verdict]:<{_VERDICT}}{finding.found}")
     for who, text in (("Turnout", finding.turnout), ("You", finding.advice)):
@@ -50,10 +54,15 @@ def _window(card: ReportCard) -> str:
     return text + (f"; the Hermes agent needs {_HERMES_WINDOW:,}" if cap < _HERMES_WINDOW else "")
 
 
+def why_untried(card: ReportCard) -> str | None:
+    if card.error:
+        return f"It gave no answer: {card.error}"
+    return None if card.is_for_chat else "It serves embeddings or rankings, not chat."
+
+
 def closing_lines(card: ReportCard) -> Iterator[str]:
-    if card.error or not card.is_for_chat:
-        other_use = "It serves embeddings or rankings, not chat."
-        yield f"  It gave no answer: {card.error}" if card.error else f"  {other_use}"
+    if why := why_untried(card):
+        yield f"  {why}"
         return
     yield _row("Engine", str(card.engine))
     yield _row("Window", _window(card))

@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from proxy.chat.stops import Stop
+from proxy.config.repair_names import DESCRIPTIONS
 from proxy.core.jsonio import Json
+from proxy.engines.failures import Cause
 from proxy.telemetry.cache_notes import notes_on_the_cache
 
 _ACTIVITIES = {
@@ -40,7 +43,21 @@ _FINISHES = {
     "length": "The reply was cut off by the output limit or the window.",
     "tool_calls": "The model finished by calling a tool.",
 }
-_FAILURES = {"connect": "it could not be reached", "broken": "its reply broke off"}
+FAILURES: dict[str, str] = {
+    Cause.MISTAKE: "it found a mistake in the request",
+    Cause.OVERFLOW: "the prompt was too long for it",
+    Cause.POOL_FULL: "the window that its slots share was full",
+    Cause.LOADING: "it was still loading its model",
+    Cause.DECLINED: "it turned the request down",
+    Cause.ERROR: "it reported an error",
+    Cause.UNPARSED: "it could not read what its model wrote",
+    Cause.LOST_GPU: "it had lost its GPU",
+    Cause.UNREACHABLE: "it could not be reached",
+    Cause.BROKEN: "its reply broke off",
+    Cause.TIMEOUT: "it took too long",
+    Cause.NO_DESCRIPTORS: "Turnout could open no more connections",
+    Stop.WINDOW: "it first needed a longer window",
+}
 _NOTICEABLE = 0.01
 _BESIDE_A_LOAD = 0.3  # About this many seconds go on deciding where a server starts.
 
@@ -98,7 +115,7 @@ def _work(attempt: Json, now: float) -> Iterator[Span]:
     if failure := attempt["has_failed"] and attempt["outcome"]:
         after = f" after {attempt['completion_tokens']:,} tokens" if first is not None else ""
         yield Span(
-            began, ended, "failure", f"{who} failed{after}: {_FAILURES.get(failure, failure)}"
+            began, ended, "failure", f"{who} failed{after}: {FAILURES.get(failure, failure)}"
         )
         return
     if first is None and (writing := attempt["timings"].get("predicted_ms")):
@@ -132,14 +149,16 @@ def _why_there(request: Json) -> Iterator[str]:
     asked = request["asked_for"]
     if asked != request["model"]:
         yield f"It asked for {asked}, which could not serve, and fell back to {request['model']}."
-    if request["candidates"] == 1:
+    if request["candidates"] == 1 and not request.get("waiting"):
         yield f"{backend} is the only backend of {request['model']}."
     if request["status"] != 503:  # The error of a 503 lists these itself.
         reasons = request.get("waiting") or request["passed_over"]
         verb = "cannot take it yet" if request.get("waiting") else "was passed over"
+        tried = {each["backend"] for each in request["attempts"]}  # Their bars tell of those.
         by_reason = defaultdict[str, list[str]](list)
         for name, reason in reasons.items():
-            by_reason[reason].append(name)
+            if name not in tried or request.get("waiting"):
+                by_reason[reason].append(name)
         for reason, (name, *others) in by_reason.items():
             yield f"{name} {verb}{f', like {len(others)} more' * bool(others)}: {reason}."
     if predicted := request["predicted_seconds"]:
@@ -172,9 +191,11 @@ def _what_happened(request: Json) -> Iterator[str]:
     yield from notes_on_the_cache(request)
     if thought := request.get("reasoning_tokens"):
         yield f"{thought:,} of its {request['completion_tokens']:,} output tokens were thinking."
+    if retried := request.get("retried"):
+        yield f"It was tried again after a failure ({_in_words(retried)})."
+    for repair in filter(None, request.get("repaired", "").split(",")):
+        yield f"Turnout made the repair `{repair}`. {DESCRIPTIONS.get(repair, '')}".rstrip()
     for field, words in (
-        ("retried", "It was tried again after a failure ({})."),
-        ("repaired", "Turnout made these repairs: {}."),
         ("clamped_to", "Its output limit was lowered to {:,} tokens, to fit the window or a cap."),
         ("dropped_messages", "{:,} old messages were dropped to fit the window."),
         ("omitted", "These were left out in translation: {}."),
@@ -190,8 +211,29 @@ def _what_happened(request: Json) -> Iterator[str]:
     elif rescue := _RESCUES.get(request.get("empty_reply", "")):
         yield rescue
     yield from _follow_ups(request)
-    if reason := request["finish_reason"]:
-        yield f"{_FINISHES.get(reason, '')} Its finish reason is '{reason}'.".lstrip()
+    if (reason := request["finish_reason"]) and not _ended_in_a_loop(request):
+        yield _FINISHES.get(reason, f"The server gave the finish reason '{reason}'.")
+
+
+def _in_words(retried: str) -> str:
+    """A running or stored request has only the code of each failure."""
+    failures = (each.rpartition(": ") for each in retried.split("; "))
+    return "; ".join(name + colon + FAILURES.get(why, why) for name, colon, why in failures)
+
+
+def _ended_in_a_loop(request: Json) -> bool:
+    """The client is then told `length`, though no limit was reached."""
+    return any(each["stopped"] == Stop.LOOP for each in request["attempts"][-1:])
+
+
+def _ending(request: Json) -> Iterator[str]:
+    if error := request.get("error"):
+        yield f"It ended with status {request['status']}: {error}"
+    elif code := request.get("code"):
+        yield (
+            f"It ended with status {request['status']} and the code `{code}`. The message could "
+            "quote the prompt, so only the log has it."
+        )
 
 
 def story_of(request: Json) -> Json:
@@ -199,9 +241,8 @@ def story_of(request: Json) -> Json:
     spans = [span for span in _waits(request) if span.ended - span.began >= _NOTICEABLE]
     spans += (span for attempt in request["attempts"] for span in _work(attempt, seconds))
     spans.sort(key=lambda span: span[:2])
-    notes = [*_where_the_time_went(spans, seconds), *_why_there(request), *_what_happened(request)]
-    if error := request.get("error") or request.get("code"):
-        notes.insert(0, f"It ended with status {request['status']}: {error}")
+    notes = [*_ending(request), *_where_the_time_went(spans, seconds), *_why_there(request)]
+    notes += _what_happened(request)
     timeline = [
         s._asdict() | {"began": round(s.began, 3), "ended": round(s.ended, 3)} for s in spans
     ]

@@ -4,9 +4,13 @@ import subprocess
 
 import anthropic
 import pytest
+from starlette.responses import JSONResponse
 
 from proxy.config.keys import digest
+from proxy.config.repair_names import DESCRIPTIONS, Repair
+from proxy.engines.failures import Cause
 from proxy.simulator.model import Script
+from proxy.telemetry.timeline import FAILURES
 from tests.support.client import CHAT, bearer, user, words
 from tests.support.processes import turnout
 from tests.support.waiting import until
@@ -52,7 +56,13 @@ async def test_the_story_tells_of_the_wait_the_fallback_the_failure_and_the_resc
     assert kinds[kinds.index("failure") :][:4] == ["failure", "wait", "prompt", "thinking"]
     assert request["timeline"][-1]["text"].startswith("Asking again for the answer: c writes")
     printed = (await command(proxy, request["id"])).stdout
-    for told in ("sim -> spare", "for a slot", "only reasoning", "'stop'", "tried again"):
+    for told in (
+        "sim -> spare",
+        "for a slot",
+        "only reasoning",
+        "finished by itself",
+        "tried again",
+    ):
         assert told in printed
     assert "only backend" not in printed
 
@@ -189,3 +199,17 @@ async def test_the_playground_takes_only_the_admins_key_from_any_host(lab):
     )
     assert [reply.status for reply in await asyncio.gather(*asking)] == [200, 403, 401]
     assert await proxy.metric("requests_total", client="(playground)") == 1
+
+
+@pytest.mark.parametrize("status", [400, 429, 500])
+async def test_a_backend_that_failed_is_told_of_in_words_and_was_not_passed_over(lab, status):
+    server, proxy = await lab.pair("vllm")
+    server.next_replies += [JSONResponse({"error": {"message": "no"}}, status)] * 6
+    request = await looked_up(proxy, await proxy.chat())
+    assert "a is the only backend of sim." in request["notes"]
+    assert not [note for note in request["notes"] if "passed over" in note]
+    assert request["timeline"][-1]["text"].startswith("a failed: it ")
+
+
+def test_every_cause_of_a_failure_and_every_repair_has_its_words():
+    assert FAILURES.keys() >= set(Cause) and DESCRIPTIONS.keys() == set(Repair)

@@ -1,6 +1,6 @@
 // Calling the admin routes.
 
-const PATIENCE_MS = 10000;
+const TIMEOUT_MS = 15000;
 export const SILENT = "Turnout does not answer.";
 
 export function keyHeader() {
@@ -16,7 +16,7 @@ export function refusalIn(body, status) {
 export async function call(method, path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value || value === 0);
   const url = `admin/${path}${given.length ? "?" : ""}${new URLSearchParams(given)}`;
-  const signal = method === "GET" ? AbortSignal.timeout(PATIENCE_MS) : null; // a load can take minutes
+  const signal = AbortSignal.timeout(TIMEOUT_MS); // Whatever takes longer is a job.
   let response, body;
   try {
     response = await fetch(url, { method, headers: keyHeader(), signal, cache: "no-store" });

@@ -1,28 +1,27 @@
-// The backends, the profile and the queue.
+// The backends, with their switches.
 
-import { find, joined, moment, notify, number, offer, setText, showItems, someOf } from "./dom.js";
+import { find, joined, moment, number, showButton, showItems, someOf } from "./dom.js";
+import { runningJob, showCancelButton, showJobButton } from "./jobs.js";
 import { openLog } from "./log.js";
-import { steer } from "./steering.js";
+import { profileNote, steer } from "./steering.js";
 
-const MOST_REASONS = 3;
 const ABSENT = ["stopped", "asleep", "down", "disabled"];
+const STATES = { unprobed: "not asked yet", draining: "finishing its replies" };
 
-function offerActions(backend, element, status) {
-  const [toggle, load, log] = element.querySelectorAll("button");
+function offerActions(backend, element, status, job) {
+  const [toggle, load, cancel, log] = element.querySelectorAll("button");
   const { name } = backend;
   toggle.ariaLabel = `${name} enabled`;
   toggle.ariaChecked = backend.enabled;
   toggle.disabled = status.role === "viewer";
   toggle.hidden = !backend.can_switch;
-  toggle.onclick = () => steer(`backends/-/${backend.enabled ? "disable" : "enable"}`, { name: backend.entry });
-  const verb = ABSENT.includes(backend.state) ? "Load" : "Unload";
-  setText(load, verb);
-  load.ariaLabel = `${verb} ${name}`;
-  load.hidden = !backend.can_unload || !backend.enabled;
-  load.onclick = () => steer(`models/-/${verb.toLowerCase()}`, { name, backend: name });
-  log.ariaLabel = `Log of ${name}`;
-  log.hidden = !backend.is_started_by_turnout;
-  log.onclick = () => openLog(name);
+  toggle.onclick = () => steer(toggle, `backends/-/${backend.enabled ? "disable" : "enable"}`, { name: backend.entry });
+  const isAbsent = ABSENT.includes(backend.state);
+  const label = isAbsent ? (backend.can_wake ? "Wake" : "Load") : "Unload";
+  const canWork = isAbsent ? (backend.can_unload || backend.can_wake) && backend.trouble !== "card taken back" : backend.can_unload;
+  showJobButton(load, label, job, { kind: isAbsent ? "load" : "unload", name, backend: name, isShown: canWork && backend.enabled });
+  showCancelButton(cancel, job);
+  showButton(log, "Log", { name: `of ${name}`, isShown: backend.is_started_by_turnout, action: () => openLog(name) });
 }
 
 function modelsOn(backend, status) {
@@ -32,54 +31,31 @@ function modelsOn(backend, status) {
   return backend.machine.models.toSorted((a, b) => b.is_loaded - a.is_loaded).map((m) => m.name + state(m));
 }
 
-function describeBackend(backend, element, status) {
-  offerActions(backend, element, status);
+// This says why it is in its state, or what it waits for.
+export function remarkOn(backend, status) {
+  const waits = ABSENT.includes(backend.state) && status.queue.map((each) => each.reasons[backend.name]).find(Boolean);
+  const leaves = backend.state === "up" && backend.is_leaving && "it stops once its replies have finished";
+  return waits || backend.reason || leaves || (backend.disabled_until && `until ${moment(new Date(backend.disabled_until))}`);
+}
+
+function describe(backend, element, status) {
+  offerActions(backend, element, status, runningJob(status, ["load", "unload"], backend.name, backend.name));
   const running = backend.in_flight + backend.in_flight_elsewhere;
-  const until = backend.disabled_until && `until ${moment(new Date(backend.disabled_until))}`;
+  const isDoubtful = backend.state === "up" || backend.trouble === "card taken back";
   return {
     name: backend.name,
-    state: backend.trouble ? (backend.state === "up" ? "doubtful" : "down") : backend.state,
-    condition: backend.trouble ?? backend.state,
-    reason: backend.reason ?? (backend.state === "up" && backend.is_leaving ? "it stops once its replies have finished" : until),
+    state: backend.trouble ? (isDoubtful ? "doubtful" : "down") : backend.state,
+    condition: backend.trouble ?? STATES[backend.state] ?? backend.state,
+    reason: remarkOn(backend, status),
     about: joined([backend.engine, backend.url, ...backend.gpus], " · "),
     models: someOf(modelsOn(backend, status), 6),
     slots: joined([backend.slots ? `${running} of ${backend.slots}` : `${running}`, backend.machine?.queued > 0 && `${backend.machine.queued} queued there`], ", "),
     speed: number(backend.tokens_per_second),
+    profile: joined([backend.entry !== backend.name && `This switches all of ${backend.entry}.`, profileNote(backend, status)]),
   };
 }
 
-// Backends that have one reason share a line.
-export function reasonsIn(byBackend) {
-  const names = new Map();
-  for (const [name, why] of Object.entries(byBackend)) {
-    if (!names.has(why)) names.set(why, []);
-    names.get(why).push(name);
-  }
-  const lines = [...names].map(([why, each]) => `${someOf(each)}: ${why}`);
-  const rest = lines.length - MOST_REASONS;
-  return joined([...lines.slice(0, MOST_REASONS), rest > 0 && `and ${number(rest)} more reasons`]);
-}
-
-function showProfile({ profile, profiles }) {
-  const select = find("#profile");
-  find("#profiles").hidden = !profiles.length;
-  offer(select, ["none", ...profiles]);
-  // Not at each refresh, or a choice would be undone before it is applied.
-  if (select.dataset.inForce !== (profile ?? "none")) select.value = select.dataset.inForce = profile ?? "none";
-}
-
-find("#profiles").onsubmit = async (event) => {
-  event.preventDefault();
-  await steer("profiles/-", { name: find("#profile").value });
-  delete find("#profile").dataset.inForce;
-};
-
 export function showBackends(status) {
-  showProfile(status.config);
-  showItems("backends", status.backends, (each) => each.name, (each, row) => describeBackend(each, row, status));
-  showItems("queue", status.queue, (waiter, n) => n, (waiter) => (
-    { ...waiter, waited: `${Math.round(waiter.seconds)} s`, why: reasonsIn(waiter.reasons) }
-  ));
-  const shown = status.queue.length;
-  notify(find("#queue .cut"), status.queued > shown && `These are the first ${shown} of ${number(status.queued)}.`);
+  showItems("backends", status.backends, (each) => each.name, (each, row) => describe(each, row, status));
+  find("#no-file").hidden = Boolean(status.config.path) || !status.backends.length;
 }

@@ -1,10 +1,9 @@
 // Each card as a picture of its memory.
 
-import { childrenOf, joined, moment, setText, showItems } from "./dom.js";
-import { steer } from "./steering.js";
+import { childrenOf, gib, joined, moment, setText, showItems } from "./dom.js";
+import { profileNote, steer } from "./steering.js";
 
 const COLOURS = 5;
-const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 
 function partsOf(card) {
   const reserve = Math.min(card.reserve_bytes, card.free_bytes);
@@ -29,26 +28,27 @@ function drawMemory(card, element, name) {
   return parts.length ? `${gib(card.free_bytes)} free of ${gib(card.total_bytes)}` : "free memory unknown";
 }
 
-function describe(card, element) {
+function describe(card, element, status) {
   const name = card.name ?? card.product ?? card.vendor;
   const [button, duration] = [element.querySelector("button"), element.querySelector("select")];
   const address = card.name ?? card.pci ?? card.uuid;
   setText(button, card.enabled ? "Take back" : "Give to Turnout");
   button.ariaLabel = `${button.textContent}: ${name}`;
-  button.onclick = () => steer(`gpus/-/${card.enabled ? "disable" : "enable"}`, { name: address, for: duration.value });
+  button.onclick = () => steer(button, `gpus/-/${card.enabled ? "disable" : "enable"}`, { name: address, for: duration.value });
   duration.ariaLabel = `How long to take ${name} back`;
-  // Each machine owns its cards, so they are taken back there.
-  button.hidden = Boolean(card.machine);
+  // Each machine owns its cards, and a card is switched in the config file.
+  button.hidden = Boolean(card.machine) || !status.config.path;
   duration.hidden = !card.enabled || button.hidden;
   const until = card.disabled_until && ` until ${moment(new Date(card.disabled_until))}`;
   return {
     name,
     free: drawMemory(card, element, name),
     about: joined([card.name && card.product, card.uuid ?? card.pci, card.unified && "unified memory"], " · "),
-    absence: card.enabled ? "" : `disabled${until ?? ""}`,
+    absence: card.enabled ? "" : joined([`taken back${until ?? ""}`, card.backends?.length && `still in use by ${card.backends.join(", ")}`], ", "),
+    profile: profileNote(card, status),
   };
 }
 
 export function showCards(status) {
-  showItems("cards", status.gpus, (card, n) => n, describe);
+  showItems("cards", status.gpus, (card, n) => n, (card, element) => describe(card, element, status));
 }

@@ -4,6 +4,9 @@ export const find = (selector) => document.querySelector(selector);
 export const copyOf = (template) => find(template).content.firstElementChild.cloneNode(true);
 export const number = (value) => (value ?? 0).toLocaleString("en");
 export const seconds = (value) => `${value.toFixed(value < 10 ? 2 : 0)} s`;
+export const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+export const size = (bytes) => (bytes < 2 ** 30 ? `${Math.round(bytes / 2 ** 20)} MiB` : gib(bytes));
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 export const joined = (parts, between = "\n") => parts.filter(Boolean).join(between);
 
 export function moment(date) {
@@ -45,12 +48,25 @@ export function showLines(list, lines) {
   lines.forEach((line, n) => setText(items[n], line));
 }
 
-// The choice stays, even one that is no longer on offer. An empty value stands for any.
-export function offer(select, values) {
-  const chosen = select.value;
+// The choice stays, even one that is no longer on offer. `data-blank` names the empty value.
+export function offer(select, values, chosen = select.value) {
   const all = [...new Set(chosen ? [...values, chosen] : values)];
-  if (JSON.stringify(all) === JSON.stringify([...select.options].map((each) => each.value))) return;
-  select.replaceChildren(...all.map((value) => new Option(value || "any", value, false, value === chosen)));
+  if (JSON.stringify(all) !== JSON.stringify([...select.options].map((each) => each.value))) {
+    select.replaceChildren(...all.map((value) => new Option(value || select.dataset.blank, value)));
+  }
+  if (all.includes(chosen) && select.value !== chosen) select.value = chosen;
+}
+
+// A button that is hidden while it has the focus hands that to its neighbour.
+export function showButton(button, label, { name = "", isShown = true, isBusy = false, action }) {
+  if (!isShown && button === document.activeElement) {
+    [...button.parentElement.querySelectorAll("button:not([hidden])")].find((each) => each !== button)?.focus();
+  }
+  setText(button, label);
+  button.ariaLabel = name ? `${label} ${name}` : null;
+  button.hidden = !isShown;
+  button.ariaDisabled = isBusy;
+  button.onclick = isBusy ? null : action;
 }
 
 // Items keep their elements between refreshes, so that keyboard focus stays where it is.
@@ -74,6 +90,6 @@ export function showItems(id, items, keyOf, describe) {
     if (list.children[n] !== element) list.insertBefore(element, list.children[n] ?? null);
   });
   if (list.contains(focused) && document.activeElement !== focused) focused.focus({ preventScroll: true });
-  (list.closest(".long") ?? list).hidden = !items.length;
-  section.querySelector(".empty")?.toggleAttribute("hidden", items.length > 0);
+  (list.closest(".table") ?? list).hidden = !items.length;
+  section.querySelector(":scope > .empty")?.toggleAttribute("hidden", items.length > 0);
 }

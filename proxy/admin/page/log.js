@@ -12,6 +12,7 @@ export function openLog(name) {
   shown = { name, after: 0, lines: [] };
   setText(find("#log-title"), `Log of ${name}`);
   setText(view, "");
+  notify(dialog.querySelector(".notice"), "");
   dialog.showModal();
   refreshLog();
 }
@@ -27,5 +28,6 @@ export async function refreshLog() {
   const isAtTheEnd = view.scrollTop + view.clientHeight >= view.scrollHeight - 5;
   Object.assign(log, { after: answer.next, lines: [...log.lines, ...answer.lines].slice(-MOST_LINES) });
   setText(view, log.lines.join("\n") || "It has written nothing yet.");
+  dialog.querySelector(".cut").hidden = log.lines.length < MOST_LINES;
   if (isAtTheEnd) view.scrollTop = view.scrollHeight;
 }

@@ -1,72 +1,63 @@
 // The list of requests, running and past.
 
 import { call } from "./api.js";
-import { reasonsIn } from "./backends.js";
-import { find, joined, moment, notify, number, offer, seconds, showItems } from "./dom.js";
-import { openRequest } from "./timeline.js";
+import { find, joined, moment, notify, number, offer, seconds, setText, showItems } from "./dom.js";
+import { linkTo } from "./views.js";
+import { OUTCOMES, changesTo, progressOf } from "./words.js";
 
 const [PAGE, MOST] = [50, 1000];
-const OUTCOMES = [
-  "", "running", "ok", "failed", "cancelled", "error", "timeout", "unavailable", "overflow", "rejected", "busy", "limited",
-];
-export const RESCUES = {
-  follow_up: "only reasoning: asked for the answer",
-  promote: "only reasoning: made it the answer",
-  tool_call: "freed a tool call from the reasoning",
-  keep: "only reasoning: left empty",
-};
 const filters = find("#filters");
 const keyOf = (request) => `${request.began ?? request.ended} ${request.id}`;
-const newView = (limit) => ({ limit, past: [], after: 0, hasMore: false });
-let view = newView(PAGE);
-
-const progressOf = ({ prompt_progress: progress }) =>
-  progress && `has read ${number(progress.read)} of ${number(progress.total)} prompt tokens`;
+const newList = (limit) => ({ limit, running: [], past: [], after: 0, hasMore: false });
+let list = newList(PAGE);
+let run = null;
 
 function describe(request, element) {
-  element.querySelector("button").onclick = () => openRequest(request.id, request.began);
+  element.querySelector("a").href = linkTo("requests", { request: request.id, began: request.began });
   const wasSent = request.backend !== "none";
   const asked = request.asked_for ?? request.model;
   const waited = request.waiting_seconds + request.loading_seconds;
+  const state = request.waiting ? "waiting" : request.outcome;
   return {
     id: request.id,
     began: moment(new Date(1000 * (request.began ?? request.ended))),
     model: asked === request.model ? asked : `${asked}, served by ${request.model}`,
     client: joined([request.client, request.user], " · "),
-    state: request.waiting ? "waiting" : request.outcome,
-    error: request.waiting ? reasonsIn(request.waiting) : progressOf(request) ?? request.error ?? request.code,
+    state,
+    outcome: OUTCOMES[state] ?? state,
+    error: progressOf(request) ?? request.error ?? request.code?.replaceAll("_", " "),
     took: seconds(request.seconds),
     waited: waited >= 0.05 ? `waited ${seconds(waited)}` : "",
     tokens: wasSent ? joined([request.prompt_tokens && `${number(request.prompt_tokens)} in`, `${number(request.completion_tokens)} out`]) : "",
     backend: wasSent ? request.backend : "",
-    changed: joined([
-      RESCUES[request.empty_reply],
-      request.repaired && `repaired: ${request.repaired}`,
-      request.looped && "stopped in a loop",
-      request.over_budget && "thinking budget ran out",
-      request.follow_ups?.includes("_call") && "asked again for a call",
-      request.reread && `${number(request.reread_tokens)} tokens read again`,
-      request.retried && "tried again",
-      request.clamped_to && `output limit lowered to ${number(request.clamped_to)}`,
-      request.omitted && `left out: ${request.omitted}`,
-      request.dropped_messages && `dropped ${number(request.dropped_messages)} old messages`,
-    ]),
+    changed: joined([...changesTo(request), request.reread && `${number(request.reread_tokens)} tokens read again`]),
   };
+}
+
+const draw = () => showItems("recent", [...list.running, ...list.past], keyOf, describe);
+
+// While Turnout does not answer, nobody knows whether these still run.
+export function doubtRunningRequests() {
+  if (!list.running.length) return;
+  list.running = list.running.map((each) => ({ ...each, outcome: "unknown", waiting: null, prompt_progress: null }));
+  draw();
 }
 
 // After the first time it asks only for what is new, so that the disk is not searched every second.
 export async function refreshRequests() {
-  const mine = view;
+  const mine = list;
   const { limit, after } = mine;
-  const answer = await call("GET", "requests", { ...Object.fromEntries(new FormData(filters)), limit, after });
-  if (mine !== view || mine.after !== after) return;
+  const chosen = Object.fromEntries(new FormData(filters));
+  const answer = await call("GET", "requests", { ...chosen, limit, after });
+  if (mine !== list || mine.after !== after) return;
   const running = answer.requests.filter((request) => request.ended === null);
   const fresh = answer.requests.slice(running.length);
   const keys = new Set(fresh.map(keyOf));
   const past = [...fresh, ...mine.past.filter((request) => !keys.has(keyOf(request)))];
-  Object.assign(mine, { past: past.slice(0, limit), after: answer.now });
+  Object.assign(mine, { running, past: past.slice(0, limit), after: answer.now });
   mine.hasMore ||= answer.has_more || past.length > limit;
-  showItems("recent", [...running, ...mine.past], keyOf, describe);
+  setText(find("#recent .empty"), Object.values(chosen).some(Boolean) ? "There are no such requests." : "No request has come yet.");
+  draw();
   notify(find("#recent .cut"), joined([
     answer.running > running.length && `Only the oldest ${running.length} of ${number(answer.running)} running requests are shown.`,
     mine.hasMore && `These are the latest ${number(limit)} that have ended.`,
@@ -75,20 +66,26 @@ export async function refreshRequests() {
 }
 
 function startOver(limit) {
-  view = newView(limit);
-  refreshRequests().catch(() => {}); // the next refresh tries again, and says what is wrong
+  list = newList(limit);
+  refreshRequests().catch(() => {}); // The next refresh tries again, and says what is wrong.
 }
 
 export function offerFilters(status) {
-  const seen = (field) => view.past.map((request) => request[field]).sort();
+  // A new run knows how the requests of the last one ended.
+  if (run && run !== status.run) startOver(list.limit);
+  run = status.run;
+  const seen = (field) => list.past.map((request) => request[field]).sort();
   offer(find("#client"), ["", ...status.clients, ...seen("client")]);
   offer(find("#model"), ["", ...status.models.map((model) => model.name), ...seen("model")]);
-  offer(find("#outcome"), OUTCOMES);
 }
 
+find("#outcome").append(
+  new Option("any", ""),
+  ...Object.entries(OUTCOMES).filter(([code]) => code !== "waiting").map(([code, words]) => new Option(words, code)),
+);
 filters.onchange = () => startOver(PAGE);
-find("#older").onclick = () => startOver(Math.min(view.limit * 2, MOST));
+find("#older").onclick = () => startOver(Math.min(list.limit * 2, MOST));
 find("#lookup").onsubmit = (event) => {
   event.preventDefault();
-  openRequest(find("#id").value.trim());
+  location.hash = linkTo("requests", { request: find("#id").value.trim() });
 };

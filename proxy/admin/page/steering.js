@@ -1,35 +1,42 @@
 // Making a change, and showing a refusal for as long as it may still hold.
 
-import { call } from "./api.js";
-import { find, setText } from "./dom.js";
+import { SILENT, call } from "./api.js";
+import { forget, tell } from "./notices.js";
 
-const LONGEST_NOTICE_MS = 60000;
-const box = find("#refusal");
 let refusal = null;
+let refresh = async () => {};
 
-function show(next) {
-  refusal = next;
-  setText(box.firstElementChild, refusal?.message ?? "");
-  box.hidden = !refusal;
+export function afterSteering(work) {
+  refresh = work;
 }
 
-box.querySelector("button").onclick = () => show(null);
+export const sentence = (text) => (/[.?!]$/.test(text) ? text : `${text}.`);
 
-export async function steer(path, query) {
-  show(null);
+export function profileNote(entry, status) {
+  return entry.is_set_by_profile ? `This edits the profile ${status.config.profile}.` : "";
+}
+
+// The control takes no other click until the page shows what this one did.
+export async function steer(control, path, query) {
+  if (control.ariaBusy === "true") return null;
+  control.ariaBusy = true;
+  forget((each) => each === refusal);
+  let answer = null;
   try {
-    await call("POST", path, query);
+    answer = await call("POST", path, query);
+    const edit = answer.warnings?.find((each) => each.startsWith("the profile "));
+    if (edit) tell(`${query.name}: ${edit}. It stays that way whenever the profile is in force.`, "warning");
   } catch (error) {
-    // With no answer at all, the notice about the connection says so.
-    if (error.status) show({ message: error.message, since: Date.now() });
+    refusal = tell(error.status ? `That was refused: ${sentence(error.message)}` : `${SILENT} The change may not have been made.`, "bad");
   }
-  document.dispatchEvent(new Event("steered"));
+  await refresh();
+  control.ariaBusy = null;
+  return answer;
 }
 
 export function forgetOutdatedRefusal(status) {
   if (!refusal) return;
-  const serving = status.backends.map((each) => [each.name, each.enabled, each.state === "up"]);
-  const situation = JSON.stringify([status.config, status.role, serving, status.gpus.map((card) => card.enabled)]);
+  const situation = JSON.stringify([status.config, status.role, status.run]);
   refusal.situation ??= situation;
-  if (refusal.situation !== situation || Date.now() - refusal.since > LONGEST_NOTICE_MS) show(null);
+  if (refusal.situation !== situation) forget((each) => each === refusal);
 }

@@ -1,20 +1,36 @@
 // One request: where its time went, what was done to it, and its bodies.
 
 import { call } from "./api.js";
+import { copy } from "./clipboard.js";
 import { find, joined, make, moment, notify, seconds, setText, showItems, showLines } from "./dom.js";
+import { address, linkTo } from "./views.js";
+import { OUTCOMES } from "./words.js";
 
 const dialog = find("#request");
 const notice = dialog.querySelector(".notice");
 let shown = null;
 
-export function openRequest(name, began) {
+// The address says which request is open, so it can be sent to someone, and Back closes it.
+export function followTheAddress() {
+  const { request: name, began } = address().query;
+  if (!name) return dialog.close();
+  if (dialog.open && shown.name === name) return;
   shown = { name, began, hasEnded: false, refusal: "" };
   setText(find("#request-title"), `Request ${name}`);
-  for (const part of dialog.querySelectorAll("#request-about, ol, #notes, #no-bodies, #bodies")) part.replaceChildren();
-  notice.hidden = find("#cancel").hidden = true;
+  forget();
+  notice.hidden = true;
   if (!dialog.open) dialog.showModal();
   refreshRequest();
 }
+
+function forget() {
+  for (const part of dialog.querySelectorAll("#request-about, ol, #notes, #no-bodies, #bodies")) part.replaceChildren();
+  find("#cancel").hidden = true;
+}
+
+dialog.onclose = () => {
+  if (!dialog.open && !find("#content").hidden) history.replaceState(null, "", linkTo(address().view));
+};
 
 function describeSpan(span, element, total) {
   const block = element.querySelector(".bar div");
@@ -33,17 +49,7 @@ function fold(title) {
 
 function copyButton(command) {
   const button = make("button", "Copy as curl");
-  button.onclick = async () => {
-    const view = find("#bodies [data-title='As curl'] pre");
-    try {
-      await navigator.clipboard.writeText(command);
-    } catch { // there is no clipboard over plain HTTP from another machine
-      view.parentElement.open = true;
-      getSelection().selectAllChildren(view);
-      if (!document.execCommand("copy")) return;
-    }
-    setText(button, "Copied");
-  };
+  button.onclick = () => copy(command, button);
   return button;
 }
 
@@ -78,11 +84,11 @@ export async function refreshRequest() {
   if (mine !== shown || mine.hasEnded) return;
   mine.hasEnded = request.failure ? request.failure.status === 404 : request.ended !== null;
   notify(notice, request.failure?.message ?? (!mine.hasEnded && mine.refusal));
-  if (request.failure) return;
+  if (request.failure) return forget(); // Nobody knows now whether it still runs.
   mine.began = request.began;
   find("#cancel").hidden = mine.hasEnded;
   setText(find("#request-about"), joined([
-    request.outcome, request.client, request.user, request.asked_for, request.path,
+    request.waiting ? OUTCOMES.waiting : OUTCOMES[request.outcome], request.client, request.user, request.asked_for, request.path,
     moment(new Date(1000 * (request.began ?? request.ended))), seconds(request.seconds),
   ], " · "));
   showItems("request", request.timeline, (span, n) => n, (span, row) => describeSpan(span, row, request.seconds || 1));

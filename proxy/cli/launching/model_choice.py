@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import click
 
+from proxy.agents import Agent
 from proxy.cli.common import CommandError
-from proxy.cli.launching.agents import Agent
 from proxy.cli.remote import RunningProxy
 from proxy.core.jsonio import Json
 from proxy.core.log import printable

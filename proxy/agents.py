@@ -1,18 +1,14 @@
-"""How each agent is pointed at Turnout for one run, above its own settings and beside them."""
+"""How each agent is pointed at Turnout for one run. Nothing here reads this machine."""
 
 import json
-import os
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
-from proxy.cli.common import CommandError
-from proxy.config.section import merged
 from proxy.core import jsonio
-from proxy.core.jsonio import Json, as_object
+from proxy.core.jsonio import Json
+from proxy.core.log import printable
 
 KEY_VARIABLE = "TURNOUT_KEY"
 _HERMES_INSISTS_ON = 64_000
@@ -67,18 +63,9 @@ def _hermes(to: Connection, folder: Path) -> Settings:
         "context_length": to.window and max(to.window, _HERMES_INSISTS_ON),
         "max_tokens": to.output,
     }
-    files = {}
-    config: Json = {"model": _known(model) | {"api_mode": "chat_completions"}}
-    policy = Path(os.environ.get("HERMES_MANAGED_DIR") or "/etc/hermes")
-    try:
-        if (file := policy / "config.yaml").exists():
-            config = merged(as_object(YAML(typ="safe").load(file)), config)
-        if (file := policy / ".env").exists():
-            files[folder / ".env"] = file.read_text()
-    except (OSError, ValueError, YAMLError) as error:
-        raise CommandError(f"Hermes's managed settings in {policy} are unusable: {error}") from None
-    files[folder / "config.yaml"] = json.dumps(config, indent=2, ensure_ascii=False, default=str)
-    return Settings({"HERMES_MANAGED_DIR": str(folder)}, files=files)
+    config = {"model": _known(model) | {"api_mode": "chat_completions"}}
+    text = json.dumps(config, indent=2, ensure_ascii=False)
+    return Settings({"HERMES_MANAGED_DIR": str(folder)}, files={folder / "config.yaml": text})
 
 
 def _claude(to: Connection, folder: Path) -> Settings:
@@ -128,8 +115,7 @@ def _opencode(to: Connection, folder: Path) -> Settings:
         "models": {to.model: model},
     }
     chosen = dict.fromkeys(("model", "small_model"), f"turnout/{to.model}")
-    earlier = jsonio.object_or_none(os.environ.get("OPENCODE_CONFIG_CONTENT", "").encode())
-    config = merged(earlier or {}, {"provider": {"turnout": provider}, **chosen})
+    config = {"provider": {"turnout": provider}, **chosen}
     return Settings({"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
 
 
@@ -139,3 +125,16 @@ AGENTS = {
     "codex": Agent("Codex", "npm install -g @openai/codex", 10_000, _codex),
     "opencode": Agent("OpenCode", "npm install -g opencode-ai", 8_000, _opencode),
 }
+
+
+def shell_lines(
+    name: str, key: str, settings: Settings, arguments: tuple[str, ...]
+) -> Iterator[str]:
+    """Gives what a user would type to run the agent with these settings."""
+    for file, text in settings.files.items():
+        yield f"(umask 077; mkdir -p {file.parent}; cat > {file}) <<'END'"
+        yield from map(printable, text.splitlines())
+        yield "END"
+    for variable, value in ({KEY_VARIABLE: key} | settings.variables).items():
+        yield printable(f"export {variable}={shlex.quote(value)}")
+    yield printable(shlex.join([name, *settings.arguments, *arguments]))
