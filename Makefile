@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 
-.PHONY: demo test lint test-page test-real test-clients test-thinker record-thinker test-open-webui test-conformance test-engines record-engines fuzz soak engines
+.PHONY: demo test lint docs pictures test-page test-real test-clients test-thinker record-thinker test-open-webui test-conformance test-engines record-engines fuzz soak engines
 
 demo: .venv/.installed
 	$(BIN)/turnout demo
@@ -22,6 +22,13 @@ lint: .venv/.dev
 test-real: .venv/.dev engines .cache/llama-recent/.done .cache/encoders/.done .cache/hermes/.done .cache/deploy-tools/.done \
 		.cache/valkey/.done
 	$(BIN)/pytest -q --timeout=600 tests/real/test_*.py
+
+docs: .venv/.dev
+	$(BIN)/turnout schema > routes.schema.json
+	$(BIN)/python -m tests.manual.update
+
+pictures: .venv/.dev
+	$(BIN)/python -m tests.page.screenshot docs
 
 test-page: .venv/.dev engines
 	$(BIN)/pytest -q --timeout=600 tests/page/test_*.py

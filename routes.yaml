@@ -1,5 +1,5 @@
 # Turnout's config. Save it and it applies; `turnout check` validates it.
-# Every key is in docs/configuration.md.
+# Every key is in docs/keys.md.
 listen: 127.0.0.1:4000
 
 backends:

@@ -16,8 +16,8 @@ from proxy.chat.rescue import answer_within
 from proxy.chat.splitter import Piece, Splitter, stray_closer
 from proxy.chat.stops import Stop
 from proxy.chat.thought import Thought
+from proxy.config.model_settings import Mode
 from proxy.config.repair_names import Repair
-from proxy.config.schema import Mode
 from proxy.core import jsonio
 from proxy.core.jsonio import Json, as_object
 

@@ -2,7 +2,7 @@
 
 from proxy.chat.splitter import first_characters, split
 from proxy.config.marker_families import THINK
-from proxy.config.schema import ReasoningSettings
+from proxy.config.model_settings import ReasoningSettings
 from proxy.core.jsonio import Json, as_object, objects_in
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")

@@ -1,7 +1,7 @@
 """How reasoning and answer reach the client in each mode."""
 
 from proxy.chat.events import Event, Reasoning, Text
-from proxy.config.schema import Mode
+from proxy.config.model_settings import Mode
 
 # Text that was held back goes out in pieces, as clients with small read buffers expect.
 _LONGEST_DELTA = 256

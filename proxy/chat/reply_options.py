@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from proxy.chat.calls.declared import Tools
 from proxy.config.marker_families import Markers
+from proxy.config.model_settings import Mode
 from proxy.config.repair_names import ALL_REPAIRS, Repair
-from proxy.config.schema import Mode
 
 
 @dataclass(slots=True)

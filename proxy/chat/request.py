@@ -7,7 +7,8 @@ from typing import NamedTuple
 from proxy.chat.prefixes import Prefixes
 from proxy.chat.wishes import Wishes
 from proxy.config.capabilities import Capability
-from proxy.config.schema import ANONYMOUS, ModelSettings, ReasoningSettings
+from proxy.config.model_settings import ModelSettings, ReasoningSettings
+from proxy.config.schema import ANONYMOUS
 from proxy.core.jsonio import JSON, Json, as_object, objects_in, positive_int
 
 _HIDDEN = ReasoningSettings(mode="hide")

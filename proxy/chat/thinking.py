@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from proxy.config.schema import EFFORTS, ReasoningSettings
+from proxy.config.model_settings import EFFORTS, ReasoningSettings
 from proxy.config.values import ThinkingBudget
 from proxy.core.jsonio import Json, as_object
 

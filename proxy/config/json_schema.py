@@ -1,5 +1,8 @@
 """routes.yaml as a JSON Schema, for editors. It allows the short forms that the loader does."""
 
+import ast
+import inspect
+from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -10,6 +13,19 @@ from proxy.config.section import Section
 from proxy.core.jsonio import Json
 
 _SWITCH_OR_VARIABLE = {"type": "string", "pattern": r"^(yes|no|on|off)$|\$\{"}
+
+
+def descriptions_of(section: type[Section]) -> dict[str, str]:
+    """Gives the docstring of each key. Pydantic could, but would read the source at every start."""
+    found = {}
+    for base in (each for each in reversed(section.__mro__) if issubclass(each, Section)):
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        assert isinstance(definition, ast.ClassDef)
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                    found[key] = " ".join(text.split())
+    return found
 
 
 class _AsPeopleWriteIt(GenerateJsonSchema):
@@ -37,11 +53,12 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
         section = schema["cls"]
         result = super().model_schema(schema)
         result["type"] = ["object", "null"]
+        assert issubclass(section, Section)
+        for key, text in descriptions_of(section).items():
+            result["properties"][key]["description"] = text
         if section is Config:
             return result | {"title": "routes.yaml", "patternProperties": {"^x-": {}}}
-        if "expand_short_form" in vars(section) or (
-            issubclass(section, Section) and section.short_key
-        ):
+        if "expand_short_form" in vars(section) or section.short_key:
             result["type"] += ["string", "number", "array"]
         return result
 

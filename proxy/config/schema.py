@@ -1,4 +1,7 @@
-"""Every key of routes.yaml, with its default."""
+"""The keys of routes.yaml, each with its default and its meaning.
+
+The meanings go into the JSON Schema and the manual. A model's keys are in `model_settings`.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -9,19 +12,16 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeInt,
-    PlainValidator,
     PositiveInt,
     PrivateAttr,
     model_validator,
 )
 
 from proxy.config import card_ids
-from proxy.config.capabilities import PUBLISHED
 from proxy.config.commands import Command
 from proxy.config.keys import Key, Keys
-from proxy.config.marker_families import FAMILIES, Markers
+from proxy.config.model_settings import ModelDefaults, ModelSettings, ReasoningSettings
 from proxy.config.quota import Quotas
-from proxy.config.repair_names import ALL_REPAIRS, Repair
 from proxy.config.section import Section
 from proxy.config.values import (
     Address,
@@ -35,28 +35,21 @@ from proxy.config.values import (
     Names,
     OneOrMore,
     PacketAddress,
-    Parameters,
     Secret,
     ServerRoot,
     Size,
     SizeOrAuto,
     Tokens,
-    TokensOrTime,
     Url,
     ValkeyUrl,
     WebOrigin,
-    did_you_mean,
     one_of,
 )
 
-Mode = Literal["separate", "hide", "inline", "content", "raw"]
-Strategy = Literal["balanced", "ordered", "free_vram"]
-MODES = ("separate", "hide", "inline", "content", "raw")
 ANONYMOUS = "anonymous"
 PLAYGROUND = "(playground)"  # The page's playground has this name as a client.
 LAUNCHED = "(launch)"  # So is an agent named that `turnout launch` has borrowed a key for.
 DEFAULT_MARGIN = 1 << 30
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _card_id(value: object, kind: str, example: str) -> str:
@@ -79,23 +72,35 @@ class ComfyUiSettings(Section):
     short_key = "url"
 
     url: Url
+    """ComfyUI answers at this address."""
     free_after: Duration | None = None
+    """When a model needs the memory and ComfyUI has been idle this long, it is asked to unload."""
     comes_first: bool = False
+    """With `true`, the models on the card stop when ComfyUI gets a job."""
 
 
 class Switchable(Section):
     enabled: bool = True
+    """With `false`, it finishes its replies and gets no more requests."""
     disabled_until: Moment | None = None
+    """It is out of service until this time."""
 
 
 class GpuSettings(Switchable):
     uuid: Uuid | None = None
+    """This or `pci` says which card is meant. `turnout gpus` lists both."""
     pci: Pci | None = None
+    """This is the card's PCI address."""
     exporter: Url | None = None
+    """For a card in another machine, this is the URL of its Prometheus exporter."""
     reserve: Size = 0
+    """Turnout's own loads leave this much memory free for other programs."""
     margin: Size = DEFAULT_MARGIN
+    """This much is also kept free, in case a server takes more than was planned."""
     comfyui: ComfyUiSettings | None = None
+    """A ComfyUI shares the card."""
     unified: bool | None = None
+    """This says whether the card shares the system's memory. Without it, Turnout guesses."""
 
     @classmethod
     def expand_short_form(cls, value: Any) -> Any:
@@ -121,27 +126,42 @@ class GpuSettings(Switchable):
 
 class BackendTimeouts(Section):
     connect: Duration = 5
+    """Connecting to a backend may take this long."""
     first_token: Duration = 600
+    """A stream may take this long to its first token."""
     idle: Duration = 120
+    """After that, a stream may be silent for this long. One with tools gets five times as long, or
+    `first_token` if that is longer."""
     whole_reply: Duration = 3600
+    """A reply that is not streamed may take this long."""
     start: Duration = 300
+    """A server may take this long from its `command` until it is ready."""
 
 
 class Timeouts(BackendTimeouts):
     queue: Duration = 300
+    """A request may wait this long for a slot or a card. Loading does not count."""
     upload: Duration = 120
+    """A request's headers may take this long to arrive, and so may its body."""
     drain: Duration = 120
+    """After SIGTERM, running and waiting requests have this long to finish."""
     stored_response: Duration = 86400
+    """A response of `/v1/responses` is kept for this long after its last use."""
     record: Duration = 30 * 86400
+    """A request's record is kept for this long."""
 
 
 class WakeSettings(Section):
     short_key = "mac"
 
     mac: Mac | None = None
+    """Turnout sends the magic packet for this address."""
     to: PacketAddress = Address("255.255.255.255", 9)
+    """The packet goes here. Give your network's broadcast address if there are several networks."""
     command: Command | None = Field(default=None, repr=False)
+    """Turnout runs this in place of sending a packet."""
     within: Duration = 180
+    """The server must answer within this time."""
 
     @model_validator(mode="after")
     def _has_one_way(self) -> Self:
@@ -156,6 +176,7 @@ class BackendSettings(Switchable):
     short_key = "url"
 
     url: ServerRoot = ""
+    """This is the server's address. A `user:password@` in it is sent as basic authentication."""
     engine: Annotated[
         Literal[
             "auto", "llamacpp", "llamacpp-python", "vllm", "sglang", "ollama", "turnout", "openai"
@@ -172,29 +193,54 @@ class BackendSettings(Switchable):
             llamaserver="llamacpp",
         ),
     ] = "auto"
+    """Turnout recognises the engine, unless you name it: `llamacpp`, `llamacpp-python`, `vllm`,
+    `sglang`, `ollama`, `turnout`, or `openai` for any other."""
     api_key: Secret | None = Field(default=None, repr=False)
+    """Turnout sends this to the server as a Bearer token."""
     admin_key: Secret | None = Field(default=None, repr=False)
+    """For another Turnout, this lets this one unload its models and read their logs."""
     wake: WakeSettings | None = None
+    """This wakes the server's machine when a request needs it."""
     gpus: Names = ()
+    """It uses all of these cards, given by name, UUID or PCI address."""
     min_free_vram: Size | None = None
+    """It gets no requests while less than this is free on its card."""
     context: Tokens | None = None
+    """This is the server's window. It can lower what the server reports, but not raise it."""
     shared_context: bool = False
+    """With `true`, its slots share one window, and a request waits until that has room."""
     slots: PositiveInt | None = None
+    """It gets this many requests at a time. Without it, the server's own figure counts."""
     discover: bool | None = None
+    """With `false`, its models are served only through entries under `models`."""
     replicas: bool = False
+    """With `true`, each address of the URL's host becomes a backend."""
     timeouts: BackendTimeouts = BackendTimeouts()
+    """It can have its own `connect`, `first_token`, `idle`, `whole_reply` and `start`."""
     vram: SizeOrAuto = None
+    """It uses this much on each card once loaded. Without it, Turnout estimates and measures."""
     command: Command | None = Field(default=None, repr=False)
+    """Turnout runs this on demand, and fills in `{port}`, `{gpus}`, `{cache}` and `{context}`."""
     args: Command | None = Field(default=None, repr=False)
+    """In an entry for a folder's model, these flags are added to the folder's command."""
     stop_command: Command | None = None
+    """Turnout runs this before it ends the process."""
     env: dict[str, str] = Field(default_factory=dict, repr=False)
+    """The command gets these environment variables too."""
     place_on: Names = ()
+    """Turnout starts it on whichever of these cards has room."""
     gpu_count: PositiveInt = 1
+    """It spans this many of the cards in `place_on`."""
     preload: bool = False
+    """With `true`, it is started with no request, as soon as it fits."""
     pinned: bool = False
+    """With `true`, it is never stopped for being idle or to make room."""
     idle_stop: DurationOrOff = 0
+    """It is stopped or put to sleep after this long with no request."""
     sleep: bool = False
+    """With `true`, a vLLM or SGLang makes room by sleeping."""
     group: str | None = None
+    """Of the backends that have the same name here, only one runs at a time."""
 
     @model_validator(mode="before")
     @classmethod
@@ -253,204 +299,152 @@ class FolderSettings(Section):
     short_key = "path"
 
     path: Annotated[str, Field(min_length=1)]
+    """Each GGUF model below this folder becomes a backend that starts on demand."""
     enabled: bool = True
+    """With `false`, none of its models is served."""
     command: Command = Field(default=("llama-server", "--jinja"), repr=False)
+    """Turnout runs this, and adds the model, projector, window, cache and port."""
     env: dict[str, str] = Field(default_factory=dict, repr=False)
+    """The command gets these environment variables too."""
     place_on: Names | None = None
+    """Turnout chooses among these cards. Without it, every local card is used."""
     context: Tokens | None = None
+    """Each model is started with this window. Without it, it gets the largest that fits."""
     idle_stop: DurationOrOff = 900
+    """A model stops after this long with no request."""
     group: str | None = None
+    """Of the backends that have the same name here, only one runs at a time."""
     exclude: Names = ()
+    """Files with these names are left out. `*` stands for any text."""
     timeouts: BackendTimeouts = BackendTimeouts()
+    """These mean the same as for a backend."""
 
 
 class UsualFolder(FolderSettings):
     """Nobody has named it, so it is no mistake if it is missing or empty."""
 
 
-def _markers(value: object) -> tuple[Markers, ...]:
-    if isinstance(value, list):
-        if len(value) != 2 or not all(isinstance(m, str) and m.strip() for m in value):
-            raise ValueError('give two markers in quotes, like ["<think>", "</think>"]')
-        return (Markers((value[0].strip(),), (value[1].strip(),)),)
-    name = str(value).lower().replace("_", "-")
-    if name not in FAMILIES:
-        raise ValueError(f"`{value}` is not a family of markers; {did_you_mean(name, FAMILIES)}")
-    return FAMILIES[name]
-
-
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-
-
-class ReasoningSettings(Section):
-    mode: Annotated[Mode, one_of(*MODES)] = "separate"
-    field: Annotated[str, one_of("reasoning_content", "reasoning")] = "reasoning_content"
-    on_empty: Annotated[Literal["auto", "promote", "keep"], one_of("auto", "promote", "keep")] = (
-        "auto"
-    )
-    thinking: Annotated[
-        Literal["auto", "off"],
-        one_of("auto", "off", no="off", false="off", on="auto", yes="auto", true="auto"),
-    ] = "auto"
-    budget: TokensOrTime | None = None
-    efforts: dict[Annotated[str, one_of(*EFFORTS)], TokensOrTime] = Field(default_factory=dict)
-    markers: Annotated[
-        tuple[Markers, ...], PlainValidator(_markers, json_schema_input_type=str | list[str])
-    ] = FAMILIES["auto"]
-    opened: bool | None = None  # None leaves it to the template.
-    history: Annotated[Literal["keep", "drop", "inline"], one_of("keep", "drop", "inline")] = "keep"
-
-    @classmethod
-    def expand_short_form(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        switches = ("off", "no", "false", "on", "yes", "true", "auto")
-        words = (word.strip() for word in value.split(","))
-        return {"thinking" if word.lower() in switches else "mode": word for word in words}
-
-
-class ContextSettings(Section):
-    short_key = "limit"
-
-    limit: Tokens | None = None
-    overflow: Annotated[Literal["reject", "truncate"], one_of("reject", "truncate")] = "reject"
-    max_output: Tokens | None = None
-    min_output: Tokens = 256
-    tokenizer: str | None = None
-    image_tokens: Tokens = 1024
-    audio_tokens: Tokens = 1024
-
-
-class ModelBackend(Section):
-    short_key = "backend"
-
-    backend: str
-    model: str | None = None
-    context: Tokens | None = None
-    vram: Size | None = None
-
-
-def _repair(written: object) -> Repair:
-    name = str(written).strip().lower().replace("-", "_")
-    if name not in ALL_REPAIRS:
-        hint = did_you_mean(name, ["true", "false", *Repair])
-        raise ValueError(f"`{name}` is not a repair; {hint}")
-    return Repair(name)
-
-
-def _repairs(value: object) -> frozenset[Repair]:
-    if str(value).lower() in _SWITCHES:
-        return ALL_REPAIRS if _SWITCHES[str(value).lower()] else frozenset()
-    if isinstance(value, dict):
-        if any(str(each).lower() not in _SWITCHES for each in value.values()):
-            raise ValueError("each repair takes true or false, as in {invalid_call: false}")
-        is_on = {_repair(name): _SWITCHES[str(each).lower()] for name, each in value.items()}
-        return frozenset(each for each in ALL_REPAIRS if is_on.get(each, True))
-    return frozenset(map(_repair, value if isinstance(value, list) else str(value).split(",")))
-
-
-_Published = Annotated[str, one_of(*PUBLISHED, insert="infill", embeddings="embedding")]
-
-
-class ModelDefaults(Section):
-    strategy: Annotated[Strategy, one_of("balanced", "ordered", "free_vram")] = "balanced"
-    affinity: bool = True
-    resume: bool | None = None
-    read_ahead: bool = True
-    steady_prompt: bool = False
-    repair: Annotated[
-        frozenset[Repair],
-        PlainValidator(
-            _repairs, json_schema_input_type=bool | tuple[Repair, ...] | dict[Repair, bool]
-        ),
-    ] = ALL_REPAIRS
-    loops: Annotated[Literal["stop", "keep"], one_of("stop", "keep")] = "stop"
-    capabilities: Annotated[tuple[_Published, ...], OneOrMore] | None = None
-    defaults: Parameters = Field(default_factory=dict)
-    overrides: Parameters = Field(default_factory=dict)
-    context: ContextSettings = ContextSettings()
-    reasoning: ReasoningSettings = ReasoningSettings()
-
-
-class ModelSettings(ModelDefaults):
-    short_key = "backends"
-
-    backends: Annotated[tuple[ModelBackend, ...], OneOrMore] = ()
-    aliases: Names = ()
-    fallback: Names = ()
-
-
 class ClientLimits(Section):
     requests: Quotas = ()
+    """It may send this many requests, such as `60/min`."""
     tokens: Quotas = ()
+    """It may use this many tokens, such as `[2M/day, 30M/month]`."""
 
 
 class ClientSettings(Section):
     short_key = "api_key"
 
     api_key: Keys | None = Field(default=None, repr=False)
+    """This is one key or a list. With `[]`, the client cannot get in."""
     models: Names | None = None
+    """It may use only these models and their fallbacks. `*` stands for any text."""
     priority: int = 0
+    """A higher number goes first in the queue."""
     max_concurrent: PositiveInt | None = None
+    """It may have this many requests queued or running."""
     share_cache: bool = False
+    """Clients that have `true` share their cached prompts with each other."""
     limits: ClientLimits = ClientLimits()
+    """Past one of these, it gets 429."""
     reasoning: ReasoningSettings = ReasoningSettings()
+    """These settings win over the model's."""
 
 
 class Limits(Section):
     body: Size = 64 << 20
+    """A request's body may be this large."""
     messages: PositiveInt = 50_000
+    """A request may have this many messages."""
     event: Size = 32 << 20
+    """One event in a backend's stream may be this large."""
     reply: Size = 256 << 20
+    """A backend's reply may be this large."""
     max_queued: NonNegativeInt = 1000
+    """This many requests may wait, over all models."""
     cache_disk: Size = 20 << 30
+    """Saved prompt caches may take this much disk. With `0`, none are saved."""
     stored_responses: Size = 128 << 20
+    """The responses of `/v1/responses` may take this much memory. With `0`, none are kept."""
     records: Size = 512 << 20
+    """`usage.sqlite` may be this large. With `0`, only each day's totals are kept."""
     captures: Size = 64 << 20
+    """Captured bodies may take this much memory."""
 
 
 class LogSettings(Section):
     short_key = "level"
 
     level: Annotated[str, one_of("debug", "info", "warning", "error", warn="warning")] = "info"
+    """This is `debug`, `info`, `warning` or `error`."""
     format: Annotated[str, one_of("text", "json")] = "text"
+    """With `json`, each line is a JSON object."""
 
 
 class TlsSettings(Section):
     cert: str
-    key: str | None = None  # It is not needed if the certificate's file holds the key too.
+    """This is the certificate's file, in PEM."""
+    key: str | None = None
+    """This is the key's file, unless the certificate's holds the key too."""
 
 
 class Config(Section):
     """The whole of routes.yaml, with the profile that is in force laid over it."""
 
     listen: Listen = Address("127.0.0.1", 4000)
+    """Turnout listens at this address."""
     gpus: dict[str, GpuSettings] = Field(default_factory=dict)
+    """This gives cards names and settings. Local cards are found without it."""
     backends: dict[str, BackendSettings] = Field(default_factory=dict)
+    """Each is a model server, which runs already or has a `command`."""
     folders: Annotated[tuple[FolderSettings, ...], OneOrMore] = ()
+    """These are folders of GGUF files."""
     models: dict[str, ModelSettings] = Field(default_factory=dict)
+    """Each is a name that clients ask for."""
     model_defaults: ModelDefaults = ModelDefaults()
+    """Every model gets these settings. Any key of a model works, except `backends`, `aliases` and
+    `fallback`."""
     discover: bool = True
+    """With `false`, only the entries under `models` are served."""
     profile: str | None = None
+    """This profile is in force."""
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict, repr=False)
+    """Each is a set of changes to `gpus`, `backends`, `folders`, `models` and `model_defaults`."""
     clients: dict[str, ClientSettings] = Field(default_factory=dict)
+    """Once there is a client, every request needs a key, unless one is named `anonymous`."""
     admin_key: Key | None = Field(default=None, repr=False)
+    """The page and the admin routes need this key. If the file has only other keys, Turnout makes
+    it."""
     viewer_key: Key | None = Field(default=None, repr=False)
-    public_metrics: bool | None = None  # None leaves it to whether there are keys.
+    """This key opens the page, the metrics and the usage, and can change nothing."""
+    public_metrics: bool | None = None
+    """With `true`, `/metrics` never needs a key, and with `false` it always does. Otherwise other
+    machines need one once the file has keys."""
     cors_origins: Annotated[tuple[WebOrigin, ...], OneOrMore] = ()
+    """Web pages at these origins may call the clients' routes. `"*"` allows all."""
     tls: TlsSettings | None = None
+    """This turns on HTTPS."""
     state: FolderOrOff = "auto"
+    """This is the state folder, or `off`."""
     cluster: ValkeyUrl | None = Field(default=None, repr=False)
+    """This is the URL of a Valkey server, which several replicas share."""
     timeouts: Timeouts = Timeouts()
+    """These say how long things may take."""
     limits: Limits = Limits()
+    """These say how large things may grow."""
     capture: Annotated[
         Literal["off", "errors", "all"],
         one_of("off", "errors", "all", no="off", false="off", on="all", yes="all", true="all"),
     ] = "off"
+    """With `errors` or `all`, Turnout keeps requests' bodies in memory, for the admin to see."""
     heartbeat: DurationOrOff = 15
+    """After this much silence in a stream, Turnout sends an empty chunk. It can be `off`."""
     heartbeat_whole: bool = False
+    """With `true`, Turnout also sends spaces while a reply that is not streamed is awaited. A later
+    failure then comes with status 200."""
     poll: Duration = 2
+    """Turnout reads the backends and the cards this often."""
     log: LogSettings = LogSettings()
+    """The log goes to standard error."""
 
     _variables: list[tuple[KeyPath, str]] = PrivateAttr(default_factory=list)
 

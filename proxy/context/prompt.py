@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from proxy.chat.history import REASONING_FIELDS, reasoning_in, texts_of
 from proxy.chat.parts import ATTACHMENTS, AUDIO
-from proxy.config.schema import ContextSettings
+from proxy.config.model_settings import ContextSettings
 from proxy.config.values import LIMIT_FIELDS
 from proxy.context.inputs import Input, byte_size, inputs_in
 from proxy.core import jsonio

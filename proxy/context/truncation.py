@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 
-from proxy.config.schema import ContextSettings
+from proxy.config.model_settings import ContextSettings
 from proxy.context.estimate import measure
 from proxy.context.prompt import Prompt
 from proxy.core.jsonio import Json

@@ -11,8 +11,9 @@ from functools import cached_property
 
 from proxy.chat.repairs.table import with_quirks
 from proxy.config.capabilities import PUBLISHED, Capability
+from proxy.config.model_settings import ModelBackend, ModelSettings
 from proxy.config.repair_names import Repair
-from proxy.config.schema import ClientSettings, Config, GpuSettings, ModelBackend, ModelSettings
+from proxy.config.schema import ClientSettings, Config, GpuSettings
 from proxy.config.values import name_pattern
 from proxy.engines.base import EngineLoad
 from proxy.engines.machine_report import Offer

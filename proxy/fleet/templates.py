@@ -11,7 +11,7 @@ from proxy.chat.history import rewrite_history
 from proxy.chat.templates.examination import Refused, examine
 from proxy.chat.templates.facts import UNKNOWN_TEMPLATE, Template
 from proxy.chat.thinking import OFF, Thinking
-from proxy.config.schema import ReasoningSettings
+from proxy.config.model_settings import ReasoningSettings
 from proxy.core.jsonio import Json
 from proxy.core.log import logger
 from proxy.core.tasks import spawn, timeout_unless_busy, wait_at_most

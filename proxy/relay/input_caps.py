@@ -4,7 +4,7 @@ import asyncio
 import re
 
 from proxy.chat.request import Request
-from proxy.config.schema import ContextSettings
+from proxy.config.model_settings import ContextSettings
 from proxy.context.counter import TokenCounter
 from proxy.context.inputs import inputs_to_embed_or_rank
 from proxy.core.jsonio import Json

@@ -19,8 +19,8 @@ from proxy.chat.request import (
 from proxy.chat.rescue import closing
 from proxy.chat.templates.facts import Situation
 from proxy.chat.thinking import AS_IT_LIKES, Thinking, asks_for_thinking, wanted_thinking
+from proxy.config.model_settings import MODES, Mode, ModelSettings
 from proxy.config.repair_names import Repair
-from proxy.config.schema import MODES, Mode, ModelSettings
 from proxy.config.section import merged
 from proxy.config.values import LIMIT_FIELDS, ThinkingBudget
 from proxy.context.prompt import (

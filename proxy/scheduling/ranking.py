@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import ne
 
-from proxy.config.schema import Strategy
+from proxy.config.model_settings import Strategy
 from proxy.prediction.load_snapshot import TieBreak
 
 _TIE_SECONDS = 0.02

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter as Tally
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from prometheus_client import (
@@ -17,9 +17,11 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from proxy.chat.stops import Stop
 from proxy.config.schema import ANONYMOUS, LAUNCHED, PLAYGROUND, ClientSettings
 from proxy.core import log
 from proxy.core.errors import UNKNOWN_MODEL
+from proxy.engines.failures import Cause
 from proxy.fleet.backend import Backend
 from proxy.fleet.catalog import Catalog, Target
 from proxy.fleet.fleet import Fleet
@@ -29,7 +31,7 @@ from proxy.fleet.machine_cards import cards_of_machines
 from proxy.relay.record import Purpose
 from proxy.relay.reread import RereadCause
 from proxy.scheduling.scheduler import Scheduler
-from proxy.telemetry.record_json import NO_BACKEND
+from proxy.telemetry.record_json import NO_BACKEND, OUTCOMES, RUNNING
 from proxy.usage.quotas import Meter, QuotaCounters, limits_of
 from proxy.usage.recorder import UsageRecorder
 
@@ -42,8 +44,19 @@ _RATIOS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 1)
 _LOADS = (0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 600)
 _PAIR = ("model", "backend")
 _CALLER = ("model", "backend", "client")
+_ENDED = [each for each in OUTCOMES if each != RUNNING]
+_RESCUES = ("follow_up", "promote", "tool_call", "keep")
+_FITTINGS = ("clamp", "truncate", "reroute", "reject")
+_SETBACKS = [*(each for each in Cause if each is not Cause.MISTAKE), Stop.WINDOW]
+_RELOADS = ("ok", "rejected")
+_STARTS = ("ok", "failed")
+_STOPS: list[StopReason] = [each for each in StopReason if each is not StopReason.SHUTDOWN]
 
 M = TypeVar("M", Counter, Histogram)
+
+
+def _one_of(values: Iterable[str]) -> str:
+    return f"The last label is one of {', '.join(f'`{each}`' for each in values)}."
 
 
 class ClusterStatus(NamedTuple):
@@ -98,59 +111,102 @@ class Metrics:
         self.clients_seen: set[str] = set()
         counter = self._counter
         histogram = self._histogram
-        self.requests = counter("requests", "Requests that have ended.", *_CALLER, "outcome")
+        self.requests = counter(
+            "requests", f"Requests that have ended. {_one_of(_ENDED)}", *_CALLER, "outcome"
+        )
         self.prompt = counter("prompt_tokens", "Prompt tokens, cached ones included.", *_CALLER)
         self.cached = counter("cached_tokens", "Prompt tokens that were cached.", *_CALLER)
         self.output = counter("completion_tokens", "Output tokens, reasoning included.", *_CALLER)
         self.reasoning = counter("reasoning_tokens", "Output tokens spent on thinking.", *_CALLER)
-        self.duration = histogram("request_duration_seconds", "Arrival to end.", _DURATIONS)
-        self.queue_wait = histogram("queue_wait_seconds", "Time waiting for a slot.", _WAITS)
+        self.duration = histogram(
+            "request_duration_seconds", "The time from a request's arrival to its end.", _DURATIONS
+        )
+        self.queue_wait = histogram("queue_wait_seconds", "The wait for a slot.", _WAITS)
         self.first_token = histogram(
-            "time_to_first_token_seconds", "Arrival to a stream's first token.", _WAITS
+            "time_to_first_token_seconds",
+            "The time from arrival to a stream's first token.",
+            _WAITS,
         )
         self.first_answer = histogram(
-            "time_to_first_answer_seconds", "Arrival to a stream's first answer token.", _WAITS
+            "time_to_first_answer_seconds",
+            "The time from arrival to a stream's first token after the thinking.",
+            _WAITS,
         )
         self.per_token = histogram(
-            "time_per_output_token_seconds", "A stream's time per later token.", _PER_TOKEN
+            "time_per_output_token_seconds", "The mean time of a stream's later tokens.", _PER_TOKEN
         )
-        self.context_used = histogram("context_used_ratio", "Tokens over the cap.", _RATIOS)
+        self.context_used = histogram(
+            "context_used_ratio", "The prompt and the output, as a share of the cap.", _RATIOS
+        )
         self.prediction_error = histogram(
             "prediction_error_ratio", "How far off the predicted time was.", _RATIOS
         )
         self.empty_replies = counter(
-            "empty_replies", "Replies with no answer, by what was done.", "model", "action"
+            "empty_replies", f"Replies with no answer. {_one_of(_RESCUES)}", "model", "action"
         )
-        self.repairs = counter("repairs", "Requests or replies that were mended.", "model", "kind")
+        self.repairs = counter(
+            "repairs",
+            "Requests or replies that were mended, by the repair's name.",
+            "model",
+            "kind",
+        )
         self.follow_ups = counter(
-            "follow_ups", "Requests that asked a model again, by why.", "model", "reason"
+            "follow_ups",
+            f"Requests that asked a model again. {_one_of(Purpose)}",
+            "model",
+            "reason",
         )
         self.follow_up_tokens = counter(
-            "follow_up_tokens", "Output tokens of those requests.", "model", "reason"
+            "follow_up_tokens", "Output tokens of follow-ups.", "model", "reason"
         )
         self.follow_up_seconds = counter(
-            "follow_up_seconds", "Time that those requests took.", "model", "reason"
+            "follow_up_seconds", "The time that follow-ups took.", "model", "reason"
         )
         self.reread = counter(
-            "reread_tokens", "Prompt tokens that were read again, by why.", "model", "reason"
+            "reread_tokens",
+            f"Prompt tokens that were read again. {_one_of(RereadCause)}",
+            "model",
+            "reason",
         )
-        self._read_ahead = counter("read_ahead_tokens", "Tokens read while idle.", *_PAIR)
+        self._read_ahead = counter(
+            "read_ahead_tokens", "Prompt tokens that were read ahead.", *_PAIR
+        )
         self.over_budget = counter("over_budget", "Thoughts that a budget ended.", "model")
         self.loops = counter("loops", "Streams that were stopped in a loop.", "model")
         self.context_actions = counter(
-            "context_actions", "Requests changed or refused for their size.", "model", "action"
+            "context_actions",
+            f"Requests changed or refused for their size. {_one_of(_FITTINGS)}",
+            "model",
+            "action",
         )
-        self.retries = counter("retries", "Failed attempts that had a next.", "backend", "reason")
-        self.config_reloads = counter("config_reloads", "Reloads of the config file.", "result")
+        self.retries = counter(
+            "retries",
+            f"Failed attempts that were tried again. {_one_of(_SETBACKS)}",
+            "backend",
+            "reason",
+        )
+        self.config_reloads = counter(
+            "config_reloads", f"Reloads of the config file. {_one_of(_RELOADS)}", "result"
+        )
         self.starts = counter(
-            "backend_starts", "Starts, and wakings of its machine.", "backend", "result"
+            "backend_starts",
+            f"Starts of a server, and wakings of its machine. {_one_of(_STARTS)}",
+            "backend",
+            "result",
         )
-        self.stops = counter("backend_stops", "Ends of its process.", "backend", "reason")
-        self.sleeps = counter("backend_sleeps", "Times it was put to sleep.", "backend", "reason")
+        self.stops = counter(
+            "backend_stops", f"Ends of a server's process. {_one_of(_STOPS)}", "backend", "reason"
+        )
+        self.sleeps = counter(
+            "backend_sleeps", "Times a server was put to sleep.", "backend", "reason"
+        )
         self.evictions = counter("backend_evictions", "Stops and sleeps that made room.", "backend")
         self.comfyui_frees = counter("comfyui_frees", "Times ComfyUI was asked to unload.", "gpu")
         self.load_time = histogram(
-            "backend_load_seconds", "From its start until it is ready.", _LOADS, ("backend",)
+            "backend_load_seconds",
+            "The time from a server's start until it is ready.",
+            _LOADS,
+            ("backend",),
         )
         self.config_valid = Gauge(
             "turnout_config_valid", "0 while the saved file is rejected.", registry=self._registry
@@ -204,18 +260,18 @@ class Metrics:
         return generate_latest(self._registry)
 
     def _declare_shared(self, catalog: Catalog) -> None:
-        for result in ("ok", "rejected"):
+        for result in _RELOADS:
             self.config_reloads.labels(result)
         for name in (name for name, each in catalog.config.backends.items() if each.command):
             self.load_time.labels(name)
             self.evictions.labels(name)
-            for result in ("ok", "failed"):
+            for result in _STARTS:
                 self.starts.labels(name, result)
-            for reason in set(StopReason) - {StopReason.SHUTDOWN}:
+            for reason in _STOPS:
                 self.stops.labels(name, reason)
         for name in (name for name, each in catalog.config.backends.items() if each.wake):
             self.load_time.labels(name)
-            for result in ("ok", "failed"):
+            for result in _STARTS:
                 self.starts.labels(name, result)
         for name in (name for name, each in catalog.config.backends.items() if each.sleep):
             self.evictions.labels(name)
@@ -223,7 +279,7 @@ class Metrics:
                 self.sleeps.labels(name, reason)
         timings = (self.duration, self.queue_wait, self.first_token, self.first_answer)
         for name, model in catalog.models.items():
-            for action in ("follow_up", "promote", "tool_call", "keep"):
+            for action in _RESCUES:
                 self.empty_replies.labels(name, action)
             for purpose in Purpose:
                 for counter in (self.follow_ups, self.follow_up_tokens, self.follow_up_seconds):
@@ -232,7 +288,7 @@ class Metrics:
                 self.reread.labels(name, cause)
             self.loops.labels(name)
             self.over_budget.labels(name)
-            for action in ("clamp", "truncate", "reroute", "reject"):
+            for action in _FITTINGS:
                 self.context_actions.labels(name, action)
             for target in model.targets:
                 self._read_ahead.labels(name, target.backend.name)

@@ -19,7 +19,8 @@ from proxy.chat.prefixes import Prefixes, prefixes_of
 from proxy.chat.request import Kind, Request
 from proxy.chat.wishes import WISHES_HEADER, owner_of, wishes_in
 from proxy.config.capabilities import Capability
-from proxy.config.schema import ANONYMOUS, MODES, ClientSettings, ReasoningSettings
+from proxy.config.model_settings import MODES, ReasoningSettings
+from proxy.config.schema import ANONYMOUS, ClientSettings
 from proxy.core.errors import ApiError, bad_request
 from proxy.core.log import logger
 from proxy.fleet.catalog import Model

@@ -10,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from proxy.config.schema import ClientSettings, ReasoningSettings
+from proxy.config.model_settings import ReasoningSettings
+from proxy.config.schema import ClientSettings
 from proxy.engines import machine_report
 from proxy.engines.machine_report import CardPortion, MachineReport, Offer, ReportedCard
 from proxy.fleet.catalog import Model, Target

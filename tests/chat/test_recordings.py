@@ -4,7 +4,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from proxy.config.schema import MODES
+from proxy.config.model_settings import MODES
 from tests.support.client import Reply
 from tests.support.wire import STOP, chat_recordings, chunk, raw
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from proxy.chat.splitter import Piece, Splitter
 from proxy.config.marker_families import FAMILIES
-from proxy.config.schema import MODES
+from proxy.config.model_settings import MODES
 from tests.support.choices import Result, every_way, points, run, soup
 from tests.support.wire import cut
 

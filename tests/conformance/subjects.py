@@ -104,7 +104,7 @@ class Subject:
 SUBJECTS = {
     "llamacpp": Subject("llama.cpp 9222", "llamacpp", _llamacpp, "cancel task"),
     "llamacpp-recent": Subject(
-        "llama.cpp 0c1e570", "llamacpp", partial(_llamacpp, build=RECENT), "cancel task"
+        "llama.cpp, recent", "llamacpp", partial(_llamacpp, build=RECENT), "cancel task"
     ),
     "router": Subject(
         "Router mode of 9222", "llamacpp", _router, "cancel task", simulated={"is_router": True}

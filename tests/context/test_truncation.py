@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.config.schema import ContextSettings
+from proxy.config.model_settings import ContextSettings
 from proxy.context.truncation import cuts, shortened
 from tests.support.client import assistant, user, words
 

@@ -12,12 +12,13 @@ from tests.support.waiting import until
 
 @pytest.fixture
 async def desk(box, holder, monkeypatch):
-    """The file in docs/setups.md, with only ComfyUI's `url` and `free_after` changed."""
+    """The manual's file for two Radeons, with only ComfyUI's `url` and `free_after` changed."""
     monkeypatch.setenv("HOME", str(box.lab.folder))
     box.install_llama_server(monkeypatch)
     box.model("qwen", 14), box.model("coder", 16)
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/setups.md").read_text(), re.DOTALL)
-    config = plain_data(example[1].encode(), "setups.md")
+    page = (ROOT / "docs/cards.md").read_text()
+    example = re.search(r"## Two Radeons.*?```yaml\n(.*?)```", page, re.DOTALL)
+    config = plain_data(example[1].encode(), "cards.md")
     comfyui = StandInComfyUi(box, "card3", holder.pid, 10)
     url = await box.lab.serve(comfyui)
     config["gpus"]["xfx"]["comfyui"] |= {"url": url, "free_after": "500ms"}

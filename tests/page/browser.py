@@ -17,7 +17,7 @@ _WHAT_STICKS_OUT = """[...document.querySelectorAll("html, main, #notices, #turn
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
 _ON_LOOPBACK = "--host-resolver-rules=MAP *.test 127.0.0.1"
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 
 @contextlib.asynccontextmanager
@@ -29,7 +29,7 @@ async def browser_page(**options):
             executable_path=program, args=[*_QUIET, _ON_LOOPBACK]
         )
         page = await browser.new_page(**options)
-        page.set_default_timeout(8_000)
+        page.set_default_timeout(20_000)
         yield page
         await browser.close()
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from proxy.chat.rescue import CLOSING, CLOSING_OF_A_BUDGET
-from proxy.config.schema import ReasoningSettings
+from proxy.config.model_settings import ReasoningSettings
 from proxy.simulator.model import Script, render
 from tests.support.client import tool, user, words
 from tests.support.waiting import until

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from proxy.chat.choice import Choice
 from proxy.chat.events import Reasoning, Text, ToolCall
 from proxy.chat.reply_options import ReplyOptions
-from proxy.config.schema import ReasoningSettings
+from proxy.config.model_settings import ReasoningSettings
 
 points = st.lists(st.integers(0, 999), max_size=12)
 

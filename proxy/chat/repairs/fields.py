@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from proxy.chat.request import forces_tool_call
-from proxy.config.schema import EFFORTS
+from proxy.config.model_settings import EFFORTS
 from proxy.core.jsonio import Json, as_object, objects_in
 
 _LEVELS = ("none", *EFFORTS)

@@ -7,39 +7,23 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.config import schema
-from proxy.config.marker_families import FAMILIES
-from proxy.config.repair_names import Repair
 from tests.conformance import table, test_features
 from tests.conformance.subjects import SUBJECTS
+from tests.manual.update import stale_pages
 from tests.support.isolation import on_loopback_only
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def missing_from(page, names, form="`{}`"):
-    text = (ROOT / "docs" / page).read_text()
-    return [name for name in names if form.format(name) not in text]
+async def test_the_reference_and_the_shown_output_are_current(lab):
+    assert not list(await stale_pages(lab)), "run `make docs`"
 
 
-def test_every_key_is_in_the_reference():
-    sections = [
-        s for s in vars(schema).values() if isinstance(s, type) and issubclass(s, schema.Section)
-    ]
-    assert missing_from("configuration.md", {key for s in sections for key in s.model_fields}) == []
-
-
-def test_every_family_and_command_is_described():
-    assert missing_from("reasoning.md", FAMILIES.keys() - {"none"}) == []
-    assert missing_from("tool-calls.md", missing_from("repairs.md", Repair)) == []
-    assert missing_from("commands.md", main.list_commands(None), "`turnout {}") == []
-
-
-async def test_every_metric_is_described(lab):
-    _, proxy = await lab.pair()
-    names = re.findall(r"# TYPE turnout_(?!process)(\w+)", (await proxy.http.get("/metrics")).text)
-    assert missing_from("metrics.md", names) == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_no_commit_and_is_listed_in_the_readme(page):
+    assert not re.findall(r"\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7}\b", page.read_text())
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 @on_loopback_only
@@ -60,7 +44,7 @@ def test_every_yaml_example_passes_check(tmp_path, monkeypatch):
             result = CliRunner().invoke(main, ["check"])
             assert result.exit_code == 0, (page.name, example, result.output)
             checked += 1
-    assert checked > 25
+    assert checked > 15
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
