@@ -36,4 +36,4 @@ async def pulling(fleet: Fleet, name: str, job: Job) -> str:
                 job.total = progress.total
     except PullError as error:
         raise bad_request(str(error)) from None
-    return f"{name} is downloaded.\n{job.text}"
+    return f"{name} is downloaded. {progress.status}"

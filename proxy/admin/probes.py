@@ -31,7 +31,7 @@ _COUNTED = {
 
 class _Kept(NamedTuple):
     card: ReportCard
-    server: str  # The findings hold only while the backend has this digest.
+    subject: object  # The findings hold only while the model is served in this way.
     time: float
 
 
@@ -41,7 +41,7 @@ class _Progress:
     probes: "Probes"
 
     def begin(self, card: ReportCard) -> None:
-        self.job.text = f"Loading it on {card.backend}"
+        self.job.text = f"Waiting for its first reply on {card.backend}"
 
     def checking(self, card: ReportCard, check: Check) -> None:
         self.job.text = wording.progress_of(card, check)
@@ -60,11 +60,17 @@ class Probes:
         self._fleet = fleet
         self._kept: dict[tuple[str, str], _Kept] = {}
 
-    def keep(self, card: ReportCard) -> None:
+    def _subject_of(self, card: ReportCard) -> object:
+        model = self._fleet.catalog.models.get(card.model)
         backend = self._fleet.backends.get(card.backend)
-        if backend and card.model in self._fleet.catalog.models:
-            server = backend.settings.server_digest
-            self._kept[card.model, card.backend] = _Kept(card, server, time.time())
+        if model is None or backend is None or backend not in model.positions:
+            return None
+        return backend.settings.server_digest, model.file_written, model.settings.repair
+
+    def keep(self, card: ReportCard) -> None:
+        """A probe that got no reply has found nothing, so it leaves earlier findings alone."""
+        if not card.error and (subject := self._subject_of(card)):
+            self._kept[card.model, card.backend] = _Kept(card, subject, time.time())
 
     def keep_those_in(self, body: Json) -> None:
         try:
@@ -91,8 +97,7 @@ class Probes:
         return "\n".join(f"{card.model} on {card.backend}: {_summary(card)}" for card in cards)
 
     def as_json(self) -> Json:
-        servers = {name: b.settings.server_digest for name, b in self._fleet.backends.items()}
-        current = (k for k in self._kept.values() if servers.get(k.card.backend) == k.server)
+        current = (k for k in self._kept.values() if self._subject_of(k.card) == k.subject)
         return {"cards": list(map(_shown, current))}
 
 

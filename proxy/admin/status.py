@@ -42,10 +42,15 @@ def _state(backend: Backend) -> str:
 def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
     if backend.enabled and (taken := cards_taken_from(backend, fleet.config)):
         return Trouble(
-            TroubleKind.NO_CARD, f"it gets no requests while {', '.join(taken)} is disabled"
+            TroubleKind.NO_CARD, f"it gets no requests while {', '.join(taken)} is taken back"
         )
-    if not backend.enabled or backend.state is not State.UP:
-        return backend.lifecycle.trouble if backend.enabled else None
+    if not backend.enabled:
+        return None
+    lifecycle = backend.lifecycle
+    if backend.state is State.STOPPED and lifecycle.start_failure:
+        return lifecycle.trouble or Trouble(TroubleKind.FAILED_START, lifecycle.start_failure)
+    if backend.state is not State.UP:
+        return lifecycle.trouble
     if not (backend.facts.models or backend.health.has_served or backend.facts.machine):
         reason = "it lists no models and has served no request, so its `url` may be wrong"
         return Trouble(TroubleKind.NO_MODELS, reason)

@@ -124,7 +124,9 @@ class Toggles:
         changes = await self._file.edit(change, what)
         config = self.fleet.config
         warning = f"the profile {config.profile} sets this, so the change was made in that profile"
-        return {"changes": changes, "warnings": [warning] * (config.profiles != before)}
+        if config.profiles == before:
+            return {"changes": changes, "warnings": []}
+        return {"changes": changes, "warnings": [warning], "edited_profile": config.profile}
 
     async def toggle_card(self, asked: str, switch: Switchable) -> Json:
         name = self._card_named(asked)

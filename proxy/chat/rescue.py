@@ -16,6 +16,7 @@ CLOSING_OF_A_BUDGET = (
     f"{_TIME_IS_UP}, so I will now write my full reply, and finish the work in it.\n"
 )
 CLOSING_WITH_TOOLS = f"{_TIME_IS_UP}, so I will now act on what I have worked out.\n"
+# A model that is asked here for a whole answer starts over, and is right less often.
 ASKING = (
     "Your time to think is up. Now write the answer itself, as briefly as you can, "
     "in the language of my request."

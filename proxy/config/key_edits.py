@@ -115,17 +115,22 @@ def _adding(name: str, hashed: str, text: str, root: Node) -> list[Edit]:
             return [(end, end, f", {new}")]
         end = end_of_line(text, end)
         return [(end, end, f"{line_end}{' ' * node.start_mark.column}- {new}")]
-    line = f"{as_yaml(name, '')}: {{api_key: {new}}}"
+
+    def entry_at(column: int) -> str:
+        """It is a block, so that limits can be added on the lines beneath it."""
+        indent = line_end + " " * column
+        return f"{indent}{as_yaml(name, '')}:{indent}  api_key: {new}"
+
     if clients is None and _is_a_block(root):
         indent = line_end + " " * root.start_mark.column
         end = len(text[: root.end_mark.index].rstrip("\r\n"))
-        return [(end, end, f"{line_end}{indent}clients:{indent}  {line}")]
+        return [(end, end, f"{line_end}{indent}clients:{entry_at(root.start_mark.column + 2)}")]
     if clients and _is_a_block(root) and not entry_in(clients[1], name):
         key, node = clients
         if _is_a_block(node) or node.start_mark.index == node.end_mark.index:
             column = node.value[0][0].start_mark.column if node.value else key.start_mark.column + 2
             end = end_of_line(text, key.end_mark.index)
-            return [(end, end, f"{line_end}{' ' * column}{line}")]
+            return [(end, end, entry_at(column))]
     return [edit_for(text, root, ("clients", name, "api_key"), hashed)]
 
 

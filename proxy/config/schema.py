@@ -410,7 +410,8 @@ class Config(Section):
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict, repr=False)
     """Each is a set of changes to `gpus`, `backends`, `folders`, `models` and `model_defaults`."""
     clients: dict[str, ClientSettings] = Field(default_factory=dict)
-    """Once there is a client, every request needs a key, unless one is named `anonymous`."""
+    """Once there is a client, every request needs a key, unless one is named `anonymous`.
+    That one takes every request with no key or an unknown one."""
     admin_key: Key | None = Field(default=None, repr=False)
     """The page and the admin routes need this key. If the file has only other keys, Turnout makes
     it."""
@@ -422,7 +423,7 @@ class Config(Section):
     cors_origins: Annotated[tuple[WebOrigin, ...], OneOrMore] = ()
     """Web pages at these origins may call the clients' routes. `"*"` allows all."""
     tls: TlsSettings | None = None
-    """This turns on HTTPS."""
+    """This turns on HTTPS. A renewed certificate needs a restart."""
     state: FolderOrOff = "auto"
     """This is the state folder, or `off`."""
     cluster: ValkeyUrl | None = Field(default=None, repr=False)

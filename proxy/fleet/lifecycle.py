@@ -72,6 +72,7 @@ class TroubleKind(StrEnum):
     NO_MODELS = "no models"
     SHORT_OF_MEMORY = "short of memory"
     CANNOT_SERVE = "cannot serve"
+    FAILED_START = "failed to start"
     NO_CARD = "card taken back"
 
 

@@ -44,7 +44,7 @@ class Line(NamedTuple):
 
 
 class Crowding(NamedTuple):
-    wait: float  # Its turn comes within about this many seconds.
+    wait: float  # Its turn comes after about this many seconds, if the engine is idle then.
     time_to_fill: float
 
 
@@ -82,6 +82,7 @@ def must_wait(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> b
 
 
 def crowding(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> Crowding:
+    """A lull usually comes early. If none does, the picker's limit on holding out ends the wait."""
     wait = max(cache.next_turnover - now, 0) + line.ahead * _READINGS_APART * arrival.reading
     return Crowding(wait, time_to_fill(cache, arrival))
 

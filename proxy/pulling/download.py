@@ -70,6 +70,7 @@ class Download:
             report(Progress(f"Waiting for another download of {self.file.path}."))
             lock.acquire()
         try:
+            # A file of over 50 GB is left to the library, so it cannot be resumed.
             if self.file.size <= constants.MAX_HTTP_DOWNLOAD_SIZE and not self._is_there():
                 self._fetch(report)
         finally:

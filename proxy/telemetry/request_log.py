@@ -33,7 +33,8 @@ def _suits(search: RequestFilter, record: Record) -> bool:
 
 
 def _described(ended: float | None, fields: Json, record: Record) -> Json:
-    return {"ended": ended, **fields, **details(record, fields["outcome"])}
+    code = {"code": record.error.code} if record.error else {}
+    return {"ended": ended, **fields, **code, **details(record, fields["outcome"])}
 
 
 class RequestLog:

@@ -13,6 +13,7 @@ from proxy.telemetry.cache_notes import notes_on_the_cache
 _ACTIVITIES = {
     "arrival": "receiving the request",
     "room": "waiting for another model or program to make room",
+    "count": "counting the prompt's tokens",
     "wait": "waiting",
     "wake": "waking a machine",
     "load": "loading the model",
@@ -59,6 +60,7 @@ FAILURES: dict[str, str] = {
     Stop.WINDOW: "it first needed a longer window",
 }
 _NOTICEABLE = 0.01
+_WORTH_TELLING = 0.1
 _BESIDE_A_LOAD = 0.3  # About this many seconds go on deciding where a server starts.
 
 
@@ -75,10 +77,11 @@ def _waits(request: Json) -> Iterator[Span]:
     first = min((each["began"] for each in (*waits, *request["attempts"])), default=now)
     yield Span(0, first, "arrival", "Receiving and admitting the request")
     for wait in waits:
-        yield from _parts_of(wait, now if wait["ended"] is None else wait["ended"])
+        ended = now if wait["ended"] is None else wait["ended"]
+        yield from _parts_of(wait, ended, found_none=request["status"] == 503 and wait is waits[-1])
 
 
-def _parts_of(wait: Json, ended: float) -> Iterator[Span]:
+def _parts_of(wait: Json, ended: float, *, found_none: bool) -> Iterator[Span]:
     """First comes room on a card, then the load, and then a slot."""
     began = wait["began"]
     loading = wait["loading_seconds"]
@@ -92,9 +95,12 @@ def _parts_of(wait: Json, ended: float) -> Iterator[Span]:
     sleeper = wait.get("sleeper")
     text = f"Waiting for {sleeper} to wake" if sleeper else "Waiting for a server to load its model"
     yield Span(began, loaded, "wake" if sleeper else "load", text)
-    is_queued = wait["waiting_seconds"] >= _NOTICEABLE
-    text = "Waiting in the queue for a slot" if is_queued else "Counting the prompt's tokens"
-    yield Span(loaded, ended, "wait", text)
+    if wait["waiting_seconds"] < _NOTICEABLE:
+        yield Span(loaded, ended, "count", "Counting the prompt's tokens")
+    elif found_none:
+        yield Span(loaded, ended, "wait", "Waiting for a backend that could serve it")
+    else:
+        yield Span(loaded, ended, "wait", "Waiting in the queue for a slot")
 
 
 def _speed(tokens: float, seconds: float) -> str:
@@ -138,7 +144,7 @@ def _where_the_time_went(spans: list[Span], seconds: float) -> Iterator[str]:
     spent = defaultdict[str, float](float)
     for span in spans:
         spent[span.kind] += span.ended - span.began
-    if spent and seconds >= _NOTICEABLE:
+    if len(spent) > 1 and seconds >= _WORTH_TELLING:
         kind = max(spent, key=spent.__getitem__)
         share = f"{spent[kind]:.2f} s of {seconds:.2f} s"
         yield f"The largest part of its time, {share}, went on {_ACTIVITIES[kind]}."
@@ -153,7 +159,8 @@ def _why_there(request: Json) -> Iterator[str]:
         yield f"{backend} is the only backend of {request['model']}."
     if request["status"] != 503:  # The error of a 503 lists these itself.
         reasons = request.get("waiting") or request["passed_over"]
-        verb = "cannot take it yet" if request.get("waiting") else "was passed over"
+        verb = "was passed over" if request["attempts"] else "could not take it"
+        verb = "cannot take it yet" if request.get("waiting") else verb
         tried = {each["backend"] for each in request["attempts"]}  # Their bars tell of those.
         by_reason = defaultdict[str, list[str]](list)
         for name, reason in reasons.items():
@@ -227,7 +234,9 @@ def _ended_in_a_loop(request: Json) -> bool:
 
 
 def _ending(request: Json) -> Iterator[str]:
-    if error := request.get("error"):
+    if request.get("code") == "client_left":
+        yield "The client closed the connection before the reply had ended."
+    elif error := request.get("error"):
         yield f"It ended with status {request['status']}: {error}"
     elif code := request.get("code"):
         yield (

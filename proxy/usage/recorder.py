@@ -60,6 +60,7 @@ class UsageRecorder:
         self._rows_if_killed = rows_if_killed
         self._state = state
         self._run = run
+        self._started = time.time()
         self._runs = state and RunLocks(state, run)
         self._file = UsageDatabase(state)
         self._totals = DailyTotals(run)
@@ -102,10 +103,12 @@ class UsageRecorder:
         """Raises ApiError."""
         await self._write()
         query, gap = await self._replicas.fetch(query, self._file)
+        kept_since = 0.0
         if not (self._file.path or self._fault or self._replicas.outlasts_a_restart):
             gap = "with no `state`, this covers only the time since Turnout started"
+            kept_since = self._started
         warnings = [self._fault, gap]
-        return await self._reading(lambda file: report(file, query, warnings))
+        return await self._reading(lambda file: report(file, query, warnings, kept_since))
 
     async def records(self, search: RequestFilter, most: int) -> list[Json]:
         """Newest first. A file that cannot be read has none, and the status says why."""

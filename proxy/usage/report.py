@@ -79,7 +79,9 @@ def _sums(file: UsageDatabase, query: UsageQuery) -> tuple[float, float, list[li
     return since, until, file.sums(since, until, query.by, _MOST_ROWS + 1)
 
 
-def report(file: UsageDatabase, query: UsageQuery, warnings: Iterable[str] = ()) -> Json:
+def report(
+    file: UsageDatabase, query: UsageQuery, warnings: Iterable[str] = (), kept_since: float = 0
+) -> Json:
     """It blocks, and raises ApiError."""
     try:
         since, until, found = despite_damage(_sums, file, query)
@@ -96,6 +98,9 @@ def report(file: UsageDatabase, query: UsageQuery, warnings: Iterable[str] = ())
             row["day"] = _text(row["day"] * DAY)[:10]
         if "user" in row:
             row["user"] = row["user"] or None
-    span = {"since": _text(since), "until": _text(min(until, time.time()))}
+    span = {
+        "since": _text(max(since, min(kept_since, until))),
+        "until": _text(min(until, time.time())),
+    }
     told = list(dict.fromkeys(filter(None, (*warnings, damage))))
     return span | {"by": query.by, "rows": rows, "warnings": told}

@@ -34,3 +34,17 @@ async def test_a_viewer_reads_findings_and_settings_but_starts_and_stores_nothin
         assert (await proxy.http.get(f"/admin/{path}", headers=bearer("eye"))).status_code == 200
     for path in ("probes", "jobs/probe?name=sim", "jobs/1/cancel"):
         assert (await proxy.http.post(f"/admin/{path}", headers=bearer("eye"))).status_code == 403
+
+
+async def test_findings_outlast_a_probe_that_got_no_reply_but_not_a_change_of_server(lab):
+    _, proxy = await lab.pair()
+
+    async def cards():
+        return (await proxy.http.get("/admin/probes")).json()["cards"]
+
+    found = {"model": "sim", "backend": "a", "checks": {"answers": ["ok", "It answers."]}}
+    await proxy.http.post("/admin/probes", json={"cards": [found, found | {"error": "busy"}]})
+    assert [each["summary"] for each in await cards()] == ["1 passed"]
+    await proxy.save(backends={"a": await lab.server()})
+    await proxy.fleet.wait_for_first_probes()
+    assert await cards() == []

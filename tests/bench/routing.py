@@ -99,9 +99,7 @@ async def sessions_row(folder, sessions, share, goal):
 
 async def main(folder, trace):
     if sessions := trace and workloads.read_sessions(trace):
-        titles = (
-            "Caches hold | Turnout | Its slowest twentieth | smg | Its slowest twentieth | Ratio"
-        )
+        titles = "Caches hold | Turnout | Its 95th percentile | smg | Its 95th percentile | Ratio"
         print(f"| {titles} |\n{'|---' * 6}|", flush=True)
         goals = ((1, 1), (1 / 2, 0.75), (1 / 4, 0.75))
         return all([await sessions_row(folder, sessions, *each) for each in goals])

@@ -73,7 +73,7 @@ def _tables_of(path, section):
         default = _default_of(key, field)
         rows.append((name, default and f"`{default}`", text))
     assert len(rows) == len(section.model_fields), f"a key of {path} has no docstring"
-    short = [f"A single value here stands for `{section.short_key}`."] if section.short_key else []
+    short = [f"`X` is short for `{{{section.short_key}: X}}`."] if section.short_key else []
     return [
         f"## {path or 'Top level'}",
         *short,

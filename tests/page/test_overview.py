@@ -34,7 +34,7 @@ async def test_a_card_is_pictured_shared_and_taken_back(lab, monkeypatch):
     async with opened(proxy.url) as page:
         await expect(row(page, "huge")).to_contain_text(re.compile("no room.*it needs 30"))
         await expect(row(page, "own")).to_contain_text("short of memory")
-        await expect(row(page, "site")).to_contain_text("its `url` may be wrong")
+        await expect(row(page, "site")).to_contain_text("its url may be wrong")
         await expect(page.locator("#backends [data-state=up]")).to_have_count(0)
 
         await button(page, "Load one").click()
@@ -63,7 +63,7 @@ async def test_a_card_is_pictured_shared_and_taken_back(lab, monkeypatch):
         await button(page, "Take back: xfx").click()
         await expect(page.locator("#cards")).to_contain_text("taken back until")
         for name in ("own", "two"):
-            await expect(row(page, name)).to_contain_text("no requests while xfx is disabled")
+            await expect(row(page, name)).to_contain_text("no requests while xfx is taken back")
         await expect(button(page, "Load two")).to_be_hidden()
         await expect(page.get_by_role("meter")).to_have_attribute("aria-valuenow", "13")
         await button(page, "Give to Turnout: xfx").click()
@@ -141,6 +141,9 @@ async def test_loads_that_wait_say_why_leave_the_page_alive_and_can_be_cancelled
         await expect(page.locator("#summary")).to_contain_text("7 queued")
         await page.reload()
         await expect(row(page, "m0")).to_contain_text(re.compile("held by one.*Loading…", re.S))
+        await go_to(page, "Models")
+        await expect(row(page, "m0", "models")).to_contain_text("Loading…")
+        await go_to(page, "Overview")
         for name in names[1:]:
             await button(page, f"Cancel loading {name}").click()
         await expect(page.locator("#summary")).to_contain_text("1 queued")
@@ -154,6 +157,7 @@ async def test_the_profile_in_force_is_shown_and_a_switch_says_that_it_edits_it(
     profiles = {"render": {"backends": {"a": {"enabled": False}}}, "day": {}}
     proxy = await lab.proxy(await lab.server(), await lab.server(), profiles=profiles)
     async with opened(proxy.url) as page:
+        await expect(page.get_by_text("Turnout is ready.")).to_be_visible()
         in_force = page.locator("#profiles [aria-pressed=true]")
         await button(page, "render").click()
         await expect(in_force).to_have_text("render")
@@ -171,10 +175,15 @@ async def test_the_profile_in_force_is_shown_and_a_switch_says_that_it_edits_it(
 @on_loopback_only
 async def test_with_no_config_file_nothing_is_offered_that_needs_one(lab, monkeypatch):
     one_card(lab, monkeypatch)
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
     write_model(lab.folder / f"models/{LONG_NAME}.gguf")
     async with serving(lab.folder, "--folder", "models") as (_, url), opened(url) as page:
         await expect(page.locator("#cards")).to_contain_text("free of 24.0 GiB")
         await expect(page.get_by_text("needs a config file")).to_be_visible()
         await expect(page.locator("#cards").get_by_role("button")).to_have_count(0)
         await expect(page.get_by_role("switch")).to_have_count(0)
-        await expect(page.get_by_text("Turnout is ready.")).to_be_visible()
+        await expect(page.locator("#notices")).to_contain_text("llama-server")
+        await expect(page.get_by_text("Turnout is ready.")).to_be_hidden()
+        await button(page, f"Load {LONG_NAME}").click()
+        await expect(page.locator("#notices")).to_contain_text(f"Loading {LONG_NAME} failed")
+        await expect(row(page, LONG_NAME).locator(".state")).to_have_text("failed to start")

@@ -20,6 +20,8 @@ MARKDOWN = f"""# Plan
 1. **Bold**, `code` and {MARKUP}
 2. ![leak](http://elsewhere.test/a.png) [bad](javascript:alert(1)) [own](#key=x)
 
+\\( a_1 \\{{x\\}} b_2 \\) costs $5 or *$6*.
+
 | a | b |
 |---|--:|
 | 1 | 2 |
@@ -85,6 +87,7 @@ async def test_markdown_is_rendered_while_markup_stays_text_and_nothing_is_fetch
         await expect(status_of(page)).to_contain_text("tokens")
         answer = page.locator(".answer")
         await expect(answer.locator("ol li").first).to_have_text(f"Bold, code and {MARKUP}")
+        await expect(answer.locator("> p")).to_have_text(r"\( a_1 \{x\} b_2 \) costs $5 or $6.")
         await expect(answer.locator("td").last).to_have_css("text-align", "right")
         await expect(answer.locator("pre code")).to_have_css("font-family", re.compile("mono"))
         await expect(answer.locator(".hljs-keyword").first).to_have_text("def")
@@ -115,6 +118,12 @@ async def test_it_follows_a_reply_until_the_reader_scrolls_up_and_stop_stays_put
         await expect(status_of(page)).to_be_in_viewport()
         await page.mouse.click(place["x"] + 5, place["y"] + 5)
         await expect(status_of(page)).to_contain_text("Stopped")
+        await ask(page, "Once more")
+        await expect(page.locator(".answer").nth(1)).to_contain_text("Line 1")
+        await page.reload()
+        await expect(status_of(page)).to_have_text("Stopped, since the page was reloaded")
+        await page.get_by_role("link", name="Timeline").last.click()
+        await expect(page.locator("#notes")).to_contain_text("The client closed the connection")
 
 
 @on_loopback_only

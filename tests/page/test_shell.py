@@ -35,7 +35,7 @@ async def test_it_is_live_works_by_keyboard_and_in_the_dark_and_keeps_names_as_t
 
         good = proxy.path.read_text()
         proxy.path.write_text("bakends: {}")
-        await expect(page.locator("#notices")).to_contain_text("did you mean `backends`?")
+        await expect(page.locator("#notices")).to_contain_text("did you mean backends?")
         await page.keyboard.press("Space")
         await expect(refusal := page.get_by_text("fix the file first")).to_be_visible()
         await go_to(page, "Requests")

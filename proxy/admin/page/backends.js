@@ -1,7 +1,7 @@
 // The backends, with their switches.
 
 import { find, joined, moment, number, showButton, showItems, someOf } from "./dom.js";
-import { runningJob, showCancelButton, showJobButton } from "./jobs.js";
+import { loadOfBackend, showCancelButton, showJobButton } from "./jobs.js";
 import { openLog } from "./log.js";
 import { profileNote, steer } from "./steering.js";
 
@@ -39,7 +39,7 @@ export function remarkOn(backend, status) {
 }
 
 function describe(backend, element, status) {
-  offerActions(backend, element, status, runningJob(status, ["load", "unload"], backend.name, backend.name));
+  offerActions(backend, element, status, loadOfBackend(backend, status));
   const running = backend.in_flight + backend.in_flight_elsewhere;
   const isDoubtful = backend.state === "up" || backend.trouble === "card taken back";
   return {

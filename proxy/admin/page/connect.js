@@ -16,7 +16,7 @@ export function showConnect(status) {
     key: status.needs_a_key
       ? "Each client needs a key of its own, which `turnout key add NAME` makes. The key that opens this page does not work for clients."
       : "No key is needed. If a client insists on one, give it any text.",
-    reach: isLocal ? "This address works only on this machine. Other machines need its name in place of that, and `listen: 0.0.0.0:4000` in the config file." : "",
+    reach: isLocal ? `This address works only on this machine. Others need its name in place of that, and \`listen: 0.0.0.0:${location.port || 80}\` in the config file.` : "",
   });
   const names = chatModels(status);
   const before = select.value;

@@ -28,13 +28,22 @@ export function setText(element, text) {
   if (element.textContent !== String(text)) element.textContent = text;
 }
 
+// Turnout's messages mark keys and commands with backticks.
+export function setProse(element, text) {
+  if (element.dataset.prose === text) return;
+  element.dataset.prose = text;
+  element.replaceChildren(...text.split(/`([^`\n]+)`/).map((part, n) => (n % 2 ? make("code", part) : part)).filter(Boolean));
+}
+
 export function notify(element, text) {
-  setText(element, text || "");
+  setProse(element, text || "");
   element.hidden = !text;
 }
 
 export function fill(element, texts) {
-  for (const slot of element.querySelectorAll("[data-show]")) setText(slot, texts[slot.dataset.show] ?? "");
+  for (const slot of element.querySelectorAll("[data-show]")) {
+    ("prose" in slot.dataset ? setProse : setText)(slot, String(texts[slot.dataset.show] ?? ""));
+  }
 }
 
 export function childrenOf(parent, tag, count) {
@@ -45,7 +54,7 @@ export function childrenOf(parent, tag, count) {
 
 export function showLines(list, lines) {
   const items = childrenOf(list, "li", lines.length);
-  lines.forEach((line, n) => setText(items[n], line));
+  lines.forEach((line, n) => setProse(items[n], line));
 }
 
 // The choice stays, even one that is no longer on offer. `data-blank` names the empty value.

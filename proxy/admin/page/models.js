@@ -2,8 +2,8 @@
 
 import { call } from "./api.js";
 import { remarkOn } from "./backends.js";
-import { childrenOf, find, joined, moment, number, setText, showButton, showItems, size, someOf } from "./dom.js";
-import { runningJob, showCancelButton, showJobButton, startJob } from "./jobs.js";
+import { childrenOf, find, joined, moment, notify, number, setText, showButton, showItems, size, someOf } from "./dom.js";
+import { loadOfModel, probeOf, showCancelButton, showJobButton, startJob } from "./jobs.js";
 import { linkTo } from "./views.js";
 import { reasonsIn } from "./words.js";
 
@@ -40,7 +40,7 @@ function showFindings(model, element) {
 function describe(model, element, status, backendsByName) {
   const { name } = model;
   const backends = model.backends.map((each) => backendsByName.get(each)).filter(Boolean);
-  const [loading, probing] = [runningJob(status, ["load", "unload"], name), runningJob(status, ["probe"], name)];
+  const [loading, probing] = [loadOfModel(model, status), probeOf(model, status)];
   const isThere = ["loaded", "loading"].includes(model.state);
   const canServe = !["down", "disabled", "missing"].includes(model.state);
   const isOurs = backends.some((each) => each.can_unload || each.machine);
@@ -78,9 +78,9 @@ export function showModels(status) {
   showItems("models", status.models, (model) => model.name, (model, row) => describe(model, row, status, backendsByName));
   showItems("pulls", status.jobs.filter((job) => job.kind === "pull" && job.state === "running"), (job) => job.id, describePull);
   pullForm.hidden = !status.config.folders.length;
-  setText(find("#pull-help"), pullForm.hidden
-    ? "This Turnout serves no folder, so it could not run a model that it pulled. Add `folders: ~/models` to its config file, or start it with --folder."
-    : "Name a GGUF repository on the Hugging Face hub. Turnout takes the best quantisation that fits, unless you add one such as :Q4_K_M.");
+  notify(find("#pull-help"), pullForm.hidden
+    ? "This Turnout serves no folder, so it could not run a model that it pulled. Add `folders: ~/models` to its config file, or start it with `--folder`."
+    : "Name a GGUF repository on the Hugging Face hub. Turnout takes the best quantisation that fits, unless you add one such as `:Q4_K_M`.");
 }
 
 pullForm.onsubmit = (event) => {

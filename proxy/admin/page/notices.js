@@ -3,16 +3,18 @@
 import { find, notify, showItems } from "./dom.js";
 
 const NEWS_MS = 8000;
-const MOST_NEWS = 5;
+const MOST_NEWS = 3;
 const standing = new Map();
 const dismissed = new Set(JSON.parse(sessionStorage.getItem("dismissed")));
 let news = [];
+
+const isBad = (notice) => notice.tone === "bad";
 
 function show() {
   const all = [...standing.values()].flat();
   const shown = all.filter((each) => !dismissed.has(each.text));
   const hidden = all.length - shown.length;
-  showItems("notices", [...news, ...shown], (each) => each.text, (notice, element) => {
+  showItems("notices", [...shown.filter(isBad), ...news, ...shown.filter((each) => !isBad(each))], (each) => each.text, (notice, element) => {
     element.dataset.tone = notice.tone;
     element.querySelector("button").onclick = () => dismiss(notice);
     return notice;
@@ -46,8 +48,10 @@ export function tell(text, tone) {
 export function keepTelling(topic, texts, tone) {
   const current = [...new Set(texts.filter(Boolean))];
   for (const { text } of standing.get(topic) ?? []) if (!current.includes(text)) dismissed.delete(text);
+  const hasGrown = current.length > (standing.get(topic)?.length ?? 0);
   standing.set(topic, current.map((text) => ({ text, tone })));
   show();
+  if (hasGrown) find("#notices").scrollTop = 0;
 }
 
 export function clearNotices() {

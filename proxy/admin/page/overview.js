@@ -5,6 +5,7 @@ import { steer } from "./steering.js";
 import { reasonsIn } from "./words.js";
 
 function standingOf({ state, trouble }) {
+  if (trouble === "card taken back") return "disabled";
   if (trouble || state === "down") return "in trouble";
   if (["stopped", "asleep"].includes(state)) return "waiting to be needed";
   return ["up", "disabled"].includes(state) ? state : "changing";
@@ -26,7 +27,9 @@ function showSummary(status) {
 
 function nextStep(status) {
   if (!status.models.length) return status.config.folders.length ? "pull" : "start";
-  const canServe = status.models.some((model) => ["loaded", "stopped", "asleep"].includes(model.state));
+  // A warning may well say that a stopped server cannot be started.
+  const hopeful = status.warnings.length ? ["up"] : ["up", "waiting to be needed"];
+  const canServe = status.backends.some((backend) => hopeful.includes(standingOf(backend)));
   return canServe && !status.recent.length ? "ask" : null;
 }
 

@@ -40,8 +40,10 @@ function showCurrentView() {
   const isNew = showTheView();
   const view = VIEWS[address().view];
   for (const part of view.parts) part(status);
-  if (isNew) moreIsDueAt = 0;
-  if (isNew) view.enter?.();
+  if (!isNew) return;
+  moreIsDueAt = 0;
+  for (const dialog of document.querySelectorAll("#log, #findings")) dialog.close();
+  view.enter?.();
 }
 
 function show() {
@@ -57,13 +59,15 @@ function show() {
   keepTelling("warnings", status.warnings, "warning");
   forgetOutdatedRefusal(status);
   announceEndedJobs(status);
+  if (wasHidden) find("main").focus();
   showCurrentView();
   if (wasHidden) followTheAddress();
 }
 
 function askForTheKey() {
+  const why = content.hidden ? "That is not the admin key." : "The key has been changed, so sign in again.";
   clearNotices();
-  tellOfTheConnection(sessionStorage.getItem("key") && "That is not the admin key.");
+  tellOfTheConnection(sessionStorage.getItem("key") && why);
   sessionStorage.removeItem("key");
   isRefused = content.hidden = find("nav").hidden = find("#sign-out").hidden = true;
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();

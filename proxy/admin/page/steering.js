@@ -24,8 +24,8 @@ export async function steer(control, path, query) {
   let answer = null;
   try {
     answer = await call("POST", path, query);
-    const edit = answer.warnings?.find((each) => each.startsWith("the profile "));
-    if (edit) tell(`${query.name}: ${edit}. It stays that way whenever the profile is in force.`, "warning");
+    const profile = answer.edited_profile;
+    if (profile) tell(`The profile ${profile} sets ${query.name}, so the change was made in that profile. It holds whenever ${profile} is in force.`, "warning");
   } catch (error) {
     refusal = tell(error.status ? `That was refused: ${sentence(error.message)}` : `${SILENT} The change may not have been made.`, "bad");
   }

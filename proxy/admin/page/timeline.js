@@ -24,7 +24,8 @@ export function followTheAddress() {
 }
 
 function forget() {
-  for (const part of dialog.querySelectorAll("#request-about, ol, #notes, #no-bodies, #bodies")) part.replaceChildren();
+  for (const part of dialog.querySelectorAll("#request-about, ol, #notes, #bodies")) part.replaceChildren();
+  notify(find("#no-bodies"), "");
   find("#cancel").hidden = true;
 }
 

@@ -1,6 +1,7 @@
 // The chat and its settings, which last for as long as the browser's tab.
 
 import { keepTelling } from "../notices.js";
+import { RELOADED } from "./reply.js";
 
 // A turn has a question, perhaps an image, and a reply from each model that was asked.
 export const chat = {
@@ -9,7 +10,7 @@ export const chat = {
 };
 
 for (const reply of chat.turns.flatMap((turn) => turn.replies)) {
-  if (!reply.hasEnded) Object.assign(reply, { hasEnded: true, status: "Stopped, since the page was reloaded" });
+  if (!reply.hasEnded) Object.assign(reply, { hasEnded: true, status: RELOADED });
 }
 
 export function saveTheChat() {

@@ -5,18 +5,27 @@ import highlighter from "../vendor/highlight.min.js";
 import markdownIt from "../vendor/markdown-it.min.js";
 
 const LONGEST_HIGHLIGHTED = 20000;
-const markdown = markdownIt({ html: false, breaks: true });
+const markdown = markdownIt({ html: false, breaks: true, linkify: true });
 const { rules } = markdown.renderer;
 const { escapeHtml } = markdown.utils;
 
-// An image becomes a link to it.
-markdown.disable("image");
+// Markdown would take the backslashes and underscores out of a formula, so it is shown as written.
+const FORMULA = /\\\([^]{1,2000}?\\\)|\\\[[^]{1,2000}?\\\]|\$\$[^]{1,2000}?\$\$|\$(?=[^$\n]{0,200}[\\^_])[^\s$][^$\n]{0,400}(?<!\s)\$(?!\d)/y;
+markdown.inline.ruler.before("escape", "formula", (state, isSilent) => {
+  FORMULA.lastIndex = state.pos;
+  const [formula] = FORMULA.exec(state.src) ?? [];
+  if (!formula || state.pos + formula.length > state.posMax) return false;
+  if (!isSilent) state.push("code_inline", "code", 0).content = formula;
+  state.pos += formula.length;
+  return true;
+});
+
+markdown.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // A file's name is no address.
 markdown.validateLink = (url) => /^(https?|mailto):/i.test(url);
 
-rules.link_open = (tokens, n) => {
-  const url = escapeHtml(tokens[n].attrGet("href"));
-  return `<a href="${url}" title="${url}" target="_blank" rel="noreferrer">`;
-};
+const linkTo = (url) => `<a href="${escapeHtml(url)}" title="${escapeHtml(url)}" target="_blank" rel="noreferrer">`;
+rules.link_open = (tokens, n) => linkTo(tokens[n].attrGet("href"));
+rules.image = (tokens, n) => `${linkTo(tokens[n].attrGet("src"))}${escapeHtml(tokens[n].content || "image")}</a>`;
 
 rules.fence = rules.code_block = (tokens, n) => {
   const code = tokens[n].content.replace(/\n$/, "");

@@ -4,8 +4,14 @@ import { call, keyHeader, refusalIn } from "../api.js";
 import { joined, number, pause, seconds } from "../dom.js";
 import { changesTo, progressOf } from "../words.js";
 
+export const RELOADED = "Stopped, since the page was reloaded";
 const BROKEN = "The connection to Turnout broke before the reply had ended.";
 const LOOKS_FOR_THE_END = 10;
+const LEAVING_MS = 5000;
+let leftAt = -Infinity;
+
+// Some browsers end a fetch before they hide the page.
+addEventListener("beforeunload", () => (leftAt = performance.now()));
 
 export function newReply(model) {
   const id = [...crypto.getRandomValues(new Uint8Array(8))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
@@ -99,8 +105,9 @@ export async function getReply(reply, question, signal, changed) {
     await stream(reply, question, signal, changed);
     reply.status = "";
   } catch (error) {
-    reply.hasFailed = !signal.aborted;
-    reply.status = signal.aborted ? "Stopped" : error.status ? error.message : BROKEN;
+    const stop = signal.aborted ? "Stopped" : performance.now() - leftAt < LEAVING_MS && RELOADED;
+    reply.hasFailed = !stop;
+    reply.status = stop || (error.status ? error.message : BROKEN);
   }
   reply.hasEnded = true;
   changed();
