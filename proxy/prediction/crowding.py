@@ -9,9 +9,12 @@ from typing import NamedTuple
 from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache
 
 # A prompt may push others out once the last one to be read whole is this many readings ago.
-_READINGS_APART = 1.5
+_READINGS_APART = 1.25
+_MOST_SLOWNESS = 4
 # Reading stalls the replies beside it, so it waits this many more for the engine to fall idle.
 _READINGS_FOR_A_LULL = 3
+# A prompt's place in line moves by this many times what it costs more, or less, than elsewhere.
+_PLACES_MOVED = 20
 _TOLERATED = 0.3  # It may push out this share of its own size.
 _SMALL = 1 / 16  # A prompt that takes less than this share of the cache never waits.
 
@@ -26,6 +29,9 @@ class Arrival(NamedTuple):
     seconds_per_byte: float
     usual_turn: float  # the seconds of a reply and the pause after it
     is_busy: bool  # The engine is running other requests.
+    # These are the seconds for a byte on the model's fastest engine, and the mean over all.
+    fastest: float
+    typical: float
 
     @property
     def is_cold(self) -> bool:
@@ -34,6 +40,19 @@ class Arrival(NamedTuple):
     @property
     def reading(self) -> float:
         return (self.size - self.cached) * self.seconds_per_byte
+
+    @property
+    def readings_apart(self) -> float:
+        """Reading costs least on the fastest engine, so others keep their conversations longer."""
+        return _READINGS_APART * min(self.seconds_per_byte / self.fastest, _MOST_SLOWNESS)
+
+    @property
+    def handicap(self) -> float:
+        """It stands in this cache's line as if it had come so many seconds later.
+
+        Long prompts then go to the engines that read fast, and a slow one holds more short ones.
+        """
+        return _PLACES_MOVED * self.size * (self.seconds_per_byte - self.typical)
 
 
 class Line(NamedTuple):
@@ -46,6 +65,7 @@ class Line(NamedTuple):
 class Crowding(NamedTuple):
     wait: float  # Its turn comes after about this many seconds, if the engine is idle then.
     time_to_fill: float
+    handicap: float
 
 
 def time_to_fill(cache: PrefixCache, arrival: Arrival) -> float:
@@ -83,13 +103,13 @@ def must_wait(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> b
 
 def crowding(cache: PrefixCache, arrival: Arrival, line: Line, now: float) -> Crowding:
     """A lull usually comes early. If none does, the picker's limit on holding out ends the wait."""
-    wait = max(cache.next_turnover - now, 0) + line.ahead * _READINGS_APART * arrival.reading
-    return Crowding(wait, time_to_fill(cache, arrival))
+    wait = max(cache.next_turnover - now, 0) + line.ahead * arrival.readings_apart * arrival.reading
+    return Crowding(wait, time_to_fill(cache, arrival), arrival.handicap)
 
 
 def next_turnover(cache: PrefixCache, arrival: Arrival, now: float) -> float:
     """Gives when the next prompt may push others out, now that this one has been let in."""
     if not _needs_room(cache, arrival):
         return cache.next_turnover
-    due = max(cache.next_turnover, now) + _READINGS_APART * arrival.reading
-    return min(due, now + _READINGS_APART * time_to_fill(cache, arrival))
+    due = max(cache.next_turnover, now) + arrival.readings_apart * arrival.reading
+    return min(due, now + arrival.readings_apart * time_to_fill(cache, arrival))

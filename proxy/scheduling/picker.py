@@ -207,7 +207,7 @@ class Picker:
             target = claim.model.targets[position]
             if stats.cache.room.bytes and target.is_loaded:
                 arrival = forecast.arrival(position, claim.priority)
-                line = self._queue.line_for_room(waiter, target)
+                line = self._queue.line_for_room(waiter, target, arrival.handicap)
                 if must_wait(stats.cache, arrival, line, forecast.now):
                     yield position, crowding(stats.cache, arrival, line, forecast.now)
 

@@ -6,7 +6,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import count, islice
-from operator import attrgetter
 from typing import NamedTuple
 
 from proxy.fleet.backend import Backend
@@ -25,7 +24,6 @@ class QueueEstimate(NamedTuple):
 _Lane = tuple[int, str, str]  # priority, client and model
 _Rank = tuple[int, int, float, int]
 _SAMPLED = 16
-_AGE = attrgetter("claim.since", "number")
 
 
 class BackendQueue:
@@ -39,25 +37,25 @@ class BackendQueue:
         self._lanes: dict[_Lane, list[Waiter]] = {}
         # A lane that falls back has its entry corrected when that comes to the top.
         self._heap: list[tuple[_Rank, _Lane]] = []
-        self._length = 0
+        self._handicaps: dict[Waiter, float] = {}  # Each stays as it was when the waiter joined.
         # Those who expect to be served here and not elsewhere, with the seconds that each takes.
         self.expecting: dict[Waiter, float] = {}
 
-    def add(self, waiter: Waiter) -> None:
+    def add(self, waiter: Waiter, handicap: float = 0) -> None:
+        self._handicaps[waiter] = handicap
         lane = _lane_of(waiter)
         if lane not in self._lanes:
             self._lanes[lane] = []
             heapq.heappush(self._heap, (self._rank(waiter), lane))
-        elif self._lanes[lane] and _AGE(waiter) < _AGE(self._lanes[lane][0]):
+        elif self._lanes[lane] and self._age(waiter) < self._age(self._lanes[lane][0]):
             self._heap = [(self._rank(waiter) if e[1] == lane else e[0], e[1]) for e in self._heap]
             heapq.heapify(self._heap)
-        bisect.insort(self._lanes[lane], waiter, key=_AGE)
-        self._length += 1
+        bisect.insort(self._lanes[lane], waiter, key=self._age)
 
     def remove(self, waiter: Waiter) -> None:
         lane = self._lanes[_lane_of(waiter)]
-        del lane[bisect.bisect_left(lane, _AGE(waiter), key=_AGE)]
-        self._length -= 1
+        del lane[bisect.bisect_left(lane, self._age(waiter), key=self._age)]
+        del self._handicaps[waiter]
         self.expecting.pop(waiter, None)
 
     def estimate_for(self, waiter: Waiter, slots: int) -> QueueEstimate:
@@ -86,10 +84,10 @@ class BackendQueue:
         firsts = (waiter for lane in self._lanes.values() for waiter in lane[:_SAMPLED])
         return heapq.nsmallest(_SAMPLED, firsts, key=self._rank)
 
-    def seen_by(self, waiter: Waiter) -> Line:
+    def seen_by(self, waiter: Waiter, handicap: float) -> Line:
         first = self.first(lambda _: True) or waiter
-        is_next = self._rank(waiter) <= self._rank(first)
-        return Line(0 if is_next else self._length, first.claim.priority)
+        is_next = first is waiter or self._rank(waiter, handicap) <= self._rank(first)
+        return Line(0 if is_next else len(self._handicaps), first.claim.priority)
 
     def first(self, could_start: Callable[[Waiter], bool]) -> Waiter | None:
         heap = self._heap
@@ -109,9 +107,16 @@ class BackendQueue:
             heapq.heappush(heap, entry)
         return found
 
-    def _rank(self, waiter: Waiter) -> _Rank:
+    def _age(self, waiter: Waiter, if_absent: float = 0) -> tuple[float, int]:
+        return waiter.claim.since + self._handicaps.get(waiter, if_absent), waiter.number
+
+    def _rank(self, waiter: Waiter, if_absent: float = 0) -> _Rank:
         claim = waiter.claim
-        return -claim.priority, self._last_served.get(claim.client, 0), claim.since, waiter.number
+        return (
+            -claim.priority,
+            self._last_served.get(claim.client, 0),
+            *self._age(waiter, if_absent),
+        )
 
 
 def _lane_of(waiter: Waiter) -> _Lane:
@@ -153,12 +158,12 @@ class Queue:
         before = waiter.backends
         was_crowded_out = waiter.crowded_out
         yield
-        for target in was_crowded_out - waiter.crowded_out:
+        for target in was_crowded_out.keys() - waiter.crowded_out:
             self._for_room[target].remove(waiter)
-        for target in waiter.crowded_out - was_crowded_out:
+        for target in waiter.crowded_out.keys() - was_crowded_out:
             if target not in self._for_room:
                 self._for_room[target] = BackendQueue(self._last_served[target.backend])
-            self._for_room[target].add(waiter)
+            self._for_room[target].add(waiter, waiter.crowded_out[target])
         after = waiter.backends
         for backend in before - after:
             self.by_backend[backend].remove(waiter)
@@ -190,9 +195,9 @@ class Queue:
         if waiter.awaited in self.by_backend:
             self.by_backend[waiter.awaited].expecting.pop(waiter, None)
 
-    def line_for_room(self, waiter: Waiter, target: Target) -> Line:
+    def line_for_room(self, waiter: Waiter, target: Target, handicap: float) -> Line:
         line = self._for_room.get(target)
-        return line.seen_by(waiter) if line else Line(0, waiter.claim.priority)
+        return line.seen_by(waiter, handicap) if line else Line(0, waiter.claim.priority)
 
     def first_for_room(self) -> list[Waiter]:
         """Returns the first few of every cache's line."""

@@ -382,7 +382,7 @@ class Scheduler:
         if waiter.awaited and waiter.awaited.is_away:
             waiter.claim.wait.note_sleeper(waiter.awaited)
         with self._queue.changing(waiter):
-            waiter.crowded_out = frozenset(targets[position] for position in ranked.crowded)
+            waiter.crowded_out = {targets[n]: each.handicap for n, each in ranked.crowded.items()}
             if pick.hold_out:
                 free = {target.backend for target in targets if _is_free(target)}
                 waiter.hold_out(free, now, until=min(now + pick.hold_out, waiter.patient_until))

@@ -28,7 +28,8 @@ class Waiter:
     without_room: Mapping[object, Need] = {}  # These targets, by their keys, cannot be loaded.
     awaited: Backend | None = None  # It expects this backend's next slot.
     turned_down: frozenset[Backend] = frozenset()
-    crowded_out: frozenset[Target] = frozenset()  # It waits for room in their caches.
+    # It waits for room in these targets' caches, with a handicap in each line.
+    crowded_out: Mapping[Target, float] = {}
     holds_out_since: float | None = None
     holds_out_until = math.inf
 
@@ -98,7 +99,7 @@ class Waiter:
         self.claim = claim
         self.needs = {}
         self.turned_down = frozenset()
-        self.crowded_out = frozenset()
+        self.crowded_out = {}
         self.work_out_all_needs()
 
     def note_answer(self, answer: DemandAnswer) -> None:

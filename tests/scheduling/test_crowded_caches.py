@@ -161,3 +161,21 @@ async def test_reading_in_a_lull_is_faster_than_stalling_the_replies(monkeypatch
     in_lulls = await mean()
     monkeypatch.setattr(crowding, "_READINGS_FOR_A_LULL", 0)
     assert in_lulls < 0.95 * await mean()
+
+
+@simulated
+async def test_the_line_for_a_fast_engine_favours_long_prompts_and_a_slow_ones_short_ones():
+    engines = [engine(speed=each, tells_cached=True) for each in (1 / 2, 1 / 8)]
+    through = virtual.Router(engines, streamed=True)
+    task = asyncio.create_task(crowd(through.ask, turns=40, count=20))
+    await asyncio.sleep(200)
+    picks = {3000: [], 9000: []}
+
+    async def ask(number, tokens):
+        picks[tokens].append(await through.ask([message("user", f"{number}/{tokens}", tokens)], 5))
+
+    for number in range(6):
+        await asyncio.gather(*(ask(number, tokens) for tokens in picks))
+    assert not task.done()
+    task.cancel()
+    assert set(picks[9000]) == {"b0"} and picks[3000].count("b1") >= 3
