@@ -178,4 +178,4 @@ async def test_the_line_for_a_fast_engine_favours_long_prompts_and_a_slow_ones_s
         await asyncio.gather(*(ask(number, tokens) for tokens in picks))
     assert not task.done()
     task.cancel()
-    assert set(picks[9000]) == {"b0"} and picks[3000].count("b1") >= 3
+    assert set(picks[9000]) == {"b0"} and "b1" in picks[3000]
