@@ -155,7 +155,7 @@ def _why_there(request: Json) -> Iterator[str]:
     asked = request["asked_for"]
     if asked != request["model"]:
         yield f"It asked for {asked}, which could not serve, and fell back to {request['model']}."
-    if request["candidates"] == 1 and not request.get("waiting"):
+    if request["candidates"] == 1 and backend != request["model"] and not request.get("waiting"):
         yield f"{backend} is the only backend of {request['model']}."
     if request["status"] != 503:  # The error of a 503 lists these itself.
         reasons = request.get("waiting") or request["passed_over"]

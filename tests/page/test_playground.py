@@ -182,3 +182,5 @@ async def test_the_status_line_tells_a_loop_a_limit_and_a_fallback_apart(lab):
         await ask(page, "Once more")
         told = "Answered by sim, since big could not serve · cut off by the output limit"
         await expect(status_of(page)).to_contain_text(told)
+        await proxy.save(models={"sim": models["sim"]})
+        await expect(page.locator("#asked option:checked")).to_have_text("big (gone)")

@@ -58,7 +58,7 @@ async def test_demo_and_serve_work(lab, package):
     async with serving(folder, "--backend", server.url, command=[programs / "turnout"]) as (_, url):
         client = await lab.client(url)
         assert (await client.chat()).content == "Paris."
-        assert (await client.http.get("/ui/page.js")).status_code == 200
+        assert (await client.http.get("/ui/vendor/markdown-it.min.js")).status_code == 200
     assert len(list(folder.glob("env/lib/*/site-packages/proxy/cluster/*.lua"))) == 3
     (folder / "routes.yaml").write_text(
         f"backends: {{a: {server.url}}}\ncluster: valkey://127.0.0.1:1"

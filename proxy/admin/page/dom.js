@@ -57,11 +57,12 @@ export function showLines(list, lines) {
   lines.forEach((line, n) => setProse(items[n], line));
 }
 
-// The choice stays, even one that is no longer on offer. `data-blank` names the empty value.
+// A choice that is no longer on offer stays, and is marked. `data-blank` names the empty value.
 export function offer(select, values, chosen = select.value) {
   const all = [...new Set(chosen ? [...values, chosen] : values)];
-  if (JSON.stringify(all) !== JSON.stringify([...select.options].map((each) => each.value))) {
-    select.replaceChildren(...all.map((value) => new Option(value || select.dataset.blank, value)));
+  const labels = all.map((value) => (value || select.dataset.blank) + (values.includes(value) ? "" : " (gone)"));
+  if (JSON.stringify(labels) !== JSON.stringify([...select.options].map((each) => each.textContent))) {
+    select.replaceChildren(...all.map((value, n) => new Option(labels[n], value)));
   }
   if (all.includes(chosen) && select.value !== chosen) select.value = chosen;
 }

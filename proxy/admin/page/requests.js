@@ -74,7 +74,7 @@ export function offerFilters(status) {
   // A new run knows how the requests of the last one ended.
   if (run && run !== status.run) startOver(list.limit);
   run = status.run;
-  const seen = (field) => list.past.map((request) => request[field]).sort();
+  const seen = (field) => list.past.map((request) => request[field]).concat(find(`#${field}`).value).sort();
   offer(find("#client"), ["", ...status.clients, ...seen("client")]);
   offer(find("#model"), ["", ...status.models.map((model) => model.name), ...seen("model")]);
 }
