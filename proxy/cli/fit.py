@@ -138,7 +138,12 @@ def _print(answer: Json) -> None:
 @click.command()
 @click.argument("model", metavar="FILE|BACKEND")
 @click.argument("flags", metavar="[-- LLAMA-SERVER FLAGS]", nargs=-1)
-@click.option("--context", metavar="N", callback=_tokens, help="The window.  [default: what it was trained for]")
+@click.option(
+    "--context",
+    metavar="N",
+    callback=_tokens,
+    help="The window.  [default: what it was trained for]",
+)
 @config_option
 @json_option
 def fit(

@@ -103,7 +103,9 @@ def _run(name: str, program: str, to: Connection, arguments: tuple[str, ...]) ->
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name", metavar="hermes|claude|codex|opencode", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1)
-@click.option("--model", metavar="MODEL", help="Its model.  [default: the newest that suits the agent]")
+@click.option(
+    "--model", metavar="MODEL", help="Its model.  [default: the newest that suits the agent]"
+)
 @click.option("--print", "only_print", is_flag=True, help="Show the settings, and run nothing.")
 @proxy_options
 def launch(
