@@ -9,8 +9,8 @@ from typing import NamedTuple
 from proxy.prediction.prefix_cache import CachedPrompt, PrefixCache
 
 # A prompt may push others out once the last one to be read whole is this many readings ago.
-_READINGS_APART = 1.25
-_MOST_SLOWNESS = 4
+_READINGS_APART = 2.5
+_MOST_SKEW = 2  # An engine's speed changes that by at most this factor.
 # Reading stalls the replies beside it, so it waits this many more for the engine to fall idle.
 _READINGS_FOR_A_LULL = 3
 # A prompt's place in line moves by this many times what it costs more, or less, than elsewhere.
@@ -29,9 +29,7 @@ class Arrival(NamedTuple):
     seconds_per_byte: float
     usual_turn: float  # the seconds of a reply and the pause after it
     is_busy: bool  # The engine is running other requests.
-    # These are the seconds for a byte on the model's fastest engine, and the mean over all.
-    fastest: float
-    typical: float
+    typical: float  # This is the mean of the seconds for a byte, over the model's engines.
 
     @property
     def is_cold(self) -> bool:
@@ -43,8 +41,9 @@ class Arrival(NamedTuple):
 
     @property
     def readings_apart(self) -> float:
-        """Reading costs least on the fastest engine, so others keep their conversations longer."""
-        return _READINGS_APART * min(self.seconds_per_byte / self.fastest, _MOST_SLOWNESS)
+        """Reading costs less on a fast engine, so a slow one keeps its conversations longer."""
+        slowness = self.seconds_per_byte / self.typical
+        return _READINGS_APART * min(max(slowness, 1 / _MOST_SKEW), _MOST_SKEW)
 
     @property
     def handicap(self) -> float:

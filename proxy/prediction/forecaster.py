@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Literal
 
 from proxy.chat.prefixes import Prefixes, size_at
@@ -51,7 +51,7 @@ class Forecast:
     target_stats: list[TargetStats]
     snapshots: list[LoadSnapshot]
     matches: dict[PrefixCache, tuple[PrefixMatch, ...]]
-    _paces: tuple[float, float] | None = None
+    _typical: float | None = None
 
     def totals(self) -> list[float]:
         size = self.prefixes.size
@@ -97,16 +97,14 @@ class Forecast:
             snapshot.per_prompt_token * self.tokens_per_byte,
             self.model_stats.usual_gap + snapshot.per_output_token * self.output,
             self.model.targets[position].in_use > 0,
-            *self._fastest_and_typical(),
+            self._typical_prompt_token() * self.tokens_per_byte,
         )
 
-    def _fastest_and_typical(self) -> tuple[float, float]:
-        """They are the seconds for a byte of prompt, among the targets that are ready."""
-        if self._paces is None:
+    def _typical_prompt_token(self) -> float:
+        if self._typical is None:
             ready = [each for each in self.snapshots if not each.tie_break.is_unavailable]
-            paces = [s.per_prompt_token * self.tokens_per_byte for s in ready or self.snapshots]
-            self._paces = min(paces), statistics.geometric_mean(paces)
-        return self._paces
+            self._typical = geometric_mean(s.per_prompt_token for s in ready or self.snapshots)
+        return self._typical
 
     def own_position(self) -> int | None:
         """Where the prompt that this one goes on from was sent last, by its text alone."""

@@ -1,6 +1,7 @@
 """More conversations than fit in the caches, on timed engines and a clock that jumps."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -179,3 +180,17 @@ async def test_the_line_for_a_fast_engine_favours_long_prompts_and_a_slow_ones_s
     assert not task.done()
     task.cancel()
     assert set(picks[9000]) == {"b0"} and "b1" in picks[3000]
+
+
+@pytest.mark.parametrize("seed", range(20))
+@simulated
+async def test_equal_engines_never_fall_back_to_reading_every_prompt_whole(seed):
+    engines, chance = [TimedEngine(), TimedEngine()], random.Random(seed)
+    through = virtual.Router(engines)
+
+    async def ask(*request):
+        await asyncio.sleep(chance.uniform(0, 0.03))
+        await through.ask(*request)
+
+    await agents(ask, count=8, turns=6, opening=2000, output=(5, 60), pause=0.5)
+    assert sum(e.cached_tokens for e in engines) > 0.25 * sum(e.prompt_tokens for e in engines)
