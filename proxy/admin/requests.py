@@ -33,6 +33,11 @@ def name_in(request: Request) -> str:
     return name
 
 
+def address_seen_by(request: Request) -> str:
+    """Behind a reverse proxy only the page knows Turnout's address, so the query may hold it."""
+    return (request.query_params.get("base") or str(request.base_url)).rstrip("/")
+
+
 def _number(request: Request, name: str, default: float) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (number := float(request.query_params.get(name) or default)) < math.inf:
@@ -90,10 +95,9 @@ class Requests:
         answer["notes"] += await machines.notes_from_machines(answer, self.fleet, front)
         bodies = None
         if request.state.role is Role.ADMIN and (capture := request_log.capture_of(answer)):
-            base = request.query_params.get("base") or str(request.base_url)
             path = answer["path"].replace("/admin/playground", chat.PATH)
             hiders = self.fleet.secrets.hide, self.gate.is_a_key
-            url = base.rstrip("/") + quote(path, errors="replace")
+            url = address_seen_by(request) + quote(path, errors="replace")
             bodies = await asyncio.to_thread(captures.shown, capture, url, *hiders)
             if line := bodies["changed_line"]:
                 answer["notes"].append(f"The line of its prompt that changed now reads: {line}")

@@ -18,7 +18,7 @@ from proxy.admin.model_facts import model_facts
 from proxy.admin.page_files import page_routes
 from proxy.admin.page_jobs import loading, pulling, unloading
 from proxy.admin.probes import Probes
-from proxy.admin.requests import Requests, name_in
+from proxy.admin.requests import Requests, address_seen_by, name_in
 from proxy.admin.status import Status
 from proxy.admin.toggles import Toggles, switch_for
 from proxy.config.schema import ClientSettings
@@ -150,8 +150,7 @@ class Admin:
 
     async def _agents(self, request: Request) -> Json:
         model = find_model(self.fleet, request.query_params.get("model"), ClientSettings())
-        url = request.query_params.get("base") or str(request.base_url)
-        return agent_settings(model, url.rstrip("/"), needs_a_key=not self.gate.is_open)
+        return agent_settings(model, address_seen_by(request), needs_a_key=not self.gate.is_open)
 
     async def _probes(self, request: Request) -> Json:
         return self.probes.as_json()

@@ -40,12 +40,12 @@ def _state(backend: Backend) -> str:
 
 
 def _trouble(backend: Backend, fleet: Fleet) -> Trouble | None:
-    if backend.enabled and (taken := cards_taken_from(backend, fleet.config)):
+    if not backend.enabled:
+        return None
+    if taken := cards_taken_from(backend, fleet.config):
         return Trouble(
             TroubleKind.NO_CARD, f"it gets no requests while {', '.join(taken)} is taken back"
         )
-    if not backend.enabled:
-        return None
     lifecycle = backend.lifecycle
     if backend.state is State.STOPPED and lifecycle.start_failure:
         return lifecycle.trouble or Trouble(TroubleKind.FAILED_START, lifecycle.start_failure)

@@ -1,25 +1,20 @@
 """The list of models, pulling, the probe's findings and the clients' settings."""
 
 import asyncio
-import os
 import re
 
 from playwright.async_api import expect
 
 from tests.page.browser import LONG_NAME, button, go_to, opened, row
 from tests.support.gguf_files import write_model
-from tests.support.hub import Hub
+from tests.support.hub import hub_in_use
 from tests.support.isolation import on_loopback_only
 from tests.support.processes import serving, turnout
 
 
 @on_loopback_only
 async def test_an_empty_turnout_leads_to_a_pull_which_outlasts_a_reload(lab, monkeypatch):
-    hub = await Hub(lab.folder / "hub").start(lab)
-    for name in [each for each in os.environ if each.startswith(("HF_", "XDG_CACHE"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HOME", str(lab.folder / "home"))
+    hub = await hub_in_use(lab, monkeypatch)
     write_model(hub.root / f"acme/M-GGUF/{LONG_NAME}.gguf", 2 << 20, shape={"block_count": 2})
     hub.stalls_after = (1 << 20) + 1
     async with serving(lab.folder) as (_, url), opened(url) as page:

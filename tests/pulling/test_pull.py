@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import os
 
 import pytest
 
 from tests.support.client import bearer
 from tests.support.gguf_files import write_gguf, write_model, write_projector
-from tests.support.hub import TOKEN, Hub
+from tests.support.hub import TOKEN, hub_in_use
 from tests.support.processes import TURNOUT, Program, free_port, serving, turnout
 from tests.support.waiting import until
 
@@ -19,11 +18,7 @@ SMALL = {"block_count": 2}
 
 @pytest.fixture
 async def hub(lab, monkeypatch):
-    hub = await Hub(lab.folder / "hub").start(lab)
-    for name in [each for each in os.environ if each.startswith(("HF_", "XDG_CACHE"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HOME", str(lab.folder / "home"))
+    hub = await hub_in_use(lab, monkeypatch)
     monkeypatch.setenv("TURNOUT_SYSFS", str(lab.folder / "sys"))
     folder = hub.root / REPOSITORY
     write_model(folder / "M-Q4_K_M.gguf", 2 * MIB, shape=SMALL)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 from functools import cache
 
 from starlette.requests import Request
@@ -89,3 +90,13 @@ class Hub:
             await asyncio.Event().wait()
 
         return StreamingResponse(stalling(), headers={"content-length": str(self._size(path))})
+
+
+async def hub_in_use(lab, monkeypatch):
+    """Programs that the test starts pull from it, into a home of their own."""
+    hub = await Hub(lab.folder / "hub").start(lab)
+    for name in [each for each in os.environ if each.startswith(("HF_", "XDG_CACHE"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HOME", str(lab.folder / "home"))
+    return hub
