@@ -65,7 +65,10 @@ def row(page, name, table="backends"):
 
 
 async def go_to(page, view):
-    await page.get_by_role("navigation").get_by_role("link", name=view).click()
+    """The view changes some time after the click, and until then a locator finds the old one."""
+    link = page.get_by_role("navigation").get_by_role("link", name=view)
+    await link.click()
+    await expect(link).to_have_attribute("aria-current", "page")
 
 
 async def ask(page, question):
