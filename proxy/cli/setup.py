@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -55,11 +54,8 @@ def own_file_here(path: Path | None) -> Path | None:
     """Agents are run in other people's projects, and a config file can run any command."""
     if path or not DEFAULT_CONFIG.exists():
         return path
-    facts = DEFAULT_CONFIG.stat()
-    is_private = (
-        sys.platform != "win32" and facts.st_uid == os.getuid() and not facts.st_mode & 0o77
-    )
-    if is_private or DEFAULT_CONFIG.absolute() in served_files() or _is_harmless(DEFAULT_CONFIG):
+    # Its owner and mode prove nothing, since a strict umask makes every cloned file private.
+    if DEFAULT_CONFIG.absolute() in served_files() or _is_harmless(DEFAULT_CONFIG):
         return DEFAULT_CONFIG
     click.echo(
         "The routes.yaml here runs commands or names other machines, and you have never served "

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.client import bearer
 from tests.support.gguf_files import write_model
-from tests.support.processes import TURNOUT, Program, free_port, turnout
+from tests.support.processes import TURNOUT, Program, free_port, serving, turnout
 from tests.support.waiting import until
 
 AGENT = f"""#!{sys.executable} -IS
@@ -122,14 +122,26 @@ async def test_its_own_turnout_lasts_until_the_last_launch_has_gone(lab):
     assert await is_gone()
 
 
-@pytest.mark.parametrize("text", ["folders: {path: ., command: ./run}", "backends: {a: a.example}"])
-async def test_a_config_that_may_have_come_with_a_project_is_not_used(lab, text):
+@pytest.mark.parametrize(
+    "text",
+    ["folders: {path: ., command: ./run}", "backends: {a: {url: a.example, enabled: false}}"],
+)
+async def test_a_config_that_may_have_come_with_a_project_is_used_only_on_purpose(lab, text):
     _, proxy = await lab.pair()
     (file := lab.folder / "routes.yaml").write_text(text)
-    for mode, is_ignored in ((0o644, True), (0o600, False)):
+
+    async def is_used(*flags):
+        arguments = ("models", "--url", proxy.url, *flags)
+        result = await asyncio.to_thread(turnout, *arguments, cwd=lab.folder)
+        assert "sim" in result.stdout
+        return "it is not used" not in result.stderr
+
+    for mode in (0o644, 0o600):
         file.chmod(mode)
-        result = await asyncio.to_thread(turnout, "models", "--url", proxy.url, cwd=lab.folder)
-        assert ("it is not used" in result.stderr, "sim" in result.stdout) == (is_ignored, True)
+        assert not await is_used()
+    assert await is_used("-c", file)
+    async with serving(lab.folder):
+        assert await is_used()
 
 
 async def test_another_program_on_the_port_is_not_taken_for_turnout(lab):
