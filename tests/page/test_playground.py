@@ -109,8 +109,11 @@ async def test_it_follows_a_reply_until_the_reader_scrolls_up_and_stop_stays_put
         await expect(page.locator(".answer p").nth(60)).to_be_attached()
         await expect(status_of(page)).to_be_in_viewport()
         await page.locator("#turns").hover()
-        await page.mouse.wheel(0, -100_000)
+        await page.mouse.wheel(0, -5)  # A touchpad begins this gently.
+        await expect(status_of(page)).not_to_be_in_viewport()
         await expect(button(page, "Jump to the end")).to_be_visible()
+        await page.mouse.wheel(0, -100_000)
+        await expect(page.locator(".question")).to_be_in_viewport()
         count = await page.locator(".answer p").count()
         await expect(page.locator(".answer p").nth(count + 20)).to_be_attached()
         await expect(page.locator(".question")).to_be_in_viewport()

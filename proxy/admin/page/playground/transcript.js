@@ -25,8 +25,10 @@ export function toTheEnd() {
 }
 
 function noteTheScrolling() {
-  if (box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_THE_END && box.scrollTop >= lastTop) isFollowing = true;
-  else if (box.scrollTop < lastTop && box.scrollHeight - box.scrollTop - box.clientHeight > 1) isFollowing = false;
+  const below = box.scrollHeight - box.scrollTop - box.clientHeight;
+  // A scroll up begins near the end too, so only a move down may take up following again.
+  if (box.scrollTop > lastTop && below < NEAR_THE_END) isFollowing = true;
+  else if (box.scrollTop < lastTop && below > 1) isFollowing = false;
   lastTop = box.scrollTop;
   jump.hidden = isFollowing;
 }
