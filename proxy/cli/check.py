@@ -132,7 +132,12 @@ def _probe(
 def check(
     model: str | None, url: str | None, path: Path | None, probe: bool, as_json: bool
 ) -> None:
-    """Validate a config file, and try its models."""
+    """Validate a config file, and try its models.
+
+    With `--json`, each of the `models` has `checks`. A check's `verdict` is `ok`, `repaired`,
+    `fails`, `unknown` or `not_applicable`. A failed check does not change the exit status, but a
+    model that gives no reply at all makes it 1.
+    """
     if not probe and (model or as_json):
         problem = "--json needs --probe" if as_json else "MODEL needs --probe; a file goes after -c"
         raise click.UsageError(problem)
